@@ -1,0 +1,38 @@
+# Where the mock's libibverbs.so.1 is, from the folder that holds bin/.
+set(CQPOLL_MOCK_DIRECTORY lib/cqpoll/mock)
+
+# What every target of this project is built with. None of it reaches a parent project's targets.
+function(cqpoll_configure target)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_definitions(${target} PRIVATE CQPOLL_VERSION="${PROJECT_VERSION}")
+  target_compile_options(${target} PRIVATE
+    -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-missing-field-initializers
+    $<$<BOOL:${CQPOLL_WERROR}>:-Werror>)
+  set_target_properties(${target} PROPERTIES
+    CXX_EXTENSIONS OFF
+    POSITION_INDEPENDENT_CODE ON
+    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  if(CQPOLL_SANITIZE)
+    target_compile_options(${target} PRIVATE
+      -fsanitize=${CQPOLL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    target_compile_definitions(${target} PRIVATE _GLIBCXX_ASSERTIONS)
+    target_link_options(${target} PUBLIC -fsanitize=${CQPOLL_SANITIZE})
+  endif()
+endfunction()
+
+# A library whose public headers are in include/ beside the calling CMakeLists.txt.
+function(cqpoll_add_library name)
+  add_library(cqpoll_${name} ${ARGN})
+  add_library(cqpoll::${name} ALIAS cqpoll_${name})
+  cqpoll_configure(cqpoll_${name})
+  target_include_directories(cqpoll_${name} PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+  target_compile_options(cqpoll_${name} PRIVATE -fno-semantic-interposition)
+endfunction()
+
+function(cqpoll_add_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 program "" "" "SOURCES;LIBRARIES")
+  add_executable(${name} ${program_SOURCES})
+  cqpoll_configure(${name})
+  target_link_libraries(${name} PRIVATE ${program_LIBRARIES})
+endfunction()

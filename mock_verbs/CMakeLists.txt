@@ -1,0 +1,48 @@
+# The fabric is shared by the launcher and the device library. Neither links anything else of this project.
+add_library(cqpoll_mock_fabric OBJECT fabric/fabric.cc fabric/machine.cc fabric/process_slot.cc)
+cqpoll_configure(cqpoll_mock_fabric)
+
+add_library(cqpoll_mock_launcher STATIC launcher/launch.cc launcher/shared_name.cc)
+cqpoll_configure(cqpoll_mock_launcher)
+target_link_libraries(cqpoll_mock_launcher PRIVATE cqpoll_mock_fabric)
+
+add_library(cqpoll_mock SHARED
+  engine/agent.cc
+  engine/completion_queue.cc
+  engine/door.cc
+  engine/errand.cc
+  engine/event_queue.cc
+  engine/heap.cc
+  engine/node.cc
+  engine/queue_pair.cc
+  engine/receive_queue.cc
+  engine/region_table.cc
+  engine/remote_memory.cc
+  engine/requester.cc
+  engine/send_queue.cc
+  engine/transitions.cc
+  verbs/completion.cc
+  verbs/data_path.cc
+  verbs/device.cc
+  verbs/events.cc
+  verbs/memory.cc
+  verbs/names.cc
+  verbs/query.cc
+  verbs/queue_pair.cc
+  verbs/registry.cc
+  verbs/shared_receive_queue.cc)
+add_library(cqpoll::mock ALIAS cqpoll_mock)
+cqpoll_configure(cqpoll_mock)
+target_link_libraries(cqpoll_mock PRIVATE cqpoll_mock_fabric Threads::Threads)
+target_compile_options(cqpoll_mock PRIVATE -fno-semantic-interposition)
+
+# nodelete: the agent thread and the fork handlers must outlast a dlclose.
+set(symbols ${CMAKE_CURRENT_SOURCE_DIR}/verbs/libibverbs.map)
+target_link_options(cqpoll_mock PRIVATE LINKER:--version-script=${symbols} LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
+
+# In a folder of its own, so that nothing finds it in place of the system's library unless asked to.
+set_target_properties(cqpoll_mock PROPERTIES
+  OUTPUT_NAME ibverbs
+  SOVERSION 1
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CQPOLL_MOCK_DIRECTORY}
+  LINK_DEPENDS ${symbols})

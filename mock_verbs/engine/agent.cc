@@ -1,0 +1,149 @@
+#include "mock_verbs/engine/agent.h"
+
+#include <pthread.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <future>
+
+namespace cqpoll::mock {
+namespace {
+
+constexpr std::chrono::milliseconds kDeathCheckInterval{250};
+
+// A thread started meanwhile inherits the mask, and so never takes a signal meant for the program.
+class SignalsBlocked {
+ public:
+  SignalsBlocked() {
+    sigset_t all;
+    ::sigfillset(&all);
+    ::pthread_sigmask(SIG_SETMASK, &all, &before_);
+  }
+  ~SignalsBlocked() { ::pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
+ private:
+  sigset_t before_{};
+};
+
+}  // namespace
+
+Agent::Agent(Fabric& fabric, std::mutex& control) : fabric_(fabric), control_(control) {
+  std::packaged_task<void()> start([this] { take_slot(); });
+  std::future<void> started = start.get_future();
+  {
+    const SignalsBlocked blocked;
+    thread_ = std::thread([this, start = std::move(start)]() mutable {
+      start();
+      if (slot_ != 0) run();
+    });
+  }
+  started.wait();
+  if (slot_ == 0) thread_.join();
+  started.get();
+}
+
+Agent::~Agent() {
+  stopping_.store(true);
+  fabric_.slot(slot_).nudge();
+  thread_.join();
+}
+
+// Makes the slot ours but not yet alive, and clears what its last owner left.
+bool Agent::seize(std::uint32_t slot, std::uint32_t life) {
+  std::atomic<std::uint32_t>& word = fabric_.slot(slot).life;
+  robust_head_.futex_offset = reinterpret_cast<char*>(&word) - reinterpret_cast<char*>(&robust_entry_);
+  if (!word.compare_exchange_strong(life, static_cast<std::uint32_t>(::gettid()) | FUTEX_WAITERS)) return false;
+  fabric_.wipe_arena(slot);
+  return true;
+}
+
+void Agent::take_slot() {
+  ::pthread_setname_np(::pthread_self(), "cqpoll-mock");
+  ::prctl(PR_SET_TIMERSLACK, 1000);
+  robust_head_.list.next = &robust_entry_;
+  robust_entry_.next = &robust_head_.list;
+  if (::syscall(SYS_set_robust_list, &robust_head_, sizeof(robust_head_)) != 0) refuse(errno, "set_robust_list");
+
+  for (std::uint32_t slot = 1; slot < kProcessSlots; ++slot) {
+    const std::uint32_t life = fabric_.slot(slot).life.load();
+    if ((life & FUTEX_OWNER_DIED) != 0 && seize(slot, life)) fabric_.slot(slot).life.store(0);
+  }
+  // Round robin, so that a slot rests as long as possible between two owners.
+  for (std::uint32_t tries = 0; tries < 2 * kProcessSlots; ++tries) {
+    const std::uint32_t slot = fabric_.header().next_slot.fetch_add(1) % kProcessSlots;
+    if (slot == 0 || !seize(slot, 0)) continue;
+    ProcessSlot& own = fabric_.slot(slot);
+    own.pid.store(::getpid());
+    own.pid_namespace.store(own_pid_namespace());
+    own.life.store(static_cast<std::uint32_t>(::gettid()));
+    slot_ = slot;
+    return;
+  }
+  refuse(EUSERS, "255 processes have a mock device open already, which is all that one fabric holds");
+}
+
+void Agent::serve(Topic topic, Client& client) { clients_[static_cast<std::size_t>(topic)].insert(&client); }
+
+void Agent::dismiss(Topic topic, Client& client) {
+  clients_[static_cast<std::size_t>(topic)].erase(&client);
+  const std::lock_guard lock(timers_mutex_);
+  timers_.erase({client.due_, &client});
+  client.due_ = Clock::time_point::min();  // earlier than any request, so none is taken from now on
+}
+
+void Agent::watch(std::uint32_t slot, std::uint32_t life) {
+  if (slot == slot_) return;
+  if (watched_lives_.empty()) fabric_.slot(slot_).nudge();
+  watched_lives_[slot] = life;
+}
+
+void Agent::wake_at(Client& client, Clock::time_point time) {
+  const std::lock_guard lock(timers_mutex_);
+  if (time >= client.due_) return;
+  timers_.erase({client.due_, &client});
+  client.due_ = time;
+  const auto timer = timers_.emplace(time, &client).first;
+  if (timer == timers_.begin() && std::this_thread::get_id() != thread_.get_id()) fabric_.slot(slot_).nudge();
+}
+
+Agent::Client* Agent::next_due_client() {
+  const std::lock_guard lock(timers_mutex_);
+  if (timers_.empty() || timers_.begin()->first > Clock::now()) return nullptr;
+  Client* client = timers_.extract(timers_.begin()).value().second;
+  client->due_ = Clock::time_point::max();
+  return client;
+}
+
+Clock::time_point Agent::next_deadline() {
+  const auto check = watched_lives_.empty() ? Clock::time_point::max() : Clock::now() + kDeathCheckInterval;
+  const std::lock_guard lock(timers_mutex_);
+  return timers_.empty() ? check : std::min(check, timers_.begin()->first);
+}
+
+bool Agent::forget_dead_peers() {
+  const auto is_dead = [this](const auto& peer) { return fabric_.slot(peer.first).life.load() != peer.second; };
+  return std::erase_if(watched_lives_, is_dead) != 0;
+}
+
+void Agent::run() {
+  for (auto deadline = Clock::time_point::max(); !stopping_.load();) {
+    const std::uint32_t rung = fabric_.slot(slot_).wait_for_ring(deadline);
+    const std::lock_guard lock(control_);
+    const bool bereaved = forget_dead_peers();
+    for (std::size_t topic = 0; topic < kTopicCount; ++topic) {
+      if (!bereaved && (rung & ProcessSlot::bit(static_cast<Topic>(topic))) == 0) continue;
+      for (Client* client : clients_[topic]) bereaved ? client->mourn() : client->attend();
+    }
+    // Bounded, so that many short timers cannot keep the control lock from the program.
+    for (int served = 0; served < 64; ++served) {
+      Client* client = next_due_client();
+      if (client == nullptr) break;
+      client->attend();
+    }
+    deadline = next_deadline();
+  }
+}
+
+}  // namespace cqpoll::mock

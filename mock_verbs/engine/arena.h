@@ -1,0 +1,74 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "mock_verbs/engine/door.h"
+#include "mock_verbs/engine/region_record.h"
+#include "mock_verbs/fabric/fabric.h"
+
+namespace cqpoll::mock {
+
+// A position in an arena, the same in every process that maps it. 0 is none.
+using Offset = std::uint64_t;
+
+// A queue pair's number says where its record is: the process slot above the index.
+inline constexpr std::uint32_t kQpIndexBits = 16;
+constexpr std::uint32_t make_qpn(std::uint32_t slot, std::uint32_t index) { return slot << kQpIndexBits | index; }
+constexpr std::uint32_t slot_of(std::uint32_t qpn) { return qpn >> kQpIndexBits; }
+constexpr std::uint32_t index_of(std::uint32_t qpn) { return qpn & ((1U << kQpIndexBits) - 1); }
+
+// What a requester must know about the responder. Written before the door opens; read only from inside.
+struct Listing {
+  std::uint32_t device = 0;
+  std::uint32_t port = 0;
+  std::uint32_t pd = 0;
+  std::uint32_t mtu_bytes = 0;
+  std::uint32_t first_psn = 0;
+  std::uint32_t peer_life = 0;  // tells the peer's process from a later one in the same slot
+  Offset receive_ring = 0;
+  Offset lane = 0;
+};
+
+// A copy that the requester may not make itself, and leaves to the responder's agent.
+struct Errand {
+  enum class State : std::uint32_t { idle, posted, done, failed };
+  enum class Kind : std::uint32_t { make_buffer, write, read, compare_swap, fetch_add };
+  static constexpr std::size_t kBufferBytes = 256 * 1024;
+
+  std::atomic<State> state{State::idle};  // the agent owns the other fields while this is `posted`
+  Kind kind = Kind::make_buffer;
+  std::uint32_t key = 0;
+  std::uint32_t length = 0;
+  std::uint64_t iova = 0;
+  std::uint64_t operand = 0;  // to add or to compare with
+  std::uint64_t swap = 0;
+  Offset buffer = 0;
+};
+
+// The responder's half of a queue pair: all that its peer reads and writes.
+struct QpRecord {
+  alignas(kCacheLine) Door door;
+  std::atomic<std::uint32_t> claim{0};  // 1 + the receive slot that the peer is taking or filling; 0 for none
+  alignas(kCacheLine) Listing listing;
+  std::atomic<std::uint32_t> access{0};
+  std::atomic<std::uint32_t> min_rnr_timer{0};
+  alignas(kCacheLine) Errand errand;
+};
+
+// One process's share of the fabric. Never constructed: it starts as zeros, and its pages cost nothing until touched.
+// The heap takes the rest of the arena.
+struct Arena {
+  std::array<QpRecord, Limits{}.max_qp> queue_pairs;
+  RegionRecords regions;
+  alignas(kCacheLine) std::atomic<std::uint64_t> atomics_holder;
+
+  template <class T>
+  T* at(Offset offset) {
+    return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(this) + offset);
+  }
+};
+
+}  // namespace cqpoll::mock

@@ -1,0 +1,210 @@
+#include "mock_verbs/engine/completion_queue.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "mock_verbs/engine/queue_pair.h"
+
+namespace cqpoll::mock {
+namespace {
+
+using Arming = CqRecord::Arming;
+
+bool precedes(std::uint32_t ticket, std::uint32_t other) { return static_cast<std::int32_t>(ticket - other) < 0; }
+
+}  // namespace
+
+CompletionQueue::CompletionQueue(Context& context, std::uint32_t capacity, EventQueue* channel, void* subject)
+    : context_(context),
+      node_(context.node()),
+      capacity_(capacity),
+      channel_(channel),
+      subject_(subject),
+      record_block_(node_.heap().allocate(sizeof(CqRecord))),
+      record_(*node_.arena().at<CqRecord>(record_block_.offset())) {
+  publish_room();
+  own_lane_ = LaneWriter(node_.arena(), open_lane(node_.slot(), node_.fabric().slot(node_.slot()).life.load()));
+  node_.completion_queues().insert(this);
+  node_.agent().serve(Topic::completion_queues, *this);
+}
+
+CompletionQueue::~CompletionQueue() {
+  node_.agent().dismiss(Topic::completion_queues, *this);
+  node_.completion_queues().erase(this);
+}
+
+int CompletionQueue::poll(std::span<ibv_wc> completions) {
+  const std::lock_guard lock(lock_);
+  std::size_t count = 0;
+  for (; count < completions.size() && !settled_.empty(); settled_.pop_front()) {
+    hand_over(settled_.front(), completions[count++]);
+  }
+  for (Completion completion; count < completions.size() && take(completion);) {
+    hand_over(completion, completions[count++]);
+  }
+  if (count != 0) publish_room();
+  return static_cast<int>(count);
+}
+
+LaneReader* CompletionQueue::earliest_lane() {
+  // An entry can appear in a lane just passed, ahead of the one found. So look again, until a pass changes nothing.
+  LaneReader* earliest = nullptr;
+  for (LaneReader* before = nullptr;; before = earliest) {
+    for (OpenLane& lane : lanes_) {
+      const Cell* cell = lane.reader.front();
+      if (cell == nullptr) continue;
+      if (cell->ticket == next_ticket_) return &lane.reader;
+      if (earliest == nullptr || precedes(cell->ticket, earliest->front()->ticket)) earliest = &lane.reader;
+    }
+    if (earliest == before) return earliest;
+  }
+}
+
+bool CompletionQueue::take(Completion& completion) {
+  while (LaneReader* lane = earliest_lane()) {
+    const Cell& cell = *lane->front();
+    if (!precedes(cell.ticket, next_ticket_)) next_ticket_ = cell.ticket + 1;
+    const bool counts = resolve(cell, lane->payload_of(cell), completion);
+    lane->pop();
+    if (counts) return true;
+    publish_room();
+  }
+  return false;
+}
+
+// Returns false for an entry that an evicted peer wrote too late: its receive has been flushed already.
+bool CompletionQueue::resolve(const Cell& cell, const std::byte* payload, Completion& completion) {
+  const Entry& entry = cell.entry;
+  QueuePair* queue_pair = node_.find_queue_pair(entry.qpn);
+  if (queue_pair == nullptr) return false;
+
+  ibv_wc& wc = completion.wc;
+  wc.status = static_cast<ibv_wc_status>(entry.status);
+  wc.opcode = static_cast<ibv_wc_opcode>(entry.opcode);
+  wc.byte_len = entry.length;
+  wc.qp_num = entry.qpn;
+  wc.imm_data = entry.immediate;
+  wc.wc_flags = (entry.flags & Entry::with_immediate) != 0 ? IBV_WC_WITH_IMM : 0;
+  completion.retires_sends = !entry.is_receive();
+  completion.sends_retired = entry.tag;
+  if (entry.is_receive()) return queue_pair->receive_queue().finish(entry, payload, wc);
+  std::memcpy(&wc.wr_id, payload, sizeof(wc.wr_id));
+  return true;
+}
+
+void CompletionQueue::hand_over(const Completion& completion, ibv_wc& wc) {
+  wc = completion.wc;
+  if (completion.retires_sends) node_.find_queue_pair(wc.qp_num)->retire_sends(completion.sends_retired);
+}
+
+void CompletionQueue::publish_room() {
+  const std::uint32_t limit = next_ticket_ + capacity_ + allowance_ - static_cast<std::uint32_t>(settled_.size());
+  // Release: the cells have been read before a writer may reuse them.
+  record_.ticket_limit.store(limit, std::memory_order_release);
+}
+
+void CompletionQueue::settle_locked() {
+  for (Completion completion; take(completion);) settled_.push_back(completion);
+}
+
+void CompletionQueue::settle() {
+  const std::lock_guard lock(lock_);
+  settle_locked();
+}
+
+void CompletionQueue::disown(std::uint32_t qpn) {
+  const std::lock_guard lock(lock_);
+  for (Completion& completion : settled_) {
+    if (completion.wc.qp_num == qpn) completion.retires_sends = false;
+  }
+}
+
+void CompletionQueue::allow_for_lost_ticket() {
+  const std::lock_guard lock(lock_);
+  allowance_ = std::min(allowance_ + 2, CqRecord::kMaxAllowance);  // that ticket, and the flush of the same receive
+  publish_room();
+}
+
+void CompletionQueue::write(const Entry& entry, const Gather& payload) {
+  if (own_lane_.write(entry, payload) == LaneWriter::Result::tell_owner) deliver_event();
+}
+
+void CompletionQueue::arm(bool solicited_only) {
+  for (Arming seen = record_.arming.load();;) {
+    const Arming wanted = solicited_only && seen != Arming::any ? Arming::solicited : Arming::any;
+    if (!record_.arming.compare_exchange_weak(seen, wanted)) continue;
+    if (seen == Arming::fired && channel_ != nullptr) channel_->push({subject_});
+    return;
+  }
+}
+
+void CompletionQueue::deliver_event() {
+  Arming fired = Arming::fired;
+  if (record_.arming.compare_exchange_strong(fired, Arming::idle) && channel_ != nullptr) channel_->push({subject_});
+  if (record_.overrun.load() && !overrun_reported_.load()) node_.agent().wake_at(*this, Clock::now());
+}
+
+void CompletionQueue::attend() {
+  deliver_event();
+  if (!record_.overrun.load() || overrun_reported_.exchange(true)) return;
+  context_.raise(IBV_EVENT_CQ_ERR, subject_);
+  node_.for_each_queue_pair([this](QueuePair& queue_pair) {
+    if (queue_pair.completes_on(*this)) queue_pair.break_down();
+  });
+}
+
+void CompletionQueue::mourn() {
+  {
+    const std::lock_guard lock(lock_);
+    for (const OpenLane& lane : lanes_) {
+      const bool is_dead = node_.fabric().slot(lane.slot).life.load() != lane.life;
+      if (is_dead && lane.reader.front() != nullptr) record_.fire(false);
+    }
+  }
+  attend();
+}
+
+std::vector<CompletionQueue::OpenLane>::iterator CompletionQueue::find_lane(Offset lane) {
+  return std::find_if(lanes_.begin(), lanes_.end(), [=](const OpenLane& open) { return open.record.offset() == lane; });
+}
+
+Offset CompletionQueue::open_lane(std::uint32_t slot, std::uint32_t life) {
+  const std::lock_guard lock(lock_);
+  for (OpenLane& lane : lanes_) {
+    if (lane.slot != slot || lane.life != life) continue;
+    ++lane.users;
+    return lane.record.offset();
+  }
+
+  // One more cell than there is ever room for, as the entry of a writer that stalled can be overtaken.
+  const std::uint32_t cell_count = capacity_ + CqRecord::kMaxAllowance + 1;
+  const std::uint32_t spill_bytes = std::bit_ceil(std::clamp(capacity_ * 512, 64U << 10, 1U << 20));
+  Heap& heap = node_.heap();
+  OpenLane lane{{},
+                slot,
+                life,
+                1,
+                heap.allocate(sizeof(LaneRecord)),
+                heap.allocate(cell_count * sizeof(Cell)),
+                heap.allocate(spill_bytes)};
+  const Offset offset = lane.record.offset();
+  auto& record = *node_.arena().at<LaneRecord>(offset);
+  record.shape = {record_block_.offset(), lane.cells.offset(), lane.spill.offset(), cell_count, spill_bytes};
+  lane.reader = LaneReader(node_.arena(), offset);
+  lanes_.push_back(std::move(lane));
+  return offset;
+}
+
+void CompletionQueue::close_lane(Offset lane) {
+  const std::lock_guard lock(lock_);
+  settle_locked();
+  if (const auto open = find_lane(lane); --open->users == 0) lanes_.erase(open);
+}
+
+void CompletionQueue::abandon_lane(Offset lane) {
+  const std::lock_guard lock(lock_);
+  const auto open = find_lane(lane);
+  for (Heap::Block* block : {&record_block_, &open->record, &open->cells, &open->spill}) block->abandon();
+}
+
+}  // namespace cqpoll::mock

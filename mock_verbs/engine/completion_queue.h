@@ -1,0 +1,88 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+#include <deque>
+#include <span>
+#include <vector>
+
+#include "mock_verbs/engine/context.h"
+#include "mock_verbs/engine/lane.h"
+
+namespace cqpoll::mock {
+
+class CompletionQueue final : Agent::Client {
+ public:
+  // Both with the control lock held. `subject` names this queue in events; `channel` may be null.
+  CompletionQueue(Context& context, std::uint32_t capacity, EventQueue* channel, void* subject);
+  ~CompletionQueue();
+
+  // Any thread.
+  int poll(std::span<ibv_wc> completions);
+  void arm(bool solicited_only);
+  void write(const Entry& entry, const Gather& payload);
+  // Raises the completion event that a writer has made due, if there is one.
+  void deliver_event();
+
+  // Takes every entry out of the lanes, which puts staged messages into their buffers and frees their receive slots.
+  // The program still polls those completions as before.
+  void settle();
+  // Completions of this queue pair that are still to be polled no longer free slots of its send queue.
+  void disown(std::uint32_t qpn);
+  // For a ticket that a dead or stopped writer may hold.
+  void allow_for_lost_ticket();
+
+  // With the control lock held. A lane lasts while some queue pair has it open.
+  Offset open_lane(std::uint32_t slot, std::uint32_t life);
+  void close_lane(Offset lane);
+  // A stopped peer may still write to the lane, which is therefore never freed.
+  void abandon_lane(Offset lane);
+
+ private:
+  struct OpenLane {
+    LaneReader reader;
+    std::uint32_t slot = 0;
+    std::uint32_t life = 0;
+    std::uint32_t users = 0;
+    Heap::Block record;
+    Heap::Block cells;
+    Heap::Block spill;
+  };
+
+  // A completion as the program will see it, and what polling it sets free.
+  struct Completion {
+    ibv_wc wc{};
+    bool retires_sends = false;
+    std::uint32_t sends_retired = 0;
+  };
+
+  void attend() override;
+  void mourn() override;
+
+  LaneReader* earliest_lane();
+  bool take(Completion& completion);
+  bool resolve(const Cell& cell, const std::byte* payload, Completion& completion);
+  void hand_over(const Completion& completion, ibv_wc& wc);
+  void settle_locked();
+  void publish_room();
+  std::vector<OpenLane>::iterator find_lane(Offset lane);
+
+  Context& context_;
+  Node& node_;
+  const std::uint32_t capacity_;
+  EventQueue* const channel_;
+  void* const subject_;
+  Heap::Block record_block_;
+  CqRecord& record_;
+  LaneWriter own_lane_;
+  std::atomic<bool> overrun_reported_{false};
+
+  SpinLock lock_;
+  std::vector<OpenLane> lanes_;
+  std::uint32_t next_ticket_ = 0;
+  std::uint32_t allowance_ = 0;
+  std::deque<Completion> settled_;
+};
+
+}  // namespace cqpoll::mock

@@ -1,0 +1,93 @@
+#include "mock_verbs/engine/door.h"
+
+#include <unistd.h>
+
+#include <chrono>
+#include <fstream>
+#include <string>
+
+#include "mock_verbs/engine/arena.h"
+#include "mock_verbs/engine/spin_lock.h"
+
+namespace cqpoll::mock {
+namespace {
+
+// For a visitor that /proc cannot show to be stopped: a frozen cgroup, another PID namespace. Far longer than the
+// largest single kernel copy takes.
+constexpr std::chrono::seconds kLongestVisit{2};
+
+// A stop signal takes effect only between system calls, so a thread that is not running is not inside a copy.
+bool is_stopped_or_gone(int pid, int thread) {
+  std::ifstream file("/proc/" + std::to_string(pid) + "/task/" + std::to_string(thread) + "/stat");
+  std::string line;
+  if (!std::getline(file, line)) return true;
+  const std::size_t name_end = line.rfind(") ");
+  return name_end == std::string::npos || std::string_view("TtZX").find(line[name_end + 2]) != std::string_view::npos;
+}
+
+}  // namespace
+
+void Door::slam(Offence offence) {
+  const std::uint64_t cause = std::uint64_t{static_cast<std::uint8_t>(offence)} << kOffenceShift;
+  for (std::uint64_t word = word_.load(); (word & kOpen) != 0;) {
+    if (word_.compare_exchange_weak(word, (word & ~kOpen) | cause)) return;
+  }
+}
+
+const iovec* Door::begin_copy(std::byte* address, std::size_t length, std::size_t tail) {
+  static thread_local const int thread = ::gettid();
+  copier_.store(thread);
+  windows_[0].base.store(address);
+  windows_[0].length.store(length - tail);
+  windows_[1].base.store(address + length - tail);
+  windows_[1].length.store(tail);
+  // Checked after the windows are set: an eviction that this misses comes later, and empties them.
+  return is_evicted() ? nullptr : reinterpret_cast<const iovec*>(windows_.data());
+}
+
+void Door::open(std::uint32_t peer_qpn) {
+  const auto opened = [peer_qpn](std::uint64_t word) {
+    const std::uint64_t last_visitor = (word & ~(kVisit - 1)) | (word & kEvicted);
+    return last_visitor | std::uint64_t{peer_qpn} << kPeerShift | ((word + kEpoch) & kEpochMask) | kOpen;
+  };
+  for (std::uint64_t word = word_.load(); !word_.compare_exchange_weak(word, opened(word));) {
+  }
+}
+
+void Door::remove_dead_visitor() {
+  copier_.store(0);
+  if (state().is_occupied()) word_.fetch_add(kVisit);
+}
+
+void Door::evict(std::uint32_t visits) {
+  for (std::uint64_t word = word_.load(); State(word).visits() == visits;) {
+    if (!word_.compare_exchange_weak(word, word | kEvicted)) continue;
+    // The tail first: with only the head emptied, the kernel would put the first bytes where the last belong.
+    windows_[1].length.store(0);
+    windows_[0].length.store(0);
+    return;
+  }
+}
+
+Door::Visitor Door::wait_out(const Fabric& fabric, std::uint32_t own_slot, std::uint32_t visits,
+                             std::uint32_t peer_life) {
+  const State seen = state();
+  if (!seen.is_occupied() || seen.visits() != visits) return Visitor::left;
+  const ProcessSlot& peer = fabric.slot(slot_of(seen.peer()));
+  const bool in_this_process = slot_of(seen.peer()) == own_slot;
+  const bool visible = peer.pid_namespace.load() == fabric.slot(own_slot).pid_namespace.load();
+  const auto deadline = std::chrono::steady_clock::now() + kLongestVisit;
+
+  for (Backoff backoff; state().visits() == seen.visits(); backoff.wait()) {
+    if (in_this_process || !backoff.is_sleeping()) continue;
+    evict(seen.visits());
+    const bool dead = peer.life.load() != peer_life;
+    const int pid = peer.pid.load();
+    const int copier = copier_.load();
+    const bool harmless = (dead && copier == 0) || (visible && is_stopped_or_gone(pid, copier != 0 ? copier : pid));
+    if (harmless || std::chrono::steady_clock::now() > deadline) return dead ? Visitor::dead : Visitor::stalled;
+  }
+  return Visitor::left;
+}
+
+}  // namespace cqpoll::mock

@@ -1,0 +1,57 @@
+#include "mock_verbs/engine/event_queue.h"
+
+#include <sys/eventfd.h>
+#include <sys/uio.h>
+
+namespace cqpoll::mock {
+
+EventQueue::EventQueue() : tokens_(::eventfd(0, EFD_CLOEXEC | EFD_SEMAPHORE), "eventfd") {}
+
+void EventQueue::push(Event event) {
+  {
+    const std::lock_guard lock(mutex_);
+    events_.push_back(event);
+  }
+  ::eventfd_write(tokens_.get(), 1);
+}
+
+bool EventQueue::pop(Event& event) {
+  for (eventfd_t token = 0; ::eventfd_read(tokens_.get(), &token) == 0;) {
+    const std::lock_guard lock(mutex_);
+    if (events_.empty()) continue;  // withdrawn meanwhile
+    event = events_.front();
+    events_.pop_front();
+    if (event.subject != nullptr) ++unacknowledged_[event.subject];
+    return true;
+  }
+  return false;
+}
+
+bool EventQueue::acknowledge(void* subject, unsigned count) {
+  const std::lock_guard lock(mutex_);
+  unsigned& owed = unacknowledged_[subject];
+  const bool was_owed = count <= owed;
+  owed -= was_owed ? count : owed;
+  acknowledged_.notify_all();
+  return was_owed;
+}
+
+void EventQueue::withdraw(void* subject) {
+  const std::lock_guard lock(mutex_);
+  for (auto left = std::erase_if(events_, [=](Event event) { return event.subject == subject; }); left > 0; --left) {
+    eventfd_t token = 0;
+    const iovec into{&token, sizeof(token)};
+    if (::preadv2(tokens_.get(), &into, 1, -1, RWF_NOWAIT) < 0) break;  // pop() skips a token left over
+  }
+}
+
+unsigned EventQueue::wait_for_acknowledgement(void* subject, std::chrono::seconds patience) {
+  std::unique_lock lock(mutex_);
+  if (!acknowledged_.wait_for(lock, patience, [&] { return unacknowledged_[subject] == 0; })) {
+    return unacknowledged_[subject];
+  }
+  unacknowledged_.erase(subject);
+  return 0;
+}
+
+}  // namespace cqpoll::mock

@@ -1,0 +1,208 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+
+#include "mock_verbs/engine/arena.h"
+#include "mock_verbs/engine/gather.h"
+#include "mock_verbs/engine/spin_lock.h"
+
+// A completion queue is a set of lanes, one for each process that writes to it, so that a writer that dies or stops
+// half-way leaves no hole in front of the others. A ticket from the queue puts the lanes' entries in one order.
+namespace cqpoll::mock {
+
+struct Entry {
+  enum Flag : std::uint8_t { with_immediate = 1, staged = 2, solicited = 4 };
+
+  std::uint32_t qpn = 0;
+  std::uint32_t length = 0;
+  std::uint32_t immediate = 0;
+  std::uint32_t slot = 0;  // a receive's place in its queue
+  std::uint32_t tag = 0;   // which use of that place; for a send, the count of requests that it retires
+  std::uint8_t status = IBV_WC_SUCCESS;
+  std::uint8_t opcode = 0;
+  std::uint8_t flags = 0;
+
+  bool is_receive() const { return (opcode & IBV_WC_RECV) != 0; }
+};
+
+// A small SEND travels with its completion, and reaches the receive buffer when that is polled. A buffer is undefined
+// until then, so this is as legal as it is on NICs that scatter from the completion entry.
+struct alignas(2 * kCacheLine) Cell {
+  static constexpr std::size_t kPayloadBytes = 96;
+
+  std::atomic<std::uint32_t> sequence;  // written last
+  std::uint32_t ticket;
+  Entry entry;
+  std::array<std::byte, kPayloadBytes> payload;  // a send's wr_id, a message, or the message's position in the spill
+};
+static_assert(sizeof(Cell) == 2 * kCacheLine);
+
+// What all lanes of a queue share.
+struct CqRecord {
+  enum class Arming : std::uint32_t { idle, solicited, any, fired };
+  // A writer that dies holding a ticket would seem to fill a place, so the owner adds places, up to this many.
+  static constexpr std::uint32_t kMaxAllowance = 16;
+
+  alignas(kCacheLine) std::atomic<std::uint32_t> next_ticket;
+  alignas(kCacheLine) std::atomic<std::uint32_t> ticket_limit;  // the first ticket for which there is no room
+  alignas(kCacheLine) std::atomic<Arming> arming;
+  std::atomic<bool> overrun;
+
+  // Returns whether an event is due. It stays due, for every writer to ring about, until the owner delivers it.
+  bool fire(bool solicited) {
+    Arming seen = arming.load();
+    while (seen == Arming::any || (seen == Arming::solicited && solicited)) {
+      if (arming.compare_exchange_weak(seen, Arming::fired)) return true;
+    }
+    return seen == Arming::fired;
+  }
+};
+
+struct LaneShape {
+  Offset queue = 0;
+  Offset cells = 0;
+  Offset spill = 0;  // a ring of bytes for messages that are too long for a cell
+  std::uint32_t cell_count = 0;
+  std::uint32_t spill_bytes = 0;
+};
+
+struct LaneRecord {
+  LaneShape shape;
+  // The writing process's.
+  alignas(kCacheLine) SpinLock lock;
+  std::uint32_t next_cell;
+  std::uint32_t written;
+  std::uint32_t known_ticket_limit;
+  std::uint64_t spill_written;
+  std::uint64_t known_spill_read;
+  // The reader's.
+  alignas(kCacheLine) std::atomic<std::uint64_t> spill_read;
+};
+
+// A lane as one process sees it.
+class Lane {
+ public:
+  Lane() = default;
+  Lane(Arena& arena, Offset lane)
+      : record_(arena.at<LaneRecord>(lane)),
+        shape_(record_->shape),
+        queue_(arena.at<CqRecord>(shape_.queue)),
+        cells_(arena.at<Cell>(shape_.cells)),
+        spill_(arena.at<std::byte>(shape_.spill)) {}
+
+ protected:
+  // Whole cache lines, so that the reader and the writer never share one.
+  static std::uint64_t spill_size(std::size_t bytes) { return (bytes + kCacheLine - 1) & ~(kCacheLine - 1); }
+  std::byte* spill_at(std::uint64_t position) const { return spill_ + (position & (shape_.spill_bytes - 1)); }
+  std::uint32_t after(std::uint32_t cell) const { return cell + 1 < shape_.cell_count ? cell + 1 : 0; }
+
+  LaneRecord* record_ = nullptr;
+  LaneShape shape_;
+  CqRecord* queue_ = nullptr;
+  Cell* cells_ = nullptr;
+  std::byte* spill_ = nullptr;
+};
+
+// Any thread of the lane's writing process.
+class LaneWriter : Lane {
+ public:
+  enum class Result : std::uint8_t { written, tell_owner, payload_does_not_fit };
+
+  using Lane::Lane;
+
+  Result write(const Entry& entry, const Gather& payload) {
+    const std::lock_guard lock(record_->lock);
+    std::uint64_t position = 0;
+    const bool spills = payload.size() > Cell::kPayloadBytes;
+    if (spills && !spill(payload, position)) return Result::payload_does_not_fit;
+    const std::uint32_t ticket = queue_->next_ticket.fetch_add(1);
+    if (!has_room_for(ticket)) [[unlikely]] {
+      queue_->overrun.store(true);
+      return Result::tell_owner;
+    }
+
+    Cell& cell = cells_[record_->next_cell];
+    if (spills) {
+      std::memcpy(cell.payload.data(), &position, sizeof(position));
+    } else {
+      payload.copy_to(cell.payload.data());
+    }
+    cell.ticket = ticket;
+    cell.entry = entry;
+    // Sequentially consistent, as is arming: either the reader's next poll finds the entry, or fire() finds it armed.
+    cell.sequence.store(++record_->written);
+    record_->next_cell = after(record_->next_cell);
+    __builtin_prefetch(&cells_[record_->next_cell].payload.back(), 1);
+    const bool urgent = (entry.flags & Entry::solicited) != 0 || entry.status != IBV_WC_SUCCESS;
+    return queue_->fire(urgent) ? Result::tell_owner : Result::written;
+  }
+
+ private:
+  bool has_room_for(std::uint32_t ticket) {
+    // Tickets wrap, so a limit that seems further ahead than the lane is long is an old one.
+    if (record_->known_ticket_limit - ticket - 1 >= shape_.cell_count) {
+      record_->known_ticket_limit = queue_->ticket_limit.load();
+      if (static_cast<std::int32_t>(record_->known_ticket_limit - ticket) <= 0) return false;
+    }
+    return !queue_->overrun.load();
+  }
+
+  bool spill(const Gather& payload, std::uint64_t& position) {
+    const std::uint64_t size = spill_size(payload.size());
+    if (size > shape_.spill_bytes / 8) return false;
+    position = record_->spill_written;
+    const std::uint64_t before_wrap = shape_.spill_bytes - (position & (shape_.spill_bytes - 1));
+    if (size > before_wrap) position += before_wrap;
+    const auto fits = [&] { return position + size - record_->known_spill_read <= shape_.spill_bytes; };
+    if (!fits()) record_->known_spill_read = record_->spill_read.load();
+    if (!fits()) return false;
+    payload.copy_to(spill_at(position));
+    record_->spill_written = position + size;
+    return true;
+  }
+};
+
+// The queue's owner, with the queue's lock held.
+class LaneReader : Lane {
+ public:
+  using Lane::Lane;
+
+  // Null if the lane is empty.
+  const Cell* front() const {
+    const Cell& cell = cells_[next_cell_];
+    return cell.sequence.load() == read_ + 1 ? &cell : nullptr;
+  }
+
+  const std::byte* payload_of(const Cell& cell) const {
+    return is_spilled(cell) ? spill_at(position_of(cell)) : cell.payload.data();
+  }
+
+  void pop() {
+    if (const Cell& cell = cells_[next_cell_]; is_spilled(cell)) {
+      // Release: the payload has been copied out before the writer may reuse its place.
+      record_->spill_read.store(position_of(cell) + spill_size(cell.entry.length), std::memory_order_release);
+    }
+    ++read_;
+    next_cell_ = after(next_cell_);
+    __builtin_prefetch(&cells_[after(next_cell_)]);
+  }
+
+ private:
+  static bool is_spilled(const Cell& cell) {
+    return (cell.entry.flags & Entry::staged) != 0 && cell.entry.length > Cell::kPayloadBytes;
+  }
+  static std::uint64_t position_of(const Cell& cell) {
+    std::uint64_t position = 0;
+    std::memcpy(&position, cell.payload.data(), sizeof(position));
+    return position;
+  }
+
+  std::uint32_t next_cell_ = 0;
+  std::uint32_t read_ = 0;
+};
+
+}  // namespace cqpoll::mock

@@ -1,0 +1,186 @@
+#include "mock_verbs/engine/queue_pair.h"
+
+#include "mock_verbs/engine/errand.h"
+#include "mock_verbs/engine/transitions.h"
+
+namespace cqpoll::mock {
+
+QueuePair::QueuePair(Context& context, const Parts& parts)
+    : context_(context),
+      node_(context.node()),
+      parts_(parts),
+      receives_(parts.shared_receives != nullptr ? *parts.shared_receives
+                                                 : own_receives_.emplace(context, parts.pd, parts.capacity.max_recv_wr,
+                                                                         parts.capacity.max_recv_sge, nullptr)),
+      sends_(context, parts.pd, *parts.send_completions, parts.capacity, parts.signal_all),
+      qpn_(node_.add_queue_pair(*this)),
+      record_(node_.arena().queue_pairs[index_of(qpn_)]) {
+  attributes_.cap = parts.capacity;
+  record_.errand.buffer = 0;
+  node_.agent().serve(Topic::queue_pairs, *this);
+}
+
+// Completions that are written already stay in their queues, as the specification allows.
+QueuePair::~QueuePair() {
+  node_.agent().dismiss(Topic::queue_pairs, *this);
+  const std::lock_guard lock(lock_);
+  reset();
+  node_.remove_queue_pair(qpn_, !visitor_stalled_);
+  if (visitor_stalled_) parts_.receive_completions->settle();  // outlasts a poll that has just found this queue pair
+}
+
+void QueuePair::modify(const ibv_qp_attr& change, int mask) {
+  const std::lock_guard lock(lock_);
+  notice_offence();
+  const ibv_qp_attr next = attributes_after(attributes_, change, mask, context_.spec());
+  record_.access.store(next.qp_access_flags);
+  record_.min_rnr_timer.store(next.min_rnr_timer);
+  if (next.qp_state != state()) {
+    switch (next.qp_state) {
+      case IBV_QPS_RESET: reset(); break;
+      case IBV_QPS_RTR: open_door(next); break;
+      case IBV_QPS_RTS: sends_.start(qpn_, next); break;
+      case IBV_QPS_ERR: enter_error(); break;
+      default: break;
+    }
+  }
+  attributes_ = next;
+}
+
+ibv_qp_attr QueuePair::query() {
+  const std::lock_guard lock(lock_);
+  notice_offence();
+  return attributes_;
+}
+
+int QueuePair::post_send(ibv_send_wr* request, ibv_send_wr** refused) {
+  const std::lock_guard lock(lock_);
+  if (state() != IBV_QPS_RTS && state() != IBV_QPS_ERR) [[unlikely]] {
+    *refused = request;
+    return EINVAL;
+  }
+  const int error = sends_.post(request, refused);
+  if (sends_.has_failed() || sends_.is_waiting()) [[unlikely]] {
+    follow_sends();
+  }
+  return error;
+}
+
+int QueuePair::post_receive(ibv_recv_wr* request, ibv_recv_wr** refused) {
+  const std::lock_guard lock(lock_);
+  if (state() == IBV_QPS_RESET || !own_receives_) [[unlikely]] {
+    *refused = request;
+    return EINVAL;
+  }
+  const int error = receives_.post(request, refused);
+  if (state() == IBV_QPS_ERR) flush_receives();
+  return error;
+}
+
+void QueuePair::attend() {
+  const std::lock_guard lock(lock_);
+  notice_offence();
+  if (record_.errand.state.load() == Errand::State::posted && record_.door.state().is_open()) {
+    if (serve_errand(node_, record_.errand, errand_buffer_)) {
+      node_.fabric().slot(slot_of(attributes_.dest_qp_num)).ring(Topic::queue_pairs);
+    } else {
+      node_.agent().wake_at(*this, Clock::now());
+    }
+  }
+  sends_.resume();
+  follow_sends();
+}
+
+void QueuePair::follow_sends() {
+  if (sends_.has_failed() && state() != IBV_QPS_ERR) enter_error();
+  if (sends_.is_waiting()) node_.agent().wake_at(*this, sends_.resume_at());
+}
+
+void QueuePair::notice_offence() {
+  const Offence offence = record_.door.state().offence();
+  if (offence == Offence::none) return;
+  // A bad receive is reported by its own completion.
+  if (offence == Offence::bad_access) context_.raise(IBV_EVENT_QP_ACCESS_ERR, parts_.subject);
+  if (offence == Offence::bad_request) context_.raise(IBV_EVENT_QP_REQ_ERR, parts_.subject);
+  enter_error();
+}
+
+void QueuePair::break_down() {
+  const std::lock_guard lock(lock_);
+  if (state() == IBV_QPS_RESET || state() == IBV_QPS_ERR) return;
+  context_.raise(IBV_EVENT_QP_FATAL, parts_.subject);
+  enter_error();
+}
+
+void QueuePair::open_door(const ibv_qp_attr& attributes) {
+  const std::uint32_t peer_slot = slot_of(attributes.dest_qp_num);
+  const std::uint32_t peer_life = node_.fabric().slot(peer_slot).life.load();
+  if (!ProcessSlot::is_alive(peer_life)) return;  // nobody will ever knock
+  lane_ = parts_.receive_completions->open_lane(peer_slot, peer_life);
+  node_.agent().watch(peer_slot, peer_life);
+  record_.listing = {.device = context_.device(),
+                     .port = attributes.port_num,
+                     .pd = parts_.pd,
+                     .mtu_bytes = bytes_of(attributes.path_mtu),
+                     .first_psn = attributes.rq_psn,
+                     .peer_life = peer_life,
+                     .receive_ring = receives_.offset(),
+                     .lane = lane_};
+  record_.errand.state.store(Errand::State::idle);
+  record_.door.open(attributes.dest_qp_num);
+}
+
+void QueuePair::wait_out_peer() {
+  record_.door.wait_out(node_.fabric(), node_.slot(), record_.door.state().visits(), record_.listing.peer_life);
+}
+
+// Returns the entry that flushes a receive which the peer had begun on, if there is one.
+std::optional<Entry> QueuePair::shut_door() {
+  Door& door = record_.door;
+  door.shut();
+  const auto visitor = door.wait_out(node_.fabric(), node_.slot(), door.state().visits(), record_.listing.peer_life);
+  if (visitor != Door::Visitor::left) parts_.receive_completions->allow_for_lost_ticket();
+  if (visitor == Door::Visitor::dead) door.remove_dead_visitor();
+  visitor_stalled_ = visitor_stalled_ || visitor == Door::Visitor::stalled;
+  const std::uint32_t claim = record_.claim.exchange(0);
+  return claim != 0 ? receives_.flush_claimed(qpn_, claim - 1) : std::nullopt;
+}
+
+void QueuePair::enter_error() {
+  attributes_.qp_state = attributes_.cur_qp_state = IBV_QPS_ERR;
+  const std::optional<Entry> begun = shut_door();
+  sends_.flush(qpn_);
+  if (begun) parts_.receive_completions->write(*begun, Gather());
+  if (own_receives_) {
+    flush_receives();
+  } else {
+    context_.raise(IBV_EVENT_QP_LAST_WQE_REACHED, parts_.subject);
+  }
+}
+
+void QueuePair::flush_receives() {
+  while (const std::optional<Entry> entry = receives_.flush_next(qpn_)) {
+    parts_.receive_completions->write(*entry, Gather());
+  }
+}
+
+// Drops every outstanding request with no completion.
+void QueuePair::reset() {
+  const std::optional<Entry> begun = shut_door();
+  CompletionQueue& receive_completions = *parts_.receive_completions;
+  receive_completions.settle();
+  parts_.send_completions->settle();
+  parts_.send_completions->disown(qpn_);
+  sends_.reset();
+  if (begun) receives_.discard(*begun);
+  while (const auto entry = own_receives_ ? receives_.flush_next(qpn_) : std::nullopt) receives_.discard(*entry);
+
+  const Offset lane = std::exchange(lane_, 0);
+  if (lane == 0) return;
+  if (!visitor_stalled_) return receive_completions.close_lane(lane);
+  receive_completions.abandon_lane(lane);
+  receives_.abandon();
+  errand_buffer_.abandon();
+}
+
+}  // namespace cqpoll::mock

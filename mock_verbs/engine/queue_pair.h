@@ -1,0 +1,78 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+#include <optional>
+
+#include "mock_verbs/engine/completion_queue.h"
+#include "mock_verbs/engine/receive_queue.h"
+#include "mock_verbs/engine/send_queue.h"
+
+namespace cqpoll::mock {
+
+// A reliable connected queue pair: its state, and the door through which its peer reaches it.
+class QueuePair final : Agent::Client {
+ public:
+  struct Parts {
+    std::uint32_t pd = 0;
+    CompletionQueue* send_completions = nullptr;
+    CompletionQueue* receive_completions = nullptr;
+    ReceiveQueue* shared_receives = nullptr;  // null: the queue pair gets its own
+    ibv_qp_cap capacity{};
+    bool signal_all = false;
+    void* subject = nullptr;  // names the queue pair in events
+  };
+
+  // With the control lock held.
+  QueuePair(Context& context, const Parts& parts);
+  ~QueuePair();
+  void modify(const ibv_qp_attr& change, int mask);
+  ibv_qp_attr query();
+  // Goes to the error state because a completion queue or the device failed.
+  void break_down();
+  // Returns once the peer has finished with the memory that it was reading or writing at the call.
+  void wait_out_peer();
+
+  // Any thread.
+  int post_send(ibv_send_wr* request, ibv_send_wr** refused);
+  int post_receive(ibv_recv_wr* request, ibv_recv_wr** refused);
+  void retire_sends(std::uint32_t count) { sends_.retire(count); }
+
+  std::uint32_t number() const { return qpn_; }
+  ReceiveQueue& receive_queue() const { return receives_; }
+  CompletionQueue& receive_completions() const { return *parts_.receive_completions; }
+  bool completes_on(const CompletionQueue& queue) const {
+    return parts_.send_completions == &queue || parts_.receive_completions == &queue;
+  }
+
+ private:
+  void attend() override;
+
+  // All with lock_ held.
+  ibv_qp_state state() const { return attributes_.qp_state; }
+  void open_door(const ibv_qp_attr& attributes);
+  std::optional<Entry> shut_door();
+  void notice_offence();
+  void follow_sends();
+  void enter_error();
+  void flush_receives();
+  void reset();
+
+  Context& context_;
+  Node& node_;
+  const Parts parts_;
+  std::optional<ReceiveQueue> own_receives_;
+  ReceiveQueue& receives_;
+  SendQueue sends_;
+  const std::uint32_t qpn_;
+  QpRecord& record_;
+
+  SpinLock lock_;
+  ibv_qp_attr attributes_{};
+  Offset lane_ = 0;
+  Heap::Block errand_buffer_;
+  bool visitor_stalled_ = false;  // a stopped peer may still write to what it could reach, which is then never reused
+};
+
+}  // namespace cqpoll::mock

@@ -1,0 +1,105 @@
+#include "mock_verbs/engine/receive_queue.h"
+
+#include <bit>
+
+namespace cqpoll::mock {
+
+ReceiveQueue::ReceiveQueue(Context& context, std::uint32_t pd, std::uint32_t max_wr, std::uint32_t max_sge,
+                           void* subject)
+    : context_(context), regions_(context.node().arena().regions), subject_(subject), posted_(max_wr) {
+  Node& node = context.node();
+  const ReceiveRing::Shape shape{std::bit_ceil(std::max(max_wr, 8U)), max_wr, max_sge, pd};
+  block_ = node.heap().allocate(ReceiveRing::bytes_for(shape));
+  auto* header = node.arena().at<ReceiveRing::Header>(block_.offset());
+  header->shape = shape;
+  ring_ = ReceiveRing(header);
+  if (subject_ != nullptr) node.agent().serve(Topic::shared_receive_queues, *this);
+}
+
+ReceiveQueue::~ReceiveQueue() { context_.node().agent().dismiss(Topic::shared_receive_queues, *this); }
+
+int ReceiveQueue::post(ibv_recv_wr* request, ibv_recv_wr** refused) {
+  const std::lock_guard lock(post_lock_);
+  for (; request != nullptr; request = request->next) {
+    if (const int error = post_one(*request); error != 0) [[unlikely]] {
+      *refused = request;
+      return error;
+    }
+  }
+  return 0;
+}
+
+int ReceiveQueue::post_one(const ibv_recv_wr& request) {
+  const auto sge_count = static_cast<std::uint32_t>(request.num_sge);
+  if (sge_count > max_sge()) return EINVAL;
+  // Receives mostly finish in order, so the next slot is mostly the free one.
+  std::uint32_t index = 0;
+  for (std::uint32_t tried = 0;; ++tried) {
+    if (tried == max_wr()) return ENOMEM;
+    index = next_index_;
+    next_index_ = index + 1 < max_wr() ? index + 1 : 0;
+    if (posted_[index].tag.load() == 0) break;
+  }
+
+  const std::uint32_t tag = static_cast<std::uint32_t>(next_position_) | 1U << 31;
+  Posted& posted = posted_[index];
+  posted.wr_id = request.wr_id;
+  posted.key = sge_count != 0 ? request.sg_list[0].lkey : 0;
+  posted.iova = sge_count != 0 ? request.sg_list[0].addr : 0;
+  posted.tag.store(tag, std::memory_order_release);  // release: finish() reads the fields after the tag
+  ReceiveSlot& slot = ring_.slot(index);
+  slot.tag = tag;
+  slot.sge_count = sge_count;
+  for (std::uint32_t i = 0; i < sge_count; ++i) slot.sges()[i] = request.sg_list[i];
+  ring_.publish(next_position_++, index);
+  return 0;
+}
+
+bool ReceiveQueue::finish(const Entry& entry, const std::byte* payload, ibv_wc& wc) {
+  if (entry.slot >= max_wr()) return false;
+  Posted& posted = posted_[entry.slot];
+  if (entry.tag == 0 || posted.tag.load() != entry.tag) return false;
+  wc.wr_id = posted.wr_id;
+  if ((entry.flags & Entry::staged) != 0 && entry.length != 0) {
+    const RegionRecord& region = regions_.place_of(posted.key);
+    if (region.placing_key.load() == posted.key) {
+      std::memcpy(region.translate(posted.iova), payload, entry.length);
+    } else {
+      wc.status = IBV_WC_LOC_PROT_ERR;  // deregistered while the sender was stopped
+    }
+  }
+  posted.tag.store(0, std::memory_order_release);  // release: the fields are read before a post overwrites them
+  return true;
+}
+
+Entry ReceiveQueue::flush_entry(std::uint32_t qpn, std::uint32_t index) const {
+  return {.qpn = qpn,
+          .slot = index,
+          .tag = posted_[index].tag.load(),
+          .status = IBV_WC_WR_FLUSH_ERR,
+          .opcode = IBV_WC_RECV};
+}
+
+std::optional<Entry> ReceiveQueue::flush_next(std::uint32_t qpn) {
+  const std::uint32_t index = ring_.claim(qpn, [](std::uint32_t) { return true; });
+  if (index == ReceiveRing::kNone) return std::nullopt;
+  return flush_entry(qpn, index);
+}
+
+// The peer may have been just about to claim the slot; taking it here makes that attempt fail. It may also have
+// written its completion already; then the flush comes second, and finish() drops it.
+std::optional<Entry> ReceiveQueue::flush_claimed(std::uint32_t qpn, std::uint32_t index) {
+  const std::lock_guard lock(post_lock_);
+  std::atomic<std::uint64_t>& state = ring_.slot(index).state;
+  std::uint64_t seen = state.load();
+  if (ReceiveSlot::is_posted(seen)) state.compare_exchange_strong(seen, ReceiveSlot::claimed_by(qpn));
+  const Entry entry = flush_entry(qpn, index);
+  if (state.load() != ReceiveSlot::claimed_by(qpn) || entry.tag == 0) return std::nullopt;
+  return entry;
+}
+
+void ReceiveQueue::attend() {
+  if (ring_.header().limit_reached.exchange(false)) context_.raise(IBV_EVENT_SRQ_LIMIT_REACHED, subject_);
+}
+
+}  // namespace cqpoll::mock

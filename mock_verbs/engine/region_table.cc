@@ -1,0 +1,73 @@
+#include "mock_verbs/engine/region_table.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "mock_verbs/fabric/descriptor.h"
+
+namespace cqpoll::mock {
+namespace {
+
+void check_access(std::uint32_t access) {
+  constexpr std::uint32_t kKnown = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
+                                   IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND | IBV_ACCESS_HUGETLB;
+  if ((access & (IBV_ACCESS_ON_DEMAND | IBV_ACCESS_ZERO_BASED)) != 0) {
+    refuse(EOPNOTSUPP, "on-demand and zero-based regions are not supported");
+  }
+  if ((access & ~(kKnown | IBV_ACCESS_OPTIONAL_RANGE)) != 0) refuse(EINVAL, "an access flag is unknown");
+  if ((access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) != 0 && (access & IBV_ACCESS_LOCAL_WRITE) == 0) {
+    refuse(EINVAL, "remote write and remote atomic access need IBV_ACCESS_LOCAL_WRITE too");
+  }
+}
+
+// Faults the pages in as pinning would, which fails for the same ranges that pinning refuses.
+void check_pages(void* address, std::uint64_t length, bool writable) {
+  static const bool can_populate = ::madvise(nullptr, 0, MADV_POPULATE_READ) == 0;  // Linux 5.14
+  const auto start = reinterpret_cast<std::uintptr_t>(address);
+  if (start + length < start) refuse(EINVAL, "the range wraps around the address space");
+  const std::uintptr_t slack = start % static_cast<std::uintptr_t>(::getpagesize());
+  const int advice = !can_populate ? MADV_NORMAL : writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
+  if (length != 0 && ::madvise(reinterpret_cast<void*>(start - slack), length + slack, advice) != 0) {
+    refuse(EFAULT, "the range is not all mapped with the rights asked for");
+  }
+}
+
+}  // namespace
+
+std::uint32_t RegionTable::add(std::uint32_t pd, void* address, std::uint64_t length, std::uint64_t iova,
+                               std::uint32_t access) {
+  check_access(access);
+  check_pages(address, length, (access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)) != 0);
+
+  constexpr std::uint32_t kGenerations = (1U << kKeyGenerationBits) - 1;  // from 1, so that no key is 0
+  constexpr std::size_t kRestingRecords = 256;
+  std::uint32_t key = 0;
+  if (retired_keys_.size() <= kRestingRecords && records_used_ < RegionRecords::kCount) {
+    key = records_used_++ << kKeyGenerationBits | 0x5a;
+  } else if (!retired_keys_.empty()) {
+    const std::uint32_t last = retired_keys_.front();
+    retired_keys_.pop_front();
+    key = (last & ~kGenerations) | ((last & kGenerations) % kGenerations + 1);
+  } else {
+    refuse(ENOMEM, "no memory key is free");
+  }
+
+  RegionRecord& record = records_.place_of(key);
+  record.pd = pd;
+  record.access = access;
+  record.iova = iova;
+  record.length = length;
+  record.address = reinterpret_cast<std::uintptr_t>(address);
+  record.placing_key.store(key);
+  record.key.store(key);
+  return key;
+}
+
+void RegionTable::revoke(std::uint32_t key) { records_.place_of(key).key.store(0); }
+
+void RegionTable::remove(std::uint32_t key) {
+  records_.place_of(key).placing_key.store(0);
+  retired_keys_.push_back(key);
+}
+
+}  // namespace cqpoll::mock

@@ -1,0 +1,247 @@
+#include "mock_verbs/engine/requester.h"
+
+#include "mock_verbs/engine/completion_queue.h"
+#include "mock_verbs/engine/queue_pair.h"
+
+namespace cqpoll::mock {
+namespace {
+
+using Kind = Outcome::Kind;
+using Range = RemoteMemory::Range;
+
+constexpr std::uint32_t kRemoteRights = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
+
+Outcome failure(ibv_wc_status status) { return {Kind::finished, static_cast<std::uint8_t>(status)}; }
+
+bool fills_local_memory(ibv_wr_opcode opcode) { return opcode >= IBV_WR_RDMA_READ; }
+
+}  // namespace
+
+void Requester::connect(std::uint32_t own_qpn, const ibv_qp_attr& attributes) {
+  own_qpn_ = own_qpn;
+  peer_qpn_ = attributes.dest_qp_num;
+  port_ = attributes.port_num;
+  mtu_bytes_ = bytes_of(attributes.path_mtu);
+  first_psn_ = attributes.sq_psn;
+  max_message_ = context_.limits().max_message;
+  address_ = attributes.ah_attr;
+  route_ = {};
+  arena_ = slot_of(peer_qpn_) != 0 ? &node_.arena_of(slot_of(peer_qpn_)) : nullptr;
+  if (arena_ == nullptr) return;
+  process_ = &node_.fabric().slot(slot_of(peer_qpn_));
+  record_ = &arena_->queue_pairs[index_of(peer_qpn_)];
+  memory_.aim_at(node_, *arena_, peer_qpn_);
+}
+
+Outcome Requester::execute(const ibv_send_wr& request) {
+  Gather local;
+  if (const ibv_wc_status status = gather(request, local); status != IBV_WC_SUCCESS) return failure(status);
+  for (;;) {
+    if (!enter()) return {Kind::unanswered};
+    Outcome outcome = visit(request, local);
+    if (!record_->door.leave()) return {Kind::unanswered};
+    outcome.length = static_cast<std::uint32_t>(local.size());
+    if (outcome.kind != Kind::evicted) return outcome;
+  }
+}
+
+ibv_wc_status Requester::gather(const ibv_send_wr& request, Gather& local) const {
+  const std::uint32_t rights = fills_local_memory(request.opcode) ? IBV_ACCESS_LOCAL_WRITE : 0;
+  for (const ibv_sge& sge : std::span(request.sg_list, static_cast<std::size_t>(request.num_sge))) {
+    if (sge.length == 0) continue;
+    if ((request.send_flags & IBV_SEND_INLINE) != 0) {
+      local.add(reinterpret_cast<void*>(sge.addr), sge.length);
+      continue;
+    }
+    const RegionRecord* region = node_.arena().regions.find(sge.lkey, sge.addr, sge.length);
+    if (region == nullptr || !region->allows(pd_, rights)) return IBV_WC_LOC_PROT_ERR;
+    local.add(region->translate(sge.addr), sge.length);
+  }
+  return local.size() <= max_message_ ? IBV_WC_SUCCESS : IBV_WC_LOC_LEN_ERR;
+}
+
+bool Requester::enter() {
+  if (arena_ == nullptr) return false;
+  for (;;) {
+    const std::uint32_t life = process_->life.load();
+    const Door::State door = record_->door.state();
+    if (!ProcessSlot::is_alive(life) || !door.is_open() || door.is_occupied() || door.peer() != own_qpn_) return false;
+    if (!record_->door.enter(door)) continue;
+    if ((door.identity() == route_.identity && life == route_.life) || learn_route(door, life)) return true;
+    record_->door.leave();
+    return false;
+  }
+}
+
+// Returns false where a real packet would be dropped unanswered.
+bool Requester::learn_route(Door::State door, std::uint32_t life) {
+  const Listing& listing = record_->listing;
+  const PortSpec* near = context_.spec().port(port_);
+  const PortSpec* far = node_.fabric().header().machine.devices[listing.device].port(listing.port);
+  if (far == nullptr || !near->active || !far->active || near->ethernet != far->ethernet) return false;
+  if (!far->answers_to(address_) || listing.first_psn != first_psn_) return false;
+  if (listing.peer_life != node_.fabric().slot(node_.slot()).life.load()) return false;
+
+  // With two path MTUs, only a message that is one packet to both ends gets through.
+  const std::uint32_t largest = listing.mtu_bytes == mtu_bytes_ ? ~0U : std::min(listing.mtu_bytes, mtu_bytes_);
+  const ReceiveRing receives(arena_->at<ReceiveRing::Header>(listing.receive_ring));
+  route_ = {door.identity(), life, listing.pd, largest, receives, LaneWriter(*arena_, listing.lane)};
+  memory_.start_over();
+  return true;
+}
+
+Outcome Requester::visit(const ibv_send_wr& request, const Gather& local) {
+  if (local.size() > route_.largest_message) return offend(Offence::bad_request, IBV_WC_REM_INV_REQ_ERR);
+  switch (request.opcode) {
+    case IBV_WR_SEND:
+    case IBV_WR_SEND_WITH_IMM: return send(request, local);
+    case IBV_WR_ATOMIC_CMP_AND_SWP:
+    case IBV_WR_ATOMIC_FETCH_AND_ADD: return apply_atomic(request, local);
+    default: return transfer(request, local);
+  }
+}
+
+Outcome Requester::send(const ibv_send_wr& request, const Gather& local) {
+  Entry entry;
+  if (!claim_receive(request, local.size(), entry)) return no_receive();
+  ReceiveSlot& slot = route_.receives.slot(entry.slot);
+  if (const ibv_sge& first = slot.sges()[0]; slot.sge_count != 0 && local.size() <= first.length) {
+    // Memory that peers can also READ or WRITE is never filled late, as they could see the difference.
+    const RegionRecord* region = arena_->regions.find(first.lkey, first.addr, local.size());
+    if (region != nullptr && region->allows(route_.receives.shape().pd, IBV_ACCESS_LOCAL_WRITE) &&
+        (region->access & kRemoteRights) == 0 && memory_.is_idle()) {
+      Entry staged = entry;
+      staged.flags |= Entry::staged;
+      if (complete_receive(staged, local)) return {};
+    }
+  }
+  return send_directly(entry, slot, local);
+}
+
+Outcome Requester::send_directly(Entry entry, ReceiveSlot& slot, const Gather& local) {
+  std::array<Range, kMaxSge> ranges;  // NOLINT(cppcoreguidelines-pro-type-member-init): filled up to `count`
+  std::size_t count = 0;
+  std::size_t left = local.size();
+  for (const ibv_sge& sge : std::span(slot.sges(), std::min(slot.sge_count, kMaxSge))) {
+    const std::size_t length = std::min<std::size_t>(left, sge.length);
+    if (length == 0) continue;
+    const RegionRecord* region = arena_->regions.find(sge.lkey, sge.addr, length);
+    if (region == nullptr || !region->allows(route_.receives.shape().pd, IBV_ACCESS_LOCAL_WRITE)) {
+      return fail_receive(entry, IBV_WC_LOC_PROT_ERR, IBV_WC_REM_OP_ERR);
+    }
+    ranges[count++] = {sge.lkey, sge.addr, region->translate(sge.addr), length};
+    left -= length;
+  }
+  if (left != 0) return fail_receive(entry, IBV_WC_LOC_LEN_ERR, IBV_WC_REM_INV_REQ_ERR);
+
+  const RemoteMemory::Result result = memory_.copy(Errand::Kind::write, {ranges.data(), count}, local);
+  if (result == RemoteMemory::Result::done) complete_receive(entry, Gather());
+  return outcome_of(result);
+}
+
+Outcome Requester::transfer(const ibv_send_wr& request, const Gather& local) {
+  const bool reading = request.opcode == IBV_WR_RDMA_READ;
+  const std::uint32_t right = reading ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
+  if ((record_->access.load() & right) == 0) return offend(Offence::bad_access, IBV_WC_REM_ACCESS_ERR);
+
+  // A request for no bytes names no memory, so its key is not looked at.
+  Range range{request.wr.rdma.rkey, request.wr.rdma.remote_addr, nullptr, local.size()};
+  if (range.length != 0) {
+    const RegionRecord* region = arena_->regions.find(range.key, range.iova, range.length);
+    if (region == nullptr || !region->allows(route_.pd, right))
+      return offend(Offence::bad_access, IBV_WC_REM_ACCESS_ERR);
+    range.address = region->translate(range.iova);
+  }
+
+  Entry entry;
+  const bool notifies = request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+  if (notifies && !claim_receive(request, local.size(), entry)) return no_receive();
+  const auto result = memory_.copy(reading ? Errand::Kind::read : Errand::Kind::write, {&range, 1}, local);
+  if (notifies && result == RemoteMemory::Result::done) complete_receive(entry, Gather());
+  return outcome_of(result);
+}
+
+Outcome Requester::apply_atomic(const ibv_send_wr& request, const Gather& local) {
+  const auto& atomic = request.wr.atomic;
+  if (local.size() != sizeof(std::uint64_t)) return failure(IBV_WC_LOC_LEN_ERR);
+  if (atomic.remote_addr % local.size() != 0) return offend(Offence::bad_request, IBV_WC_REM_INV_REQ_ERR);
+  const RegionRecord* region = arena_->regions.find(atomic.rkey, atomic.remote_addr, local.size());
+  if ((record_->access.load() & IBV_ACCESS_REMOTE_ATOMIC) == 0 || region == nullptr ||
+      !region->allows(route_.pd, IBV_ACCESS_REMOTE_ATOMIC)) {
+    return offend(Offence::bad_access, IBV_WC_REM_ACCESS_ERR);
+  }
+  const auto kind = request.opcode == IBV_WR_ATOMIC_CMP_AND_SWP ? Errand::Kind::compare_swap : Errand::Kind::fetch_add;
+  const Range word{atomic.rkey, atomic.remote_addr, region->translate(atomic.remote_addr), local.size()};
+  return outcome_of(memory_.apply(kind, word, atomic.compare_add, atomic.swap, local));
+}
+
+// A claim is noted before it is made, and stands until its completion is written, over as many visits as that takes.
+bool Requester::claim_receive(const ibv_send_wr& request, std::size_t length, Entry& entry) {
+  entry.slot = record_->claim.load() - 1;
+  if (entry.slot == ReceiveRing::kNone) {
+    entry.slot = route_.receives.claim(peer_qpn_, [this](std::uint32_t index) {
+      record_->claim.store(index + 1);
+      return !record_->door.is_evicted();
+    });
+  }
+  if (entry.slot == ReceiveRing::kNone) {
+    record_->claim.store(0);
+    return false;
+  }
+  const bool with_immediate = request.opcode != IBV_WR_SEND;
+  entry.qpn = peer_qpn_;
+  entry.length = static_cast<std::uint32_t>(length);
+  entry.tag = route_.receives.slot(entry.slot).tag;
+  entry.opcode = request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV;
+  entry.immediate = with_immediate ? request.imm_data : 0;
+  entry.flags = static_cast<std::uint8_t>((with_immediate ? Entry::with_immediate : 0) |
+                                          ((request.send_flags & IBV_SEND_SOLICITED) != 0 ? Entry::solicited : 0));
+  return !record_->door.is_evicted();
+}
+
+Outcome Requester::no_receive() const {
+  if (record_->door.is_evicted()) return {Kind::evicted};
+  return {Kind::not_ready, IBV_WC_SUCCESS, static_cast<std::uint8_t>(record_->min_rnr_timer.load())};
+}
+
+// Returns false if the payload cannot travel with the completion.
+bool Requester::complete_receive(const Entry& entry, const Gather& payload) {
+  const LaneWriter::Result result = route_.lane.write(entry, payload);
+  if (result == LaneWriter::Result::payload_does_not_fit) return false;
+  record_->claim.store(0, std::memory_order_release);  // release: whoever sees no claim sees its completion
+  if (route_.receives.check_limit()) process_->ring(Topic::shared_receive_queues);
+  if (result == LaneWriter::Result::written) return true;
+  if (slot_of(peer_qpn_) == node_.slot()) {
+    node_.find_queue_pair(peer_qpn_)->receive_completions().deliver_event();
+  } else {
+    process_->ring(Topic::completion_queues);
+  }
+  return true;
+}
+
+// The door is slammed first, so that a program that polls the error finds its queue pair in the error state.
+Outcome Requester::fail_receive(Entry entry, ibv_wc_status theirs, ibv_wc_status ours) {
+  const Outcome outcome = offend(Offence::bad_receive, ours);
+  entry.status = static_cast<std::uint8_t>(theirs);
+  complete_receive(entry, Gather());
+  return outcome;
+}
+
+Outcome Requester::offend(Offence offence, ibv_wc_status status) {
+  record_->door.slam(offence);
+  process_->ring(Topic::queue_pairs);
+  return failure(status);
+}
+
+Outcome Requester::outcome_of(RemoteMemory::Result result) {
+  switch (result) {
+    case RemoteMemory::Result::done: return {};
+    case RemoteMemory::Result::pending: return {Kind::pending};
+    case RemoteMemory::Result::evicted: return {Kind::evicted};
+    case RemoteMemory::Result::gone: return {Kind::unanswered};
+    case RemoteMemory::Result::fault: break;
+  }
+  return offend(Offence::bad_access, IBV_WC_REM_OP_ERR);
+}
+
+}  // namespace cqpoll::mock

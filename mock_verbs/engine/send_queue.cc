@@ -1,0 +1,148 @@
+#include "mock_verbs/engine/send_queue.h"
+
+namespace cqpoll::mock {
+namespace {
+
+constexpr std::uint8_t kRetryForEver = 7;
+
+// The peer's agent rings when it is done. This only catches its death.
+constexpr std::chrono::milliseconds kAgentCheckInterval{10};
+
+// InfiniBand's table: 0.01, 0.02, 0.03, 0.04, 0.06, 0.08, 0.12 ms and so on, with 0 standing for the longest.
+std::chrono::microseconds rnr_delay(unsigned code) {
+  if (code == 1) return std::chrono::microseconds(10);
+  if (code == 0) code = 32;
+  return std::chrono::microseconds((code % 2 == 0 ? 10 : 15) << (code / 2));
+}
+
+ibv_wc_opcode completion_opcode(ibv_wr_opcode opcode) {
+  switch (opcode) {
+    case IBV_WR_RDMA_WRITE:
+    case IBV_WR_RDMA_WRITE_WITH_IMM: return IBV_WC_RDMA_WRITE;
+    case IBV_WR_RDMA_READ: return IBV_WC_RDMA_READ;
+    case IBV_WR_ATOMIC_CMP_AND_SWP: return IBV_WC_COMP_SWAP;
+    case IBV_WR_ATOMIC_FETCH_AND_ADD: return IBV_WC_FETCH_ADD;
+    default: return IBV_WC_SEND;
+  }
+}
+
+}  // namespace
+
+SendQueue::SendQueue(Context& context, std::uint32_t pd, CompletionQueue& completions, const ibv_qp_cap& capacity,
+                     bool signal_all)
+    : completions_(completions),
+      capacity_(capacity),
+      forced_flags_(signal_all ? IBV_SEND_SIGNALED : 0),
+      requester_(context, pd) {}
+
+void SendQueue::start(std::uint32_t qpn, const ibv_qp_attr& attributes) {
+  requester_.connect(qpn, attributes);
+  qpn_ = qpn;
+  ack_timeout_ = attributes.timeout;
+  retry_limit_ = attributes.retry_cnt;
+  rnr_retry_limit_ = attributes.rnr_retry;
+}
+
+void SendQueue::reset() {
+  parked_.clear();
+  failed_ = false;
+  timeouts_ = rnr_retries_ = 0;
+  posted_ = finished_ = 0;
+  retired_.store(0);
+}
+
+int SendQueue::post(ibv_send_wr* request, ibv_send_wr** refused) {
+  for (; request != nullptr; request = request->next) {
+    if (const int error = admit(*request); error != 0) [[unlikely]] {
+      *refused = request;
+      return error;
+    }
+    ++posted_;
+    if (!parked_.empty() || !attempt(*request)) park(*request);
+  }
+  return 0;
+}
+
+int SendQueue::admit(const ibv_send_wr& request) const {
+  if (posted_ - retired_.load() >= capacity_.max_send_wr) return ENOMEM;
+  if (static_cast<std::uint32_t>(request.num_sge) > capacity_.max_send_sge) return EINVAL;
+  if (static_cast<unsigned>(request.opcode) > IBV_WR_ATOMIC_FETCH_AND_ADD) return EINVAL;
+  if ((request.send_flags & IBV_SEND_INLINE) == 0) return 0;
+  std::uint64_t length = 0;
+  for (int i = 0; i < request.num_sge; ++i) length += request.sg_list[i].length;
+  return length <= capacity_.max_inline_data && request.opcode < IBV_WR_RDMA_READ ? 0 : EINVAL;
+}
+
+void SendQueue::park(const ibv_send_wr& request) {
+  Parked& parked = parked_.emplace_back();
+  parked.sges.assign(request.sg_list, request.sg_list + request.num_sge);
+  if ((request.send_flags & IBV_SEND_INLINE) != 0) {
+    std::vector<std::byte>& bytes = parked.inline_bytes;
+    for (const ibv_sge& sge : parked.sges) {
+      const auto* start = reinterpret_cast<const std::byte*>(sge.addr);
+      bytes.insert(bytes.end(), start, start + sge.length);
+    }
+    parked.sges = {{reinterpret_cast<std::uintptr_t>(bytes.data()), static_cast<std::uint32_t>(bytes.size()), 0}};
+  }
+  parked.request = request;
+  parked.request.next = nullptr;
+  parked.request.sg_list = parked.sges.data();
+  parked.request.num_sge = static_cast<int>(parked.sges.size());
+}
+
+void SendQueue::resume() {
+  if (parked_.empty() || (!failed_ && !awaits_agent_ && Clock::now() < resume_at_)) return;
+  while (!parked_.empty() && attempt(parked_.front().request)) parked_.pop_front();
+}
+
+void SendQueue::flush(std::uint32_t qpn) {
+  qpn_ = qpn;
+  failed_ = true;
+  resume();
+}
+
+// Returns whether the request is finished, well or badly.
+bool SendQueue::attempt(const ibv_send_wr& request) {
+  const Outcome outcome = failed_ ? Outcome{Outcome::Kind::finished, IBV_WC_WR_FLUSH_ERR} : requester_.execute(request);
+  if (outcome.kind != Outcome::Kind::finished) [[unlikely]] {
+    return !retry_later(request, outcome);
+  }
+  complete(request, outcome.status, outcome.length);
+  return true;
+}
+
+// Returns false, having failed the request, when its retries are used up.
+bool SendQueue::retry_later(const ibv_send_wr& request, Outcome outcome) {
+  const Clock::time_point now = Clock::now();
+  awaits_agent_ = outcome.kind == Outcome::Kind::pending;
+  if (awaits_agent_) {
+    resume_at_ = now + kAgentCheckInterval;
+    return true;
+  }
+  if (outcome.kind == Outcome::Kind::not_ready) {
+    timeouts_ = 0;
+    resume_at_ = now + rnr_delay(outcome.rnr_timer);
+    if (rnr_retry_limit_ == kRetryForEver || rnr_retries_++ < rnr_retry_limit_) return true;
+    complete(request, IBV_WC_RNR_RETRY_EXC_ERR, 0);
+    return false;
+  }
+  // A timeout of 0 means none: the request waits for its answer for ever.
+  resume_at_ = ack_timeout_ == 0 ? Clock::time_point::max() : now + std::chrono::nanoseconds(4096LL << ack_timeout_);
+  if (timeouts_++ <= retry_limit_) return true;
+  complete(request, IBV_WC_RETRY_EXC_ERR, 0);
+  return false;
+}
+
+void SendQueue::complete(const ibv_send_wr& request, std::uint8_t status, std::uint32_t length) {
+  ++finished_;
+  timeouts_ = rnr_retries_ = 0;
+  failed_ = status != IBV_WC_SUCCESS;
+  if (!failed_ && ((request.send_flags | forced_flags_) & IBV_SEND_SIGNALED) == 0) return;
+  std::uint64_t wr_id = request.wr_id;
+  Gather payload;
+  payload.add(&wr_id, sizeof(wr_id));
+  const auto opcode = static_cast<std::uint8_t>(completion_opcode(request.opcode));
+  completions_.write({.qpn = qpn_, .length = length, .tag = finished_, .status = status, .opcode = opcode}, payload);
+}
+
+}  // namespace cqpoll::mock

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <list>
+#include <vector>
+
+#include "mock_verbs/engine/completion_queue.h"
+#include "mock_verbs/engine/requester.h"
+
+namespace cqpoll::mock {
+
+// Admits work requests, executes them in order, retries them and writes their completions. A request that finishes at
+// once, as most do, is never copied. The queue pair's lock guards all but retire().
+class SendQueue {
+ public:
+  SendQueue(Context& context, std::uint32_t pd, CompletionQueue& completions, const ibv_qp_cap& capacity,
+            bool signal_all);
+
+  // With the control lock held too.
+  void start(std::uint32_t qpn, const ibv_qp_attr& attributes);
+  void reset();
+
+  int post(ibv_send_wr* request, ibv_send_wr** refused);
+  // Goes on with the requests that could not finish at once, if it is time.
+  void resume();
+  // Completes what is left, and all that is posted later, as flushed.
+  void flush(std::uint32_t qpn);
+
+  bool has_failed() const { return failed_; }
+  bool is_waiting() const { return !parked_.empty(); }
+  Clock::time_point resume_at() const { return resume_at_; }
+
+  // Any thread. A request holds its slot until its completion, or a later one, has been polled.
+  void retire(std::uint32_t count) { retired_.store(count); }
+
+ private:
+  struct Parked {
+    ibv_send_wr request{};
+    std::vector<ibv_sge> sges;
+    std::vector<std::byte> inline_bytes;
+  };
+
+  int admit(const ibv_send_wr& request) const;
+  void park(const ibv_send_wr& request);
+  bool attempt(const ibv_send_wr& request);
+  bool retry_later(const ibv_send_wr& request, Outcome outcome);
+  void complete(const ibv_send_wr& request, std::uint8_t status, std::uint32_t length);
+
+  CompletionQueue& completions_;
+  const ibv_qp_cap capacity_;
+  const unsigned forced_flags_;
+  Requester requester_;
+  std::uint32_t qpn_ = 0;
+  std::uint8_t ack_timeout_ = 0;
+  std::uint8_t retry_limit_ = 0;
+  std::uint8_t rnr_retry_limit_ = 0;
+
+  bool failed_ = false;
+  std::uint32_t posted_ = 0;
+  std::uint32_t finished_ = 0;
+  std::atomic<std::uint32_t> retired_{0};
+
+  // For the oldest parked request.
+  std::list<Parked> parked_;
+  Clock::time_point resume_at_;
+  bool awaits_agent_ = false;
+  std::uint8_t timeouts_ = 0;
+  std::uint8_t rnr_retries_ = 0;
+};
+
+}  // namespace cqpoll::mock

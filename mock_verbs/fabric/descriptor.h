@@ -1,0 +1,41 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <string>
+#include <system_error>
+#include <utility>
+
+namespace cqpoll::mock {
+
+// Control paths report failure by throwing this; a front end turns it back into errno.
+[[noreturn]] inline void refuse(int error, const std::string& why) {
+  throw std::system_error(error, std::generic_category(), why);
+}
+
+class Descriptor {
+ public:
+  Descriptor() = default;
+  explicit Descriptor(int fd) : fd_(fd) {}
+  // Takes the result of the system call `call`, and throws if it failed.
+  Descriptor(int fd, const char* call) : fd_(fd) {
+    if (fd < 0) refuse(errno, call);
+  }
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor& operator=(Descriptor other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Descriptor() {
+    if (fd_ >= 0) ::close(fd_);
+  }
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_ = -1;
+};
+
+}  // namespace cqpoll::mock

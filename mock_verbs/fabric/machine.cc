@@ -1,0 +1,40 @@
+#include "mock_verbs/fabric/machine.h"
+
+#include <endian.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace cqpoll::mock {
+
+bool PortSpec::answers_to(const ibv_ah_attr& address) const {
+  if (!ethernet && address.dlid != lid) return false;
+  if (address.is_global == 0) return !ethernet;
+  return std::any_of(gids.begin(), gids.end(), [&](const GidEntry& entry) {
+    return entry.present() && std::memcmp(entry.gid.data(), address.grh.dgid.raw, sizeof(Gid)) == 0;
+  });
+}
+
+// The leading 02 marks a locally administered identifier, so no vendor's is borrowed.
+std::uint64_t guid_of_device(std::uint32_t index) { return 0x0263'71ff'fe00'0000 + (std::uint64_t{index} << 8); }
+
+void fill_default_gids(PortSpec& port, std::uint64_t port_guid) {
+  const ibv_gid_type type = port.ethernet ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_IB;
+  const std::uint64_t interface_id = htobe64(port_guid);
+  port.gids[0] = {{0xfe, 0x80}, type};
+  std::memcpy(&port.gids[0].gid[8], &interface_id, sizeof(interface_id));
+  if (port.ethernet) port.gids[1] = {{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 127, 0, 0, 1}, type};
+}
+
+Machine default_machine() {
+  Machine machine;
+  machine.device_count = 1;
+  DeviceSpec& device = machine.devices[0];
+  device.name = {"mock0"};
+  device.guid = guid_of_device(0);
+  device.port_count = 1;
+  fill_default_gids(device.ports[0], device.guid + 1);
+  return machine;
+}
+
+}  // namespace cqpoll::mock

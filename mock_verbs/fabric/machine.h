@@ -1,0 +1,80 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <array>
+#include <cstdint>
+
+// The devices that a fabric offers. Plain data, as it is stored in shared memory.
+namespace cqpoll::mock {
+
+inline constexpr std::uint32_t kMaxDevices = 8;
+inline constexpr std::uint32_t kMaxPorts = 4;
+inline constexpr std::uint32_t kMaxGids = 32;
+inline constexpr std::uint32_t kMaxSge = 32;
+
+using Gid = std::array<std::uint8_t, 16>;
+
+struct GidEntry {
+  Gid gid{};  // all zero: a gap in the table
+  ibv_gid_type type = IBV_GID_TYPE_ROCE_V2;
+
+  bool present() const { return gid != Gid{}; }
+};
+
+struct PortSpec {
+  bool active = true;
+  bool ethernet = true;
+  ibv_mtu mtu = IBV_MTU_4096;
+  std::uint16_t lid = 0;
+  std::array<GidEntry, kMaxGids> gids{};
+
+  // Whether a packet sent to `address` arrives here.
+  bool answers_to(const ibv_ah_attr& address) const;
+};
+
+// The defaults are also the most that the engine can do. Object counts apply to each process.
+struct Limits {
+  std::uint32_t max_qp = 65536;
+  std::uint32_t max_cq = 65536;
+  std::uint32_t max_srq = 65536;
+  std::uint32_t max_pd = 65536;
+  std::uint32_t max_mr = 262144;
+  std::uint32_t max_qp_wr = 32768;
+  std::uint32_t max_srq_wr = 65536;
+  std::uint32_t max_cqe = 262143;
+  std::uint32_t max_sge = kMaxSge;
+  std::uint32_t max_inline = 512;
+  std::uint32_t max_rd_atomic = 16;
+  std::uint32_t max_message = 1U << 31;
+};
+
+struct DeviceSpec {
+  std::array<char, 32> name{};
+  std::uint64_t guid = 0;
+  std::uint32_t part_id = 1;
+  bool openable = true;
+  Limits limits;
+  std::uint32_t port_count = 0;
+  std::array<PortSpec, kMaxPorts> ports{};
+
+  // Ports count from 1. Null if there is no such port.
+  const PortSpec* port(std::uint32_t number) const {
+    return number >= 1 && number <= port_count ? &ports[number - 1] : nullptr;
+  }
+};
+
+struct Machine {
+  std::uint32_t device_count = 0;
+  std::array<DeviceSpec, kMaxDevices> devices{};
+};
+
+std::uint64_t guid_of_device(std::uint32_t index);
+
+// The table of a port that nobody described: a link-local GID, then 127.0.0.1 if the port is RoCE.
+void fill_default_gids(PortSpec& port, std::uint64_t port_guid);
+
+// mock0, with one active RoCE port.
+Machine default_machine();
+
+}  // namespace cqpoll::mock

@@ -1,0 +1,110 @@
+#include "mock_verbs/launcher/launch.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+#include "mock_verbs/fabric/fabric.h"
+#include "mock_verbs/launcher/shared_name.h"
+
+namespace cqpoll::mock {
+namespace {
+
+constexpr int kCannotRun = 126;  // the shell's codes
+constexpr int kNotFound = 127;
+
+// Job control is left alone: the terminal stops and continues the whole process group.
+sigset_t signals_to_take() {
+  sigset_t signals;
+  ::sigfillset(&signals);
+  for (const int signal : {SIGTSTP, SIGTTIN, SIGTTOU, SIGCONT}) ::sigdelset(&signals, signal);
+  return signals;
+}
+
+void set_environment(const Launch& launch, const Fabric& fabric) {
+  std::string path = launch.library_directory.string();
+  if (path.find_first_of(":;") != std::string::npos) {
+    refuse(EINVAL, "LD_LIBRARY_PATH cannot hold " + path + "; move cqpoll to a path without ':' or ';'");
+  }
+  if (const char* before = std::getenv("LD_LIBRARY_PATH"); before != nullptr && *before != '\0') {
+    path += std::string(":") + before;
+  }
+  ::setenv("LD_LIBRARY_PATH", path.c_str(), 1);
+  ::setenv(kFabricVariable, fabric.locator().c_str(), 1);
+}
+
+[[noreturn]] void become(std::vector<std::string> command, const Fabric& fabric, pid_t launcher) {
+  // SIGKILL cannot be passed on, so the kernel is asked to.
+  if (::prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || ::getppid() != launcher) ::_exit(kCannotRun);
+  ::fcntl(fabric.descriptor(), F_SETFD, 0);
+  std::vector<char*> arguments(command.size() + 1);
+  for (std::size_t i = 0; i < command.size(); ++i) arguments[i] = command[i].data();
+  ::execvp(arguments[0], arguments.data());
+  const int error = errno;
+  std::fprintf(stderr, "cqpoll mock: cannot run '%s': %s\n", arguments[0], std::strerror(error));
+  ::_exit(error == ENOENT ? kNotFound : kCannotRun);
+}
+
+int wait_for(pid_t child, const Descriptor& signals, const SharedName* name) {
+  for (;;) {
+    std::array<pollfd, 2> waits{{{signals.get(), POLLIN, 0}, {name != nullptr ? name->descriptor() : -1, POLLIN, 0}}};
+    if (::poll(waits.data(), waits.size(), -1) < 0 && errno != EINTR) refuse(errno, "poll");
+    if (name != nullptr && waits[1].revents != 0) name->admit_newcomer();
+    for (signalfd_siginfo signal{}; ::read(signals.get(), &signal, sizeof(signal)) > 0;) {
+      // The terminal signals the whole process group, so the command has that one already.
+      const bool from_terminal = signal.ssi_code == SI_KERNEL && signal.ssi_signo != SIGHUP;
+      if (signal.ssi_signo != SIGCHLD && !from_terminal) ::kill(child, static_cast<int>(signal.ssi_signo));
+    }
+    if (int status = 0; ::waitpid(child, &status, WNOHANG) == child) return status;
+  }
+}
+
+}  // namespace
+
+int run(const Launch& launch) {
+  if (!std::filesystem::exists(launch.library_directory / "libibverbs.so.1")) {
+    refuse(ENOENT, "the mock's libibverbs.so.1 is not in " + launch.library_directory.string() + "; build it first");
+  }
+  std::shared_ptr<Fabric> fabric = Fabric::create(default_machine());
+  std::unique_ptr<SharedName> name;
+  if (!launch.fabric_name.empty()) name = std::make_unique<SharedName>(launch.fabric_name, fabric);
+  if (name) fabric = name->fabric();
+  set_environment(launch, *fabric);
+
+  const sigset_t taken = signals_to_take();
+  sigset_t mask_before;
+  ::sigprocmask(SIG_BLOCK, &taken, &mask_before);
+  const sighandler_t sigchld_before = std::signal(SIGCHLD, SIG_DFL);  // if ignored, the status would be lost
+  const Descriptor signals(::signalfd(-1, &taken, SFD_CLOEXEC | SFD_NONBLOCK), "signalfd");
+  const pid_t launcher = ::getpid();
+  const pid_t child = ::fork();
+  if (child < 0) refuse(errno, "fork");
+  if (child != 0) return wait_for(child, signals, name.get());
+  std::signal(SIGCHLD, sigchld_before);
+  ::sigprocmask(SIG_SETMASK, &mask_before, nullptr);
+  become(launch.command, *fabric, launcher);
+}
+
+void exit_like(int wait_status) {
+  if (WIFEXITED(wait_status)) std::exit(WEXITSTATUS(wait_status));
+  const int signal = WTERMSIG(wait_status);
+  const rlimit no_core{0, 0};  // it would overwrite the command's
+  ::setrlimit(RLIMIT_CORE, &no_core);
+  std::signal(signal, SIG_DFL);
+  sigset_t only;
+  ::sigemptyset(&only);
+  ::sigaddset(&only, signal);
+  ::sigprocmask(SIG_UNBLOCK, &only, nullptr);
+  ::raise(signal);
+  std::exit(128 + signal);
+}
+
+}  // namespace cqpoll::mock

@@ -1,0 +1,38 @@
+// Posting, polling and arming, which programs reach through the context and not through a symbol.
+#include "mock_verbs/verbs/objects.h"
+
+namespace cqpoll::mock::verbs {
+namespace {
+
+int poll_cq(ibv_cq* cq, int count, ibv_wc* completions) noexcept {
+  return own(cq).engine->poll({completions, static_cast<std::size_t>(std::max(count, 0))});
+}
+
+int req_notify_cq(ibv_cq* cq, int solicited_only) noexcept {
+  own(cq).engine->arm(solicited_only != 0);
+  return 0;
+}
+
+int post_send(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** refused) noexcept {
+  return own(qp).engine->post_send(request, refused);
+}
+
+int post_recv(ibv_qp* qp, ibv_recv_wr* request, ibv_recv_wr** refused) noexcept {
+  return own(qp).engine->post_receive(request, refused);
+}
+
+int post_srq_recv(ibv_srq* srq, ibv_recv_wr* request, ibv_recv_wr** refused) noexcept {
+  return own(srq).engine->post(request, refused);
+}
+
+}  // namespace
+
+void install_data_path(ibv_context_ops& ops) {
+  ops.poll_cq = poll_cq;
+  ops.req_notify_cq = req_notify_cq;
+  ops.post_send = post_send;
+  ops.post_recv = post_recv;
+  ops.post_srq_recv = post_srq_recv;
+}
+
+}  // namespace cqpoll::mock::verbs

@@ -1,0 +1,143 @@
+// What a device says about itself.
+#include <endian.h>
+
+#include <cstdio>
+#include <cstring>
+
+#include "mock_verbs/verbs/call.h"
+
+using namespace cqpoll::mock;
+using namespace cqpoll::mock::verbs;
+
+namespace {
+
+const PortSpec& port_of(Opened& opened, std::uint32_t number) {
+  const PortSpec* port = opened.engine->spec().port(number);
+  if (port == nullptr) refuse(EINVAL, "the device has no port " + std::to_string(number));
+  return *port;
+}
+
+const GidEntry& gid_of(Opened& opened, std::uint32_t port, std::uint32_t index) {
+  require(index < kMaxGids, EINVAL, "the index is beyond the GID table");
+  return port_of(opened, port).gids[index];
+}
+
+ibv_gid_entry describe(const GidEntry& gid, std::uint32_t port, std::uint32_t index) {
+  ibv_gid_entry entry{};
+  std::memcpy(entry.gid.raw, gid.gid.data(), sizeof(entry.gid));
+  entry.gid_index = index;
+  entry.port_num = port;
+  entry.gid_type = gid.type;
+  return entry;
+}
+
+int minus_one_if(int error) { return error != 0 ? -1 : 0; }
+
+}  // namespace
+
+int ibv_query_device(ibv_context* context, ibv_device_attr* attributes) {
+  return control(context, [&](Opened& opened) {
+    const DeviceSpec& spec = opened.engine->spec();
+    const auto limit = [&](std::uint32_t Limits::*member) { return static_cast<int>(spec.limits.*member); };
+    ibv_device_attr& out = *attributes = {};
+    std::snprintf(out.fw_ver, sizeof(out.fw_ver), "%s", CQPOLL_VERSION);
+    out.node_guid = out.sys_image_guid = htobe64(spec.guid);
+    out.max_mr_size = ~std::uint64_t{0};
+    out.page_size_cap = ~std::uint64_t{0xfff};
+    out.vendor_id = static_cast<std::uint32_t>(spec.guid >> 40);
+    out.vendor_part_id = spec.part_id;
+    out.device_cap_flags = IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID;
+    out.max_qp = limit(&Limits::max_qp);
+    out.max_qp_wr = limit(&Limits::max_qp_wr);
+    out.max_sge = out.max_sge_rd = out.max_srq_sge = limit(&Limits::max_sge);
+    out.max_cq = limit(&Limits::max_cq);
+    out.max_cqe = limit(&Limits::max_cqe);
+    out.max_mr = limit(&Limits::max_mr);
+    out.max_pd = limit(&Limits::max_pd);
+    out.max_srq = limit(&Limits::max_srq);
+    out.max_srq_wr = limit(&Limits::max_srq_wr);
+    out.max_qp_rd_atom = out.max_qp_init_rd_atom = limit(&Limits::max_rd_atomic);
+    out.max_res_rd_atom = out.max_qp * out.max_qp_rd_atom;
+    out.atomic_cap = IBV_ATOMIC_HCA;
+    out.max_pkeys = 1;
+    out.phys_port_cnt = static_cast<std::uint8_t>(spec.port_count);
+  });
+}
+
+int ibv_query_port(ibv_context* context, std::uint8_t port_num, _compat_ibv_port_attr* attributes) {
+  return control(context, [&](Opened& opened) {
+    constexpr std::uint8_t kDisabled = 3;
+    constexpr std::uint8_t kLinkUp = 5;
+    const PortSpec& port = port_of(opened, port_num);
+    ibv_port_attr out{};
+    out.state = port.active ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
+    out.phys_state = port.active ? kLinkUp : kDisabled;
+    out.max_mtu = IBV_MTU_4096;
+    out.active_mtu = port.mtu;
+    out.gid_tbl_len = kMaxGids;
+    out.max_msg_sz = opened.engine->limits().max_message;
+    out.pkey_tbl_len = 1;
+    out.lid = port.lid;
+    out.max_vl_num = 1;
+    out.active_width = 2;   // four lanes
+    out.active_speed = 32;  // of 25 Gb/s
+    out.link_layer = port.ethernet ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND;
+    out.flags = port.ethernet ? IBV_QPF_GRH_REQUIRED : 0;
+    // Callers of this symbol may have been built when the structure ended here.
+    std::memcpy(attributes, &out, offsetof(ibv_port_attr, port_cap_flags2));
+  });
+}
+
+int ibv_query_gid(ibv_context* context, std::uint8_t port_num, int index, ibv_gid* gid) {
+  const auto position = static_cast<std::uint32_t>(index);
+  return minus_one_if(
+      control(context, [&](Opened& opened) { *gid = describe(gid_of(opened, port_num, position), 0, 0).gid; }));
+}
+
+int _ibv_query_gid_ex(ibv_context* context, std::uint32_t port_num, std::uint32_t gid_index, ibv_gid_entry* entry,
+                      std::uint32_t flags, std::size_t entry_size) {
+  return control(context, [&](Opened& opened) {
+    require(flags == 0 && entry_size >= sizeof(*entry), EINVAL, "flags must be 0");
+    const GidEntry& gid = gid_of(opened, port_num, gid_index);
+    require(gid.present(), ENODATA, "that entry of the GID table is empty");
+    *entry = describe(gid, port_num, gid_index);
+  });
+}
+
+ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries, std::size_t max_entries, std::uint32_t flags,
+                             std::size_t entry_size) {
+  std::size_t count = 0;
+  const int error = control(context, [&](Opened& opened) {
+    require(flags == 0 && entry_size == sizeof(*entries), EINVAL, "flags must be 0");
+    for (std::uint32_t port = 1; port <= opened.engine->spec().port_count; ++port) {
+      for (std::uint32_t index = 0; index < kMaxGids; ++index) {
+        const GidEntry& gid = gid_of(opened, port, index);
+        if (!gid.present()) continue;
+        require(count < max_entries, EINVAL, "the array is too short for the GID tables");
+        entries[count++] = describe(gid, port, index);
+      }
+    }
+  });
+  return error != 0 ? -error : static_cast<ssize_t>(count);
+}
+
+// Private to rdma-core, whose own tools call it. The type is 1 for RoCE v2, and 0 for InfiniBand and RoCE v1.
+extern "C" int ibv_query_gid_type(ibv_context* context, std::uint8_t port_num, unsigned index, unsigned* type) {
+  return minus_one_if(control(
+      context, [&](Opened& opened) { *type = gid_of(opened, port_num, index).type == IBV_GID_TYPE_ROCE_V2 ? 1 : 0; }));
+}
+
+int ibv_query_pkey(ibv_context* context, std::uint8_t port_num, int index, __be16* pkey) {
+  return minus_one_if(control(context, [&](Opened& opened) {
+    port_of(opened, port_num);
+    require(index == 0, EINVAL, "the P_Key table has only entry 0");
+    *pkey = 0xffff;
+  }));
+}
+
+int ibv_get_pkey_index(ibv_context* context, std::uint8_t port_num, __be16 pkey) {
+  return minus_one_if(control(context, [&](Opened& opened) {
+    port_of(opened, port_num);
+    require(pkey == 0xffff, ENOENT, "the P_Key table holds only the default key");
+  }));
+}

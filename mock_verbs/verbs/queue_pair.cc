@@ -1,0 +1,84 @@
+#include "mock_verbs/verbs/call.h"
+
+using namespace cqpoll::mock;
+using namespace cqpoll::mock::verbs;
+
+namespace {
+
+void check_wishes(const ibv_qp_init_attr& wanted, const ibv_context* context, const Limits& limits) {
+  require(wanted.qp_type == IBV_QPT_RC, EOPNOTSUPP, "only IBV_QPT_RC is supported");
+  require(wanted.send_cq != nullptr && wanted.recv_cq != nullptr, EINVAL, "send_cq and recv_cq are both needed");
+  require(wanted.send_cq->context == context && wanted.recv_cq->context == context &&
+              (wanted.srq == nullptr || wanted.srq->context == context),
+          EINVAL, "its queues belong to another context");
+  const ibv_qp_cap& cap = wanted.cap;
+  require(std::max(cap.max_send_wr, cap.max_recv_wr) <= limits.max_qp_wr, EINVAL, "a depth is above max_qp_wr");
+  require(std::max(cap.max_send_sge, cap.max_recv_sge) <= limits.max_sge, EINVAL, "an SGE count is above max_sge");
+  require(cap.max_inline_data <= limits.max_inline, EINVAL, "max_inline_data is more than the device allows");
+}
+
+template <class Change>
+void count_as_user(ibv_qp& qp, Change change) {
+  change(own(qp.pd).users);
+  change(own(qp.send_cq).users);
+  change(own(qp.recv_cq).users);
+  if (qp.srq != nullptr) change(own(qp.srq).users);
+}
+
+}  // namespace
+
+ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
+  return create(pd->context, [&](Opened& opened) {
+    ibv_qp_init_attr& wanted = *qp_init_attr;
+    if (wanted.srq != nullptr) wanted.cap.max_recv_wr = wanted.cap.max_recv_sge = 0;
+    check_wishes(wanted, pd->context, opened.engine->limits());
+    require(opened.qps.size() < opened.engine->limits().max_qp, ENOMEM, "the device's max_qp is reached");
+    return opened.qps.add([&](Qp& qp) {
+      qp.signal_all = wanted.sq_sig_all != 0;
+      const QueuePair::Parts parts{.pd = pd->handle,
+                                   .send_completions = &*own(wanted.send_cq).engine,
+                                   .receive_completions = &*own(wanted.recv_cq).engine,
+                                   .shared_receives = wanted.srq != nullptr ? &*own(wanted.srq).engine : nullptr,
+                                   .capacity = wanted.cap,
+                                   .signal_all = qp.signal_all,
+                                   .subject = static_cast<ibv_qp*>(&qp)};
+      qp.qp_num = qp.handle = qp.engine.emplace(*opened.engine, parts).number();
+      qp.context = pd->context;
+      qp.qp_context = wanted.qp_context;
+      qp.pd = pd;
+      qp.send_cq = wanted.send_cq;
+      qp.recv_cq = wanted.recv_cq;
+      qp.srq = wanted.srq;
+      qp.qp_type = wanted.qp_type;
+      count_as_user(qp, [](std::size_t& users) { ++users; });
+    });
+  });
+}
+
+int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
+  return control(qp->context, [&](Opened&) {
+    own(qp).engine->modify(*attr, attr_mask);
+    if ((attr_mask & IBV_QP_STATE) != 0) qp->state = attr->qp_state;
+  });
+}
+
+int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask, ibv_qp_init_attr* init_attr) {
+  return control(qp->context, [&](Opened&) {
+    *attr = own(qp).engine->query();
+    *init_attr = {
+        qp->qp_context, qp->send_cq, qp->recv_cq, qp->srq, attr->cap, qp->qp_type, own(qp).signal_all ? 1 : 0};
+    if ((attr_mask & IBV_QP_STATE) != 0) qp->state = attr->qp_state;
+  });
+}
+
+int ibv_destroy_qp(ibv_qp* qp) {
+  if (const int error = control(qp->context, [&](Opened&) { own(qp).engine.reset(); })) return error;
+  await_acknowledgements(own(qp->context).engine->events(), qp);
+  return control(qp->context, [&](Opened& opened) {
+    count_as_user(*qp, [](std::size_t& users) { --users; });
+    opened.qps.remove(own(qp));
+  });
+}
+
+// No queue pair here is made with the extended posting interface.
+ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* /*qp*/) { return nullptr; }
