@@ -1,0 +1,15 @@
+cqpoll_add_library(runtime
+  cpus.cc
+  crew.cc
+  drive.cc
+  error.cc
+  log.cc
+  poller.cc
+  poller_core.cc
+  poller_group.cc
+  runtime.cc)
+target_link_libraries(cqpoll_runtime PRIVATE PkgConfig::glog Threads::Threads)
+
+# Apart, so that the runtime itself needs no RDMA library.
+cqpoll_add_library(verbs_source verbs_source.cc)
+target_link_libraries(cqpoll_verbs_source PUBLIC cqpoll::runtime PkgConfig::verbs)

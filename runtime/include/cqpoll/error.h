@@ -1,0 +1,49 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <system_error>
+#include <type_traits>
+
+namespace cqpoll {
+
+// The values are fixed; new ones are only ever added at the end.
+enum class Errc {
+  stopped = 1,        // the poller is stopping or has stopped
+  invalid_option,     // an option, flag or address makes no sense
+  cannot_sleep,       // a source with no descriptor was given to a poller that sleeps
+  would_deadlock,     // a blocking call was made on the thread that would have to finish it
+  no_device,          // no usable device, port or back end
+  device_failure,     // the device refused a call or failed a work request
+  timed_out,          // the peer, or a callback, did not finish in time
+  refused,            // the peer would not take the connection
+  protocol_error,     // the peer sent something that the protocol does not allow
+  peer_lost,          // the peer died, aborted or became unreachable
+  closed,             // the connection is closing or closed
+  aborted,            // this side aborted the connection
+  message_too_large,  // above the limit of either side
+  would_block,        // the connection's send queue is full
+};
+
+const std::error_category& error_category() noexcept;
+
+inline std::error_code make_error_code(Errc code) noexcept { return {static_cast<int>(code), error_category()}; }
+
+// A code to act on, and one line that names the cause and, where there is one, the remedy.
+// Set-up calls throw it. Connections report it as a value, which is false if nothing went wrong.
+class Error : public std::system_error {
+ public:
+  Error() : Error(std::error_code(), "no error") {}
+  Error(std::error_code code, const std::string& line) : std::system_error(code), line_(line) {}
+
+  const char* what() const noexcept override { return line_.what(); }
+  explicit operator bool() const noexcept { return static_cast<bool>(code()); }
+
+ private:
+  std::runtime_error line_;  // a string that copies without throwing
+};
+
+}  // namespace cqpoll
+
+template <>
+struct std::is_error_code_enum<cqpoll::Errc> : std::true_type {};

@@ -1,0 +1,24 @@
+#include "runtime/log.h"
+
+#include <glog/logging.h>
+
+namespace cqpoll::detail {
+
+void log_warning(const std::string& line) { LOG(WARNING) << "cqpoll: " << line; }
+
+std::string quoted(std::string_view text) {
+  constexpr std::size_t kLongest = 300;
+  constexpr std::string_view kDigits = "0123456789abcdef";
+  std::string out = "'";
+  for (const char character : text.substr(0, kLongest)) {
+    const auto byte = static_cast<unsigned char>(character);
+    if (byte >= ' ' && byte <= '~' && byte != '\\') {
+      out += character;
+    } else {
+      out += {'\\', 'x', kDigits[byte / 16], kDigits[byte % 16]};
+    }
+  }
+  return out + (text.size() > kLongest ? "...'" : "'");
+}
+
+}  // namespace cqpoll::detail

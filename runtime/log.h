@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace cqpoll::detail {
+
+// Any thread. Goes to glog.
+void log_warning(const std::string& line);
+
+// A user's or peer's text, quoted and escaped so that it stays one line of plain text, and cut if it is very long.
+std::string quoted(std::string_view text);
+
+}  // namespace cqpoll::detail

@@ -1,0 +1,189 @@
+#include "runtime/poller_core.h"
+
+#include <fcntl.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+#include "runtime/log.h"
+
+namespace cqpoll::detail {
+namespace {
+
+// Tasks have a budget too, so that a flood of them cannot starve the sources.
+constexpr std::size_t kTasksPerTurn = 256;
+
+void watch(const UniqueFd& epoll, int fd) {
+  epoll_event event{EPOLLIN, {}};
+  event.data.fd = fd;
+  if (::epoll_ctl(epoll.get(), EPOLL_CTL_ADD, fd, &event) != 0) throw system_failure("cannot wait on the source");
+}
+
+void finish_removal(std::unique_ptr<Membership> membership) {
+  const std::function<void()> done = std::move(membership->on_removed);
+  membership.reset();
+  if (done) done();
+}
+
+}  // namespace
+
+Membership::Membership(std::shared_ptr<PollerCore> in, std::shared_ptr<Source> of)
+    : poller(std::move(in)), source(std::move(of)), join(*this, &PollerCore::join), leave(*this, &PollerCore::leave) {}
+
+void Membership::Step::run() noexcept { (*membership.poller.*action)(membership); }
+
+PollerCore::PollerCore(const PollerOptions& options)
+    : options_(options),
+      epoll_(::epoll_create1(EPOLL_CLOEXEC), "epoll_create"),
+      doorbell_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd") {
+  if (options.batch == 0) throw Error(Errc::invalid_option, "a poller's batch must be at least 1");
+  watch(epoll_, doorbell_.get());
+}
+
+std::unique_ptr<Membership> PollerCore::add(std::shared_ptr<Source> source) {
+  if (!source) throw Error(Errc::invalid_option, "cannot add a null source");
+  auto membership = std::make_unique<Membership>(shared_from_this(), std::move(source));
+  if (!options_.use_polling) {
+    const int fd = membership->source->descriptor();
+    if (fd < 0) {
+      throw Error(Errc::cannot_sleep,
+                  "the source has no descriptor to sleep on: give its queue a completion channel, "
+                  "or set use_polling");
+    }
+    membership->descriptor = UniqueFd(::fcntl(fd, F_DUPFD_CLOEXEC, 0), "cannot duplicate the source's descriptor");
+    watch(epoll_, membership->descriptor.get());
+  }
+  if (post(membership->join)) return membership;
+  unwatch(*membership);
+  return nullptr;
+}
+
+// Taken while stopping too: until the poller has stopped, it may be inside the source.
+void PollerCore::remove(std::unique_ptr<Membership> membership) noexcept {
+  const std::shared_ptr<PollerCore> poller = membership->poller;  // the task may free the membership at once
+  membership->removed.store(true);
+  Membership* leaving = membership.release();
+  if (!poller->post(leaving->leave, Inbox::Admit::until_stopped)) finish_removal(std::unique_ptr<Membership>(leaving));
+}
+
+void PollerCore::join(Membership& membership) { members_.push_back(&membership); }
+
+void PollerCore::leave(Membership& membership) {
+  std::erase(members_, &membership);
+  unwatch(membership);
+  finish_removal(std::unique_ptr<Membership>(&membership));
+}
+
+void PollerCore::unwatch(Membership& membership) noexcept {
+  if (membership.descriptor) ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, membership.descriptor.get(), nullptr);
+  membership.descriptor = {};
+}
+
+bool PollerCore::post(Task& task, Inbox::Admit admit) noexcept {
+  const Inbox::Push result = inbox_.push(task, admit);
+  if (result == Inbox::Push::queued_for_sleeper) wake();
+  return result != Inbox::Push::refused;
+}
+
+void PollerCore::request_stop() noexcept {
+  if (inbox_.begin_stop()) wake();
+}
+
+void PollerCore::wake() const noexcept { ::eventfd_write(doorbell_.get(), 1); }
+
+void PollerCore::note_driver() noexcept {
+  if (driver_.load() != &current) driver_.store(&current);
+}
+
+bool PollerCore::prepare_to_sleep() noexcept {
+  if (options_.use_polling || !inbox_.is_quiet()) return false;
+  armed_ = true;
+  for (Membership* member : members_) {
+    if (!member->removed.load() && !member->source->arm()) return false;
+  }
+  // A completion queued just before the arming raises no event, so look again before sleeping.
+  return drain_sources() == 0 && inbox_.try_fall_asleep();
+}
+
+std::size_t PollerCore::attend_inbox() noexcept {
+  if (std::exchange(armed_, false)) {
+    inbox_.wake_up();
+    consume_events();
+  }
+  const RunState state = inbox_.state();
+  if (state == RunState::running) return run_tasks(kTasksPerTurn);
+  if (state == RunState::stopped) return 0;
+  stop();
+  return 1;
+}
+
+std::size_t PollerCore::run_tasks(std::size_t budget) noexcept {
+  std::size_t count = 0;
+  inbox_.collect();
+  for (Task* task = nullptr; count < budget && (task = inbox_.pop()) != nullptr; ++count) task->run();
+  return count;
+}
+
+void PollerCore::consume_events() noexcept {
+  std::array<epoll_event, 64> events{};
+  const int count = ::epoll_wait(epoll_.get(), events.data(), static_cast<int>(events.size()), 0);
+  for (const epoll_event& event : std::span(events).first(static_cast<std::size_t>(std::max(count, 0)))) {
+    const int fd = event.data.fd;
+    if (eventfd_t rings = 0; fd == doorbell_.get()) ::eventfd_read(fd, &rings);
+    for (Membership* member : members_) {
+      if (member->descriptor.get() == fd && !member->removed.load()) member->source->consume_events();
+    }
+  }
+}
+
+void PollerCore::stop() noexcept {
+  while (run_tasks(kTasksPerTurn) != 0) {
+  }
+  for (Membership* member : std::exchange(members_, {})) {
+    if (!member->removed.load()) member->source->on_stop();
+    unwatch(*member);
+  }
+  while (!inbox_.try_finish_stop()) run_tasks(kTasksPerTurn);
+  const std::lock_guard lock(mutex_);
+  stuck_ = false;
+  progress_.notify_all();
+}
+
+// Owns itself while it is queued, as the waiter may give up first.
+class PollerCore::Barrier final : public Task {
+ public:
+  void run() noexcept override {
+    const std::shared_ptr<Barrier> last_use = std::move(self);
+    const std::lock_guard lock(current->mutex_);
+    passed = true;
+    current->stuck_ = false;
+    current->progress_.notify_all();
+  }
+
+  std::shared_ptr<Barrier> self;
+  bool passed = false;
+};
+
+bool PollerCore::synchronize() noexcept {
+  if (state() == RunState::stopped) return true;
+  const void* driver = driver_.load();
+  if (current != nullptr || driver == &current || driver == nullptr) return false;
+
+  const auto barrier = std::make_shared<Barrier>();
+  barrier->self = barrier;
+  if (!post(*barrier)) barrier->self.reset();
+  std::unique_lock lock(mutex_);
+  const auto is_through = [&] { return barrier->passed || state() == RunState::stopped; };
+  // One timeout is enough, however many objects are destroyed behind the same stuck callback.
+  if (progress_.wait_for(lock, options_.stuck_timeout, [&] { return is_through() || stuck_; })) return is_through();
+  stuck_ = true;
+  progress_.notify_all();
+  log_warning("a poller has not answered for " + std::to_string(options_.stuck_timeout.count()) +
+              " ms, so one of its callbacks is blocking; going on without it");
+  return false;
+}
+
+}  // namespace cqpoll::detail

@@ -1,0 +1,59 @@
+#include "cqpoll/poller_group.h"
+
+#include <mutex>
+
+#include "runtime/crew.h"
+
+namespace cqpoll {
+
+using detail::Crew;
+
+struct PollerGroup::State {
+  std::shared_ptr<Crew> latest_crew() {
+    const std::lock_guard lock(crew_mutex);
+    return crew;
+  }
+
+  PollerGroupOptions options;
+  std::mutex start_mutex;
+  std::mutex crew_mutex;  // never held while waiting, as callbacks take it too
+  std::shared_ptr<Crew> crew;
+};
+
+PollerGroup::PollerGroup(PollerGroupOptions options) : state_(std::make_unique<State>()) {
+  state_->options = std::move(options);
+  state_->crew = Crew::start(state_->options);
+}
+
+PollerGroup::~PollerGroup() { stop(); }
+
+void PollerGroup::start() {
+  if (state() == RunState::running) return;
+  if (detail::PollerCore::current != nullptr) {
+    throw Error(Errc::would_deadlock, "a callback cannot start a poller group again; do it from another thread");
+  }
+  const std::lock_guard starting(state_->start_mutex);
+  if (state() == RunState::running) return;
+  stop();
+  std::shared_ptr<Crew> crew = Crew::start(state_->options);
+  const std::lock_guard lock(state_->crew_mutex);
+  state_->crew.swap(crew);
+}
+
+std::error_code PollerGroup::stop() noexcept {
+  const std::shared_ptr<Crew> crew = state_->latest_crew();
+  crew->request_stop();
+  return detail::PollerCore::current != nullptr || crew->join() ? std::error_code() : Errc::timed_out;
+}
+
+void PollerGroup::request_stop() noexcept { state_->latest_crew()->request_stop(); }
+
+RunState PollerGroup::state() const noexcept { return state_->latest_crew()->state(); }
+
+const std::string& PollerGroup::tag() const noexcept { return state_->options.tag; }
+
+std::vector<PollerHandle> PollerGroup::pollers() const { return state_->latest_crew()->pollers(); }
+
+std::vector<int> PollerGroup::cpus() const { return state_->latest_crew()->cpus(); }
+
+}  // namespace cqpoll

@@ -1,0 +1,50 @@
+#include "cqpoll/runtime.h"
+
+#include <set>
+#include <span>
+
+#include "runtime/log.h"
+
+namespace cqpoll {
+
+Runtime::Runtime(const RuntimeOptions& options) {
+  std::set<std::string> tags;
+  for (const PollerGroupOptions& group : options.groups) {
+    if (tags.insert(group.tag).second) continue;
+    throw Error(Errc::invalid_option, "two poller groups have the tag " + detail::quoted(group.tag) + "; rename one");
+  }
+  for (const PollerGroupOptions& group : options.groups) groups_.push_back(std::make_unique<PollerGroup>(group));
+  groups_.push_back(std::make_unique<PollerGroup>(PollerGroupOptions{.tag = "bg", .spin_for = {}, .pin = false}));
+}
+
+Runtime::~Runtime() { stop(); }
+
+PollerGroup& Runtime::group(std::string_view tag) const {
+  const auto named = std::span(groups_).first(groups_.size() - 1);
+  std::string known;
+  for (const auto& group : named) {
+    if (group->tag() == tag) return *group;
+    known += (known.empty() ? "; the tags are " : ", ") + detail::quoted(group->tag());
+  }
+  if (tag.empty() && !named.empty()) return *named.front();
+  throw Error(Errc::invalid_option, "no poller group has the tag " + detail::quoted(tag) + known);
+}
+
+PollerHandle Runtime::background() const { return groups_.back()->pollers().front(); }
+
+void Runtime::start() {
+  for (const auto& group : groups_) group->start();
+}
+
+// The background goes last, as the others hand it work until they have stopped.
+std::error_code Runtime::stop() noexcept {
+  for (const auto& group : std::span(groups_).first(groups_.size() - 1)) group->request_stop();
+  std::error_code first_error;
+  for (const auto& group : groups_) {
+    const std::error_code error = group->stop();
+    if (!first_error) first_error = error;
+  }
+  return first_error;
+}
+
+}  // namespace cqpoll

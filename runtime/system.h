@@ -1,0 +1,44 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <string>
+#include <system_error>
+#include <utility>
+
+#include "cqpoll/error.h"
+
+namespace cqpoll::detail {
+
+// "`what`: No such file or directory", with the remedy for a descriptor limit.
+inline Error system_failure(const std::string& what, int error = errno) {
+  const std::error_code code(error, std::generic_category());
+  return {code, what + ": " + code.message() + (error == EMFILE ? "; raise `ulimit -n`" : "")};
+}
+
+class UniqueFd {
+ public:
+  UniqueFd() = default;
+  explicit UniqueFd(int fd) : fd_(fd) {}
+  // Takes the result of the system call `call`, and throws if it failed.
+  UniqueFd(int fd, const char* call) : fd_(fd) {
+    if (const int error = errno; fd < 0) throw system_failure(call, error);
+  }
+  UniqueFd(UniqueFd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  UniqueFd& operator=(UniqueFd other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~UniqueFd() {
+    if (fd_ >= 0) ::close(fd_);
+  }
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_ = -1;
+};
+
+}  // namespace cqpoll::detail
