@@ -1,0 +1,88 @@
+#include "cqpoll/flags.h"
+
+#include <gflags/gflags.h>
+
+#include "runtime/cpus.h"
+#include "runtime/log.h"
+#include "transport/backend.h"
+#include "transport/hello.h"
+
+DEFINE_bool(urma_use_polling, false, "Pollers spin and never sleep");
+DEFINE_int64(urma_spin_us, 200, "Otherwise: microseconds to spin after the last work before sleeping; 0 is event mode");
+DEFINE_int64(urma_poller_num, 1, "Poller threads");
+DEFINE_string(urma_poller_cpus, "", "CPUs to pin pollers to, like 2-3,8, or none; by default the least used allowed");
+DEFINE_bool(urma_poller_yield, false, "Give up the CPU after each poll that finds no work");
+DEFINE_int64(urma_cqe_poll_once, 32, "Completions that one queue may handle before the others have their turn");
+
+DEFINE_string(urma_backend, "auto", "auto, verbs, urma or tcp");
+DEFINE_string(urma_device, "", "The device to use; by default the first with an active port");
+DEFINE_int64(urma_port, 0, "The device's port; 0 is the first active one");
+DEFINE_int64(urma_gid_index, -1, "The port's GID; -1 is the one most likely to be routed");
+DEFINE_int64(urma_sq_size, 128, "Work requests in flight on one connection");
+DEFINE_int64(urma_rq_size, 128, "Buffers that one peer may fill before it hears back");
+DEFINE_int64(urma_buffer_size, 8192, "Bytes in a receive buffer");
+DEFINE_int64(urma_max_sge, 0, "Pieces in one work request; 0 is as many as are of use");
+DEFINE_bool(urma_recv_zerocopy, true, "Leave received bytes in their receive buffer");
+DEFINE_int64(urma_zerocopy_min_size, 512, "Fewer received bytes than this are copied out all the same");
+DEFINE_int64(urma_max_message_size, 1 << 20, "Bytes in the largest message");
+DEFINE_int64(urma_peer_timeout_ms, 10'000, "How long a handshake, a close or unacknowledged data waits for the peer");
+
+namespace cqpoll {
+namespace {
+
+constexpr std::int64_t kDayMs = 86'400'000;
+
+std::size_t in_range(const char* flag, std::int64_t value, std::int64_t least, std::int64_t most) {
+  if (value >= least && value <= most) return static_cast<std::size_t>(value);
+  throw Error(Errc::invalid_option, std::string("--") + flag + " must be from " + std::to_string(least) + " to " +
+                                        std::to_string(most) + ", not " + std::to_string(value));
+}
+
+#define CHECKED(flag, least, most) in_range(#flag, FLAGS_##flag, least, most)
+
+void read_cpus(PollerGroupOptions& group) try {
+  group.pin = FLAGS_urma_poller_cpus != "none";
+  if (group.pin && !FLAGS_urma_poller_cpus.empty()) group.cpus = detail::parse_cpu_list(FLAGS_urma_poller_cpus);
+} catch (const Error& error) {
+  throw Error(error.code(), std::string("--urma_poller_cpus: ") + error.what() + ", or none");
+}
+
+Backend read_backend() {
+  for (const Backend backend : {Backend::automatic, Backend::verbs, Backend::urma, Backend::tcp}) {
+    if (FLAGS_urma_backend == detail::name_of(backend)) return backend;
+  }
+  throw Error(Errc::invalid_option,
+              "--urma_backend must be auto, verbs, urma or tcp, not " + detail::quoted(FLAGS_urma_backend));
+}
+
+}  // namespace
+
+RuntimeOptions options_from_flags() {
+  PollerGroupOptions group;
+  group.pollers = CHECKED(urma_poller_num, 1, PollerGroupOptions::kMaxPollers);
+  group.poller.use_polling = FLAGS_urma_use_polling;
+  group.poller.batch = CHECKED(urma_cqe_poll_once, 1, 4096);
+  group.spin_for = std::chrono::microseconds(CHECKED(urma_spin_us, 0, kDayMs * 1000));
+  group.yield = FLAGS_urma_poller_yield;
+  read_cpus(group);
+  return {{group}};
+}
+
+TransportOptions transport_options_from_flags() {
+  TransportOptions options;
+  options.backend = read_backend();
+  options.device = FLAGS_urma_device;
+  if (FLAGS_urma_port != 0) options.port = CHECKED(urma_port, 0, 255);
+  if (FLAGS_urma_gid_index != -1) options.gid_index = CHECKED(urma_gid_index, -1, 255);
+  options.sq_size = CHECKED(urma_sq_size, 1, detail::Hello::kMaxWindow);
+  options.rq_size = CHECKED(urma_rq_size, 1, detail::Hello::kMaxWindow);
+  options.buffer_size = CHECKED(urma_buffer_size, detail::Hello::kMinBufferSize, detail::kLargestBlock);
+  options.max_sge = CHECKED(urma_max_sge, 0, 1024);
+  options.recv_zerocopy = FLAGS_urma_recv_zerocopy;
+  options.zerocopy_min_size = CHECKED(urma_zerocopy_min_size, 0, 1 << 30);
+  options.max_message_size = CHECKED(urma_max_message_size, 0, 1 << 30);
+  options.peer_timeout = std::chrono::milliseconds(CHECKED(urma_peer_timeout_ms, 1, kDayMs));
+  return options;
+}
+
+}  // namespace cqpoll

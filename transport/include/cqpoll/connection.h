@@ -1,0 +1,81 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <system_error>
+
+#include "cqpoll/error.h"
+#include "cqpoll/message.h"
+#include "cqpoll/poller.h"
+
+namespace cqpoll {
+
+namespace detail {
+class Endpoint;
+}
+
+// Reliable, ordered messages to and from one peer. Copies share the connection; every call is safe on any thread.
+//
+// When the last copy is destroyed (and, for an accepted connection, its Listener), the connection closes gracefully and
+// its handlers are not called again; the destructor waits for a running one as PollerHandle::synchronize() does.
+// An empty Connection acts as a closed one.
+class Connection {
+ public:
+  Connection() noexcept = default;
+  Connection(const Connection& other) noexcept;
+  Connection(Connection&& other) noexcept;
+  Connection& operator=(Connection other) noexcept;
+  ~Connection() {
+    if (share_) let_go();
+  }
+
+  // Never blocks. Success means queued: whatever becomes of the message later, on_close tells.
+  // A refused message is left with the caller, and the code says why:
+  //   Errc::would_block         TransportOptions::send_queue_bytes are queued; on_writable follows
+  //   Errc::message_too_large   above either side's TransportOptions::max_message_size
+  //   Errc::closed, or the error that ended the connection
+  std::error_code send(Message&& message) const;
+  std::error_code send(std::string_view text) const { return send(Message(text)); }
+
+  // Takes no more messages, delivers those that it took, and then ends. The peer does the same.
+  void close() const;
+  // Ends at once. Messages on their way may be lost, and the peer sees an error.
+  void abort() const;
+
+  // Whether send() still takes messages.
+  bool is_open() const noexcept;
+  // "HOST:PORT"
+  std::string peer_address() const;
+  // Where its handlers run.
+  PollerHandle poller() const;
+
+  explicit operator bool() const noexcept { return endpoint_ != nullptr; }
+
+ private:
+  friend detail::Endpoint;
+  // The one that handlers are lent, which costs nothing to make and owns nothing.
+  explicit Connection(detail::Endpoint& endpoint) noexcept : endpoint_(&endpoint) {}
+  void let_go() noexcept;
+
+  detail::Endpoint* endpoint_ = nullptr;
+  std::shared_ptr<detail::Endpoint> share_;
+};
+
+using MessageHandler = std::function<void(Connection&, Message)>;
+
+// All run to completion on the connection's poller, so they must not block or throw. Any may be empty.
+// They are destroyed after on_close. Copy the Connection that they are given to keep it.
+struct Handlers {
+  // The path works in both directions.
+  std::function<void(Connection&)> on_open;
+  MessageHandler on_message;
+  // After send() said Errc::would_block, once half of the queue is free.
+  std::function<void(Connection&)> on_writable;
+  // The last call, made once, even if the connection never opened. No error means that the close was graceful, and
+  // every message that either side's send() took has arrived.
+  std::function<void(Connection&, const Error&)> on_close;
+};
+
+}  // namespace cqpoll

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace cqpoll {
+
+namespace detail {
+struct Block;
+struct MessageParts;
+
+struct Piece {
+  Block* block = nullptr;
+  std::byte* data = nullptr;
+  std::size_t size = 0;
+};
+}  // namespace detail
+
+// Bytes, held as a chain of pieces of the process's registered buffer pool. It belongs to no connection or runtime, so
+// it may be kept, forwarded, and destroyed at any time on any thread. One thread at a time may change it.
+// Calls that add bytes throw std::bad_alloc if the pool cannot grow.
+class Message {
+ public:
+  Message() noexcept = default;
+  explicit Message(std::span<const std::byte> bytes) : Message() { append(bytes); }
+  explicit Message(std::string_view text) : Message(std::as_bytes(std::span(text))) {}
+  Message(Message&& other) noexcept : chain_(std::exchange(other.chain_, {})) {}
+  Message& operator=(Message&& other) noexcept {
+    Message replaced(std::move(other));
+    std::swap(chain_, replaced.chain_);
+    return *this;
+  }
+  ~Message() {
+    if (chain_.count != 0) release();
+  }
+
+  // The same bytes again, without copying them.
+  Message share() const;
+
+  void append(std::span<const std::byte> bytes);
+  void append(std::string_view text) { append(std::as_bytes(std::span(text))); }
+  // Without copying the bytes.
+  void append(const Message& other);
+
+  std::size_t size() const noexcept { return chain_.size; }
+  bool empty() const noexcept { return size() == 0; }
+
+  // No piece is empty. Their bytes stay where they are while the message lives, even if it is moved.
+  std::size_t piece_count() const noexcept { return chain_.count; }
+  std::span<const std::byte> piece(std::size_t index) const noexcept {
+    return {pieces()[index].data, pieces()[index].size};
+  }
+
+  // Copies from `offset` on, as much as there is and fits. Returns how much that was.
+  std::size_t copy_to(std::span<std::byte> destination, std::size_t offset = 0) const noexcept;
+  std::string to_string() const;
+
+ private:
+  friend detail::MessageParts;
+
+  struct Chain {
+    detail::Piece first;  // the only piece; or, if there are more, the block that holds the list of them
+    std::size_t size = 0;
+    std::size_t count = 0;
+  };
+
+  const detail::Piece* pieces() const noexcept {
+    return chain_.count <= 1 ? &chain_.first : reinterpret_cast<const detail::Piece*>(chain_.first.data);
+  }
+  void push(detail::Piece piece);
+  void grow_list();
+  void release() noexcept;
+
+  Chain chain_;
+};
+
+}  // namespace cqpoll

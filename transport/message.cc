@@ -1,0 +1,113 @@
+#include "cqpoll/message.h"
+
+#include <algorithm>
+#include <cstring>
+#include <new>
+
+#include "transport/message_parts.h"
+#include "transport/pool.h"
+
+namespace cqpoll {
+namespace {
+
+using detail::Block;
+using detail::Piece;
+
+// Copied bytes go in blocks of up to this size. Larger ones would only waste more at the end.
+constexpr std::size_t kLargestPiece = 64 * 1024;
+
+// A list too long for any block is on the heap, and has no block.
+Piece allocate_list(std::size_t bytes) {
+  if (bytes > detail::kLargestBlock) return {nullptr, new std::byte[bytes], bytes};
+  Block* block = detail::allocate_block(bytes);
+  return {block, block->data, block->capacity};
+}
+
+void release_list(Piece list) {
+  if (list.block != nullptr) return detail::release_block(list.block);
+  delete[] list.data;
+}
+
+}  // namespace
+
+// Takes over the piece's reference, even if it throws.
+void Message::push(Piece piece) {
+  detail::BlockRef reference(piece.block);
+  if (chain_.count == 0) {
+    chain_.first = piece;
+  } else {
+    if (chain_.count == 1 || (chain_.count + 1) * sizeof(Piece) > chain_.first.size) grow_list();
+    new (chain_.first.data + chain_.count * sizeof(Piece)) Piece(piece);
+  }
+  ++chain_.count;
+  chain_.size += piece.size;
+  static_cast<void>(reference.release());
+}
+
+void Message::grow_list() {
+  const Piece list = allocate_list(2 * chain_.count * sizeof(Piece));
+  std::memcpy(list.data, pieces(), chain_.count * sizeof(Piece));
+  if (chain_.count > 1) release_list(chain_.first);
+  chain_.first = list;
+}
+
+void Message::release() noexcept {
+  if (chain_.count == 1) return detail::release_block(chain_.first.block);
+  for (const Piece& piece : std::span(pieces(), chain_.count)) detail::release_block(piece.block);
+  release_list(chain_.first);
+}
+
+Message Message::share() const {
+  Message copy;
+  copy.append(*this);
+  return copy;
+}
+
+void Message::append(const Message& other) {
+  for (std::size_t index = 0, count = other.piece_count(); index < count; ++index) {
+    detail::MessageParts::append_shared(*this, other.pieces()[index]);
+  }
+}
+
+void Message::append(std::span<const std::byte> bytes) {
+  if (chain_.count != 0 && !bytes.empty()) {
+    if (auto& last = const_cast<Piece&>(pieces()[chain_.count - 1]); last.block->has_one_holder()) {
+      std::byte* end = last.data + last.size;
+      const auto taken =
+          std::min(bytes.size(), static_cast<std::size_t>(last.block->data + last.block->capacity - end));
+      std::memcpy(end, bytes.data(), taken);
+      last.size += taken;
+      chain_.size += taken;
+      bytes = bytes.subspan(taken);
+    }
+  }
+  while (!bytes.empty()) {
+    // At least as large as what is there, so that many small appends make few pieces.
+    Block* block = detail::allocate_block(std::min(std::max(bytes.size(), size()), kLargestPiece));
+    const std::size_t taken = std::min<std::size_t>(bytes.size(), block->capacity);
+    std::memcpy(block->data, bytes.data(), taken);
+    push({block, block->data, taken});
+    bytes = bytes.subspan(taken);
+  }
+}
+
+std::size_t Message::copy_to(std::span<std::byte> destination, std::size_t offset) const noexcept {
+  std::size_t copied = 0;
+  for (std::size_t index = 0; index < piece_count() && copied < destination.size(); ++index) {
+    const std::span<const std::byte> bytes = piece(index);
+    const std::size_t skipped = std::min(offset, bytes.size());
+    const std::size_t taken = std::min(bytes.size() - skipped, destination.size() - copied);
+    std::memcpy(destination.data() + copied, bytes.data() + skipped, taken);
+    offset -= skipped;
+    copied += taken;
+  }
+  return copied;
+}
+
+std::string Message::to_string() const {
+  std::string text(size(), '\0');
+  copy_to(std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+}  // namespace cqpoll

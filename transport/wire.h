@@ -1,0 +1,54 @@
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+// The bytes of a packet; docs/protocol.md describes them. Every field is little-endian.
+namespace cqpoll::detail {
+
+static_assert(std::endian::native == std::endian::little, "structures are copied to the wire as they are");
+
+inline constexpr std::uint8_t kWireVersion = 1;
+
+struct PacketHeader {
+  std::uint8_t version = kWireVersion;
+  std::uint8_t reserved = 0;
+  std::uint16_t credits = 0;   // packets with frames that the receiver of this one may send in addition
+  std::uint32_t sequence = 0;  // checked on arrival, as not every back end promises order
+};
+static_assert(sizeof(PacketHeader) == 8);
+
+enum class FrameKind : std::uint8_t {
+  last = 1,  // a whole message, or the end of one
+  part = 2,  // more of the message follows
+  end = 3,   // no more messages follow
+};
+
+class FrameHeader {
+ public:
+  FrameHeader() = default;
+  FrameHeader(FrameKind kind, std::size_t length)
+      : bits_(std::uint32_t{static_cast<std::uint8_t>(kind)} << 24 | static_cast<std::uint32_t>(length)) {}
+
+  FrameKind kind() const { return static_cast<FrameKind>(bits_ >> 24); }
+  std::size_t length() const { return bits_ & 0xff'ffff; }
+
+ private:
+  std::uint32_t bits_ = 0;
+};
+
+template <class T>
+T load(const void* bytes) {
+  T value;
+  std::memcpy(&value, bytes, sizeof(value));
+  return value;
+}
+
+template <class T>
+void store(void* bytes, const T& value) {
+  std::memcpy(bytes, &value, sizeof(value));
+}
+
+}  // namespace cqpoll::detail
