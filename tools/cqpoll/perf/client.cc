@@ -1,0 +1,196 @@
+#include "tools/cqpoll/perf/client.h"
+
+#include <atomic>
+#include <condition_variable>
+#include <csignal>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <thread>
+
+namespace cqpoll::tool {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using std::chrono::milliseconds;
+
+std::atomic<bool> time_is_up{false};
+
+// What the flows, on their pollers, tell the main thread.
+class Scoreboard {
+ public:
+  // One for each poller, so that recording takes no lock.
+  Latencies& latencies_of_this_thread() {
+    const std::lock_guard lock(mutex_);
+    return latencies_[std::this_thread::get_id()];
+  }
+
+  void note_error(const std::string& what, std::uint64_t count) {
+    const std::lock_guard lock(mutex_);
+    if (errors_ == 0) first_error_ = what;
+    errors_ += count;
+    changed_.notify_all();
+  }
+
+  void note_finished() {
+    const std::lock_guard lock(mutex_);
+    ++finished_;
+    changed_.notify_all();
+  }
+
+  // Returns whether all flows have finished, or one has failed.
+  bool wait_for_end(std::size_t flows, Clock::time_point until) {
+    std::unique_lock lock(mutex_);
+    return changed_.wait_until(lock, until, [&] { return finished_ == flows || errors_ != 0; });
+  }
+
+  // Once the pollers have stopped.
+  void copy_to(PerfResult& result) const {
+    result.errors = errors_;
+    result.first_error = first_error_;
+    for (const auto& [thread, latencies] : latencies_) result.round_trips.merge(latencies);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::map<std::thread::id, Latencies> latencies_;
+  std::size_t finished_ = 0;
+  std::uint64_t errors_ = 0;
+  std::string first_error_;
+};
+
+// Keeps one connection's window of bursts full. On its poller, but for confirmed().
+class Flow {
+ public:
+  Flow(const PerfSettings& settings, Scoreboard& board)
+      : workload_(settings.workload), board_(board), payloads_(workload_), sent_at_(settings.depth / workload_.burst) {}
+
+  void on_open(const Connection& server) {
+    latencies_ = &board_.latencies_of_this_thread();
+    send(server, message_of(workload_));
+  }
+
+  void start(const Connection& server) {
+    for (Clock::time_point& sent_at : sent_at_) {
+      sent_at = Clock::now();
+      send_burst(server);
+    }
+  }
+
+  void on_reply(const Connection& server, const Message& reply) {
+    const Clock::time_point now = Clock::now();
+    const std::uint64_t confirmed = confirmed_.load();
+    if (const std::uint32_t wrong = count_wrong(reply, confirmed))
+      board_.note_error("a message arrived changed", wrong);
+    const Clock::time_point sent_at = std::exchange(sent_at_[oldest_], now);
+    oldest_ = oldest_ + 1 < sent_at_.size() ? oldest_ + 1 : 0;
+    if (!time_is_up.load()) send_burst(server);
+    latencies_->add(now - sent_at);
+    confirmed_.store(confirmed + workload_.burst, std::memory_order_relaxed);  // relaxed: a figure for display
+    if (confirmed + workload_.burst == sent_) board_.note_finished();
+  }
+
+  std::uint64_t confirmed() const { return confirmed_.load(); }
+
+ private:
+  std::uint32_t count_wrong(const Message& reply, std::uint64_t number) {
+    if (workload_.pattern == Workload::Pattern::stream) return value_of<std::uint32_t>(reply).value_or(1);
+    return payloads_.is_right(reply, number) ? 0 : 1;
+  }
+
+  void send_burst(const Connection& server) {
+    for (std::uint32_t left = workload_.burst; left > 0; --left) send(server, payloads_.make(sent_++));
+  }
+
+  // A connection that is closing reports its own cause.
+  void send(const Connection& server, Message&& message) {
+    const std::error_code refusal = server.send(std::move(message));
+    if (refusal && server.is_open()) board_.note_error("cannot send: " + refusal.message(), 1);
+  }
+
+  const Workload workload_;
+  Scoreboard& board_;
+  Payloads payloads_;
+  std::vector<Clock::time_point> sent_at_;  // of each burst in flight
+  std::size_t oldest_ = 0;
+  std::uint64_t sent_ = 0;
+  std::atomic<std::uint64_t> confirmed_{0};
+  Latencies* latencies_ = nullptr;
+};
+
+std::uint64_t count_confirmed(const std::deque<Flow>& flows) {
+  std::uint64_t count = 0;
+  for (const Flow& flow : flows) count += flow.confirmed();
+  return count;
+}
+
+// The first signal ends the measurement early; a second one ends the process.
+void finish_on_signals() {
+  struct sigaction action {};
+  action.sa_handler = [](int) { time_is_up.store(true); };
+  action.sa_flags = static_cast<int>(SA_RESETHAND);
+  for (const int signal : {SIGINT, SIGTERM}) ::sigaction(signal, &action, nullptr);
+}
+
+void watch(const PerfSettings& settings, const std::deque<Flow>& flows, Scoreboard& board, Clock::time_point start) {
+  const auto end = start + std::chrono::duration_cast<Clock::duration>(settings.duration);
+  std::uint64_t confirmed = 0;
+  for (auto now = start, last_progress = start;;) {
+    const auto next_look = now + milliseconds(250);
+    if (board.wait_for_end(flows.size(), now < end ? std::min(next_look, end) : next_look)) return;
+    now = Clock::now();
+    if (now >= end) time_is_up.store(true);
+    if (const std::uint64_t before = std::exchange(confirmed, count_confirmed(flows)); confirmed != before)
+      last_progress = now;
+    if (now - last_progress > settings.transport.peer_timeout) {
+      return board.note_error("the server has confirmed nothing for --urma_peer_timeout_ms; is it stopped?", 1);
+    }
+    show_progress(std::to_string((now - start) / std::chrono::seconds(1)) + " s, " + std::to_string(confirmed) +
+                  " messages");
+  }
+}
+
+}  // namespace
+
+PerfResult measure(const PerfSettings& settings) {
+  Scoreboard board;
+  std::deque<Flow> flows;
+  Runtime runtime(settings.runtime);
+  const Transport transport(runtime, settings.transport);
+
+  const auto on_close = [&board](Connection&, const Error& error) {
+    if (error.code() != Errc::stopped) board.note_error(error ? error.what() : "the server closed the connection", 1);
+  };
+  std::vector<Connection> connections;
+  for (std::size_t i = 0; i < settings.connections; ++i) {
+    Flow& flow = flows.emplace_back(settings, board);
+    connections.push_back(transport.connect(
+        settings.connect,
+        {.on_open = [&flow](Connection& server) { flow.on_open(server); },
+         .on_message = [&flow](Connection& server, const Message& reply) { flow.on_reply(server, reply); },
+         .on_close = on_close}));
+  }
+  for (std::size_t i = 0; i < settings.idle_connections; ++i) {
+    if (i % 100 == 0)
+      show_progress("connecting: " + std::to_string(i) + " of " + std::to_string(settings.idle_connections));
+    connections.push_back(transport.connect(settings.connect, {.on_close = on_close}));
+  }
+
+  finish_on_signals();
+  const Clock::time_point start = Clock::now();
+  for (std::size_t i = 0; i < flows.size(); ++i) {
+    connections[i].poller().post([&flow = flows[i], &server = connections[i]] { flow.start(server); });
+  }
+  watch(settings, flows, board, start);
+
+  PerfResult result{std::string(transport.backend()), std::string(transport.device())};
+  result.seconds = std::chrono::duration<double>(Clock::now() - start).count();
+  runtime.stop();
+  show_progress("");
+  result.messages = count_confirmed(flows);
+  board.copy_to(result);
+  return result;
+}
+
+}  // namespace cqpoll::tool

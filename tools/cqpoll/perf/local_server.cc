@@ -1,0 +1,86 @@
+#include "tools/cqpoll/perf/local_server.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <csignal>
+#include <sstream>
+
+#include "runtime/cpus.h"
+#include "tools/cqpoll/commands.h"
+#include "tools/cqpoll/perf/server.h"
+
+namespace cqpoll::tool {
+namespace {
+
+using detail::UniqueFd;
+
+// Writes "0 ADDRESS CPU..." or "CODE what went wrong" to `news`, and closes it.
+int run_child(const PerfSettings& settings, UniqueFd news) {
+  const auto tell = [&](const std::string& text) {
+    const UniqueFd closed_after = std::move(news);
+    return ::write(closed_after.get(), text.data(), text.size());
+  };
+  ::setpgid(0, 0);  // Ctrl-C is for the client, which ends the server when it has finished
+  std::signal(SIGTTOU, SIG_IGN);
+  try {
+    serve(settings, [&](const std::string& address, const std::vector<int>& cpus) {
+      tell("0 " + address + " " + detail::format_cpu_list(cpus));
+    });
+    return 0;
+  } catch (const Error& error) {
+    const Errc code = error.code() == Errc::invalid_option ? Errc::invalid_option : Errc::no_device;
+    tell(std::to_string(static_cast<int>(code)) + " " + error.what());
+    return kFailed;
+  }
+}
+
+std::string read_to_end(const UniqueFd& fd) {
+  std::string text;
+  std::array<char, 512> chunk{};
+  for (ssize_t count = 0; (count = ::read(fd.get(), chunk.data(), chunk.size())) > 0;) {
+    text.append(chunk.data(), static_cast<std::size_t>(count));
+  }
+  return text;
+}
+
+}  // namespace
+
+LocalServer::LocalServer(PerfSettings settings) {
+  settings.listen = "127.0.0.1:0";
+  std::array<int, 2> ends{};
+  if (::pipe2(ends.data(), O_CLOEXEC) != 0) throw detail::system_failure("pipe");
+  const UniqueFd from_child(ends[0]);
+  UniqueFd to_parent(ends[1]);
+  const pid_t parent = ::getpid();
+  pid_ = ::fork();
+  if (pid_ < 0) throw detail::system_failure("cannot start the server process");
+  if (pid_ == 0) {
+    if (::prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || ::getppid() != parent) ::_exit(kFailed);
+    std::exit(run_child(settings, std::move(to_parent)));
+  }
+  to_parent = {};
+
+  std::istringstream news(read_to_end(from_child));
+  int code = 0;
+  std::string rest = "the server process ended before it was ready";
+  if (news >> code && code == 0 && news >> address_) {
+    if (news >> rest) cpus_ = detail::parse_cpu_list(rest);
+    return;
+  }
+  end();
+  if (code != 0) std::getline(news >> std::ws, rest);
+  throw Error(code != 0 ? static_cast<Errc>(code) : Errc::peer_lost, rest);
+}
+
+LocalServer::~LocalServer() { end(); }
+
+void LocalServer::end() const {
+  ::kill(pid_, SIGTERM);
+  ::kill(pid_, SIGCONT);
+  ::waitpid(pid_, nullptr, 0);
+}
+
+}  // namespace cqpoll::tool

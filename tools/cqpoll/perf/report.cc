@@ -1,0 +1,60 @@
+#include "tools/cqpoll/perf/report.h"
+
+#include <unistd.h>
+
+#include <boost/json/serialize.hpp>
+#include <boost/json/value.hpp>
+#include <cinttypes>
+#include <cstdio>
+
+namespace cqpoll::tool {
+namespace {
+
+const char* mode_of(const PollerGroupOptions& group) {
+  if (group.poller.use_polling) return "polling";
+  return group.spin_for.count() == 0 ? "event" : "adaptive";
+}
+
+}  // namespace
+
+void print_report(const PerfSettings& settings, const PerfResult& result) {
+  const char* mode = mode_of(settings.runtime.groups.front());
+  const char* pattern = settings.workload.pattern == Workload::Pattern::echo ? "echo" : "stream";
+  const std::uint32_t size = settings.workload.size;
+  const double rate = result.seconds > 0 ? static_cast<double>(result.messages) / result.seconds : 0;
+  const double p50 = result.round_trips.quantile_us(0.5);
+  const double p99 = result.round_trips.quantile_us(0.99);
+
+  if (settings.json) {
+    const boost::json::object object{{"backend", result.backend},
+                                     {"device", result.device},
+                                     {"mode", mode},
+                                     {"pattern", pattern},
+                                     {"size", size},
+                                     {"depth", settings.depth},
+                                     {"connections", settings.connections},
+                                     {"seconds", result.seconds},
+                                     {"messages", result.messages},
+                                     {"errors", result.errors},
+                                     {"rtt_p50_us", p50},
+                                     {"rtt_p99_us", p99},
+                                     {"messages_per_s", rate},
+                                     {"bytes_per_s", rate * size}};
+    std::puts(boost::json::serialize(object).c_str());
+    return;
+  }
+  std::printf("device       %s (%s), %s mode\n", result.device.c_str(), result.backend.c_str(), mode);
+  std::printf("workload     %s of %" PRIu32 " B, depth %zu, %zu connection(s)%s\n", pattern, size, settings.depth,
+              settings.connections, settings.workload.verify != 0 ? ", every byte checked" : "");
+  std::printf("messages     %" PRIu64 " in %.2f s\n", result.messages, result.seconds);
+  std::printf("errors       %" PRIu64 "\n", result.errors);
+  std::printf("round trip   p50 %.2f us, p99 %.2f us\n", p50, p99);
+  std::printf("rate         %.0f messages/s, %.1f MB/s\n", rate, rate * size / 1e6);
+}
+
+void show_progress(const std::string& text) {
+  static const bool on_terminal = ::isatty(STDERR_FILENO) != 0;
+  if (on_terminal) std::fprintf(stderr, "\r%s\033[K", text.c_str());
+}
+
+}  // namespace cqpoll::tool

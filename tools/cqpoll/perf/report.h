@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "tools/cqpoll/perf/latencies.h"
+#include "tools/cqpoll/perf/settings.h"
+
+namespace cqpoll::tool {
+
+struct PerfResult {
+  std::string backend;
+  std::string device;
+  std::uint64_t messages = 0;  // that the receiver confirmed
+  std::uint64_t errors = 0;    // wrong messages and failed connections
+  std::string first_error;
+  double seconds = 0;
+  Latencies round_trips;
+};
+
+// To standard output, as a table or as JSON.
+void print_report(const PerfSettings& settings, const PerfResult& result);
+
+// One line on standard error that is rewritten in place, if that is a terminal. Empty text clears it.
+void show_progress(const std::string& text);
+
+}  // namespace cqpoll::tool

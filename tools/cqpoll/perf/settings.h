@@ -1,0 +1,30 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <optional>
+#include <string>
+
+#include "cqpoll/runtime.h"
+#include "cqpoll/transport.h"
+#include "tools/cqpoll/perf/workload.h"
+
+namespace cqpoll::tool {
+
+struct PerfSettings {
+  std::string listen;
+  std::string connect;
+  Workload workload;
+  std::size_t depth = 1;
+  std::size_t connections = 1;
+  std::size_t idle_connections = 0;
+  std::chrono::duration<double> duration{};
+  bool json = false;
+  RuntimeOptions runtime;
+  TransportOptions transport;
+};
+
+// Empty if the help was asked for, and has been printed. Throws Error.
+std::optional<PerfSettings> parse_perf_settings(int argc, char** argv);
+
+}  // namespace cqpoll::tool
