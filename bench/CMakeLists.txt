@@ -1,1 +1,2 @@
 cqpoll_add_program(raw_verbs_echo SOURCES raw_verbs_echo.cc LIBRARIES cqpoll::transport PkgConfig::verbs)
+cqpoll_add_program(echo_one_thread SOURCES echo_one_thread.cc LIBRARIES cqpoll::transport)

@@ -36,3 +36,13 @@ function(cqpoll_add_program name)
   cqpoll_configure(${name})
   target_link_libraries(${name} PRIVATE ${program_LIBRARIES})
 endfunction()
+
+# The data path runs through several small files, so a release build optimises across them. The objects keep their
+# ordinary code too, for programs that are linked without that.
+function(cqpoll_optimise_across_files)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT CQPOLL_SANITIZE)
+    foreach(target IN LISTS ARGN)
+      target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-flto=auto -ffat-lto-objects>)
+    endforeach()
+  endif()
+endfunction()

@@ -46,3 +46,4 @@ set_target_properties(cqpoll_mock PROPERTIES
   SOVERSION 1
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CQPOLL_MOCK_DIRECTORY}
   LINK_DEPENDS ${symbols})
+cqpoll_optimise_across_files(cqpoll_mock)

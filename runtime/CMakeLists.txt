@@ -9,6 +9,7 @@ cqpoll_add_library(runtime
   poller_group.cc
   runtime.cc)
 target_link_libraries(cqpoll_runtime PRIVATE PkgConfig::glog Threads::Threads)
+cqpoll_optimise_across_files(cqpoll_runtime)
 
 # Apart, so that the runtime itself needs no RDMA library.
 cqpoll_add_library(verbs_source verbs_source.cc)

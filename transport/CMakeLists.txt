@@ -21,4 +21,6 @@ cqpoll_add_library(transport
   verbs/verbs_queue.cc)
 target_link_libraries(cqpoll_transport PUBLIC cqpoll::runtime PRIVATE PkgConfig::verbs)
 
+cqpoll_optimise_across_files(cqpoll_transport)
+
 add_subdirectory(flags)

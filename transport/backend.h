@@ -17,7 +17,7 @@ namespace cqpoll::detail {
 
 class Endpoint;
 
-// Bytes in the pool.
+// Bytes in the pool or, in an inline packet, anywhere.
 struct Segment {
   const std::byte* data;
   std::uint32_t length;

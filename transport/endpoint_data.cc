@@ -39,7 +39,14 @@ class Endpoint::SendTask final : public Task {
 
 std::error_code Endpoint::send(Message&& message) {
   if (!poller_.is_current() || !admission_.is_clear_for(message.size())) return send_slowly(std::move(message));
-  enqueue(std::move(message));
+  if (sender_.can_send_alone(message) && shard_.take_head_start()) {
+    LonePacket lone;  // NOLINT(cppcoreguidelines-pro-type-member-init): filled in on the next line
+    sender_.make_lone_packet(message, lone);
+    if (!link_->post({&lone.packet, 1})) on_link_failure();
+    const Message sent = std::move(message);
+  } else {
+    enqueue(std::move(message));
+  }
   return {};
 }
 

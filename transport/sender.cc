@@ -67,6 +67,8 @@ void Sender::start(const TransportOptions& options, const Hello& peer, LinkLimit
   own_window_ = static_cast<std::uint32_t>(options.rq_size);
   grant_threshold_ = (own_window_ + 1) / 2;
   limits_ = limits;
+  const std::uint32_t largest_inline = limits.max_segments >= 2 ? std::min(limits.max_inline, packet_bytes_) : 0;
+  largest_lone_message_ = std::max(largest_inline, kLoneOverhead) - kLoneOverhead;
 }
 
 std::span<const Packet> Sender::make_packets(Workbench& bench) {
@@ -92,28 +94,18 @@ std::span<const Packet> Sender::make_packets(Workbench& bench) {
 
 void Sender::make_packet(Workbench& bench, Packet& packet) {
   Builder builder(packet, bench, packet_bytes_, limits_.max_segments);
-  const auto credits = static_cast<std::uint16_t>(std::exchange(credits_owed_, 0));
-  store(builder.write(sizeof(PacketHeader)), PacketHeader{.credits = credits, .sequence = packets_posted_});
+  store(builder.write(sizeof(PacketHeader)), next_header());
   // A packet with no frames needs no credit, so a grant can always go out, and earns none, so it provokes no other.
   if (credits_ != 0 && has_frames()) {
     --credits_;
     add_frames(builder);
   }
-  must_speak_ = false;
   bench.scratch_used = static_cast<std::size_t>(builder.cursor() - bench.scratch->data);
 
-  packet.number = packets_posted_++;
+  number(packet);
   packet.is_inline = packet_bytes_ - builder.room() <= limits_.max_inline;
-  if (!packet.is_inline) {
-    held_.push({packet.number, share(bench.scratch.get())});
-    holds_unsignalled_ = true;
-  }
-  // The interval is no longer than the queue, so a full queue always holds a request that will bring slots back.
-  packet.signal = ++unsignalled_ >= signal_interval_ || end_ == End::posted;
-  if (packet.signal) {
-    unsignalled_ = 0;
-    holds_unsignalled_ = false;
-  }
+  if (!packet.is_inline) held_.push({packet.number, share(bench.scratch.get())});
+  holds_unsignalled_ = !packet.signal && (holds_unsignalled_ || !packet.is_inline);
 }
 
 void Sender::add_frames(Builder& builder) {
@@ -124,11 +116,22 @@ void Sender::add_frames(Builder& builder) {
       end_packet_ = packets_posted_;
       return;
     }
-    if (!add_frame_of(backlog_.front(), builder)) return;
-    backlog_bytes_ -= cost_of(backlog_.front());
+    const Message& message = backlog_.front();
+    if (!add_small_whole(message, builder) && !add_frame_of(message, builder)) return;
+    backlog_bytes_ -= cost_of(message);
     backlog_.pop();
-    next_piece_ = 0;
   }
+}
+
+// The common case of add_frame_of(), without its bookkeeping. Returns false if this is not that case.
+bool Sender::add_small_whole(const Message& message, Builder& builder) const {
+  const std::size_t size = message.size();
+  if (message.piece_count() != 1 || piece_offset_ != 0) return false;
+  if (size >= kCopyBelow || sizeof(FrameHeader) + size > builder.room()) return false;
+  std::byte* frame = builder.write(sizeof(FrameHeader) + size);
+  store(frame, FrameHeader(FrameKind::last, size));
+  std::memcpy(frame + sizeof(FrameHeader), message.piece(0).data(), size);
+  return true;
 }
 
 // Returns whether that was the last of the message.
@@ -155,6 +158,7 @@ bool Sender::add_frame_of(const Message& message, Builder& builder) {
   }
   const bool is_last = next_piece_ == message.piece_count();
   store(header, FrameHeader(is_last ? FrameKind::last : FrameKind::part, room_before - builder.room()));
+  if (is_last) next_piece_ = 0;
   return is_last;
 }
 

@@ -9,6 +9,7 @@
 #include "transport/backend.h"
 #include "transport/hello.h"
 #include "transport/ring.h"
+#include "transport/wire.h"
 
 namespace cqpoll::detail {
 
@@ -17,6 +18,13 @@ struct Workbench {
   std::array<Packet, Packet::kMaxBatch> packets{};
   BlockRef scratch;
   std::size_t scratch_used = 0;
+};
+
+// A packet for one small message, which needs neither the backlog nor the scratch block.
+struct LonePacket {
+  PacketHeader header;
+  FrameHeader frame;
+  Packet packet;
 };
 
 // The sending half of a connection: it cuts and packs queued messages into packets, as far as the peer's credits and
@@ -45,9 +53,25 @@ class Sender {
   void on_sent(std::uint32_t packet_number);
 
   bool has_packet_ready() const {
-    if (packets_posted_ - packets_sent_ >= queue_depth_) return false;
-    return (credits_ != 0 && has_frames()) || credits_owed_ >= grant_threshold_ || must_speak_;
+    return ((has_frames() && credits_ != 0) || credits_owed_ >= grant_threshold_ || must_speak_) && has_free_slot();
   }
+  // Whether the message could go out now, inline, with nothing ahead of it. If so, make_lone_packet() may take it.
+  bool can_send_alone(const Message& message) const {
+    return message.size() <= largest_lone_message_ && message.piece_count() == 1 && backlog_.empty() && credits_ != 0 &&
+           has_free_slot();
+  }
+  // The message and `lone` must last until the packet is posted.
+  void make_lone_packet(const Message& message, LonePacket& lone) {
+    --credits_;
+    lone.header = next_header();
+    lone.frame = FrameHeader(FrameKind::last, message.size());
+    lone.packet.segments[0] = {reinterpret_cast<const std::byte*>(&lone), kLoneOverhead, 0};
+    lone.packet.segments[1] = {message.piece(0).data(), static_cast<std::uint32_t>(message.size()), 0};
+    lone.packet.segment_count = 2;
+    lone.packet.is_inline = true;
+    number(lone.packet);
+  }
+
   // Valid until the next call on this workbench. Throws std::bad_alloc.
   std::span<const Packet> make_packets(Workbench& bench);
 
@@ -65,9 +89,23 @@ class Sender {
     BlockRef block;
   };
 
+  static constexpr std::uint32_t kLoneOverhead = sizeof(PacketHeader) + sizeof(FrameHeader);
+
+  PacketHeader next_header() {
+    must_speak_ = false;
+    return {.credits = static_cast<std::uint16_t>(std::exchange(credits_owed_, 0)), .sequence = packets_posted_};
+  }
+  // The interval is no longer than the queue, so a full queue always holds a request that will bring slots back.
+  void number(Packet& packet) {
+    packet.number = packets_posted_++;
+    packet.signal = ++unsignalled_ >= signal_interval_ || end_ == End::posted;
+    if (packet.signal) unsignalled_ = 0;
+  }
+  bool has_free_slot() const { return packets_posted_ - packets_sent_ < queue_depth_; }
   bool has_frames() const { return !backlog_.empty() || end_ == End::queued; }
   void make_packet(Workbench& bench, Packet& packet);
   void add_frames(Builder& builder);
+  bool add_small_whole(const Message& message, Builder& builder) const;
   bool add_frame_of(const Message& message, Builder& builder);
 
   std::uint32_t queue_depth_ = 0;
@@ -76,6 +114,7 @@ class Sender {
   std::uint32_t peer_window_ = 0;
   std::uint32_t own_window_ = 0;
   std::uint32_t grant_threshold_ = 1;
+  std::size_t largest_lone_message_ = 0;
   LinkLimits limits_;
 
   Ring<Message> backlog_;

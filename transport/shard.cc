@@ -8,6 +8,7 @@ namespace cqpoll::detail {
 
 std::size_t Shard::drain(std::size_t budget) noexcept {
   const std::size_t count = queue_->poll(std::span(events_).first(std::min(budget, events_.size())));
+  head_start_ = true;
   if (count == 0 && to_flush_.empty() && removed_.empty()) return 0;
   for (const LinkEvent& event : std::span(events_).first(count)) dispatch(event);
   const std::size_t flushed = flush();

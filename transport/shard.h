@@ -24,6 +24,8 @@ class Shard final : public Source {
   // The endpoint lives to the end of the turn.
   void remove(Endpoint& endpoint);
   void flush_later(Endpoint& endpoint) { to_flush_.push_back(&endpoint); }
+  // True once a turn. The first message need not wait for the turn's end; the rest are packed and posted together.
+  bool take_head_start() { return std::exchange(head_start_, false); }
   void close_abandoned_endpoints();
 
   std::size_t drain(std::size_t budget) noexcept override;
@@ -41,6 +43,7 @@ class Shard final : public Source {
   const std::shared_ptr<Queue> queue_;
   std::array<LinkEvent, Queue::kMaxEvents> events_{};
   std::vector<Endpoint*> to_flush_;
+  bool head_start_ = true;
   Workbench bench_;
   std::unordered_map<Endpoint*, std::shared_ptr<Endpoint>> endpoints_;
   std::vector<std::shared_ptr<Endpoint>> removed_;
