@@ -1,0 +1,122 @@
+import contextlib
+import json
+import os
+import pathlib
+import pty
+import signal
+import subprocess
+
+from command import CQPOLL, PATIENCE, CommandTest, children_of, is_gone, on_mock, run, started, wait_until
+
+MODES = {"polling": "--urma_use_polling", "event": "--urma_spin_us=0", "adaptive": "--urma_spin_us=100"}
+SHARED = [f"--fabric=perf-{os.getpid()}"]
+
+
+def perf(*flags, options=()):
+    return on_mock(CQPOLL, "perf", "--seconds=0.2", *flags, options=options)
+
+
+@contextlib.contextmanager
+def listener(*flags):
+    with started(perf("--listen=127.0.0.1:0", *flags, options=SHARED)) as launcher:
+        address = launcher.stderr.readline().split()[-1]
+        yield launcher, f"--connect={address}"
+
+
+@contextlib.contextmanager
+def measuring(*flags, options=()):
+    """A long run on a terminal, once its progress line shows that traffic flows."""
+    terminal, its_end = pty.openpty()
+    command = perf("--seconds=100", "--json", *flags, options=options)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=its_end, text=True) as launcher:
+        os.close(its_end)
+        try:
+            shown = b""
+            while b"messages" not in shown:
+                shown += os.read(terminal, 100)
+            yield launcher
+        finally:
+            launcher.kill()
+            os.close(terminal)
+
+
+def poller_cpus(pid):
+    tasks = [task for task in pathlib.Path(f"/proc/{pid}/task").iterdir() if (task / "comm").read_text() == "cqpoll/0\n"]
+    return set().union(*(os.sched_getaffinity(int(task.name)) for task in tasks))
+
+
+class Perf(CommandTest):
+    def measure(self, *flags, options=()):
+        result = json.loads(self.assert_succeeds(run(perf("--json", *flags, options=options))))
+        self.assertEqual(result["errors"], 0)
+        self.assertGreater(result["messages"], 0)
+        return result
+
+    def test_json_in_every_waiting_mode(self):
+        for mode, flag in MODES.items():
+            with self.subTest(mode):
+                result = self.measure("--verify", flag)
+                self.assertEqual([result[key] for key in ("backend", "device", "mode", "size")],
+                                 ["verbs", "mock0", mode, 64])
+                self.assertTrue(0 < result["rtt_p50_us"] <= result["rtt_p99_us"])
+                self.assertAlmostEqual(result["bytes_per_s"] / result["messages_per_s"], 64)
+
+    def test_patterns_and_sizes(self):
+        for pattern in ("echo", "stream"):
+            for size, count in (("0", 0), ("1", 1), ("9K", 9216), ("1M", 1048576)):
+                with self.subTest(pattern=pattern, size=size):
+                    self.assertEqual(self.measure("--verify", f"--pattern={pattern}", f"--size={size}")["size"], count)
+
+    def test_many_connections_and_pollers(self):
+        self.measure("--verify", "--connections=5", "--idle_connections=50", "--depth=7", "--urma_poller_num=3")
+
+    def test_table(self):
+        self.assertRegex(self.assert_succeeds(run(perf())), r"(?s)mock0.*p50 [\d.]+ us.*\d+ messages/s")
+
+    def test_server_is_its_only_child_on_another_cpu_and_ends_with_it(self):
+        with measuring() as launcher:
+            [client] = children_of(launcher.pid)
+            [server] = children_of(client)
+            self.assertEqual(len(poller_cpus(client) | poller_cpus(server)), min(2, len(os.sched_getaffinity(0))))
+            launcher.send_signal(signal.SIGINT)
+            self.assertGreater(json.loads(launcher.stdout.read())["messages"], 0)
+            self.assertEqual(launcher.wait(PATIENCE), 0)
+            self.assertTrue(is_gone(server))
+
+    def test_listener_serves_clients_of_any_kind_until_signalled(self):
+        with listener() as (server, connect):
+            self.measure(connect, "--verify", "--size=3000", options=SHARED)
+            self.measure(connect, "--verify", "--pattern=stream", options=SHARED)
+            server.terminate()
+            self.assertEqual(server.wait(PATIENCE), 0)
+        self.assert_fails_in_one_line(run(perf(connect)), "Connection refused")
+
+    def test_client_fails_when_the_server_is_killed_or_frozen(self):
+        for ending, flags in ((signal.SIGKILL, []), (signal.SIGSTOP, ["--urma_peer_timeout_ms=1500"])):
+            with self.subTest(ending), listener() as (server, connect), \
+                    measuring(connect, *flags, options=SHARED) as client:
+                [pid] = wait_until(lambda: children_of(server.pid))
+                os.kill(pid, ending)
+                self.assertEqual(client.wait(PATIENCE), 1)
+                self.assertGreater(json.loads(client.stdout.read())["errors"], 0)
+
+    def test_peers_on_different_fabrics_fail_clearly(self):
+        with listener() as (_, connect):
+            self.assert_fails_in_one_line(run(perf(connect, "--urma_peer_timeout_ms=300")), connect.split("=")[1])
+
+    def test_wrong_flag_gets_one_line(self):
+        for flag, words in (("--pattern=ping", "echo or stream"), ("--size=-1", "--size"), ("--size=2M", "at most"),
+                            ("--depth=x", "depth"), ("--seconds=0", "--seconds"), ("--seconds=nan", "--seconds"),
+                            ("--connections=0", "from 1"), ("--connect=nowhere", "HOST:PORT"), ("--sise=1", "sise"),
+                            ("stray", "not an option"), ("--urma_backend=ib", "auto, verbs"),
+                            ("--urma_spin_us=-1", "--urma_spin_us"), ("--urma_poller_num=0", "--urma_poller_num"),
+                            ("--urma_poller_cpus=1-", "CPU list"), ("--urma_poller_cpus=8000", "may use only"),
+                            ("--urma_device=mlx5_9", "choose from mock0")):
+            with self.subTest(flag):
+                self.assert_fails_in_one_line(run(perf(flag)), words)
+
+    def test_no_device_gets_one_line(self):
+        if any(pathlib.Path("/sys/class/infiniband").glob("*")):
+            self.skipTest("this machine has a device")
+        plain = {name: value for name, value in os.environ.items() if name != "LD_LIBRARY_PATH"}
+        self.assert_fails_in_one_line(run([CQPOLL, "perf", "--urma_backend=verbs"], env=plain), "cqpoll mock --")

@@ -1,0 +1,140 @@
+// How connections end, and who keeps what alive.
+#include <thread>
+
+#include "tests/transport/peers.h"
+
+namespace cqpoll::test {
+namespace {
+
+struct Ending : testing::TestWithParam<Waiting> {};
+IN_EVERY_WAITING_MODE(Ending);
+
+TEST_P(Ending, CloseDeliversEverythingAndThenEndsCleanly) {
+  Peers peers(GetParam());
+  const std::string text = random_text(1 << 20, 1);
+  ASSERT_FALSE(peers.client.send(text));
+  peers.client.close();
+  peers.client.close();
+  EXPECT_EQ(peers.client.send("late"), Errc::closed);
+  EXPECT_FALSE(peers.at_server.closed.take());
+  ASSERT_FALSE(peers.at_server.messages.empty());
+  EXPECT_TRUE(peers.at_server.next_text() == text);
+  EXPECT_FALSE(peers.at_client.closed.take());
+  EXPECT_FALSE(peers.server.is_open());
+}
+
+TEST_P(Ending, BothSidesMayCloseAtOnce) {
+  Peers peers(GetParam());
+  Blockade client_poller(peers.client.poller());
+  Blockade server_poller(peers.server.poller());
+  peers.client.close();
+  peers.server.close();
+  client_poller.release();
+  server_poller.release();
+  EXPECT_FALSE(peers.at_client.closed.take());
+  EXPECT_FALSE(peers.at_server.closed.take());
+}
+
+TEST_P(Ending, EveryMessageTakenDuringThePeersCloseArrives) {
+  Peers peers(GetParam());
+  int taken = 0;
+  std::thread sender([&] {
+    for (; peers.server.is_open(); std::this_thread::yield()) taken += peers.server.send("x") ? 0 : 1;
+  });
+  peers.at_client.messages.take();
+  peers.client.close();
+  sender.join();
+  ASSERT_FALSE(peers.at_client.closed.take());
+  int arrived = 1;
+  for (; !peers.at_client.messages.empty(); ++arrived) peers.at_client.messages.take();
+  EXPECT_EQ(arrived, taken);
+}
+
+TEST_P(Ending, AbortIsAnErrorOnBothSides) {
+  Peers peers(GetParam());
+  peers.client.abort();
+  EXPECT_EQ(peers.at_client.closed.take().code(), Errc::aborted);
+  EXPECT_TRUE(says(peers.at_server.closed.take(), Errc::peer_lost, peers.server.peer_address()));
+  EXPECT_EQ(peers.server.send("late"), Errc::peer_lost);
+}
+
+TEST_P(Ending, HandlerThatAbortsHearsNoMoreOfTheSameBatch) {
+  Observer observer;
+  const Host host(GetParam());
+  const Listener listener = host.transport.listen(kAnyPort, [](Connection& peer, const Message&) {
+    for (int i = 0; i < 50; ++i) peer.send("one of many");
+  });
+  Handlers handlers = observer.handlers();
+  int heard = 0;
+  handlers.on_message = [&](Connection& connection, const Message&) {
+    if (++heard == 2) connection.abort();
+  };
+  const Connection connection = host.transport.connect(listener.address(), handlers);
+  connection.send("go");
+  EXPECT_EQ(observer.closed.take().code(), Errc::aborted);
+  EXPECT_EQ(heard, 2);
+}
+
+TEST_P(Ending, CloseToAPeerThatNeverAnswersTimesOut) {
+  Peers peers(GetParam(), {.peer_timeout = std::chrono::milliseconds(1000)});
+  const Blockade frozen(peers.server.poller());
+  peers.client.close();
+  EXPECT_TRUE(says(peers.at_client.closed.take(), Errc::timed_out, "1000 ms"));
+}
+
+TEST_P(Ending, DroppingTheLastHandleClosesGracefullyAndSilencesTheHandlers) {
+  Peers peers(GetParam());
+  ASSERT_FALSE(peers.client.send("parting words"));
+  peers.client = {};
+  EXPECT_EQ(peers.at_server.next_text(), "parting words");
+  EXPECT_FALSE(peers.at_server.closed.take());
+  peers.client_host.runtime.stop();
+  EXPECT_TRUE(peers.at_client.closed.empty());
+}
+
+TEST_P(Ending, DroppingAListenerClosesOnlyTheConnectionsThatNobodyKept) {
+  Observer unkept;
+  Peers peers(GetParam());
+  const std::string address = peers.listener.address();
+  const Connection other = peers.client_host.transport.connect(address, unkept.handlers());
+  peers.at_server.opened.take();
+  peers.listener = {};
+  EXPECT_FALSE(unkept.closed.take());
+  ASSERT_FALSE(peers.client.send("still here"));
+  EXPECT_EQ(peers.at_server.next_text(), "still here");
+  EXPECT_EQ(error_of([&] { return peers.client_host.transport.connect(address, {}); }).code(),
+            std::errc::connection_refused);
+}
+
+TEST_P(Ending, StopEndsConnectionsAndTheirPeersNotice) {
+  Peers peers(GetParam());
+  EXPECT_FALSE(peers.server_host.runtime.stop());
+  ASSERT_FALSE(peers.at_server.closed.empty());
+  EXPECT_EQ(peers.at_server.closed.take().code(), Errc::stopped);
+  EXPECT_EQ(peers.at_client.closed.take().code(), Errc::peer_lost);
+  EXPECT_EQ(error_of([&] { return peers.client_host.transport.connect(peers.listener.address(), {}); }).code(),
+            std::errc::connection_refused);
+}
+
+TEST_P(Ending, HandlesOutliveTheirRuntime) {
+  auto host = std::make_unique<Host>(GetParam());
+  const Transport transport = host->transport;
+  const Listener listener = host->echo();
+  const Connection connection = transport.connect(listener.address(), {});
+  host.reset();
+  EXPECT_EQ(connection.send("late"), Errc::stopped);
+  connection.close();
+  connection.abort();
+  EXPECT_EQ(error_of([&] { return transport.connect(listener.address(), {}); }).code(), Errc::stopped);
+  EXPECT_EQ(error_of([&] { return transport.listen(kAnyPort, [](Connection&, Message) {}); }).code(), Errc::stopped);
+}
+
+TEST(EmptyConnection, ActsAsAClosedOne) {
+  const Connection connection;
+  EXPECT_EQ(connection.send("x"), Errc::closed);
+  EXPECT_FALSE(connection.is_open());
+  EXPECT_EQ(connection.poller().state(), RunState::stopped);
+}
+
+}  // namespace
+}  // namespace cqpoll::test

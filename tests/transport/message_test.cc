@@ -1,0 +1,71 @@
+#include <thread>
+
+#include "tests/transport/peers.h"
+
+namespace cqpoll::test {
+namespace {
+
+TEST(Message, BehavesLikeAStringUnderRandomAppendsAndShares) {
+  for (std::uint32_t seed = 0; seed < 30; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    std::mt19937 random(seed);
+    std::array<Message, 4> messages;
+    std::array<std::string, 4> models;
+    for (std::uint32_t step = 0; step < 40; ++step) {
+      const std::size_t to = random() % 4;
+      const std::size_t from = random() % 4;
+      if (const auto choice = random() % 4; choice == 0) {
+        messages[to] = messages[from].share();
+        models[to] = models[from];
+      } else if (choice == 1 && models[from].size() < 200'000) {
+        messages[to].append(messages[from]);
+        models[to] += std::string(models[from]);
+      } else {
+        const std::string text = random_text(random() % (std::size_t{1} << random() % 18), step);
+        messages[to].append(text);
+        models[to] += text;
+      }
+    }
+    for (std::size_t i = 0; i < 4; ++i) ASSERT_TRUE(messages[i].to_string() == models[i]);
+  }
+}
+
+TEST(Message, CopiesAnyRangeAcrossPieces) {
+  Message message("abc");
+  message.append(Message("defg"));
+  ASSERT_EQ(message.piece_count(), 2);
+  std::string out = "....";
+  EXPECT_EQ(message.copy_to(std::as_writable_bytes(std::span(out)), 2), 4);
+  EXPECT_EQ(out, "cdef");
+  EXPECT_EQ(message.copy_to(std::as_writable_bytes(std::span(out)), 6), 1);
+  EXPECT_EQ(message.copy_to(std::as_writable_bytes(std::span(out)), 99), 0);
+}
+
+TEST(Message, SharingCopiesNoBytesAndMovingKeepsThemInPlace) {
+  Message message("payload");
+  const std::byte* bytes = message.piece(0).data();
+  EXPECT_EQ(message.share().piece(0).data(), bytes);
+  const Message moved = std::move(message);
+  EXPECT_EQ(moved.piece(0).data(), bytes);
+}
+
+TEST(Message, MayHaveMorePiecesThanAnyBlockCanList) {
+  const Message piece("x");
+  Message message;
+  for (int i = 0; i < 100'000; ++i) message.append(piece);
+  EXPECT_EQ(message.to_string(), std::string(100'000, 'x'));
+}
+
+TEST(Message, MayDieOnAnotherThreadOrAfterItsThreadsCache) {
+  Message outlives_thread;
+  std::thread([&] {
+    static thread_local Message outlives_cache;  // made first, so destroyed last
+    outlives_cache = Message("late");
+    outlives_thread = outlives_cache.share();
+    outlives_cache.append(random_text(5000, 1));
+  }).join();
+  EXPECT_EQ(outlives_thread.to_string(), "late");
+}
+
+}  // namespace
+}  // namespace cqpoll::test

@@ -1,0 +1,159 @@
+// What arrives, and in what order.
+#include <thread>
+
+#include "tests/transport/peers.h"
+
+namespace cqpoll::test {
+namespace {
+
+struct Traffic : testing::TestWithParam<Waiting> {};
+IN_EVERY_WAITING_MODE(Traffic);
+
+TEST_P(Traffic, EveryAwkwardSizeComesBackWhole) {
+  Observer observer;
+  const Host host(GetParam());
+  const Listener listener = host.echo();
+  const Connection connection = host.transport.connect(listener.address(), observer.handlers());
+  for (const std::size_t edge : {1U, 84U, 116U, 512U, 8180U, 8192U, 65536U, (1U << 20) - 1}) {
+    for (const std::size_t size : {edge - 1, edge, edge + 1}) {
+      const std::string text = random_text(size, 7);
+      ASSERT_FALSE(connection.send(text));
+      ASSERT_TRUE(observer.next_text() == text) << size << " bytes";
+    }
+  }
+}
+
+TEST_P(Traffic, BothDirectionsFullAtTheSmallestDepthsLoseNothing) {
+  const TransportOptions tiny{.sq_size = 1, .rq_size = 1, .buffer_size = 128};
+  Peers peers(GetParam(), tiny, tiny);
+  for (std::uint32_t i = 0; i < 60; ++i) {
+    ASSERT_FALSE(peers.client.send(random_text(i * 7, i)));
+    ASSERT_FALSE(peers.server.send(random_text(i * 5, i)));
+  }
+  peers.client.close();
+  for (std::uint32_t i = 0; i < 60; ++i) {
+    ASSERT_EQ(peers.at_server.next_text(), random_text(i * 7, i));
+    ASSERT_EQ(peers.at_client.next_text(), random_text(i * 5, i));
+  }
+  EXPECT_FALSE(peers.at_client.closed.take());
+  EXPECT_FALSE(peers.at_server.closed.take());
+}
+
+TEST_P(Traffic, EachThreadsMessagesKeepTheirOrder) {
+  Peers peers(GetParam());
+  constexpr int kEach = 2000;
+  const auto send_all = [&](char name) {
+    for (int i = 0; i < kEach; ++i) ASSERT_FALSE(peers.client.send(name + std::to_string(i)));
+  };
+  const std::jthread first(send_all, 'a');
+  const std::jthread second(send_all, 'b');
+  peers.client.poller().post([&] { send_all('c'); });
+  std::array<int, 3> next{};
+  for (int i = 0; i < 3 * kEach; ++i) {
+    const std::string text = peers.at_server.next_text();
+    ASSERT_EQ(text.substr(1), std::to_string(next.at(static_cast<std::size_t>(text[0] - 'a'))++));
+  }
+  peers.client.poller().synchronize();
+}
+
+TEST_P(Traffic, ThePollersMessageDoesNotOvertakeOneSentBeforeIt) {
+  Peers peers(GetParam());
+  Signal inside;
+  Signal first_is_sent;
+  peers.client.poller().post([&] {
+    inside.raise();
+    first_is_sent.wait();
+    peers.client.send("second");
+  });
+  inside.wait();
+  peers.client.send("first");
+  first_is_sent.raise();
+  EXPECT_EQ(peers.at_server.next_text(), "first");
+  EXPECT_EQ(peers.at_server.next_text(), "second");
+  peers.client.poller().synchronize();
+}
+
+TEST_P(Traffic, SlowReaderPushesBackAndTheWriterIsToldWhenToGoOn) {
+  Peers peers(GetParam(), {.send_queue_bytes = 64 * 1024}, {.rq_size = 16});
+  Blockade reader(peers.server.poller());
+  std::uint32_t taken = 0;
+  for (bool full = false; !full;) {
+    ASSERT_LT(taken, 100);
+    Message message(random_text(8000, taken));
+    const std::error_code refusal = peers.client.send(std::move(message));
+    full = refusal == Errc::would_block;
+    taken += refusal ? 0 : 1;
+    // NOLINTNEXTLINE(bugprone-use-after-move): a refused message stays with the caller
+    EXPECT_EQ(message.size(), refusal ? 8000 : 0);
+    peers.client.poller().synchronize();
+  }
+  reader.release();
+  peers.at_client.writable.wait();
+  ASSERT_FALSE(peers.client.send("more"));
+  for (std::uint32_t i = 0; i < taken; ++i) ASSERT_TRUE(peers.at_server.next_text() == random_text(8000, i));
+  EXPECT_EQ(peers.at_server.next_text(), "more");
+}
+
+TEST_P(Traffic, ManyConnectionsShareTheQueuesOfSeveralPollers) {
+  constexpr int kConnections = 40;  // more than one completion queue has room for
+  Mailbox<bool> replies;
+  const Host host(GetParam(), {}, 2);
+  const Listener listener = host.echo();
+  std::vector<Connection> connections;
+  for (int i = 0; i < kConnections; ++i) {
+    const std::string text = random_text(20'000, static_cast<std::uint32_t>(i));
+    const auto check = [&replies, text](Connection&, const Message& reply) { replies.put(reply.to_string() == text); };
+    connections.push_back(host.transport.start_connect(listener.address(), {.on_message = check}));
+    ASSERT_FALSE(connections.back().send(text));
+  }
+  for (int i = 0; i < kConnections; ++i) EXPECT_TRUE(replies.take());
+}
+
+TEST(Messages, RandomMessagesArriveAsSentUnderRandomOptions) {
+  for (std::uint32_t seed = 0; seed < 12; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    std::mt19937 random(seed);
+    const auto up_to_bits = [&](unsigned bits) { return random() % (std::size_t{1} << random() % (bits + 1)); };
+    const auto any_options = [&] {
+      return TransportOptions{.sq_size = 1 + up_to_bits(6),
+                              .rq_size = 1 + up_to_bits(6),
+                              .buffer_size = 128 + up_to_bits(14),
+                              .max_sge = random() % 5,
+                              .recv_zerocopy = random() % 4 != 0,
+                              .zerocopy_min_size = up_to_bits(10)};
+    };
+    Observer observer;
+    const Host server(Waiting::adaptive, any_options());
+    const Host client(Waiting::adaptive, any_options());
+    const Listener listener = server.echo();
+    const Connection connection = client.transport.connect(listener.address(), observer.handlers());
+    std::vector<std::string> sent(40);
+    for (std::string& text : sent) {
+      Message message;
+      for (auto pieces = random() % 6; pieces > 0; --pieces) message.append(Message(random_text(up_to_bits(13), seed)));
+      text = message.to_string();
+      ASSERT_FALSE(connection.send(std::move(message)));
+    }
+    for (const std::string& text : sent) ASSERT_TRUE(observer.next_text() == text);
+  }
+}
+
+TEST(Messages, TheSmallerOfTheTwoSizeLimitsHolds) {
+  Peers peers(Waiting::event, {}, {.max_message_size = 1000});
+  EXPECT_EQ(peers.client.send(std::string(1001, 'x')), Errc::message_too_large);
+  EXPECT_FALSE(peers.client.send(std::string(1000, 'x')));
+  EXPECT_EQ(peers.at_server.messages.take().size(), 1000);
+}
+
+TEST(Messages, KeptMessagesAreNotOverwrittenAndOutliveTheRuntime) {
+  std::vector<Message> kept;
+  {
+    Peers peers(Waiting::adaptive, {}, {.rq_size = 4, .buffer_size = 1024});
+    for (std::uint32_t i = 0; i < 400; ++i) ASSERT_FALSE(peers.client.send(random_text(900, i)));
+    while (kept.size() < 400) kept.push_back(peers.at_server.messages.take());
+  }
+  for (std::uint32_t i = 0; i < 400; ++i) ASSERT_TRUE(kept[i].to_string() == random_text(900, i));
+}
+
+}  // namespace
+}  // namespace cqpoll::test
