@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Runs the release build, unchanged, on the kernel's Soft-RoCE device in a virtual machine.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source tools/packages.sh
+
+if [[ -z ${RXE_ADDR:-} ]]; then
+  need_packages "${build_packages[@]}" "${test_packages[@]}"
+  build release
+  RXE_TIMEOUT=1200 exec tools/rxe-run tools/test-soft-roce.sh
+fi
+
+bin=build/release/bin
+for mode in --urma_use_polling --urma_spin_us=0 --urma_spin_us=200; do
+  for workload in --size=64 --size=1M "--size=4K --pattern=stream"; do
+    # shellcheck disable=SC2086
+    $bin/cqpoll perf --verify --json --seconds=1 --urma_backend=verbs --urma_device=rxe0 $mode $workload
+  done
+done
+$bin/example_own_cq
+$bin/conformance_test --gtest_brief=1 --gtest_filter="-$(cut -d' ' -f1 tests/conformance/soft_roce_differences.txt | paste -sd:)"
+$bin/runtime_test --gtest_brief=1 --gtest_filter='*OwnQueue*'
+# The emulated CPUs are too slow for several spinning pollers and the kernel's own work, so one waiting mode must do.
+$bin/transport_test --gtest_brief=1 --gtest_filter='*/Event:Protocol.*:Messages.*'
