@@ -1,9 +1,10 @@
 #pragma once
 
-#include <stdexcept>
+#include <memory>
 #include <string>
 #include <system_error>
 #include <type_traits>
+#include <utility>
 
 namespace cqpoll {
 
@@ -33,14 +34,15 @@ inline std::error_code make_error_code(Errc code) noexcept { return {static_cast
 // Set-up calls throw it. Connections report it as a value, which is false if nothing went wrong.
 class Error : public std::system_error {
  public:
-  Error() : Error(std::error_code(), "no error") {}
-  Error(std::error_code code, const std::string& line) : std::system_error(code), line_(line) {}
+  Error() : std::system_error(std::error_code()) {}
+  Error(std::error_code code, std::string line)
+      : std::system_error(code), line_(std::make_shared<const std::string>(std::move(line))) {}
 
-  const char* what() const noexcept override { return line_.what(); }
+  const char* what() const noexcept override { return line_ ? line_->c_str() : "no error"; }
   explicit operator bool() const noexcept { return static_cast<bool>(code()); }
 
  private:
-  std::runtime_error line_;  // a string that copies without throwing
+  std::shared_ptr<const std::string> line_;  // shared, so that a copy cannot throw
 };
 
 }  // namespace cqpoll
