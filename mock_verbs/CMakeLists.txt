@@ -1,5 +1,14 @@
-# The fabric is shared by the launcher and the device library. Neither links anything else of this project.
-add_library(cqpoll_mock_fabric OBJECT fabric/fabric.cc fabric/machine.cc fabric/process_slot.cc)
+# The fabric is shared by the launcher, the device library and the control API. None links anything else of this project.
+add_library(cqpoll_mock_fabric OBJECT
+  fabric/fabric.cc
+  fabric/fault.cc
+  fabric/instruments.cc
+  fabric/machine.cc
+  fabric/machine_file.cc
+  fabric/mischief.cc
+  fabric/process_slot.cc
+  fabric/shared_file.cc
+  fabric/text.cc)
 cqpoll_configure(cqpoll_mock_fabric)
 
 add_library(cqpoll_mock_launcher STATIC launcher/launch.cc launcher/shared_name.cc)
@@ -8,7 +17,9 @@ target_link_libraries(cqpoll_mock_launcher PRIVATE cqpoll_mock_fabric)
 
 add_library(cqpoll_mock SHARED
   engine/agent.cc
+  engine/backlog.cc
   engine/completion_queue.cc
+  engine/context.cc
   engine/door.cc
   engine/errand.cc
   engine/event_queue.cc
@@ -19,8 +30,10 @@ add_library(cqpoll_mock SHARED
   engine/region_table.cc
   engine/remote_memory.cc
   engine/requester.cc
+  engine/send_audit.cc
   engine/send_queue.cc
   engine/transitions.cc
+  verbs/call.cc
   verbs/completion.cc
   verbs/data_path.cc
   verbs/device.cc
@@ -30,7 +43,8 @@ add_library(cqpoll_mock SHARED
   verbs/query.cc
   verbs/queue_pair.cc
   verbs/registry.cc
-  verbs/shared_receive_queue.cc)
+  verbs/shared_receive_queue.cc
+  verbs/watched_data_path.cc)
 add_library(cqpoll::mock ALIAS cqpoll_mock)
 cqpoll_configure(cqpoll_mock)
 target_link_libraries(cqpoll_mock PRIVATE cqpoll_mock_fabric Threads::Threads)
@@ -42,8 +56,13 @@ target_link_options(cqpoll_mock PRIVATE LINKER:--version-script=${symbols} LINKE
 
 # In a folder of its own, so that nothing finds it in place of the system's library unless asked to.
 set_target_properties(cqpoll_mock PROPERTIES
+  EXPORT_NAME mock
   OUTPUT_NAME ibverbs
   SOVERSION 1
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CQPOLL_MOCK_DIRECTORY}
   LINK_DEPENDS ${symbols})
 cqpoll_optimise_across_files(cqpoll_mock)
+
+# Linking this also makes a test load the mock in place of libibverbs, with no launcher.
+cqpoll_add_library(mock_control STATIC control/test_fabric.cc $<TARGET_OBJECTS:cqpoll_mock_fabric>)
+target_link_libraries(cqpoll_mock_control PUBLIC cqpoll_mock PRIVATE ${CMAKE_DL_LIBS})

@@ -56,6 +56,7 @@ bool Agent::seize(std::uint32_t slot, std::uint32_t life) {
   robust_head_.futex_offset = reinterpret_cast<char*>(&word) - reinterpret_cast<char*>(&robust_entry_);
   if (!word.compare_exchange_strong(life, static_cast<std::uint32_t>(::gettid()) | FUTEX_WAITERS)) return false;
   fabric_.wipe_arena(slot);
+  for (std::atomic<std::uint32_t>& count : fabric_.slot(slot).live_objects) count.store(0);
   return true;
 }
 
@@ -64,7 +65,7 @@ void Agent::take_slot() {
   ::prctl(PR_SET_TIMERSLACK, 1000);
   robust_head_.list.next = &robust_entry_;
   robust_entry_.next = &robust_head_.list;
-  if (::syscall(SYS_set_robust_list, &robust_head_, sizeof(robust_head_)) != 0) refuse(errno, "set_robust_list");
+  if (::syscall(SYS_set_robust_list, &robust_head_, sizeof(robust_head_)) != 0) refuse_for_errno("set_robust_list");
 
   for (std::uint32_t slot = 1; slot < kProcessSlots; ++slot) {
     const std::uint32_t life = fabric_.slot(slot).life.load();

@@ -16,8 +16,6 @@
 
 namespace cqpoll::mock {
 
-using Clock = std::chrono::steady_clock;
-
 // The one thread that the mock adds to a process. It sleeps until a peer rings or a timer is due, and does what a NIC
 // would do unasked: retries, events, flushes. While it lives, the process counts as alive on the fabric.
 class Agent {

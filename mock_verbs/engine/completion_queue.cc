@@ -14,14 +14,18 @@ bool precedes(std::uint32_t ticket, std::uint32_t other) { return static_cast<st
 
 }  // namespace
 
-CompletionQueue::CompletionQueue(Context& context, std::uint32_t capacity, EventQueue* channel, void* subject)
+CompletionQueue::CompletionQueue(Context& context, std::uint32_t capacity, EventQueue* channel, void* subject,
+                                 std::string name)
     : context_(context),
       node_(context.node()),
       capacity_(capacity),
       channel_(channel),
       subject_(subject),
+      watched_(node_.fabric().settings().watched),
+      name_(std::move(name)),
       record_block_(node_.heap().allocate(sizeof(CqRecord))),
-      record_(*node_.arena().at<CqRecord>(record_block_.offset())) {
+      record_(*node_.arena().at<CqRecord>(record_block_.offset())),
+      backlog_(node_.fabric().instruments(), node_.new_chaos()) {
   publish_room();
   own_lane_ = LaneWriter(node_.arena(), open_lane(node_.slot(), node_.fabric().slot(node_.slot()).life.load()));
   node_.completion_queues().insert(this);
@@ -31,19 +35,28 @@ CompletionQueue::CompletionQueue(Context& context, std::uint32_t capacity, Event
 CompletionQueue::~CompletionQueue() {
   node_.agent().dismiss(Topic::completion_queues, *this);
   node_.completion_queues().erase(this);
+  context_.forget(subject_);
 }
 
 int CompletionQueue::poll(std::span<ibv_wc> completions) {
   const std::lock_guard lock(lock_);
   std::size_t count = 0;
-  for (; count < completions.size() && !settled_.empty(); settled_.pop_front()) {
-    hand_over(settled_.front(), completions[count++]);
-  }
-  for (Completion completion; count < completions.size() && take(completion);) {
-    hand_over(completion, completions[count++]);
+  if (watched_ || !backlog_.empty()) [[unlikely]] {
+    count = poll_backlog(completions);
+  } else {
+    for (Completion completion; count < completions.size() && take(completion);) {
+      hand_over(completion, completions[count++]);
+    }
   }
   if (count != 0) publish_room();
   return static_cast<int>(count);
+}
+
+std::size_t CompletionQueue::poll_backlog(std::span<ibv_wc> completions) {
+  settle_locked();
+  std::size_t count = 0;
+  backlog_.poll(completions.size(), [&](const Completion& completion) { hand_over(completion, completions[count++]); });
+  return count;
 }
 
 LaneReader* CompletionQueue::earliest_lane() {
@@ -85,6 +98,8 @@ bool CompletionQueue::resolve(const Cell& cell, const std::byte* payload, Comple
   wc.qp_num = entry.qpn;
   wc.imm_data = entry.immediate;
   wc.wc_flags = (entry.flags & Entry::with_immediate) != 0 ? IBV_WC_WITH_IMM : 0;
+  completion.is_receive = entry.is_receive();
+  completion.is_solicited = (entry.flags & Entry::solicited) != 0;
   completion.retires_sends = !entry.is_receive();
   completion.sends_retired = entry.tag;
   if (entry.is_receive()) return queue_pair->receive_queue().finish(entry, payload, wc);
@@ -94,17 +109,18 @@ bool CompletionQueue::resolve(const Cell& cell, const std::byte* payload, Comple
 
 void CompletionQueue::hand_over(const Completion& completion, ibv_wc& wc) {
   wc = completion.wc;
-  if (completion.retires_sends) node_.find_queue_pair(wc.qp_num)->retire_sends(completion.sends_retired);
+  if (!completion.retires_sends) return;
+  node_.find_queue_pair(wc.qp_num)->retire_sends(completion.sends_retired, wc.status == IBV_WC_SUCCESS);
 }
 
 void CompletionQueue::publish_room() {
-  const std::uint32_t limit = next_ticket_ + capacity_ + allowance_ - static_cast<std::uint32_t>(settled_.size());
+  const std::uint32_t limit = next_ticket_ + capacity_ + allowance_ - backlog_.size();
   // Release: the cells have been read before a writer may reuse them.
   record_.ticket_limit.store(limit, std::memory_order_release);
 }
 
 void CompletionQueue::settle_locked() {
-  for (Completion completion; take(completion);) settled_.push_back(completion);
+  for (Completion completion; take(completion);) backlog_.push(completion);
 }
 
 void CompletionQueue::settle() {
@@ -112,11 +128,15 @@ void CompletionQueue::settle() {
   settle_locked();
 }
 
+void CompletionQueue::reveal() {
+  const std::lock_guard lock(lock_);
+  settle_locked();
+  backlog_.reveal();
+}
+
 void CompletionQueue::disown(std::uint32_t qpn) {
   const std::lock_guard lock(lock_);
-  for (Completion& completion : settled_) {
-    if (completion.wc.qp_num == qpn) completion.retires_sends = false;
-  }
+  backlog_.disown(qpn);
 }
 
 void CompletionQueue::allow_for_lost_ticket() {
@@ -130,23 +150,49 @@ void CompletionQueue::write(const Entry& entry, const Gather& payload) {
 }
 
 void CompletionQueue::arm(bool solicited_only) {
-  for (Arming seen = record_.arming.load();;) {
-    const Arming wanted = solicited_only && seen != Arming::any ? Arming::solicited : Arming::any;
-    if (!record_.arming.compare_exchange_weak(seen, wanted)) continue;
-    if (seen == Arming::fired && channel_ != nullptr) channel_->push({subject_});
-    return;
+  deliver_event();  // of the arming before this one
+  const std::lock_guard lock(lock_);
+  if (watched_ && record_.arming.load() == Arming::idle) {
+    settle_locked();
+    backlog_.forget_news();
   }
+  for (Arming seen = record_.arming.load(); seen == Arming::idle || (seen == Arming::solicited && !solicited_only);) {
+    if (!record_.arming.compare_exchange_weak(seen, solicited_only ? Arming::solicited : Arming::any)) continue;
+    armed_for_solicited_only_ = solicited_only;
+    break;
+  }
+  if (!watched_) return;
+  settle_locked();  // again: what came just before the arming raises no event, so it must not stay hidden
+  backlog_.reveal();
+}
+
+// Disarms the queue and returns true if its event is due.
+bool CompletionQueue::take_event() {
+  Arming seen = Arming::fired;
+  if (!watched_) return record_.arming.compare_exchange_strong(seen, Arming::idle);
+
+  // What a writer fired for may be held back, and what is released has no writer. So the backlog decides.
+  const std::lock_guard lock(lock_);
+  record_.arming.compare_exchange_strong(seen, armed_for_solicited_only_ ? Arming::solicited : Arming::any);
+  if (seen == Arming::idle) return false;
+  settle_locked();
+  if (!backlog_.has_news(armed_for_solicited_only_)) return false;
+  record_.arming.store(Arming::idle);
+  backlog_.reveal();
+  return true;
 }
 
 void CompletionQueue::deliver_event() {
-  Arming fired = Arming::fired;
-  if (record_.arming.compare_exchange_strong(fired, Arming::idle) && channel_ != nullptr) channel_->push({subject_});
+  if (take_event() && channel_ != nullptr) context_.deliver(*channel_, {subject_});
   if (record_.overrun.load() && !overrun_reported_.load()) node_.agent().wake_at(*this, Clock::now());
 }
 
 void CompletionQueue::attend() {
   deliver_event();
   if (!record_.overrun.load() || overrun_reported_.exchange(true)) return;
+  node_.fabric().instruments().report_misuse(
+      "ibv_create_cq made " + name_ + " too small: more than its " + std::to_string(capacity_) +
+      " completions waited at once, which overruns it; make room for every request that can complete or flush");
   context_.raise(IBV_EVENT_CQ_ERR, subject_);
   node_.for_each_queue_pair([this](QueuePair& queue_pair) {
     if (queue_pair.completes_on(*this)) queue_pair.break_down();

@@ -3,10 +3,11 @@
 #include <infiniband/verbs.h>
 
 #include <cstdint>
-#include <deque>
 #include <span>
+#include <string>
 #include <vector>
 
+#include "mock_verbs/engine/backlog.h"
 #include "mock_verbs/engine/context.h"
 #include "mock_verbs/engine/lane.h"
 
@@ -15,7 +16,7 @@ namespace cqpoll::mock {
 class CompletionQueue final : Agent::Client {
  public:
   // Both with the control lock held. `subject` names this queue in events; `channel` may be null.
-  CompletionQueue(Context& context, std::uint32_t capacity, EventQueue* channel, void* subject);
+  CompletionQueue(Context& context, std::uint32_t capacity, EventQueue* channel, void* subject, std::string name);
   ~CompletionQueue();
 
   // Any thread.
@@ -28,6 +29,8 @@ class CompletionQueue final : Agent::Client {
   // Takes every entry out of the lanes, which puts staged messages into their buffers and frees their receive slots.
   // The program still polls those completions as before.
   void settle();
+  // The same, and chaos hides none of them any longer.
+  void reveal();
   // Completions of this queue pair that are still to be polled no longer free slots of its send queue.
   void disown(std::uint32_t qpn);
   // For a ticket that a dead or stopped writer may hold.
@@ -50,13 +53,6 @@ class CompletionQueue final : Agent::Client {
     Heap::Block spill;
   };
 
-  // A completion as the program will see it, and what polling it sets free.
-  struct Completion {
-    ibv_wc wc{};
-    bool retires_sends = false;
-    std::uint32_t sends_retired = 0;
-  };
-
   void attend() override;
   void mourn() override;
 
@@ -64,6 +60,8 @@ class CompletionQueue final : Agent::Client {
   bool take(Completion& completion);
   bool resolve(const Cell& cell, const std::byte* payload, Completion& completion);
   void hand_over(const Completion& completion, ibv_wc& wc);
+  std::size_t poll_backlog(std::span<ibv_wc> completions);
+  bool take_event();
   void settle_locked();
   void publish_room();
   std::vector<OpenLane>::iterator find_lane(Offset lane);
@@ -73,6 +71,8 @@ class CompletionQueue final : Agent::Client {
   const std::uint32_t capacity_;
   EventQueue* const channel_;
   void* const subject_;
+  const bool watched_;  // every completion passes through the backlog
+  const std::string name_;
   Heap::Block record_block_;
   CqRecord& record_;
   LaneWriter own_lane_;
@@ -82,7 +82,8 @@ class CompletionQueue final : Agent::Client {
   std::vector<OpenLane> lanes_;
   std::uint32_t next_ticket_ = 0;
   std::uint32_t allowance_ = 0;
-  std::deque<Completion> settled_;
+  Backlog backlog_;
+  bool armed_for_solicited_only_ = false;
 };
 
 }  // namespace cqpoll::mock

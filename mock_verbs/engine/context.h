@@ -2,31 +2,66 @@
 
 #include <infiniband/verbs.h>
 
+#include <array>
 #include <cstdint>
+#include <deque>
 #include <memory>
+#include <mutex>
+#include <optional>
 
 #include "mock_verbs/engine/event_queue.h"
 #include "mock_verbs/engine/node.h"
 
 namespace cqpoll::mock {
 
-// One opened device. Outlives every object made on it.
-class Context {
+// One opened device, and the events that it raises. Outlives every object made on it.
+class Context final : Agent::Client {
  public:
-  Context(std::shared_ptr<Node> node, std::uint32_t device) : node_(std::move(node)), device_(device) {}
+  // Both take the control lock.
+  Context(std::shared_ptr<Node> node, std::uint32_t device);
+  ~Context();
 
   Node& node() const { return *node_; }
   std::uint32_t device() const { return device_; }
-  const DeviceSpec& spec() const { return node_->fabric().header().machine.devices[device_]; }
+  const DeviceSpec& spec() const { return node_->fabric().machine().devices[device_]; }
   const Limits& limits() const { return spec().limits; }
+  bool is_port_active(std::uint32_t port) const {
+    return spec().port(port)->active && !weather().ports[port - 1].down.is_on();
+  }
+  // For good: when the device comes back, it has to be opened again.
+  bool is_removed() const { return weather().removed.changes.load() != removals_at_opening_; }
 
+  // Any thread.
   EventQueue& events() { return events_; }
-  void raise(ibv_event_type type, void* subject) { events_.push({subject, type, 0}); }
+  void raise(ibv_event_type type, void* subject) { deliver(events_, {subject, type, 0}); }
+  // At once or, under chaos, late; always in order.
+  void deliver(EventQueue& queue, Event event);
+  // The subject is being destroyed, so events about it that are running late never arrive.
+  void forget(void* subject);
 
  private:
+  struct LateEvent {
+    Clock::time_point due;
+    EventQueue* queue;
+    Event event;
+  };
+
+  const Weather::Device& weather() const { return node_->fabric().weather().devices[device_]; }
+  void attend() override;
+  void follow_weather();
+
   std::shared_ptr<Node> node_;
   const std::uint32_t device_;
   EventQueue events_;
+
+  // The agent's.
+  const std::uint32_t removals_at_opening_;
+  bool removal_reported_ = false;
+  std::array<std::uint32_t, kMaxPorts> port_changes_reported_{};
+
+  std::mutex late_mutex_;
+  std::optional<Chaos> chaos_;
+  std::deque<LateEvent> late_;
 };
 
 }  // namespace cqpoll::mock

@@ -18,6 +18,11 @@ void EventQueue::push(Event event) {
 bool EventQueue::pop(Event& event) {
   for (eventfd_t token = 0; ::eventfd_read(tokens_.get(), &token) == 0;) {
     const std::lock_guard lock(mutex_);
+    if (events_.empty() && hung_up_) {
+      ::eventfd_write(tokens_.get(), 1);
+      errno = EIO;
+      return false;
+    }
     if (events_.empty()) continue;  // withdrawn meanwhile
     event = events_.front();
     events_.pop_front();
@@ -25,6 +30,12 @@ bool EventQueue::pop(Event& event) {
     return true;
   }
   return false;
+}
+
+void EventQueue::hang_up() {
+  const std::lock_guard lock(mutex_);
+  hung_up_ = true;
+  ::eventfd_write(tokens_.get(), 1);
 }
 
 bool EventQueue::acknowledge(void* subject, unsigned count) {

@@ -28,6 +28,9 @@ class EventQueue {
   // Blocks if the descriptor does. On failure returns false with errno set.
   bool pop(Event& event);
 
+  // Once it is empty, the descriptor stays readable and pop() fails with EIO.
+  void hang_up();
+
   // Returns false if that is more than was popped.
   bool acknowledge(void* subject, unsigned count);
   // Drops the events that nobody has popped, as the subject is being destroyed.
@@ -39,6 +42,7 @@ class EventQueue {
   Descriptor tokens_;
   std::mutex mutex_;
   std::condition_variable acknowledged_;
+  bool hung_up_ = false;
   std::deque<Event> events_;
   std::map<void*, unsigned> unacknowledged_;
 };

@@ -4,6 +4,8 @@
 
 #include "mock_verbs/engine/completion_queue.h"
 #include "mock_verbs/engine/queue_pair.h"
+#include "mock_verbs/fabric/mischief.h"
+#include "mock_verbs/fabric/text.h"
 
 namespace cqpoll::mock {
 
@@ -26,10 +28,20 @@ Arena& Node::arena_of(std::uint32_t slot) {
   return *static_cast<Arena*>(arenas_[slot].get());
 }
 
-// Like most NICs, this gives out fresh numbers while it has them, which hides bugs that reuse would show.
+std::optional<Chaos> Node::new_chaos() {
+  const std::optional<std::uint64_t>& seed = fabric_->settings().chaos_seed;
+  return seed ? std::optional(Chaos(*seed, ++chaotic_objects_)) : std::nullopt;
+}
+
+void Node::lock_memory(std::uint64_t bytes) {
+  if (exceeds_locked_memory(*fabric_, locked_bytes_ + bytes)) refuse(ENOMEM, "the cap on locked memory is reached");
+  locked_bytes_ += bytes;
+}
+
+// Like most NICs, this lets a number rest before it is used again. Chaos does not.
 std::uint32_t Node::add_queue_pair(QueuePair& queue_pair) {
-  constexpr std::size_t kRestingNumbers = 256;
-  const bool reuse = free_indexes_.size() > kRestingNumbers || indexes_used_ == queue_pairs_.size();
+  const std::size_t resting = fabric_->settings().chaos_seed ? 0 : 256;
+  const bool reuse = free_indexes_.size() > resting || indexes_used_ == queue_pairs_.size();
   if (reuse && free_indexes_.empty()) refuse(ENOMEM, "no queue pair number is free");
   const std::uint32_t index = reuse ? free_indexes_.front() : indexes_used_++;
   if (reuse) free_indexes_.pop_front();
@@ -46,7 +58,19 @@ void Node::deregister(std::uint32_t key) {
   regions_.revoke(key);
   for_each_queue_pair([](QueuePair& queue_pair) { queue_pair.wait_out_peer(); });
   for (CompletionQueue* queue : completion_queues_) queue->settle();
+  if (fabric_->settings().strict) report_users_of(key);
   regions_.remove(key);
+}
+
+void Node::report_users_of(std::uint32_t key) {
+  const auto report = [&](std::optional<std::uint64_t> wr_id, const std::string& place) {
+    if (!wr_id) return;
+    fabric_->instruments().report_misuse("ibv_dereg_mr on MR " + hex(key) + ": wr_id " + std::to_string(*wr_id) + ", " +
+                                         place + ", still uses it; poll its completion or destroy its queue first");
+  };
+  for_each_queue_pair(
+      [&](QueuePair& each) { report(each.forget_sends_using(key), "posted to QP " + hex(each.number())); });
+  for (ReceiveQueue* queue : receive_queues_) report(queue->find_user_of(key), "a posted receive");
 }
 
 }  // namespace cqpoll::mock

@@ -6,11 +6,13 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <vector>
 
 #include "mock_verbs/engine/agent.h"
 #include "mock_verbs/engine/arena.h"
+#include "mock_verbs/engine/chaos.h"
 #include "mock_verbs/engine/heap.h"
 #include "mock_verbs/engine/region_table.h"
 
@@ -18,6 +20,7 @@ namespace cqpoll::mock {
 
 class CompletionQueue;
 class QueuePair;
+class ReceiveQueue;
 
 // This process's presence on one fabric, shared by all its contexts there.
 //
@@ -43,7 +46,11 @@ class Node {
   Heap& heap() { return heap_; }
   RegionTable& regions() { return regions_; }
   Arena& arena_of(std::uint32_t slot);
-  std::uint32_t new_domain() { return ++domains_; }
+  std::uint32_t new_number() { return ++numbers_used_; }
+  std::optional<Chaos> new_chaos();
+  // Counts memory that a real device would pin. Locking throws ENOMEM above a cap.
+  void lock_memory(std::uint64_t bytes);
+  void unlock_memory(std::uint64_t bytes) { locked_bytes_ -= bytes; }
 
   std::uint32_t add_queue_pair(QueuePair& queue_pair);
   void remove_queue_pair(std::uint32_t qpn, bool reuse_number);
@@ -54,11 +61,14 @@ class Node {
     }
   }
   std::set<CompletionQueue*>& completion_queues() { return completion_queues_; }
+  std::set<ReceiveQueue*>& receive_queues() { return receive_queues_; }
 
   // Revokes the key. On return nothing is written to or read from the region any more.
   void deregister(std::uint32_t key);
 
  private:
+  void report_users_of(std::uint32_t key);
+
   std::shared_ptr<Fabric> fabric_;
   const int pid_;
   std::mutex control_;
@@ -68,11 +78,14 @@ class Node {
   Arena& arena_;
   Heap heap_;
   RegionTable regions_;
-  std::uint32_t domains_ = 0;
+  std::uint32_t numbers_used_ = 0;
+  std::uint64_t chaotic_objects_ = 0;
+  std::uint64_t locked_bytes_ = 0;
   std::vector<std::atomic<QueuePair*>> queue_pairs_;
   std::uint32_t indexes_used_ = 0;
   std::deque<std::uint32_t> free_indexes_;
   std::set<CompletionQueue*> completion_queues_;
+  std::set<ReceiveQueue*> receive_queues_;
 };
 
 }  // namespace cqpoll::mock

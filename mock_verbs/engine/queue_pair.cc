@@ -25,6 +25,7 @@ QueuePair::~QueuePair() {
   node_.agent().dismiss(Topic::queue_pairs, *this);
   const std::lock_guard lock(lock_);
   reset();
+  context_.forget(parts_.subject);
   node_.remove_queue_pair(qpn_, !visitor_stalled_);
   if (visitor_stalled_) parts_.receive_completions->settle();  // outlasts a poll that has just found this queue pair
 }
@@ -57,7 +58,7 @@ int QueuePair::post_send(ibv_send_wr* request, ibv_send_wr** refused) {
   const std::lock_guard lock(lock_);
   if (state() != IBV_QPS_RTS && state() != IBV_QPS_ERR) [[unlikely]] {
     *refused = request;
-    return EINVAL;
+    return context_.is_removed() ? EIO : EINVAL;
   }
   const int error = sends_.post(request, refused);
   if (sends_.has_failed() || sends_.is_waiting()) [[unlikely]] {
@@ -70,7 +71,7 @@ int QueuePair::post_receive(ibv_recv_wr* request, ibv_recv_wr** refused) {
   const std::lock_guard lock(lock_);
   if (state() == IBV_QPS_RESET || !own_receives_) [[unlikely]] {
     *refused = request;
-    return EINVAL;
+    return context_.is_removed() ? EIO : EINVAL;
   }
   const int error = receives_.post(request, refused);
   if (state() == IBV_QPS_ERR) flush_receives();
@@ -110,6 +111,19 @@ void QueuePair::break_down() {
   if (state() == IBV_QPS_RESET || state() == IBV_QPS_ERR) return;
   context_.raise(IBV_EVENT_QP_FATAL, parts_.subject);
   enter_error();
+}
+
+void QueuePair::unplug_if_on(const Context& removed) {
+  if (&removed != &context_) return;
+  const std::lock_guard lock(lock_);
+  reset();
+  attributes_.qp_state = IBV_QPS_RESET;
+}
+
+std::optional<std::uint64_t> QueuePair::forget_sends_using(std::uint32_t key) {
+  const std::lock_guard lock(lock_);
+  const std::optional<std::uint64_t> wr_id = sends_.audit()->forget_users_of(key);
+  return state() != IBV_QPS_ERR ? wr_id : std::nullopt;
 }
 
 void QueuePair::open_door(const ibv_qp_attr& attributes) {
@@ -154,6 +168,7 @@ void QueuePair::enter_error() {
   if (own_receives_) {
     flush_receives();
   } else {
+    parts_.receive_completions->reveal();
     context_.raise(IBV_EVENT_QP_LAST_WQE_REACHED, parts_.subject);
   }
 }

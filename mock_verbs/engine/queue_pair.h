@@ -31,13 +31,17 @@ class QueuePair final : Agent::Client {
   ibv_qp_attr query();
   // Goes to the error state because a completion queue or the device failed.
   void break_down();
+  // The device is gone: nothing more arrives or completes, not even as flushed.
+  void unplug_if_on(const Context& removed);
+  // In strict mode: the wr_id of a send that may still read or write the region.
+  std::optional<std::uint64_t> forget_sends_using(std::uint32_t key);
   // Returns once the peer has finished with the memory that it was reading or writing at the call.
   void wait_out_peer();
 
   // Any thread.
   int post_send(ibv_send_wr* request, ibv_send_wr** refused);
   int post_receive(ibv_recv_wr* request, ibv_recv_wr** refused);
-  void retire_sends(std::uint32_t count) { sends_.retire(count); }
+  void retire_sends(std::uint32_t count, bool succeeded) { sends_.retire(count, succeeded); }
 
   std::uint32_t number() const { return qpn_; }
   ReceiveQueue& receive_queue() const { return receives_; }

@@ -13,10 +13,15 @@ ReceiveQueue::ReceiveQueue(Context& context, std::uint32_t pd, std::uint32_t max
   auto* header = node.arena().at<ReceiveRing::Header>(block_.offset());
   header->shape = shape;
   ring_ = ReceiveRing(header);
+  node.receive_queues().insert(this);
   if (subject_ != nullptr) node.agent().serve(Topic::shared_receive_queues, *this);
 }
 
-ReceiveQueue::~ReceiveQueue() { context_.node().agent().dismiss(Topic::shared_receive_queues, *this); }
+ReceiveQueue::~ReceiveQueue() {
+  context_.node().agent().dismiss(Topic::shared_receive_queues, *this);
+  context_.node().receive_queues().erase(this);
+  if (subject_ != nullptr) context_.forget(subject_);
+}
 
 int ReceiveQueue::post(ibv_recv_wr* request, ibv_recv_wr** refused) {
   const std::lock_guard lock(post_lock_);
@@ -70,6 +75,18 @@ bool ReceiveQueue::finish(const Entry& entry, const std::byte* payload, ibv_wc& 
   }
   posted.tag.store(0, std::memory_order_release);  // release: the fields are read before a post overwrites them
   return true;
+}
+
+std::optional<std::uint64_t> ReceiveQueue::find_user_of(std::uint32_t key) {
+  const std::lock_guard lock(post_lock_);
+  for (std::uint32_t index = 0; index < max_wr() && !context_.is_removed(); ++index) {
+    if (posted_[index].tag.load() == 0) continue;
+    ReceiveSlot& slot = ring_.slot(index);
+    for (const ibv_sge& sge : std::span(slot.sges(), slot.sge_count)) {
+      if (sge.lkey == key && sge.length != 0) return posted_[index].wr_id;
+    }
+  }
+  return std::nullopt;
 }
 
 Entry ReceiveQueue::flush_entry(std::uint32_t qpn, std::uint32_t index) const {

@@ -30,6 +30,9 @@ class ReceiveQueue final : Agent::Client {
   std::uint32_t limit() const { return ring_.header().limit.load(); }
   void arm_limit(std::uint32_t limit) { ring_.header().limit.store(limit); }
 
+  // The wr_id of a receive that is still posted and names `key`.
+  std::optional<std::uint64_t> find_user_of(std::uint32_t key);
+
   // Each takes a receive for `qpn` and returns the entry that flushes it: the oldest, or one that a peer had begun on.
   std::optional<Entry> flush_next(std::uint32_t qpn);
   std::optional<Entry> flush_claimed(std::uint32_t qpn, std::uint32_t index);

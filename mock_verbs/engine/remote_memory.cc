@@ -1,7 +1,5 @@
 #include "mock_verbs/engine/remote_memory.h"
 
-#include <cstdio>
-
 #include "mock_verbs/engine/errand.h"
 
 namespace cqpoll::mock {
@@ -19,6 +17,7 @@ void RemoteMemory::aim_at(Node& node, Arena& arena, std::uint32_t qpn) {
   process_ = &node.fabric().slot(slot_of(qpn));
   qpn_ = qpn;
   path_ = slot_of(qpn) == node.slot() ? Path::same_process : Path::kernel;
+  if (path_ == Path::kernel && node.fabric().settings().copy_path == CopyPath::agent) path_ = Path::agent;
   start_over();
 }
 
@@ -31,8 +30,7 @@ void RemoteMemory::fall_back_to_agent(const char* reason) {
   path_ = Path::agent;
   static std::atomic<bool> reported{false};
   if (reported.exchange(true)) return;
-  std::fprintf(stderr, "cqpoll mock: %s, so the target's agent thread copies large and one-sided transfers (slower)\n",
-               reason);
+  say(std::string(reason) + ", so the target's agent thread copies large and one-sided transfers (slower)");
 }
 
 RemoteMemory::Result RemoteMemory::copy(Errand::Kind kind, std::span<const Range> remote, const Gather& local) {

@@ -2,6 +2,7 @@
 
 #include "mock_verbs/engine/completion_queue.h"
 #include "mock_verbs/engine/queue_pair.h"
+#include "mock_verbs/fabric/text.h"
 
 namespace cqpoll::mock {
 namespace {
@@ -33,12 +34,12 @@ void Requester::connect(std::uint32_t own_qpn, const ibv_qp_attr& attributes) {
   memory_.aim_at(node_, *arena_, peer_qpn_);
 }
 
-Outcome Requester::execute(const ibv_send_wr& request) {
+Outcome Requester::execute(const ibv_send_wr& request, std::uint8_t receive_status) {
   Gather local;
   if (const ibv_wc_status status = gather(request, local); status != IBV_WC_SUCCESS) return failure(status);
   for (;;) {
     if (!enter()) return {Kind::unanswered};
-    Outcome outcome = visit(request, local);
+    Outcome outcome = visit(request, local, receive_status);
     if (!record_->door.leave()) return {Kind::unanswered};
     outcome.length = static_cast<std::uint32_t>(local.size());
     if (outcome.kind != Kind::evicted) return outcome;
@@ -54,10 +55,20 @@ ibv_wc_status Requester::gather(const ibv_send_wr& request, Gather& local) const
       continue;
     }
     const RegionRecord* region = node_.arena().regions.find(sge.lkey, sge.addr, sge.length);
-    if (region == nullptr || !region->allows(pd_, rights)) return IBV_WC_LOC_PROT_ERR;
+    if (region == nullptr || !region->allows(pd_, rights)) {
+      report_bad_key(request, sge);
+      return IBV_WC_LOC_PROT_ERR;
+    }
     local.add(region->translate(sge.addr), sge.length);
   }
   return local.size() <= max_message_ ? IBV_WC_SUCCESS : IBV_WC_LOC_LEN_ERR;
+}
+
+void Requester::report_bad_key(const ibv_send_wr& request, const ibv_sge& sge) const {
+  node_.fabric().instruments().report_misuse(
+      "ibv_post_send on QP " + hex(own_qpn_) + ": wr_id " + std::to_string(request.wr_id) + " names " +
+      std::to_string(sge.length) + " bytes at " + hex(sge.addr) + " with lkey " + hex(sge.lkey) +
+      ", which is not a live region of this PD that holds them with the rights needed");
 }
 
 bool Requester::enter() {
@@ -67,7 +78,9 @@ bool Requester::enter() {
     const Door::State door = record_->door.state();
     if (!ProcessSlot::is_alive(life) || !door.is_open() || door.is_occupied() || door.peer() != own_qpn_) return false;
     if (!record_->door.enter(door)) continue;
-    if ((door.identity() == route_.identity && life == route_.life) || learn_route(door, life)) return true;
+    if (door.identity() == route_.identity && life == route_.life && weather_.epoch.load() == route_.weather_epoch)
+      return true;
+    if (learn_route(door, life)) return true;
     record_->door.leave();
     return false;
   }
@@ -75,37 +88,42 @@ bool Requester::enter() {
 
 // Returns false where a real packet would be dropped unanswered.
 bool Requester::learn_route(Door::State door, std::uint32_t life) {
+  const std::uint32_t weather_epoch = weather_.epoch.load();
   const Listing& listing = record_->listing;
   const PortSpec* near = context_.spec().port(port_);
-  const PortSpec* far = node_.fabric().header().machine.devices[listing.device].port(listing.port);
+  const PortSpec* far = node_.fabric().machine().devices[listing.device].port(listing.port);
   if (far == nullptr || !near->active || !far->active || near->ethernet != far->ethernet) return false;
+  if (!weather_.carries_packets(context_.device(), port_) || !weather_.carries_packets(listing.device, listing.port))
+    return false;
   if (!far->answers_to(address_) || listing.first_psn != first_psn_) return false;
   if (listing.peer_life != node_.fabric().slot(node_.slot()).life.load()) return false;
 
   // With two path MTUs, only a message that is one packet to both ends gets through.
   const std::uint32_t largest = listing.mtu_bytes == mtu_bytes_ ? ~0U : std::min(listing.mtu_bytes, mtu_bytes_);
   const ReceiveRing receives(arena_->at<ReceiveRing::Header>(listing.receive_ring));
-  route_ = {door.identity(), life, listing.pd, largest, receives, LaneWriter(*arena_, listing.lane)};
-  memory_.start_over();
+  if (door.identity() != route_.identity || life != route_.life) memory_.start_over();
+  route_ = {door.identity(), life, weather_epoch, listing.pd, largest, receives, LaneWriter(*arena_, listing.lane)};
   return true;
 }
 
-Outcome Requester::visit(const ibv_send_wr& request, const Gather& local) {
+Outcome Requester::visit(const ibv_send_wr& request, const Gather& local, std::uint8_t receive_status) {
   if (local.size() > route_.largest_message) return offend(Offence::bad_request, IBV_WC_REM_INV_REQ_ERR);
   switch (request.opcode) {
     case IBV_WR_SEND:
-    case IBV_WR_SEND_WITH_IMM: return send(request, local);
+    case IBV_WR_SEND_WITH_IMM: return send(request, local, receive_status);
     case IBV_WR_ATOMIC_CMP_AND_SWP:
     case IBV_WR_ATOMIC_FETCH_AND_ADD: return apply_atomic(request, local);
     default: return transfer(request, local);
   }
 }
 
-Outcome Requester::send(const ibv_send_wr& request, const Gather& local) {
+Outcome Requester::send(const ibv_send_wr& request, const Gather& local, std::uint8_t receive_status) {
   Entry entry;
   if (!claim_receive(request, local.size(), entry)) return no_receive();
+  if (receive_status != IBV_WC_SUCCESS)
+    return fail_receive(entry, static_cast<ibv_wc_status>(receive_status), IBV_WC_REM_OP_ERR);
   ReceiveSlot& slot = route_.receives.slot(entry.slot);
-  if (const ibv_sge& first = slot.sges()[0]; slot.sge_count != 0 && local.size() <= first.length) {
+  if (const ibv_sge& first = slot.sges()[0]; may_stage_ && slot.sge_count != 0 && local.size() <= first.length) {
     // Memory that peers can also READ or WRITE is never filled late, as they could see the difference.
     const RegionRecord* region = arena_->regions.find(first.lkey, first.addr, local.size());
     if (region != nullptr && region->allows(route_.receives.shape().pd, IBV_ACCESS_LOCAL_WRITE) &&

@@ -30,18 +30,25 @@ struct Outcome {
 // and writes the peer's completion. When and how often to call it is up to the send queue, whose lock guards it.
 class Requester {
  public:
-  Requester(Context& context, std::uint32_t pd) : context_(context), node_(context.node()), pd_(pd) {}
+  Requester(Context& context, std::uint32_t pd)
+      : context_(context),
+        node_(context.node()),
+        weather_(node_.fabric().weather()),
+        pd_(pd),
+        may_stage_(node_.fabric().settings().copy_path == CopyPath::automatic) {}
 
   // With the control lock held too.
   void connect(std::uint32_t own_qpn, const ibv_qp_attr& attributes);
 
-  Outcome execute(const ibv_send_wr& request);
+  // A SEND whose `receive_status` is an error fails the receive that it takes with that.
+  Outcome execute(const ibv_send_wr& request, std::uint8_t receive_status);
 
  private:
-  // What was learnt about the peer at its door, valid while the door's identity is the same.
+  // What was learnt about the peer at its door, valid while the door, its process and the weather are the same.
   struct Route {
     std::uint64_t identity = 0;
     std::uint32_t life = 0;
+    std::uint32_t weather_epoch = 0;
     std::uint32_t pd = 0;
     std::uint32_t largest_message = 0;
     ReceiveRing receives;
@@ -49,11 +56,12 @@ class Requester {
   };
 
   ibv_wc_status gather(const ibv_send_wr& request, Gather& local) const;
+  [[gnu::cold]] void report_bad_key(const ibv_send_wr& request, const ibv_sge& sge) const;
   bool enter();
   bool learn_route(Door::State door, std::uint32_t life);
-  Outcome visit(const ibv_send_wr& request, const Gather& local);
+  Outcome visit(const ibv_send_wr& request, const Gather& local, std::uint8_t receive_status);
 
-  Outcome send(const ibv_send_wr& request, const Gather& local);
+  Outcome send(const ibv_send_wr& request, const Gather& local, std::uint8_t receive_status);
   Outcome send_directly(Entry entry, ReceiveSlot& slot, const Gather& local);
   Outcome transfer(const ibv_send_wr& request, const Gather& local);
   Outcome apply_atomic(const ibv_send_wr& request, const Gather& local);
@@ -67,7 +75,9 @@ class Requester {
 
   Context& context_;
   Node& node_;
+  const Weather& weather_;
   const std::uint32_t pd_;
+  const bool may_stage_;
 
   std::uint32_t own_qpn_ = 0;
   std::uint32_t peer_qpn_ = 0;

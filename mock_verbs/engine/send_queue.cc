@@ -1,5 +1,7 @@
 #include "mock_verbs/engine/send_queue.h"
 
+#include "mock_verbs/fabric/text.h"
+
 namespace cqpoll::mock {
 namespace {
 
@@ -30,7 +32,11 @@ ibv_wc_opcode completion_opcode(ibv_wr_opcode opcode) {
 
 SendQueue::SendQueue(Context& context, std::uint32_t pd, CompletionQueue& completions, const ibv_qp_cap& capacity,
                      bool signal_all)
-    : completions_(completions),
+    : fabric_(context.node().fabric()),
+      watched_(fabric_.settings().watched),
+      chaos_(context.node().new_chaos()),
+      audit_(fabric_.settings().strict ? std::make_unique<SendAudit>(context.node()) : nullptr),
+      completions_(completions),
       capacity_(capacity),
       forced_flags_(signal_all ? IBV_SEND_SIGNALED : 0),
       requester_(context, pd) {}
@@ -45,6 +51,7 @@ void SendQueue::start(std::uint32_t qpn, const ibv_qp_attr& attributes) {
 
 void SendQueue::reset() {
   parked_.clear();
+  if (audit_) audit_->clear();
   failed_ = false;
   timeouts_ = rnr_retries_ = 0;
   posted_ = finished_ = 0;
@@ -58,9 +65,29 @@ int SendQueue::post(ibv_send_wr* request, ibv_send_wr** refused) {
       return error;
     }
     ++posted_;
-    if (!parked_.empty() || !attempt(*request)) park(*request);
+    if (watched_) [[unlikely]] {
+      post_watched(*request);
+    } else if (!parked_.empty() || !attempt(*request, {})) {
+      park(*request);
+    }
   }
   return 0;
+}
+
+void SendQueue::post_watched(const ibv_send_wr& request) {
+  if (audit_) audit_->on_post(request, posted_);
+  const bool is_message = request.opcode == IBV_WR_SEND || request.opcode == IBV_WR_SEND_WITH_IMM;
+  Mischief mischief = failed_ ? Mischief{} : mischief_for_request(fabric_, is_message);
+  if (const auto delay = chaos_ ? chaos_->delay() : std::chrono::microseconds(); delay.count() != 0) {
+    mischief.delay += delay;
+    fabric_.instruments().trace("chaos defers request " + std::to_string(posted_) + " of QP " + hex(qpn_) + " by " +
+                                std::to_string(delay.count()) + " us");
+  }
+  Parked& parked = park(request);
+  parked.mischief = mischief;
+  parked.not_before = Clock::now() + mischief.delay;
+  if (parked_.size() == 1) resume_at_ = {};
+  resume();
 }
 
 int SendQueue::admit(const ibv_send_wr& request) const {
@@ -73,7 +100,7 @@ int SendQueue::admit(const ibv_send_wr& request) const {
   return length <= capacity_.max_inline_data && request.opcode < IBV_WR_RDMA_READ ? 0 : EINVAL;
 }
 
-void SendQueue::park(const ibv_send_wr& request) {
+SendQueue::Parked& SendQueue::park(const ibv_send_wr& request) {
   Parked& parked = parked_.emplace_back();
   parked.sges.assign(request.sg_list, request.sg_list + request.num_sge);
   if ((request.send_flags & IBV_SEND_INLINE) != 0) {
@@ -88,11 +115,20 @@ void SendQueue::park(const ibv_send_wr& request) {
   parked.request.next = nullptr;
   parked.request.sg_list = parked.sges.data();
   parked.request.num_sge = static_cast<int>(parked.sges.size());
+  return parked;
 }
 
 void SendQueue::resume() {
   if (parked_.empty() || (!failed_ && !awaits_agent_ && Clock::now() < resume_at_)) return;
-  while (!parked_.empty() && attempt(parked_.front().request)) parked_.pop_front();
+  for (; !parked_.empty(); parked_.pop_front()) {
+    const Parked& oldest = parked_.front();
+    if (!failed_ && Clock::now() < oldest.not_before) {
+      resume_at_ = oldest.not_before;
+      awaits_agent_ = false;
+      return;
+    }
+    if (!attempt(oldest.request, oldest.mischief)) return;
+  }
 }
 
 void SendQueue::flush(std::uint32_t qpn) {
@@ -102,8 +138,10 @@ void SendQueue::flush(std::uint32_t qpn) {
 }
 
 // Returns whether the request is finished, well or badly.
-bool SendQueue::attempt(const ibv_send_wr& request) {
-  const Outcome outcome = failed_ ? Outcome{Outcome::Kind::finished, IBV_WC_WR_FLUSH_ERR} : requester_.execute(request);
+bool SendQueue::attempt(const ibv_send_wr& request, const Mischief& mischief) {
+  const std::uint8_t foregone = failed_ ? std::uint8_t{IBV_WC_WR_FLUSH_ERR} : mischief.status;
+  const Outcome outcome = foregone != IBV_WC_SUCCESS ? Outcome{Outcome::Kind::finished, foregone}
+                                                     : requester_.execute(request, mischief.receive_status);
   if (outcome.kind != Outcome::Kind::finished) [[unlikely]] {
     return !retry_later(request, outcome);
   }

@@ -6,10 +6,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <list>
+#include <memory>
+#include <optional>
 #include <vector>
 
 #include "mock_verbs/engine/completion_queue.h"
 #include "mock_verbs/engine/requester.h"
+#include "mock_verbs/engine/send_audit.h"
+#include "mock_verbs/fabric/mischief.h"
 
 namespace cqpoll::mock {
 
@@ -35,26 +39,38 @@ class SendQueue {
   Clock::time_point resume_at() const { return resume_at_; }
 
   // Any thread. A request holds its slot until its completion, or a later one, has been polled.
-  void retire(std::uint32_t count) { retired_.store(count); }
+  void retire(std::uint32_t count, bool succeeded) {
+    if (audit_) audit_->on_retire(qpn_, count, succeeded);
+    retired_.store(count);
+  }
+  // Null unless the mock is strict.
+  SendAudit* audit() const { return audit_.get(); }
 
  private:
   struct Parked {
     ibv_send_wr request{};
     std::vector<ibv_sge> sges;
     std::vector<std::byte> inline_bytes;
+    Mischief mischief;
+    Clock::time_point not_before;
   };
 
   int admit(const ibv_send_wr& request) const;
-  void park(const ibv_send_wr& request);
-  bool attempt(const ibv_send_wr& request);
+  void post_watched(const ibv_send_wr& request);
+  Parked& park(const ibv_send_wr& request);
+  bool attempt(const ibv_send_wr& request, const Mischief& mischief);
   bool retry_later(const ibv_send_wr& request, Outcome outcome);
   void complete(const ibv_send_wr& request, std::uint8_t status, std::uint32_t length);
 
+  const Fabric& fabric_;
+  const bool watched_;
+  std::optional<Chaos> chaos_;
+  const std::unique_ptr<SendAudit> audit_;
   CompletionQueue& completions_;
   const ibv_qp_cap capacity_;
   const unsigned forced_flags_;
   Requester requester_;
-  std::uint32_t qpn_ = 0;
+  std::atomic<std::uint32_t> qpn_{0};
   std::uint8_t ack_timeout_ = 0;
   std::uint8_t retry_limit_ = 0;
   std::uint8_t rnr_retry_limit_ = 0;

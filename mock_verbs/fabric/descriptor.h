@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <stdexcept>
 #include <string>
 #include <system_error>
 #include <utility>
@@ -10,8 +11,21 @@
 namespace cqpoll::mock {
 
 // Control paths report failure by throwing this; a front end turns it back into errno.
-[[noreturn]] inline void refuse(int error, const std::string& why) {
-  throw std::system_error(error, std::generic_category(), why);
+class Refusal : public std::system_error {
+ public:
+  Refusal(int error, const std::string& why) : std::system_error(error, std::generic_category()), why_(why) {}
+  const char* what() const noexcept override { return why_.what(); }
+
+ private:
+  std::runtime_error why_;
+};
+
+[[noreturn]] inline void refuse(int error, const std::string& why) { throw Refusal(error, why); }
+
+// After a system call has failed.
+[[noreturn]] inline void refuse_for_errno(const char* what) {
+  const int error = errno;
+  refuse(error, what + (": " + std::generic_category().message(error)));
 }
 
 class Descriptor {
@@ -20,7 +34,7 @@ class Descriptor {
   explicit Descriptor(int fd) : fd_(fd) {}
   // Takes the result of the system call `call`, and throws if it failed.
   Descriptor(int fd, const char* call) : fd_(fd) {
-    if (fd < 0) refuse(errno, call);
+    if (fd < 0) refuse_for_errno(call);
   }
   Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
   Descriptor& operator=(Descriptor other) noexcept {

@@ -7,9 +7,11 @@
 #include <memory>
 #include <string>
 
-#include "mock_verbs/fabric/descriptor.h"
+#include "mock_verbs/fabric/instruments.h"
 #include "mock_verbs/fabric/machine.h"
 #include "mock_verbs/fabric/process_slot.h"
+#include "mock_verbs/fabric/shared_file.h"
+#include "mock_verbs/fabric/weather.h"
 
 namespace cqpoll::mock {
 
@@ -22,42 +24,45 @@ inline constexpr std::size_t kArenaBytes = std::size_t{4} << 30;
 
 struct FabricHeader {
   // Raise the low byte with any change to a structure in shared memory.
-  static constexpr std::uint64_t kMagic = 0x6371'6d6f'636b'0001;
+  static constexpr std::uint64_t kMagic = 0x6371'6d6f'636b'0002;
 
   std::uint64_t magic = kMagic;
   Machine machine;
+  alignas(kCacheLine) Weather weather;
   std::atomic<std::uint32_t> next_slot{0};
   std::array<ProcessSlot, kProcessSlots> slots{};
 };
 
-struct Unmap {
-  std::size_t bytes = 0;
-  void operator()(void* address) const;
-};
-using Mapping = std::unique_ptr<void, Unmap>;
-
-// One sparse anonymous file: the header, then an arena for each process slot. It has no name in any file system, so
-// it vanishes with the last process that holds it, however that process ends.
+// A fabric as one launch sees it: the shared file, with its header and an arena for each process slot, and that
+// launch's instruments.
 class Fabric {
  public:
-  static std::shared_ptr<Fabric> create(const Machine& machine);
+  static SharedFile create_file(const Machine& machine);
+  // Begins a launch on the fabric in `file`.
+  static std::shared_ptr<Fabric> begin(SharedFile file, const Settings& settings);
+  // Joins a launch.
   static std::shared_ptr<Fabric> open(const std::string& locator);
-  explicit Fabric(Descriptor file);
+  Fabric(SharedFile file, SharedFile instruments_file);
 
   FabricHeader& header() const { return *static_cast<FabricHeader*>(header_.get()); }
+  const Machine& machine() const { return header().machine; }
+  Weather& weather() const { return header().weather; }
   ProcessSlot& slot(std::uint32_t index) const { return header().slots[index]; }
-  int descriptor() const { return file_.get(); }
+  Instruments& instruments() const { return *static_cast<Instruments*>(instruments_.get()); }
+  const Settings& settings() const { return instruments().settings; }
 
-  // Text from which a descendant of this process can open the fabric.
-  std::string locator() const;
+  std::string locator() const { return file_.locator() + "," + instruments_file_.locator(); }
+  std::array<int, 2> descriptors() const { return {file_.descriptor(), instruments_file_.descriptor()}; }
 
-  Mapping map_arena(std::uint32_t slot) const;
-  // Gives the arena's memory back. It reads as zeros afterwards.
-  void wipe_arena(std::uint32_t slot) const;
+  Mapping map_arena(std::uint32_t slot) const { return file_.map(off_t{slot} * off_t{kArenaBytes}, kArenaBytes); }
+  void wipe_arena(std::uint32_t slot) const { file_.wipe(off_t{slot} * off_t{kArenaBytes}, kArenaBytes); }
+  void ring_everyone(Topic topic) const;
 
  private:
-  Descriptor file_;
+  SharedFile file_;
+  SharedFile instruments_file_;
   Mapping header_;
+  Mapping instruments_;
 };
 
 }  // namespace cqpoll::mock

@@ -20,6 +20,7 @@ struct GidEntry {
   ibv_gid_type type = IBV_GID_TYPE_ROCE_V2;
 
   bool present() const { return gid != Gid{}; }
+  bool operator==(const GidEntry&) const = default;
 };
 
 struct PortSpec {
@@ -31,6 +32,7 @@ struct PortSpec {
 
   // Whether a packet sent to `address` arrives here.
   bool answers_to(const ibv_ah_attr& address) const;
+  bool operator==(const PortSpec&) const = default;
 };
 
 // The defaults are also the most that the engine can do. Object counts apply to each process.
@@ -47,6 +49,8 @@ struct Limits {
   std::uint32_t max_inline = 512;
   std::uint32_t max_rd_atomic = 16;
   std::uint32_t max_message = 1U << 31;
+
+  bool operator==(const Limits&) const = default;
 };
 
 struct DeviceSpec {
@@ -58,6 +62,7 @@ struct DeviceSpec {
   std::uint32_t port_count = 0;
   std::array<PortSpec, kMaxPorts> ports{};
 
+  bool operator==(const DeviceSpec&) const = default;
   // Ports count from 1. Null if there is no such port.
   const PortSpec* port(std::uint32_t number) const {
     return number >= 1 && number <= port_count ? &ports[number - 1] : nullptr;
@@ -67,6 +72,8 @@ struct DeviceSpec {
 struct Machine {
   std::uint32_t device_count = 0;
   std::array<DeviceSpec, kMaxDevices> devices{};
+
+  bool operator==(const Machine&) const = default;
 };
 
 std::uint64_t guid_of_device(std::uint32_t index);

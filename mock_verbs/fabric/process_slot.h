@@ -2,6 +2,7 @@
 
 #include <linux/futex.h>
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstddef>
@@ -15,6 +16,9 @@ inline constexpr std::size_t kCacheLine = 64;
 enum class Topic : std::uint8_t { completion_queues, shared_receive_queues, queue_pairs, contexts };
 inline constexpr std::size_t kTopicCount = 4;
 
+enum class Object : std::uint8_t { context, pd, mr, channel, cq, srq, qp };
+inline constexpr std::array kObjectNames{"context", "PD", "MR", "channel", "CQ", "SRQ", "QP"};
+
 // What every process on a fabric may know about another. Lives in shared memory.
 struct ProcessSlot {
   // A robust futex that the process's agent thread holds: its thread id while the process lives. The kernel marks it
@@ -24,6 +28,8 @@ struct ProcessSlot {
   std::atomic<std::uint64_t> pid_namespace{0};
   // A futex that the agent sleeps on: a bit for each Topic, and one that only asks it to look at its timers.
   alignas(kCacheLine) std::atomic<std::uint32_t> doorbell{0};
+
+  std::array<std::atomic<std::uint32_t>, kObjectNames.size()> live_objects{};
 
   static bool is_alive(std::uint32_t life) { return life != 0 && (life & ~std::uint32_t{FUTEX_TID_MASK}) == 0; }
   static constexpr std::uint32_t bit(Topic topic) { return 1U << static_cast<unsigned>(topic); }

@@ -13,6 +13,8 @@
 #include <cstring>
 
 #include "mock_verbs/fabric/fabric.h"
+#include "mock_verbs/fabric/machine_file.h"
+#include "mock_verbs/fabric/text.h"
 #include "mock_verbs/launcher/shared_name.h"
 
 namespace cqpoll::mock {
@@ -44,19 +46,19 @@ void set_environment(const Launch& launch, const Fabric& fabric) {
 [[noreturn]] void become(std::vector<std::string> command, const Fabric& fabric, pid_t launcher) {
   // SIGKILL cannot be passed on, so the kernel is asked to.
   if (::prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || ::getppid() != launcher) ::_exit(kCannotRun);
-  ::fcntl(fabric.descriptor(), F_SETFD, 0);
+  for (const int fd : fabric.descriptors()) ::fcntl(fd, F_SETFD, 0);
   std::vector<char*> arguments(command.size() + 1);
   for (std::size_t i = 0; i < command.size(); ++i) arguments[i] = command[i].data();
   ::execvp(arguments[0], arguments.data());
   const int error = errno;
-  std::fprintf(stderr, "cqpoll mock: cannot run '%s': %s\n", arguments[0], std::strerror(error));
+  std::fprintf(stderr, "cqpoll mock: cannot run %s: %s\n", in_quotes(arguments[0]).c_str(), std::strerror(error));
   ::_exit(error == ENOENT ? kNotFound : kCannotRun);
 }
 
 int wait_for(pid_t child, const Descriptor& signals, const SharedName* name) {
   for (;;) {
     std::array<pollfd, 2> waits{{{signals.get(), POLLIN, 0}, {name != nullptr ? name->descriptor() : -1, POLLIN, 0}}};
-    if (::poll(waits.data(), waits.size(), -1) < 0 && errno != EINTR) refuse(errno, "poll");
+    if (::poll(waits.data(), waits.size(), -1) < 0 && errno != EINTR) refuse_for_errno("poll");
     if (name != nullptr && waits[1].revents != 0) name->admit_newcomer();
     for (signalfd_siginfo signal{}; ::read(signals.get(), &signal, sizeof(signal)) > 0;) {
       // The terminal signals the whole process group, so the command has that one already.
@@ -67,16 +69,31 @@ int wait_for(pid_t child, const Descriptor& signals, const SharedName* name) {
   }
 }
 
+int judge(Instruments& instruments, int status) {
+  for (const std::string& spec : instruments.unfired_faults()) say("the fault " + in_quotes(spec) + " never fired");
+  if (instruments.misuse_count() == 0) return status;
+  say("strict mode found " + std::to_string(instruments.misuse_count()) +
+      " misuse(s); the first: " + instruments.misuse(0));
+  return status != 0 ? status : W_EXITCODE(1, 0);
+}
+
 }  // namespace
 
 int run(const Launch& launch) {
   if (!std::filesystem::exists(launch.library_directory / "libibverbs.so.1")) {
     refuse(ENOENT, "the mock's libibverbs.so.1 is not in " + launch.library_directory.string() + "; build it first");
   }
-  std::shared_ptr<Fabric> fabric = Fabric::create(default_machine());
+  const Machine machine = launch.machine_file ? read_machine_file(*launch.machine_file) : default_machine();
+  SharedFile file = Fabric::create_file(machine);
   std::unique_ptr<SharedName> name;
-  if (!launch.fabric_name.empty()) name = std::make_unique<SharedName>(launch.fabric_name, fabric);
-  if (name) fabric = name->fabric();
+  if (!launch.fabric_name.empty()) name = std::make_unique<SharedName>(launch.fabric_name, file);
+  Settings settings = launch.settings;
+  settings.watched = settings.strict || settings.trace || settings.chaos_seed || !launch.faults.empty();
+  const std::shared_ptr<Fabric> fabric = Fabric::begin(std::move(file), settings);
+  if (launch.machine_file && fabric->machine() != machine) {
+    refuse(EINVAL, "that fabric is running with another machine; give each launch the same --machine");
+  }
+  for (const std::string& spec : launch.faults) fabric->instruments().add(parse_fault(spec, fabric->machine()));
   set_environment(launch, *fabric);
 
   const sigset_t taken = signals_to_take();
@@ -86,8 +103,8 @@ int run(const Launch& launch) {
   const Descriptor signals(::signalfd(-1, &taken, SFD_CLOEXEC | SFD_NONBLOCK), "signalfd");
   const pid_t launcher = ::getpid();
   const pid_t child = ::fork();
-  if (child < 0) refuse(errno, "fork");
-  if (child != 0) return wait_for(child, signals, name.get());
+  if (child < 0) refuse_for_errno("fork");
+  if (child != 0) return judge(fabric->instruments(), wait_for(child, signals, name.get()));
   std::signal(SIGCHLD, sigchld_before);
   ::sigprocmask(SIG_SETMASK, &mask_before, nullptr);
   become(launch.command, *fabric, launcher);

@@ -40,7 +40,7 @@ bool is_own_user(const Descriptor& connection) {
 
 }  // namespace
 
-SharedName::SharedName(const std::string& name, std::shared_ptr<Fabric> fresh) : fabric_(std::move(fresh)) {
+SharedName::SharedName(const std::string& name, SharedFile& fabric) : fabric_(fabric.descriptor()) {
   if (name.size() > kLongestName) refuse(ENAMETOOLONG, "a fabric's name is at most 64 bytes");
   const std::string path = "cqpoll-mock/" + std::to_string(::geteuid()) + "/" + name;
   sockaddr_un address{AF_UNIX, {}};
@@ -56,12 +56,12 @@ SharedName::SharedName(const std::string& name, std::shared_ptr<Fabric> fresh) :
     const Descriptor connection(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket");
     if (::connect(connection.get(), generic, size) != 0) continue;
     if (!is_own_user(connection)) refuse(EACCES, "another user holds the fabric name '" + name + "'; choose another");
-    if (receive_from(connection)) return;
+    if (receive_from(connection, fabric)) return;
   }
   refuse(ETIMEDOUT, "no launcher of the fabric '" + name + "' answers; continue or end it, or choose another name");
 }
 
-bool SharedName::receive_from(const Descriptor& connection) {
+bool SharedName::receive_from(const Descriptor& connection, SharedFile& fabric) {
   const timeval timeout{kJoinTimeout.count(), 0};
   ::setsockopt(connection.get(), SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof(timeout));
   Handover handover;
@@ -71,7 +71,8 @@ bool SharedName::receive_from(const Descriptor& connection) {
   if (header == nullptr || header->cmsg_len != CMSG_LEN(sizeof(descriptors))) return false;
   std::memcpy(descriptors.data(), CMSG_DATA(header), sizeof(descriptors));
   listener_ = Descriptor(descriptors[1]);
-  fabric_ = std::make_shared<Fabric>(Descriptor(descriptors[0]));
+  fabric = SharedFile(Descriptor(descriptors[0]));
+  fabric_ = fabric.descriptor();
   return true;
 }
 
@@ -79,7 +80,7 @@ void SharedName::admit_newcomer() const {
   const Descriptor connection(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
   if (!connection || !is_own_user(connection)) return;  // another launcher may have taken it
   Handover handover;
-  const Handover::Descriptors descriptors{fabric_->descriptor(), listener_.get()};
+  const Handover::Descriptors descriptors{fabric_, listener_.get()};
   auto* header = reinterpret_cast<cmsghdr*>(handover.control.data());
   header->cmsg_level = SOL_SOCKET;
   header->cmsg_type = SCM_RIGHTS;

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <memory>
 #include <string>
 
-#include "mock_verbs/fabric/fabric.h"
+#include "mock_verbs/fabric/shared_file.h"
 
 namespace cqpoll::mock {
 
@@ -11,18 +10,17 @@ namespace cqpoll::mock {
 // the fabric and the listening socket. So the name lasts while any of the launchers does, and leaves no file behind.
 class SharedName {
  public:
-  // Joins the fabric of that name, or gives the name to `fresh` if there is none.
-  SharedName(const std::string& name, std::shared_ptr<Fabric> fresh);
+  // Replaces `fabric` with the one of that name, or gives it the name if there is none. Its descriptor must stay open.
+  SharedName(const std::string& name, SharedFile& fabric);
 
-  const std::shared_ptr<Fabric>& fabric() const { return fabric_; }
   // Readable when a newcomer waits.
   int descriptor() const { return listener_.get(); }
   void admit_newcomer() const;
 
  private:
-  bool receive_from(const Descriptor& connection);
+  bool receive_from(const Descriptor& connection, SharedFile& fabric);
 
-  std::shared_ptr<Fabric> fabric_;
+  int fabric_;
   Descriptor listener_;
 };
 

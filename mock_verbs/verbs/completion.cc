@@ -5,8 +5,8 @@ using namespace cqpoll::mock;
 using namespace cqpoll::mock::verbs;
 
 ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
-  return create(context, [&](Opened& opened) {
-    return opened.channels.add([&](Channel& channel) {
+  return create(Verb::create_comp_channel, context, [&](Opened& opened, Call&) {
+    return opened.channels.add(opened.node(), 0, [&](Channel& channel) {
       channel.context = context;
       channel.fd = channel.engine.emplace().descriptor();
     });
@@ -14,23 +14,25 @@ ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
 }
 
 int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
-  return control(channel->context, [&](Opened& opened) {
+  return control(Verb::destroy_comp_channel, channel, [&](Opened& opened) {
     require(channel->refcnt == 0, EBUSY, "completion queues still use it");
-    opened.channels.remove(own(channel));
+    own(channel).engine.reset();
+    opened.channels.remove(opened.node(), own(channel));
   });
 }
 
 ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context, ibv_comp_channel* channel, int comp_vector) {
-  return create(context, [&](Opened& opened) {
+  return create(Verb::create_cq, context, [&](Opened& opened, Call& call) {
+    if (channel != nullptr) call.require_alive(own(channel));
     const Limits& limits = opened.engine->limits();
     const auto capacity = static_cast<std::uint32_t>(cqe);
     require(capacity >= 1 && capacity <= limits.max_cqe, EINVAL, "cqe must be from 1 to the device's max_cqe");
     require(comp_vector >= 0 && comp_vector < context->num_comp_vectors, EINVAL, "there is no such comp_vector");
     require(channel == nullptr || channel->context == context, EINVAL, "the channel belongs to another context");
     require(opened.cqs.size() < limits.max_cq, ENOMEM, "the device's max_cq is reached");
-    return opened.cqs.add([&](Cq& cq) {
+    return opened.cqs.add(opened.node(), std::uint64_t{capacity} * kLockedBytesPerEntry, [&](Cq& cq) {
       cq.engine.emplace(*opened.engine, capacity, channel != nullptr ? &*own(channel).engine : nullptr,
-                        static_cast<ibv_cq*>(&cq));
+                        static_cast<ibv_cq*>(&cq), cq.name);
       cq.context = context;
       cq.channel = channel;
       cq.cq_context = cq_context;
@@ -41,19 +43,21 @@ ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context, ibv_comp_
 }
 
 int ibv_resize_cq(ibv_cq* cq, int /*cqe*/) {
-  return control(cq->context, [](Opened&) { refuse(EOPNOTSUPP, "completion queues cannot be resized"); });
+  return control(Verb::resize_cq, cq, [](Opened&) { refuse(EOPNOTSUPP, "completion queues cannot be resized"); });
 }
 
 int ibv_destroy_cq(ibv_cq* cq) {
-  const int error = control(cq->context, [&](Opened&) {
+  Call call(Verb::destroy_cq, cq);
+  return call.run([&] {
+    Opened& opened = own(cq->context);
+    std::unique_lock lock = take_control(opened);
     require(own(cq).users == 0, EBUSY, "queue pairs still use it");
     own(cq).engine.reset();
-  });
-  if (error != 0) return error;
-  if (cq->channel != nullptr) await_acknowledgements(*own(cq->channel).engine, cq);
-  await_acknowledgements(own(cq->context).engine->events(), cq);
-  return control(cq->context, [&](Opened& opened) {
+    lock.unlock();
+    if (cq->channel != nullptr) await_acknowledgements(call, *own(cq->channel).engine, cq);
+    await_acknowledgements(call, opened.engine->events(), cq);
+    lock.lock();
     if (cq->channel != nullptr) --cq->channel->refcnt;
-    opened.cqs.remove(own(cq));
+    opened.cqs.remove(opened.node(), own(cq));
   });
 }

@@ -1,28 +1,57 @@
 // Finding, opening and closing devices.
 #include <endian.h>
 
-#include <cstdio>
-
+#include "mock_verbs/fabric/mischief.h"
 #include "mock_verbs/verbs/call.h"
 #include "mock_verbs/verbs/registry.h"
 
 using namespace cqpoll::mock;
 using namespace cqpoll::mock::verbs;
 
+namespace {
+
+std::atomic<std::uint32_t>& open_contexts(Node& node) {
+  return node.fabric().slot(node.slot()).live_objects[static_cast<std::size_t>(Object::context)];
+}
+
+bool is_removed(const Device* device) {
+  const std::shared_ptr<Fabric> fabric = device->fabric.lock();
+  tend_weather(*fabric);
+  return fabric->weather().devices[device->index].removed.is_on();
+}
+
+void destroy_what_is_left(Opened& opened) {
+  Node& node = opened.node();
+  const std::lock_guard lock(node.control());
+  const std::size_t left = opened.qps.size() + opened.srqs.size() + opened.cqs.size() + opened.channels.size() +
+                           opened.mrs.size() + opened.pds.size();
+  if (left != 0 && !opened.engine->is_removed()) {
+    node.fabric().instruments().warn("ibv_close_device on " + opened.name + ": " + std::to_string(left) +
+                                     " object(s) made on it were never destroyed");
+  }
+  const auto stop_engine = [](auto& object) { object.engine.reset(); };
+  opened.qps.remove_all(node, stop_engine);
+  opened.srqs.remove_all(node, stop_engine);
+  opened.cqs.remove_all(node, stop_engine);
+  opened.channels.remove_all(node, stop_engine);
+  opened.mrs.remove_all(node, [&](Mr& mr) { node.deregister(mr.lkey); });
+  opened.pds.remove_all(node, [](Pd&) {});
+  --open_contexts(node);
+}
+
+}  // namespace
+
 ibv_device** ibv_get_device_list(int* num_devices) {
-  ibv_device** list = nullptr;
-  guarded([&] {
-    std::vector<Device*> devices;
-    try {
-      devices = current_devices();
-    } catch (const std::system_error& error) {
-      // Said aloud, as the program can only report that it found no device.
-      std::fprintf(stderr, "cqpoll mock: %s\n", error.what());
-    }
-    list = new ibv_device*[devices.size() + 1]();
-    std::copy(devices.begin(), devices.end(), list);
-    if (num_devices != nullptr) *num_devices = static_cast<int>(devices.size());
-  });
+  std::vector<Device*> devices;
+  try {
+    devices = current_devices();
+    std::erase_if(devices, is_removed);
+  } catch (const std::exception& error) {
+    say(error.what());  // the program can only report that it found no device
+  }
+  auto** list = new (std::nothrow) ibv_device*[devices.size() + 1]();
+  if (list != nullptr) std::copy(devices.begin(), devices.end(), list);
+  if (num_devices != nullptr) *num_devices = static_cast<int>(devices.size());
   return list;
 }
 
@@ -30,47 +59,49 @@ void ibv_free_device_list(ibv_device** list) { delete[] list; }
 
 const char* ibv_get_device_name(ibv_device* device) { return device->name; }
 
-int ibv_get_device_index(ibv_device* device) { return static_cast<int>(static_cast<Device*>(device)->index); }
+int ibv_get_device_index(ibv_device* device) { return static_cast<int>(own(device).index); }
 
-__be64 ibv_get_device_guid(ibv_device* device) { return htobe64(guid_of_device(static_cast<Device*>(device)->index)); }
+__be64 ibv_get_device_guid(ibv_device* device) { return htobe64(guid_of_device(own(device).index)); }
 
 ibv_context* ibv_open_device(ibv_device* device) {
   ibv_context* context = nullptr;
-  guarded([&] {
-    const Device& ours = static_cast<Device&>(*device);
+  Call(Verb::open_device, own(device).fabric.lock(), device->name).run([&] {
     auto opened = std::make_unique<Opened>();
-    Context& engine = opened->engine.emplace(node_for(ours), ours.index);
-    require(engine.spec().openable, EACCES, "the device is described as one that cannot be opened");
+    Context& engine = opened->engine.emplace(node_for(own(device)), own(device).index);
+    opened->name = device->name;
+    opened->watched = engine.node().fabric().settings().watched;
     opened->sz = sizeof(verbs_context);
     opened->context.device = device;
     opened->context.cmd_fd = -1;
     opened->context.async_fd = engine.events().descriptor();
     opened->context.num_comp_vectors = 1;
     opened->context.abi_compat = __VERBS_ABI_IS_EXTENDED;
-    install_data_path(opened->context.ops);
+    (opened->watched ? install_watched_data_path : install_data_path)(opened->context.ops);
+    ++open_contexts(engine.node());
     context = &opened.release()->context;
   });
   return context;
 }
 
 int ibv_close_device(ibv_context* context) {
-  const int error = control(context, [](Opened& opened) {
-    for (Qp& qp : opened.qps) qp.engine.reset();
-    for (Srq& srq : opened.srqs) srq.engine.reset();
-    for (Cq& cq : opened.cqs) cq.engine.reset();
-    for (Mr& mr : opened.mrs) opened.engine->node().deregister(mr.lkey);
+  Call call(Verb::close_device, context);
+  const int error = call.run([&] {
+    Opened& opened = own(context);
+    require(!opened.node().is_inherited(), EIO, "the device was opened before a fork, and is still the parent's");
+    destroy_what_is_left(opened);
+    opened.destroyed.store(true);
+    opened.engine.reset();
+    std::unique_ptr<Opened> remains(&opened);
+    if (call.is_strict()) keep_for_ever(std::move(remains));
   });
-  if (error != 0) return -1;
-  delete &own(context);
-  return 0;
+  return error != 0 ? -1 : 0;
 }
-
-// Fork needs no preparation here, as on kernels since 5.12.
-int ibv_fork_init() { return 0; }
-ibv_fork_status ibv_is_fork_initialized() { return IBV_FORK_UNNEEDED; }
 
 // The devices have no entry in sysfs.
 extern "C" int ibv_read_sysfs_file(const char* /*directory*/, const char* /*file*/, char* /*buffer*/, size_t /*size*/) {
   errno = ENOENT;
   return -1;
 }
+
+// Lets the control API tell this library from the real one.
+extern "C" void cqpoll_mock_is_loaded() {}

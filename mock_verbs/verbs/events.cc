@@ -4,42 +4,74 @@
 using namespace cqpoll::mock;
 using namespace cqpoll::mock::verbs;
 
-void cqpoll::mock::verbs::await_acknowledgements(EventQueue& events, void* subject) {
-  events.withdraw(subject);
-  while (events.wait_for_acknowledgement(subject, std::chrono::seconds(1)) != 0) {
-  }
+namespace {
+
+// Returns 0 or an errno. An empty queue is everyday business, so it is neither thrown nor traced.
+template <class Handle, class Use>
+int pop_event(Verb verb, Handle* handle, EventQueue& (*queue_of)(Handle*), Use use) {
+  int empty = 0;
+  Call call(verb, handle);
+  const int error = call.run([&] {
+    if (Event event; queue_of(handle).pop(event)) return use(call, event);
+    empty = errno;
+    call.leave_out_of_trace();
+  });
+  return error != 0 ? error : empty != 0 ? errno = empty : 0;
 }
 
+template <class Handle>
+void acknowledge(Verb verb, Handle* subject, unsigned count, EventQueue* (*queue_of)(Handle*)) {
+  Call call(verb, subject);
+  call.run([&] {
+    EventQueue* queue = queue_of(subject);
+    if (count != 0 && (queue == nullptr || !queue->acknowledge(subject, count))) {
+      call.report_misuse("it acknowledges more events than were read for this object");
+    }
+  });
+}
+
+template <class Handle>
+void acknowledge_async(Handle* subject) {
+  acknowledge<Handle>(Verb::ack_async_event, subject, 1,
+                      [](Handle* each) { return &own(each->context).engine->events(); });
+}
+
+}  // namespace
+
 int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) {
-  Event event;
-  if (!own(channel).engine->pop(event)) return -1;
-  *cq = static_cast<ibv_cq*>(event.subject);
-  *cq_context = (*cq)->cq_context;
-  return 0;
+  const auto queue_of = +[](ibv_comp_channel* each) -> EventQueue& { return *own(each).engine; };
+  const int error = pop_event(Verb::get_cq_event, channel, queue_of, [&](Call& call, const Event& event) {
+    *cq = static_cast<ibv_cq*>(event.subject);
+    *cq_context = (*cq)->cq_context;
+    if (call.is_traced()) call.note("gives " + own(*cq).name);
+  });
+  return error != 0 ? -1 : 0;
 }
 
 void ibv_ack_cq_events(ibv_cq* cq, unsigned nevents) {
-  if (cq->channel != nullptr) own(cq->channel).engine->acknowledge(cq, nevents);
+  acknowledge<ibv_cq>(Verb::ack_cq_events, cq, nevents,
+                      [](ibv_cq* each) { return each->channel != nullptr ? &*own(each->channel).engine : nullptr; });
 }
 
 int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
-  Event next;
-  if (!own(context).engine->events().pop(next)) return -1;
-  event->event_type = static_cast<ibv_event_type>(next.type);
-  event->element.cq = static_cast<ibv_cq*>(next.subject);  // the union's pointers share one place
-  if (next.subject == nullptr) event->element.port_num = next.port;
-  return 0;
+  const auto queue_of = +[](ibv_context* each) -> EventQueue& { return own(each).engine->events(); };
+  const int error = pop_event(Verb::get_async_event, context, queue_of, [&](Call& call, const Event& next) {
+    event->event_type = static_cast<ibv_event_type>(next.type);
+    event->element.cq = static_cast<ibv_cq*>(next.subject);  // the union's pointers share one place
+    if (next.subject == nullptr) event->element.port_num = next.port;
+    call.note(std::string("gives ") + ibv_event_type_str(event->event_type));
+  });
+  return error != 0 ? -1 : 0;
 }
 
 void ibv_ack_async_event(ibv_async_event* event) {
-  const auto acknowledge = [](auto* subject) { own(subject->context).engine->events().acknowledge(subject, 1); };
   switch (event->event_type) {
-    case IBV_EVENT_CQ_ERR: return acknowledge(event->element.cq);
-    case IBV_EVENT_SRQ_LIMIT_REACHED: return acknowledge(event->element.srq);
+    case IBV_EVENT_CQ_ERR: return acknowledge_async(event->element.cq);
+    case IBV_EVENT_SRQ_LIMIT_REACHED: return acknowledge_async(event->element.srq);
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:
-    case IBV_EVENT_QP_LAST_WQE_REACHED: return acknowledge(event->element.qp);
+    case IBV_EVENT_QP_LAST_WQE_REACHED: return acknowledge_async(event->element.qp);
     default: return;
   }
 }

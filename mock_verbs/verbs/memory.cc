@@ -1,36 +1,85 @@
 // Protection domains and memory regions.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "mock_verbs/fabric/text.h"
 #include "mock_verbs/verbs/call.h"
 
 using namespace cqpoll::mock;
 using namespace cqpoll::mock::verbs;
 
+namespace {
+
+std::atomic<bool> fork_init_called{false};
+
+bool is_fork_safe() {
+  return fork_init_called.load() || std::getenv("RDMAV_FORK_SAFE") != nullptr ||
+         std::getenv("IBV_FORK_SAFE") != nullptr;
+}
+
+struct Pages {
+  Pages(const void* address, std::size_t length) {
+    const auto mask = static_cast<std::uintptr_t>(::getpagesize()) - 1;
+    start = reinterpret_cast<std::uintptr_t>(address) & ~mask;
+    bytes = length != 0 ? ((reinterpret_cast<std::uintptr_t>(address) + length + mask) & ~mask) - start : 0;
+  }
+  void advise(int advice) const { ::madvise(reinterpret_cast<void*>(start), bytes, advice); }
+  bool overlap(const Pages& other) const { return start < other.start + other.bytes && other.start < start + bytes; }
+
+  std::uintptr_t start;
+  std::size_t bytes;
+};
+
+// As in libibverbs, fork safety keeps whole pages out of a child, and with them whatever shares them with a region.
+void return_to_children(const Pages& pages, Opened& opened) {
+  pages.advise(MADV_DOFORK);
+  for (const Mr& other : opened.mrs) {
+    if (const Pages theirs(other.addr, other.length); theirs.overlap(pages)) theirs.advise(MADV_DONTFORK);
+  }
+}
+
+}  // namespace
+
+int ibv_fork_init() {
+  fork_init_called.store(true);
+  return 0;
+}
+
+ibv_fork_status ibv_is_fork_initialized() { return is_fork_safe() ? IBV_FORK_ENABLED : IBV_FORK_UNNEEDED; }
+
 ibv_pd* ibv_alloc_pd(ibv_context* context) {
-  return create(context, [&](Opened& opened) {
+  return create(Verb::alloc_pd, context, [&](Opened& opened, Call&) {
     require(opened.pds.size() < opened.engine->limits().max_pd, ENOMEM, "the device's max_pd is reached");
-    return opened.pds.add([&](Pd& pd) {
+    return opened.pds.add(opened.node(), 0, [&](Pd& pd) {
       pd.context = context;
-      pd.handle = opened.engine->node().new_domain();
+      pd.handle = opened.node().new_number();
     });
   });
 }
 
 int ibv_dealloc_pd(ibv_pd* pd) {
-  return control(pd->context, [&](Opened& opened) {
+  return control(Verb::dealloc_pd, pd, [&](Opened& opened) {
     require(own(pd).users == 0, EBUSY, "memory regions or queues still belong to it");
-    opened.pds.remove(own(pd));
+    opened.pds.remove(opened.node(), own(pd));
   });
 }
 
 ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, std::size_t length, std::uint64_t iova, unsigned access) {
-  return create(pd->context, [&](Opened& opened) {
+  return create(Verb::reg_mr, pd, [&](Opened& opened, Call& call) {
+    call.note("for " + std::to_string(length) + " bytes at " + hex(reinterpret_cast<std::uintptr_t>(addr)));
     require(opened.mrs.size() < opened.engine->limits().max_mr, ENOMEM, "the device's max_mr is reached");
-    return opened.mrs.add([&](Mr& mr) {
-      mr.lkey = mr.rkey = mr.handle = opened.engine->node().regions().add(pd->handle, addr, length, iova, access);
+    const Pages pages(addr, length);
+    return opened.mrs.add(opened.node(), pages.bytes, [&](Mr& mr) {
+      mr.lkey = mr.rkey = mr.handle = opened.node().regions().add(pd->handle, addr, length, iova, access);
+      mr.name = "MR " + hex(mr.lkey);
       mr.context = pd->context;
       mr.pd = pd;
       mr.addr = addr;
       mr.length = length;
       ++own(pd).users;
+      if (is_fork_safe()) pages.advise(MADV_DONTFORK);
     });
   });
 }
@@ -44,9 +93,11 @@ ibv_mr* ibv_reg_mr(ibv_pd* pd, void* addr, std::size_t length, int access) {
 }
 
 int ibv_dereg_mr(ibv_mr* mr) {
-  return control(mr->context, [&](Opened& opened) {
-    opened.engine->node().deregister(mr->handle);
+  return control(Verb::dereg_mr, mr, [&](Opened& opened) {
+    const Pages pages(mr->addr, mr->length);
+    opened.node().deregister(mr->handle);
     --own(mr->pd).users;
-    opened.mrs.remove(own(mr));
+    opened.mrs.remove(opened.node(), own(mr));
+    if (is_fork_safe()) return_to_children(pages, opened);
   });
 }

@@ -36,7 +36,7 @@ int minus_one_if(int error) { return error != 0 ? -1 : 0; }
 }  // namespace
 
 int ibv_query_device(ibv_context* context, ibv_device_attr* attributes) {
-  return control(context, [&](Opened& opened) {
+  return control(Verb::query_device, context, [&](Opened& opened) {
     const DeviceSpec& spec = opened.engine->spec();
     const auto limit = [&](std::uint32_t Limits::*member) { return static_cast<int>(spec.limits.*member); };
     ibv_device_attr& out = *attributes = {};
@@ -65,13 +65,14 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* attributes) {
 }
 
 int ibv_query_port(ibv_context* context, std::uint8_t port_num, _compat_ibv_port_attr* attributes) {
-  return control(context, [&](Opened& opened) {
+  return control(Verb::query_port, context, [&](Opened& opened) {
     constexpr std::uint8_t kDisabled = 3;
     constexpr std::uint8_t kLinkUp = 5;
     const PortSpec& port = port_of(opened, port_num);
     ibv_port_attr out{};
-    out.state = port.active ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
-    out.phys_state = port.active ? kLinkUp : kDisabled;
+    const bool active = opened.engine->is_port_active(port_num);
+    out.state = active ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
+    out.phys_state = active ? kLinkUp : kDisabled;
     out.max_mtu = IBV_MTU_4096;
     out.active_mtu = port.mtu;
     out.gid_tbl_len = kMaxGids;
@@ -90,13 +91,13 @@ int ibv_query_port(ibv_context* context, std::uint8_t port_num, _compat_ibv_port
 
 int ibv_query_gid(ibv_context* context, std::uint8_t port_num, int index, ibv_gid* gid) {
   const auto position = static_cast<std::uint32_t>(index);
-  return minus_one_if(
-      control(context, [&](Opened& opened) { *gid = describe(gid_of(opened, port_num, position), 0, 0).gid; }));
+  return minus_one_if(control(Verb::query_gid, context,
+                              [&](Opened& opened) { *gid = describe(gid_of(opened, port_num, position), 0, 0).gid; }));
 }
 
 int _ibv_query_gid_ex(ibv_context* context, std::uint32_t port_num, std::uint32_t gid_index, ibv_gid_entry* entry,
                       std::uint32_t flags, std::size_t entry_size) {
-  return control(context, [&](Opened& opened) {
+  return control(Verb::query_gid, context, [&](Opened& opened) {
     require(flags == 0 && entry_size >= sizeof(*entry), EINVAL, "flags must be 0");
     const GidEntry& gid = gid_of(opened, port_num, gid_index);
     require(gid.present(), ENODATA, "that entry of the GID table is empty");
@@ -107,7 +108,7 @@ int _ibv_query_gid_ex(ibv_context* context, std::uint32_t port_num, std::uint32_
 ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries, std::size_t max_entries, std::uint32_t flags,
                              std::size_t entry_size) {
   std::size_t count = 0;
-  const int error = control(context, [&](Opened& opened) {
+  const int error = control(Verb::query_gid, context, [&](Opened& opened) {
     require(flags == 0 && entry_size == sizeof(*entries), EINVAL, "flags must be 0");
     for (std::uint32_t port = 1; port <= opened.engine->spec().port_count; ++port) {
       for (std::uint32_t index = 0; index < kMaxGids; ++index) {
@@ -123,12 +124,13 @@ ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries, std::
 
 // Private to rdma-core, whose own tools call it. The type is 1 for RoCE v2, and 0 for InfiniBand and RoCE v1.
 extern "C" int ibv_query_gid_type(ibv_context* context, std::uint8_t port_num, unsigned index, unsigned* type) {
-  return minus_one_if(control(
-      context, [&](Opened& opened) { *type = gid_of(opened, port_num, index).type == IBV_GID_TYPE_ROCE_V2 ? 1 : 0; }));
+  return minus_one_if(control(Verb::query_gid, context, [&](Opened& opened) {
+    *type = gid_of(opened, port_num, index).type == IBV_GID_TYPE_ROCE_V2 ? 1 : 0;
+  }));
 }
 
 int ibv_query_pkey(ibv_context* context, std::uint8_t port_num, int index, __be16* pkey) {
-  return minus_one_if(control(context, [&](Opened& opened) {
+  return minus_one_if(control(Verb::query_pkey, context, [&](Opened& opened) {
     port_of(opened, port_num);
     require(index == 0, EINVAL, "the P_Key table has only entry 0");
     *pkey = 0xffff;
@@ -136,7 +138,7 @@ int ibv_query_pkey(ibv_context* context, std::uint8_t port_num, int index, __be1
 }
 
 int ibv_get_pkey_index(ibv_context* context, std::uint8_t port_num, __be16 pkey) {
-  return minus_one_if(control(context, [&](Opened& opened) {
+  return minus_one_if(control(Verb::query_pkey, context, [&](Opened& opened) {
     port_of(opened, port_num);
     require(pkey == 0xffff, ENOENT, "the P_Key table holds only the default key");
   }));

@@ -1,3 +1,5 @@
+#include "mock_verbs/engine/transitions.h"
+#include "mock_verbs/fabric/text.h"
 #include "mock_verbs/verbs/call.h"
 
 using namespace cqpoll::mock;
@@ -28,12 +30,16 @@ void count_as_user(ibv_qp& qp, Change change) {
 }  // namespace
 
 ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
-  return create(pd->context, [&](Opened& opened) {
+  return create(Verb::create_qp, pd, [&](Opened& opened, Call& call) {
     ibv_qp_init_attr& wanted = *qp_init_attr;
     if (wanted.srq != nullptr) wanted.cap.max_recv_wr = wanted.cap.max_recv_sge = 0;
     check_wishes(wanted, pd->context, opened.engine->limits());
     require(opened.qps.size() < opened.engine->limits().max_qp, ENOMEM, "the device's max_qp is reached");
-    return opened.qps.add([&](Qp& qp) {
+    call.require_alive(own(wanted.send_cq));
+    call.require_alive(own(wanted.recv_cq));
+    if (wanted.srq != nullptr) call.require_alive(own(wanted.srq));
+    const std::uint64_t entries = wanted.cap.max_send_wr + wanted.cap.max_recv_wr;
+    return opened.qps.add(opened.node(), entries * kLockedBytesPerEntry, [&](Qp& qp) {
       qp.signal_all = wanted.sq_sig_all != 0;
       const QueuePair::Parts parts{.pd = pd->handle,
                                    .send_completions = &*own(wanted.send_cq).engine,
@@ -43,6 +49,7 @@ ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
                                    .signal_all = qp.signal_all,
                                    .subject = static_cast<ibv_qp*>(&qp)};
       qp.qp_num = qp.handle = qp.engine.emplace(*opened.engine, parts).number();
+      qp.name = "QP " + hex(qp.qp_num);
       qp.context = pd->context;
       qp.qp_context = wanted.qp_context;
       qp.pd = pd;
@@ -56,14 +63,16 @@ ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
 }
 
 int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
-  return control(qp->context, [&](Opened&) {
+  Call call(Verb::modify_qp, qp);
+  if ((attr_mask & IBV_QP_STATE) != 0) call.note(std::string("to ") + name_of(attr->qp_state));
+  return control(call, qp, [&](Opened&) {
     own(qp).engine->modify(*attr, attr_mask);
     if ((attr_mask & IBV_QP_STATE) != 0) qp->state = attr->qp_state;
   });
 }
 
 int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask, ibv_qp_init_attr* init_attr) {
-  return control(qp->context, [&](Opened&) {
+  return control(Verb::query_qp, qp, [&](Opened&) {
     *attr = own(qp).engine->query();
     *init_attr = {
         qp->qp_context, qp->send_cq, qp->recv_cq, qp->srq, attr->cap, qp->qp_type, own(qp).signal_all ? 1 : 0};
@@ -72,11 +81,16 @@ int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask, ibv_qp_init_attr*
 }
 
 int ibv_destroy_qp(ibv_qp* qp) {
-  if (const int error = control(qp->context, [&](Opened&) { own(qp).engine.reset(); })) return error;
-  await_acknowledgements(own(qp->context).engine->events(), qp);
-  return control(qp->context, [&](Opened& opened) {
+  Call call(Verb::destroy_qp, qp);
+  return call.run([&] {
+    Opened& opened = own(qp->context);
+    std::unique_lock lock = take_control(opened);
+    own(qp).engine.reset();
+    lock.unlock();
+    await_acknowledgements(call, opened.engine->events(), qp);
+    lock.lock();
     count_as_user(*qp, [](std::size_t& users) { --users; });
-    opened.qps.remove(own(qp));
+    opened.qps.remove(opened.node(), own(qp));
   });
 }
 

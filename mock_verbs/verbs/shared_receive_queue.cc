@@ -4,14 +4,14 @@ using namespace cqpoll::mock;
 using namespace cqpoll::mock::verbs;
 
 ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_attr) {
-  return create(pd->context, [&](Opened& opened) {
+  return create(Verb::create_srq, pd, [&](Opened& opened, Call&) {
     const Limits& limits = opened.engine->limits();
     const ibv_srq_attr& wanted = srq_init_attr->attr;
     require(limits.max_srq != 0, EOPNOTSUPP, "the device has no shared receive queues");
     require(wanted.max_wr >= 1 && wanted.max_wr <= limits.max_srq_wr, EINVAL, "max_wr must be from 1 to max_srq_wr");
     require(wanted.max_sge <= limits.max_sge, EINVAL, "max_sge is above the device's max_srq_sge");
     require(opened.srqs.size() < limits.max_srq, ENOMEM, "the device's max_srq is reached");
-    return opened.srqs.add([&](Srq& srq) {
+    return opened.srqs.add(opened.node(), wanted.max_wr * kLockedBytesPerEntry, [&](Srq& srq) {
       srq.engine.emplace(*opened.engine, pd->handle, wanted.max_wr, wanted.max_sge, static_cast<ibv_srq*>(&srq));
       srq.context = pd->context;
       srq.srq_context = srq_init_attr->srq_context;
@@ -22,7 +22,7 @@ ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_attr) {
 }
 
 int ibv_modify_srq(ibv_srq* srq, ibv_srq_attr* srq_attr, int srq_attr_mask) {
-  return control(srq->context, [&](Opened&) {
+  return control(Verb::modify_srq, srq, [&](Opened&) {
     require((srq_attr_mask & ~IBV_SRQ_LIMIT) == 0, EINVAL, "only the limit can change: queues cannot be resized");
     if (srq_attr_mask == 0) return;
     require(srq_attr->srq_limit <= own(srq).engine->max_wr(), EINVAL, "srq_limit is above max_wr");
@@ -31,21 +31,23 @@ int ibv_modify_srq(ibv_srq* srq, ibv_srq_attr* srq_attr, int srq_attr_mask) {
 }
 
 int ibv_query_srq(ibv_srq* srq, ibv_srq_attr* srq_attr) {
-  return control(srq->context, [&](Opened&) {
+  return control(Verb::query_srq, srq, [&](Opened&) {
     const ReceiveQueue& queue = *own(srq).engine;
     *srq_attr = {queue.max_wr(), queue.max_sge(), queue.limit()};
   });
 }
 
 int ibv_destroy_srq(ibv_srq* srq) {
-  const int error = control(srq->context, [&](Opened&) {
+  Call call(Verb::destroy_srq, srq);
+  return call.run([&] {
+    Opened& opened = own(srq->context);
+    std::unique_lock lock = take_control(opened);
     require(own(srq).users == 0, EBUSY, "queue pairs still use it");
     own(srq).engine.reset();
-  });
-  if (error != 0) return error;
-  await_acknowledgements(own(srq->context).engine->events(), srq);
-  return control(srq->context, [&](Opened& opened) {
+    lock.unlock();
+    await_acknowledgements(call, opened.engine->events(), srq);
+    lock.lock();
     --own(srq->pd).users;
-    opened.srqs.remove(own(srq));
+    opened.srqs.remove(opened.node(), own(srq));
   });
 }

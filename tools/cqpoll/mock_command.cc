@@ -1,6 +1,7 @@
 #include <getopt.h>
 
 #include <array>
+#include <charconv>
 #include <iostream>
 
 #include "cqpoll/error.h"
@@ -16,34 +17,83 @@ constexpr std::string_view kUsage = R"(usage: cqpoll mock [OPTIONS] -- COMMAND..
 Runs COMMAND, and its children, with a mock RDMA device in place of libibverbs.
 Signals are passed on to it, and its exit status is passed back.
 
-  --fabric=NAME   share the fabric with other launches of that name
+  --strict         explain each misuse of verbs, and fail if there was any
+  --trace          print the calls and completions
+  --chaos=SEED     do all that hardware may do and a fast loopback never does
+  --fault=SPEC     inject a fault; may be repeated
+  --machine=FILE   take the devices, ports and limits from this file
+  --copy=PATH      auto, kernel or agent: how bytes reach another process
+  --fabric=NAME    share the fabric with other launches of that name
+
+A SPEC is one of:
 )";
+
+enum Letter : int { strict = 1, trace, chaos, fault, machine, copy, fabric, help = 'h' };
+
+constexpr std::array<option, 9> kOptions{{{"strict", no_argument, nullptr, strict},
+                                          {"trace", no_argument, nullptr, trace},
+                                          {"chaos", required_argument, nullptr, chaos},
+                                          {"fault", required_argument, nullptr, fault},
+                                          {"machine", required_argument, nullptr, machine},
+                                          {"copy", required_argument, nullptr, copy},
+                                          {"fabric", required_argument, nullptr, fabric},
+                                          {"help", no_argument, nullptr, help},
+                                          {}}};
 
 [[noreturn]] void misused(const std::string& problem) {
   throw Error(Errc::invalid_option, problem + "; see `cqpoll mock --help`");
 }
 
+std::uint64_t parse_seed(std::string_view text) {
+  std::uint64_t seed = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), seed);
+  if (error != std::errc() || end != text.end()) misused("--chaos takes a whole number, not " + detail::quoted(text));
+  return seed;
+}
+
+mock::CopyPath parse_copy_path(std::string_view text) {
+  if (text == "kernel") return mock::CopyPath::kernel;
+  if (text == "agent") return mock::CopyPath::agent;
+  if (text != "auto") misused("--copy takes auto, kernel or agent, not " + detail::quoted(text));
+  return mock::CopyPath::automatic;
+}
+
+void apply(int letter, const char* word, mock::Launch& launch) {
+  if (letter == ':' || (optarg != nullptr && *optarg == '\0')) misused(detail::quoted(word) + " needs a value");
+  const std::string value = optarg != nullptr ? optarg : "";
+  switch (letter) {
+    case strict: launch.settings.strict = true; break;
+    case trace: launch.settings.trace = true; break;
+    case chaos: launch.settings.chaos_seed = parse_seed(value); break;
+    case fault: launch.faults.push_back(value); break;
+    case machine: launch.machine_file = value; break;
+    case copy: launch.settings.copy_path = parse_copy_path(value); break;
+    case fabric: launch.fabric_name = value; break;
+    default: misused(detail::quoted(word) + " is not an option");
+  }
+}
+
 }  // namespace
 
 int run_mock(int argc, char** argv) {
-  constexpr std::array<option, 3> kOptions{
-      {{"fabric", required_argument, nullptr, 'f'}, {"help", no_argument, nullptr, 'h'}, {}}};
   mock::Launch launch;
   for (int word = 1, letter = 0; (letter = ::getopt_long(argc, argv, "+:h", kOptions.data(), nullptr)) != -1;
        word = optind) {
-    if (letter == 'h') {
-      std::cout << kUsage;
+    if (letter == help) {
+      std::cout << kUsage << mock::kFaultForms << '\n';
       return 0;
     }
-    if (letter == '?') misused(detail::quoted(argv[word]) + " is not an option");
-    if (letter == ':' || *optarg == '\0') misused(detail::quoted(argv[word]) + " needs a value");
-    launch.fabric_name = optarg;
+    apply(letter, argv[word], launch);
   }
   if (optind == argc) misused("no command to run");
   launch.command.assign(argv + optind, argv + argc);
   launch.library_directory =
       std::filesystem::canonical("/proc/self/exe").parent_path().parent_path() / CQPOLL_MOCK_DIRECTORY;
-  mock::exit_like(mock::run(launch));
+  try {
+    mock::exit_like(mock::run(launch));
+  } catch (const std::system_error& error) {
+    throw Error(error.code() == std::errc::invalid_argument ? Errc::invalid_option : error.code(), error.what());
+  }
 }
 
 }  // namespace cqpoll::tool

@@ -1,0 +1,156 @@
+#include <dlfcn.h>
+#include <infiniband/verbs.h>
+
+#include <cstdlib>
+#include <mutex>
+
+#include "cqpoll/mock.h"
+#include "mock_verbs/fabric/fabric.h"
+#include "mock_verbs/fabric/machine_file.h"
+#include "mock_verbs/fabric/mischief.h"
+
+namespace cqpoll::mock {
+namespace {
+
+// The device library may outlive the TestFabric, so the hook that it calls is kept apart, for the life of the process.
+struct HookSlot {
+  std::mutex mutex;
+  std::shared_ptr<const std::function<void(ibv_cq*)>> hook;
+
+  static void call(void* slot, void* queue) {
+    auto& self = *static_cast<HookSlot*>(slot);
+    std::unique_lock lock(self.mutex);
+    const auto current = self.hook;
+    lock.unlock();
+    if (current && *current) (*current)(static_cast<ibv_cq*>(queue));
+  }
+};
+
+HookSlot& hook_slot() {
+  static auto* const slot = new HookSlot;
+  return *slot;
+}
+
+// Returns the folder of the libibverbs that this process has loaded.
+std::string require_mock_library() {
+  Dl_info library{};
+  void* marker = ::dlsym(RTLD_DEFAULT, "cqpoll_mock_is_loaded");
+  if (marker == nullptr || ::dladdr(marker, &library) == 0) {
+    refuse(ENODEV, "this process has loaded the real libibverbs; start the test with `cqpoll mock -- COMMAND`");
+  }
+  const std::string path = library.dli_fname;
+  return path.substr(0, path.rfind('/'));
+}
+
+Settings settings_for(const FabricOptions& options) {
+  const char* outer = std::getenv(kFabricVariable);
+  Settings settings = outer != nullptr ? Fabric::open(outer)->settings() : Settings{};
+  settings.watched = true;
+  settings.strict = options.strict;
+  settings.trace = settings.trace || options.trace;
+  if (options.chaos_seed) settings.chaos_seed = options.chaos_seed;
+  return settings;
+}
+
+std::uint32_t mask_of(Completions which) {
+  return (which != Completions::receives ? Instruments::sends : 0U) |
+         (which != Completions::sends ? Instruments::receives : 0U);
+}
+
+class EnvironmentVariable {
+ public:
+  EnvironmentVariable(const char* name, const std::string& value) : name_(name) {
+    if (const char* before = std::getenv(name)) before_ = before;
+    ::setenv(name, value.c_str(), 1);
+  }
+  ~EnvironmentVariable() { before_ ? ::setenv(name_, before_->c_str(), 1) : ::unsetenv(name_); }
+
+ private:
+  const char* name_;
+  std::optional<std::string> before_;
+};
+
+std::string library_path_with(const std::string& folder) {
+  const char* before = std::getenv("LD_LIBRARY_PATH");
+  return before != nullptr && *before != '\0' ? folder + ":" + before : folder;
+}
+
+}  // namespace
+
+struct TestFabric::State {
+  explicit State(const FabricOptions& options)
+      : library_path("LD_LIBRARY_PATH", library_path_with(require_mock_library())),
+        fabric(Fabric::begin(
+            Fabric::create_file(options.machine.empty() ? default_machine() : parse_machine(options.machine)),
+            settings_for(options))),
+        locator(kFabricVariable, fabric->locator()) {}
+
+  const EnvironmentVariable library_path;
+  const std::shared_ptr<Fabric> fabric;
+  const EnvironmentVariable locator;
+  std::mutex mutex;
+  std::uint32_t misuses_taken = 0;
+};
+
+TestFabric::TestFabric(const FabricOptions& options) : state_(std::make_unique<State>(options)) {
+  Instruments& instruments = state_->fabric->instruments();
+  instruments.hook_pid = ::getpid();
+  instruments.hook = HookSlot::call;
+  instruments.hook_argument = &hook_slot();
+  // The library joins now, so that a test which counts its descriptors sees no change on the first real call.
+  ibv_free_device_list(ibv_get_device_list(nullptr));
+}
+
+TestFabric::~TestFabric() { before_arm({}); }
+
+void TestFabric::inject(std::string_view spec) {
+  const Fabric& fabric = *state_->fabric;
+  const std::lock_guard lock(state_->mutex);
+  fabric.instruments().add(parse_fault(spec, fabric.machine()));
+  tend_weather(fabric);
+  fabric.ring_everyone(Topic::contexts);
+}
+
+void TestFabric::heal() { mock::heal(*state_->fabric); }
+
+std::vector<std::string> TestFabric::unfired_faults() const { return state_->fabric->instruments().unfired_faults(); }
+
+void TestFabric::hold(Completions which) { state_->fabric->instruments().held.fetch_or(mask_of(which)); }
+
+void TestFabric::release(Completions which) {
+  state_->fabric->instruments().held.fetch_and(~mask_of(which));
+  state_->fabric->ring_everyone(Topic::completion_queues);
+}
+
+void TestFabric::before_arm(std::function<void(ibv_cq*)> hook) {
+  auto replacement = std::make_shared<const std::function<void(ibv_cq*)>>(std::move(hook));
+  const std::lock_guard lock(hook_slot().mutex);
+  hook_slot().hook.swap(replacement);
+}
+
+LiveObjects TestFabric::live() const {
+  const auto count = [this](Object kind) {
+    std::size_t total = 0;
+    for (const ProcessSlot& slot : state_->fabric->header().slots) {
+      if (ProcessSlot::is_alive(slot.life.load())) total += slot.live_objects[static_cast<std::size_t>(kind)].load();
+    }
+    return total;
+  };
+  return {count(Object::context), count(Object::pd),  count(Object::mr), count(Object::channel),
+          count(Object::cq),      count(Object::srq), count(Object::qp)};
+}
+
+std::uint64_t TestFabric::calls(std::string_view verb) const {
+  return state_->fabric->instruments().calls[static_cast<std::size_t>(parse_verb(verb))].load();
+}
+
+std::vector<std::string> TestFabric::take_misuses() {
+  const Instruments& instruments = state_->fabric->instruments();
+  const std::lock_guard lock(state_->mutex);
+  std::vector<std::string> sentences;
+  while (state_->misuses_taken < instruments.misuse_count())
+    sentences.push_back(instruments.misuse(state_->misuses_taken++));
+  return sentences;
+}
+
+}  // namespace cqpoll::mock

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+
+namespace cqpoll::mock {
+
+// One object's share of the launch's chaos. What it draws depends only on the seed, on which object of its process
+// this is, and on how often it has drawn, so the same program meets the same schedule however its threads interleave.
+class Chaos {
+ public:
+  Chaos(std::uint64_t seed, std::uint64_t object) : state_(mix(mix(seed) + object)) {}
+
+  std::uint64_t draw() { return mix(state_ += 0x9e37'79b9'7f4a'7c15); }
+  bool one_in(std::uint64_t odds) { return draw() % odds == 0; }
+
+  // Mostly none, often as long as a busy network takes, and now and then as long as a retransmission.
+  std::chrono::microseconds delay() {
+    const std::uint64_t longest = one_in(200) ? 3000 : one_in(4) ? 150 : 0;
+    return std::chrono::microseconds(longest != 0 ? 1 + draw() % longest : 0);
+  }
+
+ private:
+  // The finaliser of SplitMix64.
+  static std::uint64_t mix(std::uint64_t value) {
+    value = (value ^ value >> 30) * 0xbf58'476d'1ce4'e5b9;
+    value = (value ^ value >> 27) * 0x94d0'49bb'1331'11eb;
+    return value ^ value >> 31;
+  }
+
+  std::uint64_t state_;
+};
+
+}  // namespace cqpoll::mock

@@ -1,0 +1,66 @@
+#include "mock_verbs/engine/context.h"
+
+#include "mock_verbs/engine/queue_pair.h"
+#include "mock_verbs/fabric/mischief.h"
+
+namespace cqpoll::mock {
+
+Context::Context(std::shared_ptr<Node> node, std::uint32_t device)
+    : node_(std::move(node)), device_(device), removals_at_opening_(weather().removed.changes.load()) {
+  if (removals_at_opening_ % 2 != 0) refuse(ENODEV, "the device has been removed");
+  if (!spec().openable) refuse(EACCES, "the device is described as one that cannot be opened");
+  for (std::uint32_t port = 0; port < kMaxPorts; ++port)
+    port_changes_reported_[port] = weather().ports[port].down.changes.load();
+  const std::lock_guard lock(node_->control());
+  chaos_ = node_->new_chaos();
+  node_->agent().serve(Topic::contexts, *this);
+  node_->agent().wake_at(*this, Clock::now());  // to set the timers of faults that are yet to come
+}
+
+Context::~Context() {
+  const std::lock_guard lock(node_->control());
+  node_->agent().dismiss(Topic::contexts, *this);
+}
+
+void Context::deliver(EventQueue& queue, Event event) {
+  if (!chaos_) return queue.push(event);
+  const std::lock_guard lock(late_mutex_);
+  const std::chrono::microseconds delay = chaos_->delay();
+  if (delay.count() == 0 && late_.empty()) return queue.push(event);
+  late_.push_back({Clock::now() + delay, &queue, event});
+  node_->agent().wake_at(*this, late_.front().due);
+}
+
+void Context::forget(void* subject) {
+  const std::lock_guard lock(late_mutex_);
+  std::erase_if(late_, [subject](const LateEvent& late) { return late.event.subject == subject; });
+}
+
+void Context::attend() {
+  node_->agent().wake_at(*this, tend_weather(node_->fabric()));
+  follow_weather();
+  const std::lock_guard lock(late_mutex_);
+  for (; !late_.empty() && (late_.front().due <= Clock::now() || removal_reported_); late_.pop_front()) {
+    late_.front().queue->push(late_.front().event);
+  }
+  if (!late_.empty()) node_->agent().wake_at(*this, late_.front().due);
+}
+
+void Context::follow_weather() {
+  if (removal_reported_) return;
+  if (is_removed()) {
+    removal_reported_ = true;
+    node_->for_each_queue_pair([this](QueuePair& queue_pair) { queue_pair.unplug_if_on(*this); });
+    events_.push({nullptr, IBV_EVENT_DEVICE_FATAL, 0});
+    return events_.hang_up();
+  }
+  for (std::uint32_t port = 1; port <= spec().port_count; ++port) {
+    for (std::uint32_t& reported = port_changes_reported_[port - 1];
+         reported != weather().ports[port - 1].down.changes.load();) {
+      const ibv_event_type type = ++reported % 2 != 0 ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE;
+      if (spec().port(port)->active) deliver(events_, {nullptr, type, static_cast<int>(port)});
+    }
+  }
+}
+
+}  // namespace cqpoll::mock

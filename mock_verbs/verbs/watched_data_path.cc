@@ -1,0 +1,122 @@
+// Posting, polling and arming on a fabric that is watched: the same engine calls as in data_path.cc, past the
+// instruments.
+#include <unistd.h>
+
+#include "mock_verbs/engine/transitions.h"
+#include "mock_verbs/fabric/text.h"
+#include "mock_verbs/verbs/call.h"
+
+namespace cqpoll::mock::verbs {
+namespace {
+
+template <class Request>
+std::string describe(const Request& request) {
+  std::uint64_t bytes = 0;
+  for (int i = 0; i < request.num_sge; ++i) bytes += request.sg_list[i].length;
+  std::string text = "[wr_id " + std::to_string(request.wr_id) + ", " + std::to_string(bytes) + " bytes";
+  if constexpr (std::is_same_v<Request, ibv_send_wr>) {
+    static constexpr std::array kOpcodes{"WRITE", "WRITE_WITH_IMM", "SEND",         "SEND_WITH_IMM",
+                                         "READ",  "CMP_AND_SWP",    "FETCH_AND_ADD"};
+    text += std::string(", ") + (request.opcode < kOpcodes.size() ? kOpcodes[request.opcode] : "unknown opcode");
+    if ((request.send_flags & IBV_SEND_SIGNALED) != 0) text += ", signalled";
+    if ((request.send_flags & IBV_SEND_INLINE) != 0) text += ", inline";
+  }
+  return text + "]";
+}
+
+std::string describe(const ibv_wc& wc) {
+  const bool received = wc.status == IBV_WC_SUCCESS && (wc.opcode & IBV_WC_RECV) != 0;
+  return "[wr_id " + std::to_string(wc.wr_id) + ", QP " + hex(wc.qp_num) + ", " + kStatusNames.at(wc.status) +
+         (received ? ", received " + std::to_string(wc.byte_len) + " bytes]" : "]");
+}
+
+// `rule(error)` says what a refusal by the engine means.
+template <class Handle, class Request, class Post, class Rule>
+int post(Verb verb, Handle* handle, Request* request, Request** refused, Post post_to_engine, Rule rule) {
+  Call call(verb, handle);
+  Request* first_refused = request;
+  const int error = call.run([&] {
+    for (const Request* each = request; each != nullptr && call.is_traced(); each = each->next)
+      call.note(describe(*each));
+    const int refusal = post_to_engine(request, &first_refused);
+    if (refusal != 0)
+      refuse(refusal, "wr_id " + std::to_string(first_refused->wr_id) + " is refused: " + rule(refusal));
+  });
+  if (error != 0) *refused = first_refused;
+  return error;
+}
+
+std::string rule_for(ibv_qp* qp, int error, bool sending) {
+  if (error == EIO) return "the device has been removed";
+  const ibv_qp_attr now = [&] {
+    const std::lock_guard lock(own(qp->context).node().control());
+    return own(qp).engine->query();
+  }();
+  const ibv_qp_cap& cap = now.cap;
+  if (!sending && qp->srq != nullptr) return "the queue pair takes its receives from a shared queue";
+  if (now.qp_state < (sending ? IBV_QPS_RTS : IBV_QPS_INIT))
+    return std::string("the queue pair is only in ") + name_of(now.qp_state);
+  if (!sending && error == ENOMEM)
+    return "the receive queue overflows its max_recv_wr of " + std::to_string(cap.max_recv_wr);
+  if (!sending) return "it has more pieces than max_recv_sge, which is " + std::to_string(cap.max_recv_sge);
+  if (error == ENOMEM) {
+    return "the send queue overflows its max_send_wr of " + std::to_string(cap.max_send_wr) +
+           "; a request keeps its slot until its completion, or a later one, has been polled";
+  }
+  return "it needs an RC opcode, at most " + std::to_string(cap.max_send_sge) +
+         " pieces and, if inline, to be a SEND or WRITE of at most " + std::to_string(cap.max_inline_data) + " bytes";
+}
+
+int post_send(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** refused) noexcept {
+  return post(
+      Verb::post_send, qp, request, refused, [&](auto... both) { return own(qp).engine->post_send(both...); },
+      [&](int error) { return rule_for(qp, error, true); });
+}
+
+int post_recv(ibv_qp* qp, ibv_recv_wr* request, ibv_recv_wr** refused) noexcept {
+  return post(
+      Verb::post_recv, qp, request, refused, [&](auto... both) { return own(qp).engine->post_receive(both...); },
+      [&](int error) { return rule_for(qp, error, false); });
+}
+
+int post_srq_recv(ibv_srq* srq, ibv_recv_wr* request, ibv_recv_wr** refused) noexcept {
+  return post(
+      Verb::post_srq_recv, srq, request, refused, [&](auto... both) { return own(srq).engine->post(both...); },
+      [&](int error) {
+        const ReceiveQueue& queue = *own(srq).engine;
+        return error == ENOMEM ? "the shared queue overflows its max_wr of " + std::to_string(queue.max_wr())
+                               : "it has more pieces than max_sge, which is " + std::to_string(queue.max_sge());
+      });
+}
+
+int poll_cq(ibv_cq* cq, int count, ibv_wc* completions) noexcept {
+  int polled = 0;
+  Call call(Verb::poll_cq, cq);
+  const int error = call.run([&] {
+    polled = own(cq).engine->poll({completions, static_cast<std::size_t>(std::max(count, 0))});
+    if (polled == 0) call.leave_out_of_trace();
+    for (int i = 0; i < polled && call.is_traced(); ++i) call.note(describe(completions[i]));
+  });
+  return error != 0 ? -error : polled;
+}
+
+int req_notify_cq(ibv_cq* cq, int solicited_only) noexcept {
+  return Call(Verb::req_notify_cq, cq).run([&] {
+    const Instruments& instruments = own(cq->context).node().fabric().instruments();
+    if (instruments.hook != nullptr && instruments.hook_pid == ::getpid())
+      instruments.hook(instruments.hook_argument, cq);
+    own(cq).engine->arm(solicited_only != 0);
+  });
+}
+
+}  // namespace
+
+void install_watched_data_path(ibv_context_ops& ops) {
+  ops.poll_cq = poll_cq;
+  ops.req_notify_cq = req_notify_cq;
+  ops.post_send = post_send;
+  ops.post_recv = post_recv;
+  ops.post_srq_recv = post_srq_recv;
+}
+
+}  // namespace cqpoll::mock::verbs
