@@ -1,2 +1,8 @@
 cqpoll_add_program(example_echo SOURCES echo.cc LIBRARIES cqpoll::flags)
 cqpoll_add_program(example_own_cq SOURCES own_cq.cc LIBRARIES cqpoll::verbs_source)
+
+if(GTest_FOUND)
+  add_subdirectory(lost_wakeup)
+  cqpoll_configure(lost_wakeup)
+  cqpoll_configure(lost_wakeup_test)
+endif()

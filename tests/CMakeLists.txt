@@ -15,7 +15,7 @@ endfunction()
 add_library(verbs_fixture STATIC conformance/verbs_fixture.cc)
 cqpoll_configure(verbs_fixture)
 target_compile_options(verbs_fixture PRIVATE -O1)
-target_link_libraries(verbs_fixture PUBLIC GTest::gtest PkgConfig::verbs)
+target_link_libraries(verbs_fixture PUBLIC GTest::gtest)
 
 cqpoll_add_test_program(conformance_test
   SOURCES
@@ -28,17 +28,38 @@ cqpoll_add_test_program(conformance_test
     conformance/state_machine_test.cc
     conformance/transfer_test.cc
     conformance/work_queue_test.cc
-  LIBRARIES verbs_fixture)
+  LIBRARIES verbs_fixture PkgConfig::verbs)
 cqpoll_add_test_program(runtime_test
   SOURCES runtime/poller_group_test.cc runtime/poller_test.cc runtime/verbs_source_test.cc
-  LIBRARIES cqpoll::verbs_source verbs_fixture)
+  LIBRARIES verbs_fixture cqpoll::verbs_source)
 cqpoll_add_test_program(transport_test
   SOURCES transport/ending_test.cc transport/message_test.cc transport/protocol_test.cc transport/traffic_test.cc
-  LIBRARIES cqpoll::transport verbs_fixture)
+  LIBRARIES verbs_fixture cqpoll::transport PkgConfig::verbs)
 
-foreach(suite conformance runtime transport)
+cqpoll_add_test_program(mock_test
+  SOURCES mock/chaos_test.cc mock/control_test.cc mock/diagnosis_test.cc mock/fault_test.cc mock/machine_test.cc
+  LIBRARIES verbs_fixture cqpoll::mock_control)
+cqpoll_add_test_program(survivor_test SOURCES mock/survivor_test.cc LIBRARIES verbs_fixture PkgConfig::verbs)
+cqpoll_add_program(careless SOURCES mock/careless.cc LIBRARIES PkgConfig::verbs)
+cqpoll_add_program(without_cross_process_copies SOURCES mock/without_cross_process_copies.cc)
+
+# The sanitized builds take one seed, to keep CI short.
+set(chaos_seeds 1 2 3)
+if(CQPOLL_SANITIZE)
+  set(chaos_seeds 4)
+endif()
+foreach(suite conformance mock runtime transport)
   cqpoll_test_on_mock(${suite} COMMAND ${suite}_test)
+  cqpoll_test_on_mock(${suite}.strict OPTIONS --strict COMMAND ${suite}_test --gtest_filter=-Misuse*)
+  foreach(seed IN LISTS chaos_seeds)
+    cqpoll_test_on_mock(${suite}.chaos${seed} OPTIONS --strict --chaos=${seed} COMMAND ${suite}_test --gtest_filter=-Misuse*)
+  endforeach()
 endforeach()
+
+cqpoll_test_on_mock(survivor COMMAND survivor_test --gtest_filter=-OnTheAgentPath.*)
+cqpoll_test_on_mock(survivor.agent OPTIONS --copy=agent COMMAND survivor_test --gtest_filter=OnTheAgentPath.*:*/LargeSend)
+cqpoll_test_on_mock(conformance.kernel OPTIONS --copy=kernel COMMAND conformance_test)
+cqpoll_test_on_mock(conformance.agent OPTIONS --copy=agent COMMAND conformance_test --gtest_filter=-*.StoppedPeerIs*)
 
 # A sanitizer allocates and makes system calls of its own.
 if(NOT CQPOLL_SANITIZE)
@@ -51,9 +72,11 @@ cqpoll_test_on_mock(example.own_cq COMMAND example_own_cq)
 cqpoll_test_on_mock(bench.raw_verbs_echo COMMAND raw_verbs_echo 0.1)
 cqpoll_test_on_mock(bench.echo_one_thread COMMAND echo_one_thread 100)
 
-foreach(command mock perf)
-  add_test(NAME command.${command} COMMAND Python3::Interpreter -B -m unittest test_${command}_command
+add_test(NAME example.lost_wakeup COMMAND lost_wakeup_test)
+
+foreach(topic docs install instruments mock_command perf_command)
+  add_test(NAME ${topic} COMMAND Python3::Interpreter -B -m unittest test_${topic}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/tools)
-  set_tests_properties(command.${command} PROPERTIES
+  set_tests_properties(${topic} PROPERTIES
     ENVIRONMENT "CQPOLL_BIN=${PROJECT_BINARY_DIR}/bin;CQPOLL_SANITIZE=${CQPOLL_SANITIZE}")
 endforeach()

@@ -83,6 +83,7 @@ struct Protection : VerbsTest {
   }
 };
 
+using MisuseLocalKey = Protection;
 using MisuseStaleKey = Protection;
 
 TEST_F(Protection, UnknownRemoteKeyIsARemoteAccessError) {
@@ -152,17 +153,17 @@ TEST_F(Protection, MisalignedAtomicIsAnInvalidRequest) {
   }
 }
 
-TEST_F(Protection, SendFromABadLocalKeyFailsOnlyTheSender) {
+TEST_F(MisuseLocalKey, SendFromABadLocalKeyFailsOnlyTheSender) {
   for (const ibv_sge& piece : with_bad_keys()) {
     expect_gather_fails(piece, [](ibv_wc_status status) { return status != IBV_WC_SUCCESS; });
   }
 }
 
-TEST_F(Protection, SendFromABadLocalKeyIsALocalProtectionError) {
+TEST_F(MisuseLocalKey, SendFromABadLocalKeyIsALocalProtectionError) {
   for (const ibv_sge& piece : with_bad_keys()) expect_local_protection_error(piece);
 }
 
-TEST_F(Protection, SendFromBeyondTheRegionIsALocalProtectionError) {
+TEST_F(MisuseLocalKey, SendFromBeyondTheRegionIsALocalProtectionError) {
   expect_local_protection_error(source.sge(kSize - 63, 64));
 }
 
@@ -172,7 +173,7 @@ TEST_F(Protection, SendNeedsNoRightsOnItsRegionOrOnEitherQp) {
   EXPECT_EQ(pair.a.run({.local = {device.add_buffer(64, {.access = 0}).sge()}}), IBV_WC_SUCCESS);
 }
 
-TEST_F(Protection, ReadIntoUnwritableMemoryIsALocalProtectionError) {
+TEST_F(MisuseLocalKey, ReadIntoUnwritableMemoryIsALocalProtectionError) {
   for (const ibv_sge& piece : unwritable()) {
     Pair pair(device);
     EXPECT_EQ(pair.a.run({IBV_WR_RDMA_READ, 1, {piece}, source.remote()}), IBV_WC_LOC_PROT_ERR);
@@ -180,7 +181,7 @@ TEST_F(Protection, ReadIntoUnwritableMemoryIsALocalProtectionError) {
   }
 }
 
-TEST_F(Protection, AtomicResultIntoUnwritableMemoryIsALocalProtectionError) {
+TEST_F(MisuseLocalKey, AtomicResultIntoUnwritableMemoryIsALocalProtectionError) {
   Pair pair(device);
   const Buffer& read_only = device.add_buffer(8, {.access = 0});
   EXPECT_EQ(pair.a.run({IBV_WR_ATOMIC_FETCH_AND_ADD, 1, {read_only.sge()}, source.remote()}), IBV_WC_LOC_PROT_ERR);

@@ -79,11 +79,11 @@ TEST_F(SharedQueue, BuffersBelongToThePdOfTheSrqNotOfTheQp) {
   expect_delivery(foreign, 0);
 }
 
-TEST_F(SharedQueue, AttachedQpTakesNoReceivesOfItsOwn) {
+TEST_F(MisuseSharedQueue, AttachedQpTakesNoReceivesOfItsOwn) {
   EXPECT_NE(try_receive(first.b.qp(), {{1, {sink.sge()}}}).error, 0);
 }
 
-TEST_F(SharedQueue, ListStopsAtTheRequestWithTooManySges) {
+TEST_F(MisuseSharedQueue, ListStopsAtTheRequestWithTooManySges) {
   const Receive too_wide{7, std::vector(query().max_sge + 1, sink.sge(0, 1))};
   const PostResult result = try_receive(srq.get(), {{0, {sink.sge(0, 8)}}, too_wide, {.id = 8}});
   EXPECT_EQ(result.error, EINVAL);

@@ -30,7 +30,9 @@ struct StateMachine : VerbsTest {
   Endpoint peer{device};
 };
 
-TEST_F(StateMachine, EachStepNeedsEveryRequiredAttribute) {
+using MisuseStates = StateMachine;
+
+TEST_F(MisuseStates, EachStepNeedsEveryRequiredAttribute) {
   for (const auto state : {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS}) {
     const Transition whole = step_to(state);
     for (int bit = 1; bit <= whole.mask; bit <<= 1) {
@@ -42,7 +44,7 @@ TEST_F(StateMachine, EachStepNeedsEveryRequiredAttribute) {
   }
 }
 
-TEST_F(StateMachine, EachStepRefusesAttributesThatBelongElsewhere) {
+TEST_F(MisuseStates, EachStepRefusesAttributesThatBelongElsewhere) {
   const std::vector<std::pair<ibv_qp_state, std::vector<int>>> forbidden = {
       {IBV_QPS_INIT, {IBV_QP_QKEY, IBV_QP_RQ_PSN, IBV_QP_SQ_PSN, IBV_QP_DEST_QPN, IBV_QP_MIN_RNR_TIMER}},
       {IBV_QPS_RTR, {IBV_QP_QKEY, IBV_QP_SQ_PSN, IBV_QP_TIMEOUT, IBV_QP_RETRY_CNT, IBV_QP_MAX_QP_RD_ATOMIC}},
@@ -67,7 +69,7 @@ TEST_F(StateMachine, EachStepTakesItsOptionalAttributes) {
   }
 }
 
-TEST_F(StateMachine, StatesCannotBeSkippedOrRetraced) {
+TEST_F(MisuseStates, StatesCannotBeSkippedOrRetraced) {
   const std::pair<ibv_qp_state, ibv_qp_state> illegal[] = {
       {IBV_QPS_RESET, IBV_QPS_RTR}, {IBV_QPS_RESET, IBV_QPS_RTS}, {IBV_QPS_INIT, IBV_QPS_RTS},
       {IBV_QPS_RTR, IBV_QPS_INIT},  {IBV_QPS_RTR, IBV_QPS_RTR},   {IBV_QPS_RTS, IBV_QPS_INIT},
@@ -89,13 +91,13 @@ TEST_F(StateMachine, ErrorAndResetCanBeEnteredFromEveryLaterState) {
   }
 }
 
-TEST_F(StateMachine, PortOutsideTheDeviceIsRefused) {
+TEST_F(MisuseStates, PortOutsideTheDeviceIsRefused) {
   Transition step = step_to(IBV_QPS_INIT);
   step.attributes.port_num = static_cast<std::uint8_t>(device.limits().phys_port_cnt + 1);
   expect_refused(step);
 }
 
-TEST_F(StateMachine, EthernetPathNeedsAGlobalRoute) {
+TEST_F(MisuseStates, EthernetPathNeedsAGlobalRoute) {
   if (device.port().link_layer != IBV_LINK_LAYER_ETHERNET) GTEST_SKIP() << "InfiniBand can route by LID alone";
   restart_in(IBV_QPS_INIT);
   Transition step = step_to(IBV_QPS_RTR);
@@ -150,16 +152,16 @@ TEST_F(StateMachine, RightsCanBeGrantedOnALiveConnection) {
             IBV_WC_SUCCESS);
 }
 
-TEST_F(StateMachine, ReceiveIsRefusedInReset) { EXPECT_NE(try_receive(subject.qp(), {{.id = 1}}).error, 0); }
+TEST_F(MisuseStates, ReceiveIsRefusedInReset) { EXPECT_NE(try_receive(subject.qp(), {{.id = 1}}).error, 0); }
 
-TEST_F(StateMachine, SendIsRefusedBeforeReadyToSend) {
+TEST_F(MisuseStates, SendIsRefusedBeforeReadyToSend) {
   for (const auto state : {IBV_QPS_RESET, IBV_QPS_INIT, IBV_QPS_RTR}) {
     restart_in(state);
     EXPECT_NE(try_send(subject.qp(), {{.local = {source.sge()}}}).error, 0) << "in state " << state;
   }
 }
 
-TEST_F(StateMachine, PostInTheWrongStateNamesTheFirstRequestAsBad) {
+TEST_F(MisuseStates, PostInTheWrongStateNamesTheFirstRequestAsBad) {
   EXPECT_EQ(try_receive(subject.qp(), {{.id = 1}, {.id = 2}}).bad_index, 0U);
   EXPECT_EQ(try_send(subject.qp(), {{.id = 1}, {.id = 2}}).bad_index, 0U);
 }

@@ -1,5 +1,6 @@
 // Building blocks for tests in plain verbs. They know nothing of the device underneath.
 //
+// Suites named Misuse... break the rules of verbs on purpose, and so are left out of strict runs.
 // A helper that cannot do its job throws, which fails the running test. The try_ forms return the error instead.
 #pragma once
 

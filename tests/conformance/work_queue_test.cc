@@ -12,6 +12,7 @@ namespace {
 using Posting = VerbsTest;
 using Signalling = VerbsTest;
 using MisuseOverflow = VerbsTest;
+using MisusePosting = VerbsTest;
 
 constexpr QpOptions kShallow{.cap = {7, 7, 1, 1, 0}};
 
@@ -28,7 +29,7 @@ std::vector<Request> numbered(std::size_t count) {
   return requests;
 }
 
-TEST_F(Posting, SendListStopsAtTheRequestWithTooManySges) {
+TEST_F(MisusePosting, SendListStopsAtTheRequestWithTooManySges) {
   Pair pair(device);
   auto list = numbered<Send>(3);
   list[1].local.assign(pair.a.granted().max_send_sge + 1, source.sge(0, 1));
@@ -42,7 +43,7 @@ TEST_F(Posting, SendListStopsAtTheRequestWithTooManySges) {
   EXPECT_TRUE(completes(pair.a.send_cq(), 9));
 }
 
-TEST_F(Posting, ReceiveListStopsAtTheRequestWithTooManySges) {
+TEST_F(MisusePosting, ReceiveListStopsAtTheRequestWithTooManySges) {
   Pair pair(device);
   auto list = numbered<Receive>(3);
   list[1].local.assign(pair.b.granted().max_recv_sge + 1, sink.sge(0, 1));
@@ -56,7 +57,7 @@ TEST_F(Posting, ReceiveListStopsAtTheRequestWithTooManySges) {
   }
 }
 
-TEST_F(Posting, InlineDataMayFillTheGrantedSizeButNotExceedIt) {
+TEST_F(MisusePosting, InlineDataMayFillTheGrantedSizeButNotExceedIt) {
   Pair pair(device);
   const std::size_t limit = pair.a.granted().max_inline_data;
   const auto write = [&](std::vector<ibv_sge> pieces) {

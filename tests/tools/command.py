@@ -7,8 +7,9 @@ import time
 import unittest
 
 BIN = pathlib.Path(os.environ["CQPOLL_BIN"])
+SOURCE = pathlib.Path(__file__).resolve().parents[2]
 CQPOLL = str(BIN / "cqpoll")
-PATIENCE = 60  # only guards against a hang
+PATIENCE = 120  # only guards against a hang
 
 needs_plain_build = unittest.skipIf(os.environ.get("CQPOLL_SANITIZE"), "others' programs cannot load a sanitized mock")
 

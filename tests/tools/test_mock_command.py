@@ -53,7 +53,7 @@ class Launcher(CommandTest):
 
     def test_misuse_gets_one_line(self):
         self.assert_fails_in_one_line(run([CQPOLL, "mock"]), "no command")
-        self.assert_fails_in_one_line(run([CQPOLL, "mock", "--fabrik=a", "--", "true"]), "'--fabrik=a' is not an option")
+        self.assert_fails_in_one_line(run(on_mock("true", options=["--fabrik=a"])), "'--fabrik=a' is not an option")
         self.assert_fails_in_one_line(run([CQPOLL, "mock", "--fabric=", "--", "true"]), "needs a value")
         self.assert_fails_in_one_line(run([CQPOLL, "prf"]), "not a command")
         missing = run(on_mock("no-such-program"))

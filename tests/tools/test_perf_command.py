@@ -41,7 +41,8 @@ def measuring(*flags, options=()):
 
 
 def poller_cpus(pid):
-    tasks = [task for task in pathlib.Path(f"/proc/{pid}/task").iterdir() if (task / "comm").read_text() == "cqpoll/0\n"]
+    threads = pathlib.Path(f"/proc/{pid}/task").iterdir()
+    tasks = [task for task in threads if (task / "comm").read_text() == "cqpoll/0\n"]
     return set().union(*(os.sched_getaffinity(int(task.name)) for task in tasks))
 
 
