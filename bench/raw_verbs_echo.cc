@@ -57,7 +57,7 @@ class Side {
   }
 
   std::span<const std::byte> receive() {
-    for (ibv_wc completion;;) {
+    for (ibv_wc completion{};;) {
       if (ibv_poll_cq(cq_.get(), 1, &completion) == 0) continue;
       if (completion.status != IBV_WC_SUCCESS) throw std::runtime_error(ibv_wc_status_str(completion.status));
       if (completion.opcode == IBV_WC_RECV) return {buffers_[received_++ % kDepth].data(), completion.byte_len};

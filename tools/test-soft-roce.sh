@@ -18,7 +18,8 @@ for mode in --urma_use_polling --urma_spin_us=0 --urma_spin_us=200; do
   done
 done
 $bin/example_own_cq
-$bin/conformance_test --gtest_brief=1 --gtest_filter="-$(cut -d' ' -f1 tests/conformance/soft_roce_differences.txt | paste -sd:)"
+differences=$(grep -oP '^\| .\K\w+\.\w+' docs/soft-roce.md | paste -sd:)
+$bin/conformance_test --gtest_brief=1 --gtest_filter="-$differences"
 $bin/runtime_test --gtest_brief=1 --gtest_filter='*OwnQueue*'
 # The emulated CPUs are too slow for several spinning pollers and the kernel's own work, so one waiting mode must do.
 $bin/transport_test --gtest_brief=1 --gtest_filter='*/Event:Protocol.*:Messages.*'

@@ -21,7 +21,7 @@ struct Workbench {
 };
 
 // A packet for one small message, which needs neither the backlog nor the scratch block.
-struct LonePacket {
+struct LonePacket {  // NOLINT(cppcoreguidelines-pro-type-member-init): make_lone_packet() fills in what is read
   PacketHeader header;
   FrameHeader frame;
   Packet packet;

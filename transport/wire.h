@@ -41,7 +41,7 @@ class FrameHeader {
 
 template <class T>
 T load(const void* bytes) {
-  T value;
+  T value{};
   std::memcpy(&value, bytes, sizeof(value));
   return value;
 }

@@ -42,7 +42,7 @@ class Context final : Agent::Client {
  private:
   struct LateEvent {
     Clock::time_point due;
-    EventQueue* queue;
+    EventQueue* queue = nullptr;
     Event event;
   };
 

@@ -37,7 +37,7 @@ constexpr std::array<LimitKey, 12> kLimitKeys{{{"max_qp", &Limits::max_qp, 0},
 // Splits "first second" at its blanks.
 std::string take_word(std::string_view& text) {
   const std::size_t end = std::min({text.find_first_of(" \t"), text.find("\xc2\xa0"), text.size()});
-  const std::string word(text.substr(0, end));
+  std::string word(text.substr(0, end));
   text = trimmed(text.substr(end));
   return word;
 }

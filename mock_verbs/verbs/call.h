@@ -53,7 +53,7 @@ class Call {
   int conclude(int error = 0, const char* why = nullptr) const;
   [[noreturn]] void refuse_as_misuse(const std::string& rule);
 
-  const Verb verb_;
+  const Verb verb_{};
   std::shared_ptr<Fabric> fabric_;  // null if nobody watches
   const Tracked* tracked_ = nullptr;
   std::string subject_;

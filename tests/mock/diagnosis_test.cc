@@ -15,7 +15,8 @@ TEST_F(Diagnosis, PostToADestroyedQp) {
 }
 
 TEST_F(Diagnosis, PollOfADestroyedCqAndASecondDestroy) {
-  ibv_cq* stale = device.make_cq(4).get();
+  ibv_cq* stale = device.make_cq(4).release();
+  ASSERT_EQ(ibv_destroy_cq(stale), 0);
   ibv_wc completion{};
   EXPECT_LT(ibv_poll_cq(stale, 1, &completion), 0);
   EXPECT_TRUE(diagnosed({"ibv_poll_cq on CQ", "destroyed"}));
@@ -24,7 +25,8 @@ TEST_F(Diagnosis, PollOfADestroyedCqAndASecondDestroy) {
 }
 
 TEST_F(Diagnosis, DestroyedObjectGivenAsAnArgument) {
-  ibv_comp_channel* stale = device.make_channel().get();
+  ibv_comp_channel* stale = device.make_channel().release();
+  ASSERT_EQ(ibv_destroy_comp_channel(stale), 0);
   EXPECT_EQ(ibv_create_cq(device.context(), 4, nullptr, stale, 0), nullptr);
   EXPECT_TRUE(diagnosed({"ibv_create_cq on mock0", "channel", "destroyed"}));
 }
