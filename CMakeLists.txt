@@ -9,6 +9,8 @@ include(cmake/targets.cmake)
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(verbs REQUIRED IMPORTED_TARGET libibverbs)
+# By name, not by path, so that a test may link the mock beside it.
+set_property(TARGET PkgConfig::verbs PROPERTY INTERFACE_LINK_LIBRARIES ${verbs_LDFLAGS})
 find_package(gflags REQUIRED)
 find_package(Boost 1.81 CONFIG REQUIRED COMPONENTS json)
 pkg_check_modules(glog REQUIRED IMPORTED_TARGET libglog)

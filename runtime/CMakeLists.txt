@@ -7,8 +7,12 @@ cqpoll_add_library(runtime
   poller.cc
   poller_core.cc
   poller_group.cc
-  runtime.cc)
-target_link_libraries(cqpoll_runtime PRIVATE PkgConfig::glog Threads::Threads)
+  process.cc
+  runtime.cc
+  scope.cc
+  uninherited_fd.cc
+  worker.cc)
+target_link_libraries(cqpoll_runtime PRIVATE PkgConfig::glog Threads::Threads ${CMAKE_DL_LIBS})
 cqpoll_optimise_across_files(cqpoll_runtime)
 
 # Apart, so that the runtime itself needs no RDMA library.

@@ -22,12 +22,12 @@ using CpuMask = std::array<cpu_set_t, kMaxCpus / CPU_SETSIZE>;
 constexpr int kLeasesPerCpu = 16;
 
 // An abstract socket name: unique across processes, needing no file, and freed by the kernel however the holder ends.
-UniqueFd try_lease(int cpu, int rank) {
+UninheritedFd try_lease(int cpu, int rank) {
   const std::string name = "cqpoll/cpu/" + std::to_string(cpu) + "/" + std::to_string(rank);
   sockaddr_un address{AF_UNIX, {}};
   name.copy(&address.sun_path[1], name.size());
   const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + name.size());
-  UniqueFd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  UninheritedFd socket([] { return ::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0); });
   if (!socket || ::bind(socket.get(), reinterpret_cast<sockaddr*>(&address), size) != 0) return {};
   return socket;
 }
@@ -36,7 +36,7 @@ UniqueFd try_lease(int cpu, int rank) {
 Seat take_seat(const std::vector<int>& candidates) {
   for (int rank = 0; rank < kLeasesPerCpu; ++rank) {
     for (const int cpu : candidates) {
-      if (UniqueFd lease = try_lease(cpu, rank)) return {cpu, rank != 0, std::move(lease)};
+      if (UninheritedFd lease = try_lease(cpu, rank)) return {cpu, rank != 0, std::move(lease)};
     }
   }
   return {candidates.front(), false, {}};

@@ -6,6 +6,7 @@
 
 #include "cqpoll/poller_group.h"
 #include "runtime/system.h"
+#include "runtime/uninherited_fd.h"
 
 namespace cqpoll::detail {
 
@@ -13,7 +14,7 @@ namespace cqpoll::detail {
 struct Seat {
   int cpu = -1;  // -1: not pinned
   bool shared = false;
-  UniqueFd lease;  // tells other processes that the CPU has a poller on it
+  UninheritedFd lease;  // tells other processes that the CPU has a poller on it
 };
 
 // One for each poller. Throws Error for a CPU that this process may not use.

@@ -1,7 +1,5 @@
 #include "runtime/crew.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <csignal>
 
@@ -28,6 +26,15 @@ class HostSignalsBlocked {
   sigset_t before_{};
 };
 
+// A thread that has done its work may still be stuck in the destructor of one of the host's thread_locals.
+bool join_within(pthread_t thread, std::chrono::milliseconds patience) {
+  const auto due = std::chrono::nanoseconds((std::chrono::system_clock::now() + patience).time_since_epoch()).count();
+  const timespec deadline{due / 1'000'000'000, due % 1'000'000'000};
+  if (::pthread_timedjoin_np(thread, nullptr, &deadline) == 0) return true;
+  ::pthread_detach(thread);
+  return false;
+}
+
 void name_this_thread(const std::string& tag, std::size_t index) {
   constexpr std::size_t kLongestName = 15;
   const std::string name = "cqpoll/" + tag.substr(0, 4) + std::to_string(index);
@@ -42,14 +49,14 @@ Crew::Crew(const PollerGroupOptions& options) : options_(options), allowed_cpus_
   }
   if (options.spin_for.count() < 0) throw Error(Errc::invalid_option, "spin_for cannot be negative");
   for (Seat& seat : choose_seats(options)) {
-    members_.push_back({std::make_shared<PollerCore>(options.poller), std::move(seat), {}});
+    members_.push_back({std::make_shared<PollerCore>(options.poller), std::move(seat), {}, false});
   }
 }
 
 // The last owner may be one of the threads, or they may have been given up on.
 Crew::~Crew() {
   for (Member& member : members_) {
-    if (member.thread.joinable()) member.thread.detach();
+    if (member.thread) ::pthread_detach(*member.thread);
   }
 }
 
@@ -57,15 +64,12 @@ std::shared_ptr<Crew> Crew::start(const PollerGroupOptions& options) {
   auto crew = std::make_shared<Crew>(options);
   const HostSignalsBlocked blocked;
   std::unique_lock lock(crew->mutex_);
+  add_resident(crew);
   Error failure;
-  std::size_t launched = 0;
-  try {
-    for (; launched < crew->members_.size(); ++launched, ++crew->working_) {
-      crew->members_[launched].thread = std::thread([crew, launched] { crew->work(launched); });
-    }
-  } catch (const std::system_error& error) {
-    failure = system_failure("cannot start a poller thread", error.code().value());
+  for (std::size_t index = 0; index < crew->members_.size() && !failure; ++index) {
+    if (const int error = launch(crew, index)) failure = system_failure("cannot start a poller thread", error);
   }
+  const std::size_t launched = crew->working_;
   crew->changed_.wait(lock, [&] { return crew->started_ == launched; });
   if (crew->pin_error_ != 0) failure = system_failure("cannot pin a poller to its CPU", crew->pin_error_);
   lock.unlock();
@@ -75,13 +79,31 @@ std::shared_ptr<Crew> Crew::start(const PollerGroupOptions& options) {
   throw Error(failure);
 }
 
+// With the mutex held. Returns 0 or an errno.
+int Crew::launch(const std::shared_ptr<Crew>& crew, std::size_t index) {
+  using Job = std::pair<std::shared_ptr<Crew>, std::size_t>;
+  const auto body = [](void* argument) -> void* {
+    const std::unique_ptr<Job> job(static_cast<Job*>(argument));
+    job->first->work(job->second);
+    return nullptr;
+  };
+  auto job = std::make_unique<Job>(crew, index);
+  pthread_t thread{};
+  if (const int error = ::pthread_create(&thread, nullptr, body, job.get())) return error;
+  static_cast<void>(job.release());
+  crew->members_[index].thread = thread;
+  crew->members_[index].working = true;
+  ++crew->working_;
+  return 0;
+}
+
 void Crew::work(std::size_t index) noexcept {
   Member& member = members_[index];
   name_this_thread(options_.tag, index);
   // An unpinned poller is set free, as it would otherwise inherit the CPU of a pinned thread that started it.
   const int pin_error = pin_this_thread(options_.pin ? std::vector{member.seat.cpu} : allowed_cpus_);
   PollerCore::current = member.poller.get();
-  member.poller->note_driver();
+  member.poller->begin_turn();
   if (options_.hooks.on_start) options_.hooks.on_start(index);
   {
     const std::lock_guard lock(mutex_);
@@ -92,10 +114,14 @@ void Crew::work(std::size_t index) noexcept {
 
   drive(*member.poller, options_, index, options_.yield || member.seat.shared);
 
-  if (options_.hooks.on_stop) options_.hooks.on_stop(index);
+  if (options_.hooks.on_stop && !member.poller->is_abandoned()) options_.hooks.on_stop(index);
   member.seat.lease = {};
   const std::lock_guard lock(mutex_);
-  --working_;
+  note_done(member);
+}
+
+void Crew::note_done(Member& member) {
+  if (std::exchange(member.working, false)) --working_;
   changed_.notify_all();
 }
 
@@ -103,10 +129,15 @@ void Crew::request_stop() noexcept {
   for (const Member& member : members_) member.poller->request_stop();
 }
 
+void Crew::start_deadline() {
+  if (give_up_at_ == decltype(give_up_at_){}) {
+    give_up_at_ = std::chrono::steady_clock::now() + options_.poller.stuck_timeout;
+  }
+}
+
 bool Crew::join() noexcept {
   std::unique_lock lock(mutex_);
-  if (give_up_at_ == decltype(give_up_at_){})
-    give_up_at_ = std::chrono::steady_clock::now() + options_.poller.stuck_timeout;
+  start_deadline();
   if (!changed_.wait_until(lock, give_up_at_, [this] { return working_ == 0; })) {
     if (!std::exchange(gave_up_, true)) {
       log_warning("a poller has not stopped within " + std::to_string(options_.poller.stuck_timeout.count()) +
@@ -114,16 +145,44 @@ bool Crew::join() noexcept {
     }
     return false;
   }
-  std::vector<std::thread> threads;
-  for (Member& member : members_) threads.push_back(std::move(member.thread));
-  lock.unlock();  // the threads' thread_local destructors may call back in
-  for (std::thread& thread : threads) {
-    if (thread.joinable()) thread.join();
+  std::vector<pthread_t> threads;
+  for (Member& member : members_) {
+    if (const auto thread = std::exchange(member.thread, {})) threads.push_back(*thread);
   }
-  return true;
+  lock.unlock();  // the threads' thread_local destructors may call back in
+  bool joined = true;
+  for (const pthread_t thread : threads) {
+    joined = join_within(thread, joined ? options_.poller.stuck_timeout : std::chrono::milliseconds()) && joined;
+  }
+  return joined;
+}
+
+void Crew::begin_exit() noexcept {
+  request_stop();
+  const std::lock_guard lock(mutex_);
+  start_deadline();
+  for (Member& member : members_) {
+    if (member.poller.get() != PollerCore::current) continue;
+    // This thread called exit() from a callback, and never returns to its poller.
+    member.poller->abandon();
+    if (const auto thread = std::exchange(member.thread, {})) ::pthread_detach(*thread);
+    note_done(member);
+  }
+}
+
+void Crew::finish_exit() noexcept {
+  if (join()) return;
+  for (const Member& member : members_) {
+    if (member.poller->state() != RunState::stopped) member.poller->abandon();
+  }
+}
+
+void Crew::on_fork() noexcept {
+  for (const Member& member : members_) member.poller->on_fork();
 }
 
 RunState Crew::state() const noexcept {
+  if (birth_.is_inherited()) return RunState::stopped;
   const auto is_running = [](const Member& member) { return member.poller->state() == RunState::running; };
   if (std::all_of(members_.begin(), members_.end(), is_running)) return RunState::running;
   const std::lock_guard lock(mutex_);

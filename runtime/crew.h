@@ -1,10 +1,12 @@
 #pragma once
 
+#include <pthread.h>
+
 #include <chrono>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
-#include <thread>
+#include <optional>
 #include <vector>
 
 #include "cqpoll/poller_group.h"
@@ -15,7 +17,7 @@ namespace cqpoll::detail {
 
 // One run of a group, from a start to its stop: the pollers and the threads that drive them. The threads share its
 // ownership, so the group may go first. Every call is safe on any thread.
-class Crew {
+class Crew final : public Resident {
  public:
   // Returns once each thread is pinned and past its start hook. Throws Error.
   static std::shared_ptr<Crew> start(const PollerGroupOptions& options);
@@ -30,15 +32,25 @@ class Crew {
   std::vector<PollerHandle> pollers() const;
   std::vector<int> cpus() const;
 
+  void begin_exit() noexcept override;
+  void finish_exit() noexcept override;
+  void on_fork() noexcept override;
+
  private:
   struct Member {
     std::shared_ptr<PollerCore> poller;
     Seat seat;
-    std::thread thread;
+    std::optional<pthread_t> thread;  // not std::thread, which cannot be joined with a deadline
+    bool working = false;
   };
 
+  static int launch(const std::shared_ptr<Crew>& crew, std::size_t index);
   void work(std::size_t index) noexcept;
+  // With the mutex held.
+  void note_done(Member& member);
+  void start_deadline();
 
+  const Birth birth_;
   const PollerGroupOptions options_;
   const std::vector<int> allowed_cpus_;
   std::vector<Member> members_;

@@ -23,6 +23,7 @@ class Category final : public std::error_category {
       case Errc::aborted: return "the connection was aborted";
       case Errc::message_too_large: return "the message is too large";
       case Errc::would_block: return "the send queue is full";
+      case Errc::forked: return "it was made before a fork and belongs to the parent; make a new runtime in the child";
     }
     return "unknown error";
   }

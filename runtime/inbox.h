@@ -28,7 +28,10 @@ class Inbox {
   }
 
   // Any thread. Returns whether the poller must be woken.
-  bool begin_stop() noexcept { return (word_.fetch_or(kStopping) & kAsleep) != 0; }
+  bool begin_stop() noexcept { return (word_.fetch_or(kStopping) & (kAsleep | kStopping)) == kAsleep; }
+
+  // Any thread. Stopped at once, with whatever is queued left there. Returns whether the poller must be woken.
+  bool abandon() noexcept { return (word_.fetch_or(kStopping | kStopped) & kAsleep) != 0; }
 
   RunState state() const noexcept {
     const std::uintptr_t word = word_.load();

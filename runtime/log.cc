@@ -1,10 +1,22 @@
 #include "runtime/log.h"
 
 #include <glog/logging.h>
+#include <unistd.h>
+
+#include <cstdio>
+
+#include "runtime/process.h"
 
 namespace cqpoll::detail {
 
-void log_warning(const std::string& line) { LOG(WARNING) << "cqpoll: " << line; }
+void log_warning(const std::string& line) {
+  // At exit, glog's statics and the host's sinks may be gone.
+  if (const Permit permit; permit && !is_exiting()) {
+    LOG(WARNING) << "cqpoll: " << line;
+  } else {
+    ::dprintf(STDERR_FILENO, "cqpoll: %s\n", line.c_str());
+  }
+}
 
 std::string quoted(std::string_view text) {
   constexpr std::size_t kLongest = 300;

@@ -5,7 +5,7 @@
 
 namespace cqpoll::detail {
 
-// Any thread. Goes to glog.
+// Any thread. Goes to glog or, at exit, straight to standard error.
 void log_warning(const std::string& line);
 
 // A user's or peer's text, quoted and escaped so that it stays one line of plain text, and cut if it is very long.

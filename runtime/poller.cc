@@ -9,26 +9,19 @@ namespace {
 
 using detail::PollerCore;
 
-class FunctionTask final : public Task {
- public:
-  explicit FunctionTask(std::function<void()> function) : function_(std::move(function)) {}
-
-  void run() noexcept override {
-    const std::unique_ptr<FunctionTask> self(this);
-    function_();
-  }
-
- private:
-  std::function<void()> function_;
-};
-
 // Marks this thread as inside the poller for one call.
 class Turn {
  public:
-  explicit Turn(PollerCore& core) : before_(std::exchange(PollerCore::current, &core)) { core.note_driver(); }
-  ~Turn() { PollerCore::current = before_; }
+  explicit Turn(PollerCore& core) : core_(core), before_(std::exchange(PollerCore::current, &core)) {
+    core.begin_turn();
+  }
+  ~Turn() {
+    core_.end_turn();
+    PollerCore::current = before_;
+  }
 
  private:
+  PollerCore& core_;
   PollerCore* const before_;
 };
 
@@ -44,37 +37,36 @@ Registration& Registration::operator=(Registration&& other) noexcept {
 }
 
 Registration::~Registration() {
-  if (!membership_) return;
-  const std::shared_ptr<PollerCore> poller = membership_->poller;
-  PollerCore::remove(std::move(membership_));
-  poller->synchronize();
+  if (membership_) membership_->release();
 }
 
 void Registration::remove(std::function<void()> done) noexcept {
-  if (membership_) {
-    membership_->on_removed = std::move(done);
-    PollerCore::remove(std::move(membership_));
+  if (const std::shared_ptr<detail::Membership> membership = std::move(membership_)) {
+    membership->remove(std::move(done));
   } else if (done) {
     done();
   }
 }
 
+Registration::operator bool() const noexcept { return membership_ && !membership_->removed.load(); }
+std::shared_ptr<detail::Resource> resource_of(const Registration& handle) { return handle.membership_; }
+
 Registration PollerHandle::add(std::shared_ptr<Source> source) const {
   Registration registration;
   if (state() == RunState::running) registration.membership_ = core_->add(std::move(source));
-  if (!registration) throw Error(Errc::stopped, "cannot add a source: the poller has stopped; start its group again");
+  if (!registration) throw PollerCore::refusal_of(*this, "cannot add a source");
+  detail::join_current_scope(registration.membership_);
   return registration;
 }
 
 std::error_code PollerHandle::post(Task& task) const noexcept {
-  return core_ && core_->post(task) ? std::error_code() : Errc::stopped;
+  if (!core_) return Errc::stopped;
+  return core_->post(task) ? std::error_code() : core_->refusal();
 }
 
 std::error_code PollerHandle::post(std::function<void()> task) const {
-  auto* node = new FunctionTask(std::move(task));
-  const std::error_code error = post(*node);
-  if (error) delete node;
-  return error;  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): an accepted task frees itself
+  if (!core_) return Errc::stopped;
+  return core_->post(task) ? std::error_code() : core_->refusal();
 }
 
 bool PollerHandle::synchronize() const noexcept { return !core_ || core_->synchronize(); }
@@ -87,11 +79,13 @@ RunState PollerHandle::state() const noexcept { return core_ ? core_->state() : 
 
 bool PollerHandle::is_current() const noexcept { return core_ && core_.get() == PollerCore::current; }
 
-Poller::Poller(const PollerOptions& options) : core_(std::make_shared<PollerCore>(options)) {}
+Poller::Poller(const PollerOptions& options) : core_(std::make_shared<PollerCore>(options)) {
+  detail::add_resident(core_);
+}
 
 Poller::~Poller() {
   core_->request_stop();
-  if (PollerCore::current != core_.get()) poll_once();  // a callback that calls exit() never returns to its turn
+  if (PollerCore::current != core_.get()) poll_once();
 }
 
 std::size_t Poller::poll_once() noexcept {

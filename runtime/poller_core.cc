@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <span>
+#include <thread>
 
 #include "runtime/log.h"
 
@@ -22,11 +23,15 @@ void watch(const UniqueFd& epoll, int fd) {
   if (::epoll_ctl(epoll.get(), EPOLL_CTL_ADD, fd, &event) != 0) throw system_failure("cannot wait on the source");
 }
 
-void finish_removal(std::unique_ptr<Membership> membership) {
-  const std::function<void()> done = std::move(membership->on_removed);
-  membership.reset();
-  if (done) done();
-}
+class FunctionTask final : public Task {
+ public:
+  void run() noexcept override {
+    const std::unique_ptr<FunctionTask> self(this);
+    function();
+  }
+
+  std::function<void()> function;
+};
 
 }  // namespace
 
@@ -43,9 +48,9 @@ PollerCore::PollerCore(const PollerOptions& options)
   watch(epoll_, doorbell_.get());
 }
 
-std::unique_ptr<Membership> PollerCore::add(std::shared_ptr<Source> source) {
+std::shared_ptr<Membership> PollerCore::add(std::shared_ptr<Source> source) {
   if (!source) throw Error(Errc::invalid_option, "cannot add a null source");
-  auto membership = std::make_unique<Membership>(shared_from_this(), std::move(source));
+  auto membership = std::make_shared<Membership>(shared_from_this(), std::move(source));
   if (!options_.use_polling) {
     const int fd = membership->source->descriptor();
     if (fd < 0) {
@@ -62,11 +67,31 @@ std::unique_ptr<Membership> PollerCore::add(std::shared_ptr<Source> source) {
 }
 
 // Taken while stopping too: until the poller has stopped, it may be inside the source.
-void PollerCore::remove(std::unique_ptr<Membership> membership) noexcept {
-  const std::shared_ptr<PollerCore> poller = membership->poller;  // the task may free the membership at once
-  membership->removed.store(true);
-  Membership* leaving = membership.release();
-  if (!poller->post(leaving->leave, Inbox::Admit::until_stopped)) finish_removal(std::unique_ptr<Membership>(leaving));
+void Membership::remove(std::function<void()> done) noexcept {
+  leave_scope();
+  if (removed.exchange(true)) {  // by its scope, maybe just now
+    if (done && !poller->post(done, Inbox::Admit::until_stopped)) done();
+    return;
+  }
+  on_removed = std::move(done);
+  self = shared_from_this();
+  if (!poller->post(leave, Inbox::Admit::until_stopped)) finish_removal();
+}
+
+void Membership::release() noexcept {
+  remove({});
+  poller->synchronize();
+}
+
+void Membership::finish_removal() noexcept {
+  const std::shared_ptr<Membership> last_use = std::move(self);
+  const std::function<void()> done = std::exchange(on_removed, nullptr);
+  if (const Permit permit; permit && !poller->is_abandoned()) {
+    source.reset();
+  } else {
+    keep_for_ever(last_use);
+  }
+  if (done) done();
 }
 
 void PollerCore::join(Membership& membership) { members_.push_back(&membership); }
@@ -74,7 +99,7 @@ void PollerCore::join(Membership& membership) { members_.push_back(&membership);
 void PollerCore::leave(Membership& membership) {
   std::erase(members_, &membership);
   unwatch(membership);
-  finish_removal(std::unique_ptr<Membership>(&membership));
+  membership.finish_removal();
 }
 
 void PollerCore::unwatch(Membership& membership) noexcept {
@@ -88,15 +113,49 @@ bool PollerCore::post(Task& task, Inbox::Admit admit) noexcept {
   return result != Inbox::Push::refused;
 }
 
+bool PollerCore::post(std::function<void()>& task, Inbox::Admit admit) {
+  auto* node = new FunctionTask;
+  node->function.swap(task);
+  if (post(*node, admit))
+    return true;  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): an accepted task frees itself
+  node->function.swap(task);
+  delete node;
+  return false;
+}
+
+Error PollerCore::refusal_of(const PollerHandle& poller, const std::string& what) {
+  const std::error_code code = poller.core_ ? poller.core_->refusal() : Errc::stopped;
+  return {code, what + ": " + (is_exiting() ? "the process is exiting" : code.message())};
+}
+
+void PollerCore::abandon() noexcept {
+  abandoned_.store(true);
+  if (inbox_.abandon()) wake();
+  const std::lock_guard lock(mutex_);
+  progress_.notify_all();
+}
+
+void PollerCore::finish_exit() noexcept {
+  const auto deadline = std::chrono::steady_clock::now() + options_.stuck_timeout;
+  while ((driver_.load() & kInTurn) != 0 && driver_.load() != (this_thread() | kInTurn)) {
+    if (std::chrono::steady_clock::now() > deadline)
+      return log_warning("a poller's callback is blocking; exiting without it");
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+}
+
+// The doorbell is still the parent's, so nobody is woken.
+void PollerCore::on_fork() noexcept {
+  abandoned_.store(true);
+  inbox_.abandon();
+  if (current == this) current = nullptr;
+}
+
 void PollerCore::request_stop() noexcept {
   if (inbox_.begin_stop()) wake();
 }
 
 void PollerCore::wake() const noexcept { ::eventfd_write(doorbell_.get(), 1); }
-
-void PollerCore::note_driver() noexcept {
-  if (driver_.load() != &current) driver_.store(&current);
-}
 
 bool PollerCore::prepare_to_sleep() noexcept {
   if (options_.use_polling || !inbox_.is_quiet()) return false;
@@ -109,13 +168,17 @@ bool PollerCore::prepare_to_sleep() noexcept {
 }
 
 std::size_t PollerCore::attend_inbox() noexcept {
+  if (abandoned_.load()) {
+    if (!members_.empty()) keep_for_ever(std::make_shared<std::vector<Membership*>>(std::exchange(members_, {})));
+    return 0;
+  }
   if (std::exchange(armed_, false)) {
     inbox_.wake_up();
     consume_events();
   }
   const RunState state = inbox_.state();
   if (state == RunState::running) return run_tasks(kTasksPerTurn);
-  if (state == RunState::stopped) return 0;
+  if (state == RunState::stopped) return abandoned_.load() ? attend_inbox() : 0;
   stop();
   return 1;
 }
@@ -123,7 +186,8 @@ std::size_t PollerCore::attend_inbox() noexcept {
 std::size_t PollerCore::run_tasks(std::size_t budget) noexcept {
   std::size_t count = 0;
   inbox_.collect();
-  for (Task* task = nullptr; count < budget && (task = inbox_.pop()) != nullptr; ++count) task->run();
+  for (Task* task = nullptr; count < budget && !abandoned_.load() && (task = inbox_.pop()) != nullptr; ++count)
+    task->run();
   return count;
 }
 
@@ -143,10 +207,10 @@ void PollerCore::stop() noexcept {
   while (run_tasks(kTasksPerTurn) != 0) {
   }
   for (Membership* member : std::exchange(members_, {})) {
-    if (!member->removed.load()) member->source->on_stop();
+    if (!member->removed.load() && !abandoned_.load()) member->source->on_stop();
     unwatch(*member);
   }
-  while (!inbox_.try_finish_stop()) run_tasks(kTasksPerTurn);
+  while (!inbox_.try_finish_stop() && !abandoned_.load()) run_tasks(kTasksPerTurn);
   const std::lock_guard lock(mutex_);
   stuck_ = false;
   progress_.notify_all();
@@ -168,9 +232,9 @@ class PollerCore::Barrier final : public Task {
 };
 
 bool PollerCore::synchronize() noexcept {
-  if (state() == RunState::stopped) return true;
-  const void* driver = driver_.load();
-  if (current != nullptr || driver == &current || driver == nullptr) return false;
+  if (state() == RunState::stopped) return !abandoned_.load();
+  const std::uintptr_t driver = driver_.load() & ~kInTurn;
+  if (current != nullptr || driver == this_thread() || driver == 0) return false;
 
   const auto barrier = std::make_shared<Barrier>();
   barrier->self = barrier;
@@ -178,7 +242,9 @@ bool PollerCore::synchronize() noexcept {
   std::unique_lock lock(mutex_);
   const auto is_through = [&] { return barrier->passed || state() == RunState::stopped; };
   // One timeout is enough, however many objects are destroyed behind the same stuck callback.
-  if (progress_.wait_for(lock, options_.stuck_timeout, [&] { return is_through() || stuck_; })) return is_through();
+  if (progress_.wait_for(lock, options_.stuck_timeout, [&] { return is_through() || stuck_; })) {
+    return is_through() && !abandoned_.load();
+  }
   stuck_ = true;
   progress_.notify_all();
   log_warning("a poller has not answered for " + std::to_string(options_.stuck_timeout.count()) +

@@ -9,13 +9,14 @@
 
 #include "cqpoll/poller.h"
 #include "runtime/inbox.h"
+#include "runtime/process.h"
+#include "runtime/resource.h"
 #include "runtime/system.h"
 
 namespace cqpoll::detail {
 
 // One source in one poller. It carries its own two tasks, so a remove needs no memory and cannot be dropped.
-// The Registration owns it until the remove is queued, and the remove task after that.
-struct Membership {
+struct Membership final : Resource, std::enable_shared_from_this<Membership> {
   struct Step final : Task {
     Step(Membership& of, void (PollerCore::*does)(Membership&)) : membership(of), action(does) {}
     void run() noexcept override;
@@ -26,17 +27,24 @@ struct Membership {
 
   Membership(std::shared_ptr<PollerCore> in, std::shared_ptr<Source> of);
 
+  // Any thread: Registration::remove(), and its destructor.
+  void remove(std::function<void()> done) noexcept;
+  void release() noexcept override;
+  // Once the poller has let go of the source.
+  void finish_removal() noexcept;
+
   const std::shared_ptr<PollerCore> poller;
   std::shared_ptr<Source> source;
   UniqueFd descriptor;  // a duplicate, as sources may share one and epoll takes each number once
   std::atomic<bool> removed{false};
   std::function<void()> on_removed;
+  std::shared_ptr<Membership> self;  // from the remove until it is finished
   Step join;
   Step leave;
 };
 
 // The state behind a Poller, kept alive by its handles and registrations.
-class PollerCore : public std::enable_shared_from_this<PollerCore> {
+class PollerCore final : public Resident, public std::enable_shared_from_this<PollerCore> {
  public:
   explicit PollerCore(const PollerOptions& options);
 
@@ -45,16 +53,34 @@ class PollerCore : public std::enable_shared_from_this<PollerCore> {
 
   // Any thread.
   PollerHandle handle() { return PollerHandle(shared_from_this()); }
-  std::unique_ptr<Membership> add(std::shared_ptr<Source> source);
-  static void remove(std::unique_ptr<Membership> membership) noexcept;
+  std::shared_ptr<Membership> add(std::shared_ptr<Source> source);
+  // Leaves `task` with the caller if it is refused.
+  bool post(std::function<void()>& task, Inbox::Admit admit = Inbox::Admit::while_running);
   bool post(Task& task, Inbox::Admit admit = Inbox::Admit::while_running) noexcept;
   bool synchronize() noexcept;
   void request_stop() noexcept;
   RunState state() const noexcept { return inbox_.state(); }
   int descriptor() const noexcept { return epoll_.get(); }
+  // Why something was refused.
+  Errc refusal() const noexcept { return birth_.is_inherited() ? Errc::forked : Errc::stopped; }
+  static Error refusal_of(const PollerHandle& poller, const std::string& what);
+
+  // For a poller that cannot be stopped in order: it counts as stopped, and starts no more callbacks. Its sources and
+  // waiting tasks are left as they are.
+  void abandon() noexcept;
+  bool is_abandoned() const noexcept { return abandoned_.load(); }
+
+  // For a poller that the host drives: the host's thread may never call it again, so it is abandoned.
+  void begin_exit() noexcept override { abandon(); }
+  void finish_exit() noexcept override;
+  void on_fork() noexcept override;
 
   // The driving thread, with `current` set.
-  void note_driver() noexcept;
+  // Sequentially consistent, as is abandon(): either the turn finds the poller abandoned, or finish_exit() finds the
+  // turn.
+  void begin_turn() noexcept { driver_.store(this_thread() | kInTurn); }
+  // Release: whoever sees the turn over sees what it did.
+  void end_turn() noexcept { driver_.store(this_thread(), std::memory_order_release); }
   std::size_t poll_once() noexcept {
     std::size_t work = 0;
     if (armed_ || !inbox_.is_quiet()) [[unlikely]] {
@@ -67,6 +93,9 @@ class PollerCore : public std::enable_shared_from_this<PollerCore> {
  private:
   friend Membership;
   class Barrier;
+
+  static constexpr std::uintptr_t kInTurn = 1;
+  static std::uintptr_t this_thread() noexcept { return reinterpret_cast<std::uintptr_t>(&current); }
 
   std::size_t drain_sources() noexcept {
     std::size_t work = 0;
@@ -88,7 +117,9 @@ class PollerCore : public std::enable_shared_from_this<PollerCore> {
   const PollerOptions options_;
   const UniqueFd epoll_;
   const UniqueFd doorbell_;
-  std::atomic<const void*> driver_{nullptr};  // identifies the thread that polled last
+  const Birth birth_;
+  std::atomic<bool> abandoned_{false};
+  std::atomic<std::uintptr_t> driver_{0};  // the thread that polled last, and kInTurn
 
   // The poller's own. Only tasks change the list, so no callback does while it is walked.
   std::vector<Membership*> members_;

@@ -10,10 +10,12 @@ using detail::Crew;
 
 struct PollerGroup::State {
   std::shared_ptr<Crew> latest_crew() {
+    if (birth.is_inherited()) return crew;  // the lock may have been copied while it was held
     const std::lock_guard lock(crew_mutex);
     return crew;
   }
 
+  const detail::Birth birth;
   PollerGroupOptions options;
   std::mutex start_mutex;
   std::mutex crew_mutex;  // never held while waiting, as callbacks take it too
@@ -28,6 +30,7 @@ PollerGroup::PollerGroup(PollerGroupOptions options) : state_(std::make_unique<S
 PollerGroup::~PollerGroup() { stop(); }
 
 void PollerGroup::start() {
+  if (state_->birth.is_inherited()) throw detail::PollerCore::refusal_of(pollers().front(), "cannot start the group");
   if (state() == RunState::running) return;
   if (detail::PollerCore::current != nullptr) {
     throw Error(Errc::would_deadlock, "a callback cannot start a poller group again; do it from another thread");
@@ -41,6 +44,7 @@ void PollerGroup::start() {
 }
 
 std::error_code PollerGroup::stop() noexcept {
+  if (state_->birth.is_inherited()) return Errc::forked;
   const std::shared_ptr<Crew> crew = state_->latest_crew();
   crew->request_stop();
   return detail::PollerCore::current != nullptr || crew->join() ? std::error_code() : Errc::timed_out;

@@ -4,7 +4,7 @@
 
 build_packages=(g++ cmake ninja-build pkg-config libibverbs-dev libgflags-dev libgoogle-glog-dev libboost1.81-dev
   libboost-json1.81-dev)
-test_packages=(libgtest-dev python3 ibverbs-utils)
+test_packages=(libgtest-dev python3 ibverbs-utils spin)
 
 # Installs those of the named packages that are missing, or says which they are.
 need_packages() {

@@ -3,6 +3,7 @@
 #include <sys/epoll.h>
 
 #include "runtime/log.h"
+#include "runtime/poller_core.h"
 #include "transport/control_channel.h"
 #include "transport/shard.h"
 #include "transport/transport_core.h"
@@ -12,16 +13,19 @@ namespace cqpoll::detail {
 Acceptor::Acceptor(std::shared_ptr<TransportCore> core, std::string_view address,
                    std::function<Handlers(Connection&)> on_accept)
     : core_(std::move(core)), on_accept_(std::move(on_accept)) {
+  core_->require_running("cannot listen");
   SocketAddress bound;
   socket_ = listen_on(address, bound);
   address_ = bound.to_string();
 }
 
 void Acceptor::start() {
-  if (core_->has_stopped() || core_->background().post([self = shared_from_this()] { self->watch(); })) {
-    throw Error(Errc::stopped, "cannot listen: the transport's pollers have stopped");
+  if (core_->background().post([self = shared_from_this()] { self->watch(); })) {
+    throw PollerCore::refusal_of(core_->background(), "cannot listen");
   }
 }
+
+bool Acceptor::is_open() const { return listener_alive_.load() && core_->background().state() == RunState::running; }
 
 void Acceptor::watch() {
   // When the reactor drops this, at its stop, callers are refused at once instead of left waiting in the backlog.
@@ -38,7 +42,7 @@ void Acceptor::watch() {
 
 void Acceptor::accept_next() {
   SocketAddress peer;
-  UniqueFd socket(::accept4(socket_.get(), peer.get(), &peer.size, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  UninheritedFd socket([&] { return ::accept4(socket_.get(), peer.get(), &peer.size, SOCK_NONBLOCK | SOCK_CLOEXEC); });
   if (socket) {
     warned_ = false;
     const auto channel = std::make_shared<ControlChannel>(core_, core_->next_shard());
@@ -55,8 +59,9 @@ void Acceptor::pause(const Error& cause) {
   core_->reactor().call_after(std::chrono::milliseconds(100), [self = shared_from_this()] { self->watch(); });
 }
 
-void Acceptor::close() noexcept {
-  listener_alive_.store(false);
+void Acceptor::release() noexcept {
+  leave_scope();
+  const bool is_first = listener_alive_.exchange(false);
   core_->background().post([self = shared_from_this()] {
     self->core_->reactor().unwatch(self->socket_.get());
     self->socket_ = {};
@@ -66,7 +71,7 @@ void Acceptor::close() noexcept {
   bool quiet = true;
   for (const auto& shard : core_->shards()) quiet = shard->poller().synchronize() && quiet;
   core_->background().synchronize();
-  if (quiet) on_accept_ = nullptr;  // otherwise it may be running, and goes with the last connection
+  if (quiet && is_first) on_accept_ = nullptr;  // otherwise it may be running, and goes with the last connection
 }
 
 }  // namespace cqpoll::detail

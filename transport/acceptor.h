@@ -6,6 +6,7 @@
 #include <string>
 
 #include "cqpoll/connection.h"
+#include "runtime/resource.h"
 #include "transport/socket.h"
 
 namespace cqpoll::detail {
@@ -13,14 +14,15 @@ namespace cqpoll::detail {
 class TransportCore;
 
 // The state behind a Listener.
-class Acceptor : public std::enable_shared_from_this<Acceptor> {
+class Acceptor final : public Resource, public std::enable_shared_from_this<Acceptor> {
  public:
   // Any thread. The first two throw Error.
   Acceptor(std::shared_ptr<TransportCore> core, std::string_view address,
            std::function<Handlers(Connection&)> on_accept);
   void start();
-  void close() noexcept;
+  void release() noexcept override;
   const std::string& address() const { return address_; }
+  bool is_open() const;
   // While true, the listener counts as an owner of every connection that it accepted.
   const std::atomic<bool>& listener_alive() const { return listener_alive_; }
 
@@ -35,7 +37,7 @@ class Acceptor : public std::enable_shared_from_this<Acceptor> {
 
   const std::shared_ptr<TransportCore> core_;
   std::function<Handlers(Connection&)> on_accept_;
-  UniqueFd socket_;
+  UninheritedFd socket_;
   std::string address_;
   std::atomic<bool> listener_alive_{true};
   bool warned_ = false;

@@ -28,6 +28,10 @@ Connection& Connection::operator=(Connection other) noexcept {
   return *this;
 }
 
+std::shared_ptr<detail::Resource> resource_of(const Connection& handle) {
+  return handle.endpoint_ != nullptr ? handle.endpoint_->weak_from_this().lock() : nullptr;
+}
+
 void Connection::let_go() noexcept { endpoint_->drop_handle(); }
 
 std::error_code Connection::send(Message&& message) const {

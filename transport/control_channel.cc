@@ -19,7 +19,7 @@ void ControlChannel::dial(std::vector<SocketAddress> addresses, const std::share
   run(&ControlChannel::dial_next);
 }
 
-void ControlChannel::answer(UniqueFd socket, std::string peer_address, std::shared_ptr<Acceptor> acceptor) {
+void ControlChannel::answer(UninheritedFd socket, std::string peer_address, std::shared_ptr<Acceptor> acceptor) {
   socket_ = std::move(socket);
   peer_address_ = std::move(peer_address);
   acceptor_ = std::move(acceptor);
@@ -106,7 +106,7 @@ void ControlChannel::on_request(const Hello& peer) {
   std::shared_ptr<Link> link = shard_.queue().make_link();
   link->connect(peer.link_address);
   own_hello_ = encode(core_->hello_for(*link));
-  const auto endpoint = std::make_shared<Endpoint>(core_, shard_, peer_address_, Handlers{}, acceptor_);
+  const auto endpoint = make_guarded<Endpoint>(core_, shard_, peer_address_, Handlers{}, acceptor_);
   const bool posted = endpoint->post([link = std::move(link), peer, channel = weak_from_this(),
                                       background = core_->background()](Endpoint& self) mutable {
     self.enlist(channel);

@@ -23,7 +23,7 @@ class ControlChannel : public std::enable_shared_from_this<ControlChannel> {
 
   // One of these starts it.
   void dial(std::vector<SocketAddress> addresses, const std::shared_ptr<Endpoint>& endpoint);
-  void answer(UniqueFd socket, std::string peer_address, std::shared_ptr<Acceptor> acceptor);
+  void answer(UninheritedFd socket, std::string peer_address, std::shared_ptr<Acceptor> acceptor);
 
   void hang_up(bool say_goodbye) noexcept;
 
@@ -52,7 +52,7 @@ class ControlChannel : public std::enable_shared_from_this<ControlChannel> {
   std::string peer_address_;
   std::vector<SocketAddress> untried_;
   int dial_error_ = 0;
-  UniqueFd socket_;
+  UninheritedFd socket_;
   HelloReader reader_;
   std::shared_ptr<Link> link_;  // only until the endpoint takes it
   std::string own_hello_;

@@ -1,6 +1,8 @@
 // The life of an endpoint: opening, the ways to end, and who owns it.
 #include "transport/endpoint.h"
 
+#include <limits>
+
 #include "transport/acceptor.h"
 #include "transport/control_channel.h"
 #include "transport/shard.h"
@@ -37,7 +39,14 @@ Connection Endpoint::new_handle() {
 }
 
 void Endpoint::drop_handle() {
-  if (handles_.fetch_sub(1) != 1 || !is_abandoned()) return;
+  if (handles_.fetch_sub(1) == 1 && is_abandoned()) release();
+}
+
+void Endpoint::release() {
+  constexpr std::int64_t kReleased = std::numeric_limits<std::int64_t>::min();
+  leave_scope();
+  handles_.fetch_or(kReleased);
+  admission_.close();
   post([](Endpoint& self) { self.close_if_abandoned(); });
   poller_.synchronize();
 }
@@ -167,13 +176,14 @@ void Endpoint::on_drained() {
   shard_.remove(*this);
 }
 
-// The link and its blocks stay until the last owner goes, as nobody is left to drain it.
+void Endpoint::begin_stop() {
+  if (phase_ == Phase::live) fail(Error(Errc::stopped, "the connection's poller has stopped"));
+}
+
+// The link and its blocks stay until the last owner goes, as nobody is left to see it drained.
 void Endpoint::on_stop() {
-  if (link_) {
-    link_->shut_down();
-    link_->detach();
-  }
-  if (phase_ == Phase::live) finish(Error(Errc::stopped, "the connection's poller has stopped"));
+  if (phase_ == Phase::gone) return;
+  link_->detach();
   on_flushed();
   phase_ = Phase::gone;
   shard_.remove(*this);
@@ -189,6 +199,7 @@ void Endpoint::finish(const Error& outcome) {
   });
   const Handlers handlers = std::exchange(handlers_, {});
   call(handlers.on_close, outcome);
+  leave_scope();
 }
 
 }  // namespace cqpoll::detail

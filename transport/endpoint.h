@@ -6,6 +6,8 @@
 #include <string>
 
 #include "cqpoll/connection.h"
+#include "runtime/process.h"
+#include "runtime/resource.h"
 #include "transport/admission.h"
 #include "transport/backend.h"
 #include "transport/receiver.h"
@@ -21,7 +23,7 @@ class TransportCore;
 // One side of a connection. Its poller owns its state; other threads reach it through that poller's tasks.
 // Whatever ends it, it first flushes its link, and so takes in every message that had arrived. Then it is closed, and
 // once the link has given back all its buffers it is gone from the poller.
-class Endpoint : public std::enable_shared_from_this<Endpoint> {
+class Endpoint final : public Resource, public std::enable_shared_from_this<Endpoint> {
  public:
   // `acceptor` is null on the side that connects.
   Endpoint(std::shared_ptr<TransportCore> core, Shard& shard, std::string peer_address, Handlers handlers,
@@ -32,10 +34,12 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   Connection new_handle();
   void add_handle() { handles_.fetch_add(1); }
   void drop_handle();
+  // As if every handle, and the listener, had gone.
+  void release() override;
   std::error_code send(Message&& message);
   void close();
   void abort();
-  bool is_open() const { return admission_.is_open(); }
+  bool is_open() const { return admission_.is_open() && poller_.state() != RunState::stopped; }
   const std::string& peer_address() const { return peer_address_; }
   const PollerHandle& poller() const { return poller_; }
 
@@ -59,6 +63,9 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   void on_flushed();
   void on_drained();
   void flush(Workbench& bench);
+  // The poller is stopping: first this, then as many events as it takes to flush the link, then on_stop().
+  void begin_stop();
+  bool is_flushing() const { return phase_ == Phase::flushing; }
   void on_stop();
   void close_if_abandoned();
 
@@ -90,6 +97,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   void finish(const Error& outcome);
 
   // Set once.
+  const Birth birth_;
   const std::shared_ptr<TransportCore> core_;
   Shard& shard_;
   const PollerHandle poller_;
@@ -99,7 +107,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
 
   // Any thread.
   Admission admission_;
-  std::atomic<std::size_t> handles_{0};
+  std::atomic<std::int64_t> handles_{0};  // negative after release()
   std::atomic<bool> room_wanted_{false};
 
   // The poller's.
@@ -120,7 +128,8 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
 };
 
 inline bool Endpoint::is_abandoned() const {
-  return handles_.load() == 0 && (listener_alive_ == nullptr || !listener_alive_->load());
+  const std::int64_t handles = handles_.load();
+  return handles <= 0 && (handles < 0 || listener_alive_ == nullptr || !listener_alive_->load());
 }
 
 }  // namespace cqpoll::detail

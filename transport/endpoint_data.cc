@@ -51,7 +51,9 @@ std::error_code Endpoint::send(Message&& message) {
 }
 
 std::error_code Endpoint::send_slowly(Message&& message) {
+  if (birth_.is_inherited()) return Errc::forked;
   if (const std::error_code refusal = admission_.check(message.size())) {
+    if (refusal == Errc::would_block && poller_.state() != RunState::running) return Errc::stopped;
     if (refusal == Errc::would_block && !room_wanted_.exchange(true))
       post([](Endpoint& self) { self.watch_for_room(); });
     return refusal;

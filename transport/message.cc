@@ -53,7 +53,9 @@ void Message::grow_list() {
 
 void Message::release() noexcept {
   if (chain_.count == 1) return detail::release_block(chain_.first.block);
-  for (const Piece& piece : std::span(pieces(), chain_.count)) detail::release_block(piece.block);
+  for (const Piece& piece : std::span(pieces(), chain_.count)) {
+    if (piece.block != nullptr) detail::release_block(piece.block);  // in a forked child the list may read as zeros
+  }
   release_list(chain_.first);
 }
 

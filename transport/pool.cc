@@ -1,5 +1,6 @@
 #include "transport/pool.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -8,6 +9,8 @@
 #include <new>
 #include <utility>
 #include <vector>
+
+#include "runtime/process.h"
 
 namespace cqpoll::detail {
 namespace {
@@ -66,8 +69,26 @@ struct Depot {
   std::deque<Block> headers;  // outside the regions, where no device can overwrite them
 };
 
+Depot& depot();
+
+// Fork safety may have kept registered regions out of the child. Blocks still point there, so fresh pages fill the
+// holes.
+void on_fork_in_child() {
+  for (std::byte* region : depot().regions) {
+    static_cast<void>(
+        ::mmap(region, kRegionBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0));
+  }
+  depot().mutex.unlock();
+}
+
 Depot& depot() {
-  static auto* const instance = new Depot;
+  static Depot* const instance = [] {
+    stay_loaded(on_fork_in_child);
+    if (::pthread_atfork([] { depot().mutex.lock(); }, [] { depot().mutex.unlock(); }, on_fork_in_child) != 0) {
+      throw std::bad_alloc();
+    }
+    return new Depot;
+  }();
   return *instance;
 }
 
@@ -79,25 +100,22 @@ void move_to_depot(BlockCache& cache, std::uint32_t count) {
 
 constinit thread_local bool caches_were_opened = false;
 
-class OpenCaches {
- public:
-  OpenCaches() {
-    for (std::size_t size_class = 0; size_class < kSizeClasses; ++size_class) {
-      block_caches[size_class].room = cache_limit(size_class);
-    }
+void close_caches(void* /*unused*/) {
+  const std::lock_guard lock(depot().mutex);
+  for (BlockCache& cache : block_caches) {
+    move_to_depot(cache, ~0U);
+    cache.room = 0;
   }
-  ~OpenCaches() {
-    const std::lock_guard lock(depot().mutex);
-    for (BlockCache& cache : block_caches) {
-      move_to_depot(cache, ~0U);
-      cache.room = 0;
-    }
-  }
-};
+}
 
+// A key, as registering a thread_local's destructor waits for the loader's lock, which a plug-in may hold while its
+// constructor waits for this thread. A thread that cannot have one goes without caches.
 void open_caches_once() {
-  if (!std::exchange(caches_were_opened, true)) {
-    static thread_local const OpenCaches open;
+  static pthread_key_t key;
+  static const bool has_key = ::pthread_key_create(&key, close_caches) == 0;
+  if (std::exchange(caches_were_opened, true) || !has_key || ::pthread_setspecific(key, &key) != 0) return;
+  for (std::size_t size_class = 0; size_class < kSizeClasses; ++size_class) {
+    block_caches[size_class].room = cache_limit(size_class);
   }
 }
 

@@ -1,6 +1,7 @@
 #include "transport/shard.h"
 
 #include <algorithm>
+#include <thread>
 
 #include "transport/endpoint.h"
 
@@ -56,8 +57,17 @@ void Shard::close_abandoned_endpoints() {
 }
 
 void Shard::on_stop() noexcept {
+  constexpr std::chrono::milliseconds kLongestFlush{500};  // a healthy device takes microseconds
   flush();
-  for (const auto& endpoint : all_endpoints()) endpoint->on_stop();
+  const std::vector<std::shared_ptr<Endpoint>> endpoints = all_endpoints();
+  for (const auto& endpoint : endpoints) endpoint->begin_stop();
+  const auto deadline = std::chrono::steady_clock::now() + kLongestFlush;
+  for (const auto& endpoint : endpoints) {
+    while (endpoint->is_flushing() && std::chrono::steady_clock::now() < deadline) {
+      if (drain(events_.size()) == 0) std::this_thread::yield();
+    }
+  }
+  for (const auto& endpoint : endpoints) endpoint->on_stop();
   to_flush_.clear();
   std::exchange(removed_, {});
 }

@@ -63,14 +63,17 @@ std::vector<SocketAddress> resolve(std::string_view text) {
   return addresses;
 }
 
-UniqueFd open_socket(const SocketAddress& address) {
-  return {::socket(address.storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "cannot open a socket"};
+UninheritedFd open_socket(const SocketAddress& address) {
+  UninheritedFd socket(
+      [&] { return ::socket(address.storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+  if (const int error = errno; !socket) throw system_failure("cannot open a socket", error);
+  return socket;
 }
 
-UniqueFd listen_on(std::string_view address, SocketAddress& bound) {
+UninheritedFd listen_on(std::string_view address, SocketAddress& bound) {
   int error = 0;
   for (const SocketAddress& candidate : resolve(address)) {
-    UniqueFd socket = open_socket(candidate);
+    UninheritedFd socket = open_socket(candidate);
     const int on = 1;
     ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
     if (::bind(socket.get(), candidate.get(), candidate.size) == 0 && ::listen(socket.get(), SOMAXCONN) == 0 &&

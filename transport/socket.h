@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/system.h"
+#include "runtime/uninherited_fd.h"
 
 namespace cqpoll::detail {
 
@@ -23,7 +24,7 @@ struct SocketAddress {
 std::vector<SocketAddress> resolve(std::string_view text);
 
 // Non-blocking TCP sockets. Both throw Error.
-UniqueFd open_socket(const SocketAddress& address);
-UniqueFd listen_on(std::string_view address, SocketAddress& bound);
+UninheritedFd open_socket(const SocketAddress& address);
+UninheritedFd listen_on(std::string_view address, SocketAddress& bound);
 
 }  // namespace cqpoll::detail

@@ -6,22 +6,39 @@
 #include "transport/acceptor.h"
 #include "transport/control_channel.h"
 #include "transport/endpoint.h"
+#include "transport/shard.h"
 #include "transport/transport_core.h"
 
 namespace cqpoll {
 namespace {
 
-// Sets `opened` when the connection opens or fails to. The user's on_close hears only of one that opened.
-Handlers reporting_to(const std::shared_ptr<std::promise<Error>>& opened, Handlers handlers) {
-  const auto is_open = std::make_shared<bool>(false);
-  handlers.on_open = [=, on_open = std::move(handlers.on_open)](Connection& connection) {
-    *is_open = true;
+// How a blocking connect() learns its outcome. A scope that closes drops the handlers unheard, which also is one.
+class Opening {
+ public:
+  ~Opening() { settle(Error(Errc::closed, "cannot connect: the connection's scope has closed")); }
+
+  std::future<Error> outcome() { return promise_.get_future(); }
+  // Returns whether this was the first word.
+  bool settle(const Error& error) {
+    if (std::exchange(settled_, true)) return false;
+    promise_.set_value(error);
+    return true;
+  }
+
+ private:
+  std::promise<Error> promise_;
+  bool settled_ = false;
+};
+
+// The user's on_close hears only of a connection that opened.
+Handlers reporting_to(std::shared_ptr<Opening> opening, Handlers handlers) {
+  handlers.on_open = [opening, on_open = std::move(handlers.on_open)](Connection& connection) {
     if (on_open) on_open(connection);
-    opened->set_value({});
+    opening->settle({});
   };
-  handlers.on_close = [=, on_close = std::move(handlers.on_close)](Connection& connection, const Error& error) {
-    if (!*is_open) return opened->set_value(error);
-    if (on_close) on_close(connection, error);
+  handlers.on_close = [opening = std::move(opening), on_close = std::move(handlers.on_close)](Connection& connection,
+                                                                                              const Error& error) {
+    if (!opening->settle(error) && on_close) on_close(connection, error);
   };
   return handlers;
 }
@@ -34,23 +51,36 @@ Listener& Listener::operator=(Listener&& other) noexcept {
   return *this;
 }
 
-Listener::~Listener() {
-  if (acceptor_) acceptor_->close();
+Listener::~Listener() { close(); }
+
+void Listener::close() const noexcept {
+  if (const std::shared_ptr<detail::Acceptor> acceptor = acceptor_) acceptor->release();
 }
+
+bool Listener::is_open() const noexcept { return acceptor_ && acceptor_->is_open(); }
+std::shared_ptr<detail::Resource> resource_of(const Listener& handle) { return handle.acceptor_; }
 
 std::string Listener::address() const { return acceptor_ ? acceptor_->address() : ""; }
 
 Transport::Transport(const Runtime& runtime, const TransportOptions& options)
     : Transport(runtime, runtime.group().pollers(), options) {}
 
-Transport::Transport(const Runtime& runtime, const std::vector<PollerHandle>& pollers, const TransportOptions& options)
-    : core_(std::make_shared<detail::TransportCore>(runtime.background(), pollers, options)) {}
+Transport::Transport(const Runtime& runtime, const std::vector<PollerHandle>& pollers,
+                     const TransportOptions& options) {
+  const detail::Permit permit;
+  const PollerHandle background = runtime.background();
+  if (!permit || background.state() != RunState::running) {
+    throw detail::PollerCore::refusal_of(background, "cannot open a transport");
+  }
+  core_ = detail::make_guarded<detail::TransportCore>(background, pollers, options);
+}
 
 Listener Transport::listen(std::string_view address, std::function<Handlers(Connection&)> on_accept) const {
   if (!on_accept) throw Error(Errc::invalid_option, "a listener needs a handler");
   Listener listener;
   listener.acceptor_ = std::make_shared<detail::Acceptor>(core_, address, std::move(on_accept));
   listener.acceptor_->start();
+  detail::join_current_scope(listener.acceptor_);
   return listener;
 }
 
@@ -63,10 +93,11 @@ Listener Transport::listen(std::string_view address, MessageHandler on_message) 
 }
 
 Connection Transport::start_connect(std::string_view address, Handlers handlers) const {
+  core_->require_running("cannot connect");
   std::vector<detail::SocketAddress> addresses = detail::resolve(address);
   detail::Shard& shard = core_->next_shard();
   const auto endpoint =
-      std::make_shared<detail::Endpoint>(core_, shard, std::string(address), std::move(handlers), nullptr);
+      detail::make_guarded<detail::Endpoint>(core_, shard, std::string(address), std::move(handlers), nullptr);
   Connection connection = endpoint->new_handle();
   // By way of the poller, so that a stop finds the endpoint from its first moment.
   const bool posted = endpoint->post([core = core_, &shard, addresses = std::move(addresses)](detail::Endpoint& self) {
@@ -75,7 +106,8 @@ Connection Transport::start_connect(std::string_view address, Handlers handlers)
     const auto dial = [channel, addresses, shared = self.shared_from_this()] { channel->dial(addresses, shared); };
     if (core->background().post(dial)) self.fail(Error(Errc::stopped, "cannot connect: the runtime has stopped"));
   });
-  if (!posted) throw Error(Errc::stopped, "cannot connect: the transport's pollers have stopped");
+  if (!posted) throw detail::PollerCore::refusal_of(shard.poller(), "cannot connect");
+  detail::join_current_scope(endpoint);
   return connection;
 }
 
@@ -83,9 +115,10 @@ Connection Transport::connect(std::string_view address, Handlers handlers) const
   if (detail::PollerCore::current != nullptr) {
     throw Error(Errc::would_deadlock, "connect() blocks, so a callback cannot call it; use start_connect()");
   }
-  const auto opened = std::make_shared<std::promise<Error>>();
-  std::future<Error> outcome = opened->get_future();
-  Connection connection = start_connect(address, reporting_to(opened, std::move(handlers)));
+  auto opening = std::make_shared<Opening>();
+  std::future<Error> outcome = opening->outcome();
+  handlers = reporting_to(std::move(opening), std::move(handlers));
+  Connection connection = start_connect(address, std::move(handlers));
   // The handshake has its own deadline. This one is for a poller that is stuck, or that nobody drives.
   if (outcome.wait_for(core_->options().peer_timeout + std::chrono::seconds(3)) != std::future_status::ready) {
     connection.abort();

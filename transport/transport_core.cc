@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "runtime/log.h"
+#include "runtime/poller_core.h"
 #include "transport/endpoint.h"
 #include "transport/shard.h"
 
@@ -36,6 +37,7 @@ TransportCore::TransportCore(PollerHandle background, const std::vector<PollerHa
       device_(open_device(options_)),
       reactor_(std::make_shared<Reactor>()) {
   if (pollers.empty()) throw Error(Errc::invalid_option, "a transport needs at least one poller");
+  const OutsideAnyScope parts_of_the_transport;
   reactor_->watch(device_->event_descriptor(), EPOLLIN, [device = device_, reactor = reactor_.get()] {
     if (!device->handle_events()) reactor->unwatch(device->event_descriptor());
   });
@@ -46,9 +48,11 @@ TransportCore::TransportCore(PollerHandle background, const std::vector<PollerHa
   }
 }
 
-bool TransportCore::has_stopped() const {
-  const auto is_running = [](const auto& shard) { return shard->poller().state() == RunState::running; };
-  return background_.state() != RunState::running || !std::all_of(shards_.begin(), shards_.end(), is_running);
+void TransportCore::require_running(const char* what) const {
+  if (background_.state() != RunState::running) throw PollerCore::refusal_of(background_, what);
+  for (const auto& shard : shards_) {
+    if (shard->poller().state() != RunState::running) throw PollerCore::refusal_of(shard->poller(), what);
+  }
 }
 
 Hello TransportCore::hello_for(const Link& link) const {

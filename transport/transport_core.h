@@ -29,7 +29,8 @@ class TransportCore {
 
   const std::vector<std::shared_ptr<Shard>>& shards() const { return shards_; }
   Shard& next_shard() { return *shards_[next_shard_.fetch_add(1) % shards_.size()]; }
-  bool has_stopped() const;
+  // Throws Error, which begins with `what`, unless every poller is running.
+  void require_running(const char* what) const;
 
   Hello hello_for(const Link& link) const;
   std::string describe_timeout() const;

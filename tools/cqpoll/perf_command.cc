@@ -57,9 +57,15 @@ int run_perf(int argc, char** argv) {
     settings->connect = server.emplace(for_local_server(*settings)).address();
     keep_off(server->cpus(), settings->runtime.groups.front());
   }
-  const PerfResult result = measure(*settings);
-  print_report(*settings, result);
-  if (result.errors != 0) throw std::runtime_error(result.first_error);
+  try {
+    const PerfResult result = measure(*settings);
+    print_report(*settings, result);
+    if (result.errors != 0) throw std::runtime_error(result.first_error);
+  } catch (const std::runtime_error&) {
+    if (const auto death = server ? server->cause_of_death() : std::nullopt)
+      throw std::runtime_error("the server died: " + *death);
+    throw;
+  }
   return 0;
 }
 

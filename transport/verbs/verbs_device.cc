@@ -1,5 +1,8 @@
 #include "transport/verbs/verbs_device.h"
 
+#include <sys/mman.h>
+
+#include "runtime/process.h"
 #include "runtime/verbs_channel.h"
 #include "transport/verbs/verbs_link.h"
 #include "transport/verbs/verbs_queue.h"
@@ -11,6 +14,7 @@ VerbsDevice::VerbsDevice(TransportOptions options)
       port_(choose_port(options_)),
       name_(ibv_get_device_name(context()->device)),
       pd_(made_by("ibv_alloc_pd", ibv_alloc_pd(context()))) {
+  precede_exit_hooks_of(context()->device);
   make_nonblocking(context()->async_fd);
   if (options_.sq_size >= static_cast<std::size_t>(port_.device.max_qp_wr)) {
     throw Error(Errc::invalid_option,
@@ -30,6 +34,8 @@ std::uint32_t VerbsDevice::local_key(std::uint32_t region) {
   if (region >= regions_.size()) regions_.resize(region + 1);
   if (!regions_[region]) {
     const std::span<std::byte> memory = pool_region(region);
+    // Before Linux 5.12, a fork would otherwise leave the device writing to pages that have become the child's.
+    if (ibv_is_fork_initialized() == IBV_FORK_DISABLED) ::madvise(memory.data(), memory.size(), MADV_DONTFORK);
     ibv_mr* mr = ibv_reg_mr(pd(), memory.data(), memory.size(), IBV_ACCESS_LOCAL_WRITE);
     regions_[region].reset(made_by("ibv_reg_mr", mr, memory.size()));
   }

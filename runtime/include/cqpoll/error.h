@@ -24,6 +24,7 @@ enum class Errc {
   aborted,            // this side aborted the connection
   message_too_large,  // above the limit of either side
   would_block,        // the connection's send queue is full
+  forked,             // the handle was made by the parent of this process
 };
 
 const std::error_category& error_category() noexcept;

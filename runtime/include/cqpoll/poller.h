@@ -14,6 +14,7 @@ namespace cqpoll {
 namespace detail {
 class Inbox;
 class PollerCore;
+class Resource;
 struct Membership;
 }  // namespace detail
 
@@ -63,11 +64,12 @@ class Registration {
   // if the poller has stopped or the source is removed already. Only then may what the source polls be destroyed.
   void remove(std::function<void()> done) noexcept;
 
-  explicit operator bool() const noexcept { return membership_ != nullptr; }
+  explicit operator bool() const noexcept;
 
  private:
   friend class PollerHandle;
-  std::unique_ptr<detail::Membership> membership_;
+  friend std::shared_ptr<detail::Resource> resource_of(const Registration& handle);
+  std::shared_ptr<detail::Membership> membership_;
 };
 
 enum class RunState { running, stopping, stopped };
@@ -78,10 +80,11 @@ class PollerHandle {
  public:
   PollerHandle() = default;
 
-  // Throws Error: Errc::stopped unless the poller is running, or Errc::cannot_sleep.
+  // Throws Error: Errc::stopped unless the poller is running, Errc::forked or Errc::cannot_sleep.
   [[nodiscard]] Registration add(std::shared_ptr<Source> source) const;
 
-  // A task that is accepted runs exactly once, after those that were accepted before it. Otherwise: Errc::stopped.
+  // A task that is accepted runs exactly once, after those that were accepted before it. Otherwise: Errc::stopped or
+  // Errc::forked.
   std::error_code post(Task& task) const noexcept;
   std::error_code post(std::function<void()> task) const;
 

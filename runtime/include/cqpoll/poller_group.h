@@ -51,7 +51,7 @@ class PollerGroup {
   // Starts new pollers, unless the group is running. Handles to the earlier ones stay stopped. Throws Error.
   void start();
   // Returns once the threads have ended, or with Errc::timed_out after PollerOptions::stuck_timeout.
-  // In a callback it only requests the stop.
+  // In a callback it only requests the stop. In a forked child it does nothing, and returns Errc::forked.
   std::error_code stop() noexcept;
   void request_stop() noexcept;
   RunState state() const noexcept;

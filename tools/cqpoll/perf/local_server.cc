@@ -1,8 +1,6 @@
 #include "tools/cqpoll/perf/local_server.h"
 
 #include <fcntl.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 
 #include <array>
 #include <csignal>
@@ -54,33 +52,26 @@ LocalServer::LocalServer(PerfSettings settings) {
   if (::pipe2(ends.data(), O_CLOEXEC) != 0) throw detail::system_failure("pipe");
   const UniqueFd from_child(ends[0]);
   UniqueFd to_parent(ends[1]);
-  const pid_t parent = ::getpid();
-  pid_ = ::fork();
-  if (pid_ < 0) throw detail::system_failure("cannot start the server process");
-  if (pid_ == 0) {
-    if (::prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || ::getppid() != parent) ::_exit(kFailed);
-    std::exit(run_child(settings, std::move(to_parent)));
-  }
+  worker_ = Worker::start([&] { return run_child(settings, std::move(to_parent)); });
   to_parent = {};
 
   std::istringstream news(read_to_end(from_child));
   int code = 0;
-  std::string rest = "the server process ended before it was ready";
+  std::string rest;
   if (news >> code && code == 0 && news >> address_) {
     if (news >> rest) cpus_ = detail::parse_cpu_list(rest);
     return;
   }
-  end();
-  if (code != 0) std::getline(news >> std::ws, rest);
-  throw Error(code != 0 ? static_cast<Errc>(code) : Errc::peer_lost, rest);
+  const WorkerEnd end = worker_->wait();
+  if (code == 0) throw Error(Errc::peer_lost, "the server did not start: " + end.description);
+  std::getline(news >> std::ws, rest);
+  throw Error(static_cast<Errc>(code), rest);
 }
 
-LocalServer::~LocalServer() { end(); }
-
-void LocalServer::end() const {
-  ::kill(pid_, SIGTERM);
-  ::kill(pid_, SIGCONT);
-  ::waitpid(pid_, nullptr, 0);
+// Its sockets close a moment before it can be waited for.
+std::optional<std::string> LocalServer::cause_of_death() const {
+  const std::optional<WorkerEnd> end = worker_->wait_for(std::chrono::milliseconds(500));
+  return end ? std::optional(end->description) : std::nullopt;
 }
 
 }  // namespace cqpoll::tool

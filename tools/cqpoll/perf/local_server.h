@@ -1,10 +1,10 @@
 #pragma once
 
-#include <sys/types.h>
-
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "cqpoll/worker.h"
 #include "tools/cqpoll/perf/settings.h"
 
 namespace cqpoll::tool {
@@ -12,18 +12,17 @@ namespace cqpoll::tool {
 // A server in a child process, which ends with this object or with this process.
 class LocalServer {
  public:
-  // Forks, so call it before any thread is started. Throws Error with the child's own words if it cannot start.
+  // Throws Error with the child's own words if it cannot start.
   explicit LocalServer(PerfSettings settings);
-  LocalServer(const LocalServer&) = delete;
-  ~LocalServer();
 
   const std::string& address() const { return address_; }
   const std::vector<int>& cpus() const { return cpus_; }
 
- private:
-  void end() const;
+  // How it died, if it has or is just about to.
+  std::optional<std::string> cause_of_death() const;
 
-  pid_t pid_ = -1;
+ private:
+  std::optional<Worker> worker_;
   std::string address_;
   std::vector<int> cpus_;
 };

@@ -55,6 +55,7 @@ class Connection {
 
  private:
   friend detail::Endpoint;
+  friend std::shared_ptr<detail::Resource> resource_of(const Connection& handle);
   // The one that handlers are lent, which costs nothing to make and owns nothing.
   explicit Connection(detail::Endpoint& endpoint) noexcept : endpoint_(&endpoint) {}
   void let_go() noexcept;

@@ -53,11 +53,16 @@ class Listener {
   Listener& operator=(Listener&& other) noexcept;
   ~Listener();
 
+  // What the destructor does. Safe on any thread, and more than once.
+  void close() const noexcept;
+  bool is_open() const noexcept;
+
   // "HOST:PORT", with the port that the system chose if 0 was asked for.
   std::string address() const;
 
  private:
   friend class Transport;
+  friend std::shared_ptr<detail::Resource> resource_of(const Listener& handle);
   std::shared_ptr<detail::Acceptor> acceptor_;
 };
 
@@ -69,6 +74,10 @@ class Transport {
   // On the runtime's first group, or on any pollers. Both throw Error.
   explicit Transport(const Runtime& runtime, const TransportOptions& options = {});
   Transport(const Runtime& runtime, const std::vector<PollerHandle>& pollers, const TransportOptions& options = {});
+
+  // There is no move, so no Transport is ever empty.
+  Transport(const Transport&) = default;
+  Transport& operator=(const Transport&) = default;
 
   // `on_accept` gives each new connection its handlers, on that connection's poller. With several pollers it, or
   // `on_message`, is called on several threads at once. Both throw Error.

@@ -1,0 +1,177 @@
+#include "runtime/process.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <set>
+#include <thread>
+#include <vector>
+
+#include "runtime/log.h"
+#include "runtime/system.h"
+#include "runtime/uninherited_fd.h"
+
+namespace cqpoll::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::chrono::seconds kLongestProviderCall = 5s;
+constexpr std::uint32_t kNoMorePermits = 1U << 31;
+
+constinit std::atomic<std::uint32_t> forks{0};
+constinit std::atomic<bool> exiting{false};
+constinit std::atomic<std::uint32_t> permits{0};  // kNoMorePermits, and the count of those held
+constinit thread_local std::uint32_t own_permits = 0;
+constinit thread_local bool leads_exit = false;
+
+struct Process {
+  std::timed_mutex mutex;
+  std::vector<std::weak_ptr<Resident>> residents;
+  std::set<const void*> preceded;  // devices; null stands for the first registration
+  std::vector<std::shared_ptr<const void>> kept;
+};
+
+Process& process();
+
+void on_fork_in_child() {
+  Process& state = process();
+  forks.fetch_add(1);
+  permits.fetch_and(kNoMorePermits);
+  own_permits = 0;
+  leads_exit = exiting.load();
+  UninheritedFd::close_all();
+  for (const auto& known : std::exchange(state.residents, {})) {
+    if (std::shared_ptr<Resident> resident = known.lock()) {
+      resident->on_fork();
+      state.kept.push_back(std::move(resident));
+    }
+  }
+  state.mutex.unlock();
+}
+
+int fork_handler_error = 0;
+
+Process& process() {
+  static Process* const instance = [] {
+    fork_handler_error =
+        ::pthread_atfork([] { process().mutex.lock(); }, [] { process().mutex.unlock(); }, on_fork_in_child);
+    return new Process;
+  }();
+  return *instance;
+}
+
+std::vector<std::shared_ptr<Resident>> living_residents() {
+  std::vector<std::shared_ptr<Resident>> living;
+  // With a limit, as exit() in a signal handler may have interrupted the lock's holder.
+  const std::unique_lock lock(process().mutex, std::chrono::system_clock::now() + kLongestProviderCall);
+  if (!lock) return living;
+  for (const auto& known : process().residents) {
+    if (auto resident = known.lock()) living.push_back(std::move(resident));
+  }
+  return living;
+}
+
+void withdraw_permits() {
+  permits.fetch_or(kNoMorePermits);
+  const auto deadline = std::chrono::steady_clock::now() + kLongestProviderCall;
+  while (permits.load() != (kNoMorePermits | own_permits)) {
+    if (std::chrono::steady_clock::now() > deadline)
+      return log_warning("a device call has not returned; exiting without it");
+    std::this_thread::sleep_for(100us);
+  }
+}
+
+// The stop fails every connection, and some programs answer a failure with exit(1). So the first exit() wins: it lays
+// more of these handlers in the way, and a later one sleeps in them until the process ends.
+void on_exit() {
+  constexpr int kRivalsAtOnce = 64;
+  if (leads_exit) return;
+  leads_exit = !exiting.exchange(true);
+  const std::vector<std::shared_ptr<Resident>> residents = living_residents();
+  for (int laid = 0; !residents.empty() && laid < (leads_exit ? kRivalsAtOnce : 1); ++laid) std::atexit(on_exit);
+  for (const auto& resident : residents) resident->begin_exit();
+  if (!leads_exit) {
+    permits.fetch_sub(std::exchange(own_permits, 0));
+    for (;;) ::pause();
+  }
+  for (const auto& resident : residents) resident->finish_exit();
+  withdraw_permits();
+}
+
+// exit() destroys its own thread's thread_locals before any static or handler. So when main ends, the pollers stop
+// before anything that their callbacks use is gone, whenever that was made.
+bool watch_main_thread() {
+  struct Watch {
+    ~Watch() { on_exit(); }
+  };
+  if (::gettid() != ::getpid()) return false;
+  static thread_local const Watch watch;
+  return true;
+}
+
+[[maybe_unused]] const bool main_thread_is_watched = watch_main_thread();
+
+}  // namespace
+
+Birth::Birth() noexcept {
+  process();  // forks are counted from here on
+  forks_ = forks.load();
+}
+
+bool Birth::is_inherited() const noexcept { return forks_ != forks.load(); }
+
+void add_resident(const std::shared_ptr<Resident>& resident) {
+  precede_exit_hooks_of(nullptr);
+  const auto lock = lock_process();
+  if (is_exiting()) throw Error(Errc::stopped, "cannot start a poller: the process is exiting");
+  std::erase_if(process().residents, [](const auto& known) { return known.expired(); });
+  process().residents.emplace_back(resident);
+}
+
+void precede_exit_hooks_of(const void* device) {
+  // Neither of these under the lock: they take the loader's, whose holder may be a plug-in on its way here.
+  watch_main_thread();
+  if (const auto lock = lock_process(); process().preceded.contains(device)) return;
+  stay_loaded(on_exit);
+
+  if (fork_handler_error != 0) throw system_failure("cannot register the fork handler", fork_handler_error);
+  if (std::atexit(on_exit) != 0)
+    throw system_failure("cannot register the exit handler that stops the pollers", ENOMEM);
+  const auto lock = lock_process();
+  process().preceded.insert(device);
+}
+
+bool is_exiting() noexcept { return exiting.load(); }
+
+Permit::Permit(Birth birth) noexcept : birth_(birth) {
+  for (std::uint32_t seen = permits.load(); !held_ && !birth.is_inherited() && (seen & kNoMorePermits) == 0;) {
+    held_ = permits.compare_exchange_weak(seen, seen + 1);
+  }
+  own_permits += held_ ? 1 : 0;
+}
+
+Permit::~Permit() {
+  if (!held_ || birth_.is_inherited()) return;
+  --own_permits;
+  permits.fetch_sub(1);
+}
+
+void keep_for_ever(std::shared_ptr<const void> object) noexcept {
+  const auto lock = lock_process();
+  process().kept.push_back(std::move(object));
+}
+
+std::unique_lock<std::timed_mutex> lock_process() { return std::unique_lock(process().mutex); }
+
+// For the main program this finds nothing to open, and nothing is needed.
+void stay_loaded(void (*code)()) {
+  Dl_info library{};
+  if (::dladdr(reinterpret_cast<void*>(code), &library) == 0) return;
+  if (::dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE) == nullptr) ::dlerror();
+}
+
+}  // namespace cqpoll::detail

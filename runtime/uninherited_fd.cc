@@ -1,0 +1,41 @@
+#include "runtime/uninherited_fd.h"
+
+#include <unistd.h>
+
+#include <vector>
+
+namespace cqpoll::detail {
+namespace {
+
+// By descriptor, under the process lock.
+std::vector<bool>& is_open() {
+  static auto* const flags = new std::vector<bool>;
+  return *flags;
+}
+
+}  // namespace
+
+UninheritedFd::UninheritedFd(const std::function<int()>& open) {
+  const auto lock = lock_process();
+  fd_ = open();
+  if (fd_ < 0) return;
+  const auto index = static_cast<std::size_t>(fd_);
+  if (index >= is_open().size()) is_open().resize(2 * index + 1);
+  is_open()[index] = true;
+}
+
+UninheritedFd::~UninheritedFd() {
+  if (fd_ < 0 || birth_.is_inherited()) return;
+  const auto lock = lock_process();
+  is_open()[static_cast<std::size_t>(fd_)] = false;
+  ::close(fd_);
+}
+
+void UninheritedFd::close_all() noexcept {
+  for (std::size_t fd = 0; fd < is_open().size(); ++fd) {
+    if (is_open()[fd]) ::close(static_cast<int>(fd));
+  }
+  is_open().clear();
+}
+
+}  // namespace cqpoll::detail

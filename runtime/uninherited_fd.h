@@ -1,0 +1,36 @@
+#pragma once
+
+#include <functional>
+#include <utility>
+
+#include "runtime/process.h"
+
+namespace cqpoll::detail {
+
+// A descriptor that a forked child closes at once, so that the child neither hides this process's death from its peers
+// nor keeps its ports. Any thread.
+class UninheritedFd {
+ public:
+  UninheritedFd() = default;
+  // No fork comes between `open` and the descriptor's being noted. Empty, with errno kept, if that returns -1.
+  explicit UninheritedFd(const std::function<int()>& open);
+  UninheritedFd(UninheritedFd&& other) noexcept : fd_(std::exchange(other.fd_, -1)), birth_(other.birth_) {}
+  UninheritedFd& operator=(UninheritedFd other) noexcept {
+    std::swap(fd_, other.fd_);
+    std::swap(birth_, other.birth_);
+    return *this;
+  }
+  ~UninheritedFd();
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+  // For the fork handler, which holds the process lock.
+  static void close_all() noexcept;
+
+ private:
+  int fd_ = -1;
+  Birth birth_;
+};
+
+}  // namespace cqpoll::detail
