@@ -30,7 +30,8 @@ cqpoll_add_test_program(conformance_test
     conformance/work_queue_test.cc
   LIBRARIES verbs_fixture PkgConfig::verbs)
 cqpoll_add_test_program(runtime_test
-  SOURCES runtime/poller_group_test.cc runtime/poller_test.cc runtime/verbs_source_test.cc
+  SOURCES runtime/poller_group_test.cc runtime/poller_test.cc runtime/scope_test.cc runtime/verbs_source_test.cc
+          runtime/worker_test.cc
   LIBRARIES verbs_fixture cqpoll::verbs_source)
 cqpoll_add_test_program(transport_test
   SOURCES transport/ending_test.cc transport/message_test.cc transport/protocol_test.cc transport/traffic_test.cc
@@ -43,14 +44,27 @@ cqpoll_add_test_program(survivor_test SOURCES mock/survivor_test.cc LIBRARIES ve
 cqpoll_add_program(careless SOURCES mock/careless.cc LIBRARIES PkgConfig::verbs)
 cqpoll_add_program(without_cross_process_copies SOURCES mock/without_cross_process_copies.cc)
 
+add_library(plugin MODULE lifetime/plugin.cc)
+cqpoll_configure(plugin)
+target_link_libraries(plugin PRIVATE cqpoll::transport)
+target_link_options(plugin PRIVATE LINKER:--exclude-libs,ALL)
+cqpoll_add_test_program(lifetime_test
+  SOURCES lifetime/exit_test.cc lifetime/fork_test.cc lifetime/order_test.cc
+  LIBRARIES verbs_fixture cqpoll::mock_control cqpoll::transport cqpoll::verbs_source PkgConfig::glog)
+target_compile_definitions(lifetime_test PRIVATE CQPOLL_PLUGIN="$<TARGET_FILE:plugin>")
+add_dependencies(lifetime_test plugin)
+cqpoll_add_program(random_exit SOURCES lifetime/random_exit.cc LIBRARIES cqpoll::transport)
+
 # The sanitized builds take one seed, to keep CI short.
 set(chaos_seeds 1 2 3)
 if(CQPOLL_SANITIZE)
   set(chaos_seeds 4)
 endif()
-foreach(suite conformance mock runtime transport)
+foreach(suite conformance lifetime mock runtime transport)
   cqpoll_test_on_mock(${suite} COMMAND ${suite}_test)
-  cqpoll_test_on_mock(${suite}.strict OPTIONS --strict COMMAND ${suite}_test --gtest_filter=-Misuse*)
+  if(NOT suite MATCHES "lifetime|mock") # each of whose tests has a strict fabric of its own
+    cqpoll_test_on_mock(${suite}.strict OPTIONS --strict COMMAND ${suite}_test --gtest_filter=-Misuse*)
+  endif()
   foreach(seed IN LISTS chaos_seeds)
     cqpoll_test_on_mock(${suite}.chaos${seed} OPTIONS --strict --chaos=${seed} COMMAND ${suite}_test --gtest_filter=-Misuse*)
   endforeach()
@@ -68,13 +82,14 @@ if(NOT CQPOLL_SANITIZE)
 endif()
 
 cqpoll_test_on_mock(example.echo COMMAND example_echo)
+cqpoll_test_on_mock(example.lifetimes COMMAND example_lifetimes)
 cqpoll_test_on_mock(example.own_cq COMMAND example_own_cq)
 cqpoll_test_on_mock(bench.raw_verbs_echo COMMAND raw_verbs_echo 0.1)
 cqpoll_test_on_mock(bench.echo_one_thread COMMAND echo_one_thread 100)
 
 add_test(NAME example.lost_wakeup COMMAND lost_wakeup_test)
 
-foreach(topic docs install instruments mock_command perf_command)
+foreach(topic docs install instruments mock_command model perf_command random_exits)
   add_test(NAME ${topic} COMMAND Python3::Interpreter -B -m unittest test_${topic}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/tools)
   set_tests_properties(${topic} PROPERTIES

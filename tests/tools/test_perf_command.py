@@ -101,6 +101,23 @@ class Perf(CommandTest):
                 self.assertEqual(client.wait(PATIENCE), 1)
                 self.assertGreater(json.loads(client.stdout.read())["errors"], 0)
 
+    def test_listener_under_load_ends_cleanly_on_sigterm_and_its_client_needs_no_timeout(self):
+        for flag in MODES.values():
+            with self.subTest(flag), listener(flag) as (server, connect), \
+                    measuring(connect, "--urma_peer_timeout_ms=1000000", options=SHARED) as client:
+                server.terminate()
+                self.assertEqual(server.wait(PATIENCE), 0)
+                self.assertEqual(client.wait(PATIENCE / 2), 1)
+
+    def test_death_of_its_own_server_is_told_in_words(self):
+        with started(perf("--seconds=100")) as launcher:
+            [client] = wait_until(lambda: children_of(launcher.pid))
+            [server] = wait_until(lambda: children_of(client))
+            wait_until(lambda: poller_cpus(client))
+            os.kill(server, signal.SIGKILL)
+            self.assertIn(f"worker {server} was ended by signal 9 (Killed)", launcher.communicate(timeout=PATIENCE)[1])
+            self.assertEqual(launcher.returncode, 1)
+
     def test_peers_on_different_fabrics_fail_clearly(self):
         with listener() as (_, connect):
             self.assert_fails_in_one_line(run(perf(connect, "--urma_peer_timeout_ms=300")), connect.split("=")[1])

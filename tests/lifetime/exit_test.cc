@@ -1,0 +1,282 @@
+// Each test ends a child process in some way, on a strict mock whose provider shuts down in an exit hook of its own.
+#include <cxxabi.h>
+#include <dlfcn.h>
+#include <glog/logging.h>
+
+#include "cqpoll/scope.h"
+#include "cqpoll/verbs_source.h"
+#include "tests/conformance/verbs_fixture.h"
+#include "tests/support/on_mock.h"
+
+namespace {
+std::atomic<bool> atexit_fails{false};
+}
+
+extern "C" int atexit(void (*handler)()) noexcept {
+  const auto call = [](void* function) { reinterpret_cast<void (*)()>(function)(); };
+  return atexit_fails ? -1 : abi::__cxa_atexit(call, reinterpret_cast<void*>(handler), &atexit_fails);
+}
+
+namespace cqpoll::test {
+namespace {
+
+using testing::ExitedWithCode;
+
+// Matches a child's standard error: nothing from the mock, no stuck poller unless expected, and these words.
+struct Clean {
+  using is_gtest_matcher = void;
+  bool MatchAndExplain(const std::string& text, std::ostream* /*unused*/) const {
+    const auto has = [&](const char* part) { return text.find(part) != std::string::npos; };
+    return !has("misuse") && !has("Failure") && has(words) && has("blocking") == is_stuck && !has("has not returned");
+  }
+  void DescribeTo(std::ostream* out) const { *out << "is clean, and has '" << words << "'"; }
+  void DescribeNegationTo(std::ostream* out) const { *out << "is not clean"; }
+
+  const char* words = "";
+  bool is_stuck = false;
+};
+
+// In the child, whose own expectations would go unheard.
+void require(bool holds, const char* what) {
+  if (holds) return;
+  std::fprintf(stderr, "Failure: %s\n", what);
+  std::_Exit(99);
+}
+
+[[noreturn]] void wait_for_the_end() {
+  for (;;) ::pause();
+}
+
+struct AtExit {
+  ~AtExit() { action(); }
+  std::function<void()> action;
+};
+
+struct Exit : OnMockInEveryMode {
+  Exit() { GTEST_FLAG_SET(death_test_style, "threadsafe"); }
+
+  // Never destroyed: exit() does not unwind this fixture.
+  Traffic& start_traffic() {
+    fabric.inject("exithook");
+    return traffic.emplace(GetParam());
+  }
+
+  void expect_exit(int status, const std::function<void()>& scenario, Clean output = {}) {
+    EXPECT_EXIT(scenario(), ExitedWithCode(status), testing::Matcher<const std::string&>(output));
+  }
+
+  std::optional<Traffic> traffic;
+};
+IN_EVERY_WAITING_MODE(Exit);
+
+TEST_P(Exit, UnderTrafficOnADeadFabricNeedsNoShutdown) {
+  for (int run = 0; run < (is_exhaustive() ? 67 : 2); ++run) {
+    expect_exit(0, [&] {
+      start_traffic();
+      fabric.inject("blackhole");
+      std::exit(0);
+    });
+  }
+}
+
+TEST_P(Exit, FromMainDuringAClose) {
+  expect_exit(7, [&] {
+    start_traffic().connection.close();
+    std::exit(7);
+  });
+}
+
+TEST_P(Exit, FromAnotherThreadDuringAClose) {
+  expect_exit(7, [&] {
+    start_traffic().connection.close();
+    std::thread([] { std::exit(7); }).join();
+  });
+}
+
+TEST_P(Exit, FromAHandlerDuringAClose) {
+  expect_exit(7, [&] {
+    start_traffic().in_handler([](Connection& connection) {
+      connection.close();
+      std::exit(7);
+    });
+    wait_for_the_end();
+  });
+}
+
+TEST_P(Exit, WaitsForAThreadThatIsDestroyingDeviceObjects) {
+  expect_exit(7, [&] {
+    static const AtExit linger{[] { std::this_thread::sleep_for(std::chrono::milliseconds(200)); }};  // past the delay
+    start_traffic().client.runtime.stop();
+    traffic->server.runtime.stop();
+    fabric.inject("delay:100ms,call=destroy_srq");
+    std::thread([&] {
+      comes_true([&] { return fabric.calls("destroy_srq") != 0; });
+      std::exit(7);
+    }).detach();
+    traffic.reset();
+    wait_for_the_end();
+  });
+}
+
+TEST_P(Exit, StopsPollersAndFailsConnectionsBeforeAnyStaticDies) {
+  expect_exit(3,
+              [&] {
+                start_traffic();
+                static const AtExit newest{[&] {
+                  require(traffic->client.runtime.group().state() == RunState::stopped, "the pollers are running");
+                  require(!traffic->closed.empty(), "the connection was not told");
+                  require(comes_true([] { return entries_in("/proc/self/task") <= 3; }),
+                          "threads are left");  // the mock's, TSan's
+                  std::fputs("checked", stderr);
+                }};
+                std::exit(3);
+              },
+              {"checked"});
+}
+
+TEST_P(Exit, StaticsThatDieLaterMayDoAnything) {
+  expect_exit(4,
+              [&] {
+                static std::optional<Message> kept;
+                static ResourceScope scope;
+                static const AtExit oldest{[&] {
+                  const std::uint64_t destroys = fabric.calls("destroy_qp") + fabric.calls("close_device");
+                  require(kept->to_string() == traffic->large, "the pool is gone");
+                  require(static_cast<bool>(traffic->connection.send(kept->share())), "a late send was taken");
+                  require(error_of([&] { return traffic->server.echo(); }).code() == Errc::stopped, "a late listen");
+                  require(error_of([] { Runtime(); }).code() == Errc::stopped, "a late start");
+                  traffic->connection.close();
+                  traffic->listener.close();
+                  traffic.reset();
+                  require(fabric.calls("destroy_qp") + fabric.calls("close_device") == destroys,
+                          "the provider was called");
+                  std::fputs("checked", stderr);
+                }};
+                kept.emplace(start_traffic().large);
+                ibv_device** devices = ibv_get_device_list(nullptr);
+                scope.adopt(ibv_open_device(*devices), ibv_close_device);
+                ibv_free_device_list(devices);
+                std::thread([] { std::exit(4); }).join();
+              },
+              {"checked"});
+}
+
+TEST_P(Exit, QueueOperationsAfterItAreHarmless) {
+  expect_exit(5,
+              [&] {
+                static std::optional<PollerGroup> group;
+                static std::array<Registration, 2> registrations;
+                static const AtExit late{[] {
+                  bool done = false;
+                  registrations[0].remove([&] { done = true; });
+                  registrations[0].remove({});
+                  require(done && group->pollers()[0].post([] {}) == Errc::stopped && !group->stop(),
+                          "a late operation");
+                  std::fputs("checked", stderr);
+                }};
+                group.emplace(group_options(GetParam()));
+                fabric.inject("exithook");
+                const Device device;  // after the group, so its provider's hook is the newer handler
+                const Channel channel = device.make_channel();
+                const std::array<Cq, 2> queues{device.make_cq(4, channel.get()), device.make_cq(4, channel.get())};
+                for (std::size_t i = 0; i < queues.size(); ++i) {
+                  registrations[i] = group->pollers()[0].add(make_verbs_source(queues[i].get(), [](auto) {}));
+                }
+                std::thread([] { std::exit(5); }).join();
+              },
+              {"checked"});
+}
+
+TEST_P(Exit, FirstStatusWinsOverAHandlerThatExitsOnTheStop) {
+  expect_exit(0, [&] {
+    const auto give_up = [](Connection&, const Error&) { std::exit(1); };
+    Traffic& flowing = start_traffic();
+    const std::array kept{flowing.client.transport.connect(flowing.listener.address(), {.on_close = give_up}),
+                          flowing.client.transport.connect(flowing.listener.address(), {.on_close = give_up})};
+    std::exit(0);
+  });
+}
+
+TEST_P(Exit, FirstStatusWinsOverAMainThatTheStopWakes) {
+  expect_exit(7, [&] {
+    Observer observer;
+    Traffic& flowing = start_traffic();
+    const Connection other = flowing.server.transport.connect(flowing.listener.address(), observer.handlers());
+    flowing.in_handler([](Connection&) { std::exit(7); });
+    observer.closed.take();
+    std::exit(0);
+  });
+}
+
+TEST_P(Exit, IsNotHeldUpByAStuckHandlerAndLogsPastGlog) {
+  struct Dead : google::LogSink {
+    void send(google::LogSeverity, const char*, const char*, int, const google::LogMessageTime&, const char*,
+              std::size_t) override {
+      require(false, "glog was used at exit");
+    }
+  };
+  expect_exit(6,
+              [&] {
+                PollerGroupOptions options = group_options(GetParam());
+                options.poller.stuck_timeout = std::chrono::milliseconds(50);
+                static PollerGroup group(options);
+                Signal entered;
+                group.pollers()[0].post([&] {
+                  entered.raise();
+                  wait_for_the_end();
+                });
+                entered.wait();
+                Dead sink;
+                google::AddLogSink(&sink);
+                std::exit(6);
+              },
+              {"", true});
+}
+
+TEST_P(Exit, SilencesAPollerThatTheHostDrives) {
+  expect_exit(8, [&] {
+    fabric.inject("exithook");
+    const Runtime runtime({.groups = {}});
+    Poller poller(group_options(GetParam()).poller);
+    std::thread([&] {
+      for (;; std::this_thread::yield()) poller.poll_once();
+    }).detach();
+    const Transport transport(runtime, {poller.handle()});
+    const Listener listener = transport.listen(kAnyPort, [](Connection&, Message) {});
+    const Connection connection = transport.connect(listener.address(), {});
+    std::exit(8);
+  });
+}
+
+TEST_P(Exit, HandlerThatCannotBeRegisteredIsReported) {
+  expect_exit(0,
+              [&] {
+                atexit_fails = true;
+                std::fputs(error_of([] { PollerGroup(); }).what(), stderr);
+                atexit_fails = false;
+                start_traffic();
+                std::exit(0);
+              },
+              {"cannot register the exit handler"});
+}
+
+TEST_P(Exit, AfterAPlugInThatUsedUsWasClosed) {
+  expect_exit(9, [&] {
+    fabric.inject("exithook");
+    // Not on the main thread, whose thread_locals would keep the plug-in loaded anyway.
+    std::thread([] {
+      for (int round = 0; round < 2; ++round) {
+        void* plugin = ::dlopen(CQPOLL_PLUGIN, RTLD_NOW);
+        require(plugin != nullptr, "the plug-in does not load");
+        require(reinterpret_cast<bool (*)()>(::dlsym(plugin, "start_echoing"))(), "the plug-in does not work");
+        ::dlclose(plugin);
+      }
+    }).join();
+    const std::uint64_t sends = fabric.calls("post_send");
+    require(comes_true([&] { return fabric.calls("post_send") > sends + 100; }), "its pollers have ended");
+    std::exit(9);
+  });
+}
+
+}  // namespace
+}  // namespace cqpoll::test

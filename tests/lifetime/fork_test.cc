@@ -1,0 +1,124 @@
+#include <infiniband/verbs.h>
+#include <sys/wait.h>
+
+#include <csignal>
+
+#include "cqpoll/scope.h"
+#include "cqpoll/worker.h"
+#include "tests/runtime/counting_source.h"
+#include "tests/support/on_mock.h"
+
+namespace {
+const pid_t first_process = ::getpid();
+}
+
+// A child has lost the threads whose stacks pointed to their allocations.
+extern "C" int __lsan_is_turned_off() { return ::getpid() != first_process ? 1 : 0; }
+
+namespace cqpoll::test {
+namespace {
+
+struct Fork : OnMockInEveryMode {
+  // The child ends through exit(), with its handlers and static destructors.
+  static void in_child(const std::function<void()>& body) {
+    std::fflush(nullptr);
+    const pid_t child = ::fork();
+    if (child == 0) {
+      body();
+      std::exit(HasFailure() ? 1 : 0);
+    }
+    int status = -1;
+    EXPECT_EQ(::waitpid(child, &status, 0), child);
+    EXPECT_EQ(status, 0);
+  }
+};
+IN_EVERY_WAITING_MODE(Fork);
+
+TEST_P(Fork, InheritedHandlesFailAtOnceAndTheParentGoesOn) {
+  std::optional<Traffic> traffic(GetParam());
+  const PollerHandle poller = traffic->connection.poller();
+  Registration registration = poller.add(std::make_shared<CountingSource>());
+  int deletions = 0;
+  std::optional<ResourceScope> scope(std::in_place);
+  scope->adopt(0, [&](int) { ++deletions; });
+  for (int round = 0; round < 5; ++round) {
+    in_child([&] {
+      Runtime& runtime = traffic->client.runtime;
+      EXPECT_EQ(traffic->connection.send("from the child"), Errc::forked);
+      EXPECT_FALSE(traffic->connection.is_open() || traffic->listener.is_open());
+      EXPECT_EQ(poller.post([] {}), Errc::forked);
+      EXPECT_EQ(runtime.stop(), Errc::forked);
+      EXPECT_TRUE(says(error_of([&] { runtime.start(); }), Errc::forked, "make a new runtime"));
+      EXPECT_EQ(error_of([&] { return poller.add(std::make_shared<CountingSource>()); }).code(), Errc::forked);
+      EXPECT_EQ(error_of([&] { return Transport(runtime); }).code(), Errc::forked);
+      EXPECT_EQ(error_of([&] { return traffic->server.echo(); }).code(), Errc::forked);
+      EXPECT_EQ(error_of([&] { return traffic->client.transport.connect("127.0.0.1:1", {}); }).code(), Errc::forked);
+      traffic->connection.abort();
+      registration = {};
+      scope.reset();
+      traffic->connection = {};
+      traffic->listener = {};
+      runtime.~Runtime();  // not the whole of `traffic`, whose own mutexes may have been copied locked
+      EXPECT_EQ(deletions, 0);
+    });
+    traffic->expect_progress();
+  }
+  EXPECT_EQ(fabric.calls("destroy_qp"), 0U);
+}
+
+TEST_P(Fork, FreshRuntimeInTheChildTalksToTheParent) {
+  Traffic traffic(GetParam());
+  in_child([&] {
+    Observer observer;
+    const Host host(GetParam());
+    const Connection connection = host.transport.connect(traffic.listener.address(), observer.handlers());
+    connection.send(traffic.large);
+    EXPECT_TRUE(observer.next_text() == traffic.large);
+  });
+  traffic.expect_progress();
+}
+
+// In a child of its own, as fork safety cannot be turned off again.
+TEST_P(Fork, WithForkSafetyTheHeapStaysWholeAndThePoolWorks) {
+  in_child([&] {
+    ibv_fork_init();
+    Observer observer;
+    const Host host(GetParam());
+    const Listener listener = host.echo();
+    const Connection connection = host.transport.connect(listener.address(), observer.handlers());
+    std::vector<std::pair<std::unique_ptr<std::string>, Message>> interleaved;
+    for (std::uint32_t i = 0; i < 50; ++i) {
+      auto text = std::make_unique<std::string>(random_text(1000 * i, i));
+      connection.send(*text);
+      interleaved.emplace_back(std::move(text), observer.messages.take());
+    }
+    in_child([&] {
+      for (std::uint32_t i = 0; i < 50; ++i) EXPECT_TRUE(*interleaved[i].first == random_text(1000 * i, i));
+      interleaved.clear();
+      Peers fresh(GetParam());
+      fresh.client.send(random_text(100'000, 5));
+      EXPECT_TRUE(fresh.at_server.next_text() == random_text(100'000, 5));
+    });
+  });
+}
+
+TEST_P(Fork, LivingChildDoesNotHideItsParentsDeath) {
+  Observer observer;
+  const Host host(GetParam());
+  const Listener listener = host.listen(observer);
+  std::array<int, 2> until_the_end{};
+  ASSERT_EQ(::pipe(until_the_end.data()), 0);
+  const Worker parent = Worker::start([&] {
+    ::close(until_the_end[1]);
+    const Host own(GetParam());
+    const Connection connection = own.transport.connect(listener.address(), {});
+    if (char byte = 0; ::fork() == 0) return static_cast<int>(::read(until_the_end[0], &byte, 1));
+    return ::raise(SIGKILL);
+  });
+  EXPECT_EQ(observer.closed.take().code(), Errc::peer_lost);
+  EXPECT_EQ(parent.wait().signal, SIGKILL);
+  for (const int end : until_the_end) ::close(end);
+}
+
+}  // namespace
+}  // namespace cqpoll::test

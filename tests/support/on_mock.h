@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cqpoll/mock_gtest.h>
+
+#include <filesystem>
+#include <thread>
+
+#include "tests/transport/peers.h"
+
+namespace cqpoll::test {
+
+inline bool is_exhaustive() { return std::getenv("CQPOLL_EXHAUSTIVE") != nullptr; }
+
+inline std::ptrdiff_t entries_in(const char* folder) {
+  return std::distance(std::filesystem::directory_iterator(folder), std::filesystem::directory_iterator());
+}
+
+template <class Condition>
+bool comes_true(Condition condition) {
+  for (const auto deadline = std::chrono::steady_clock::now() + kPatience; !condition();) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return true;
+}
+
+// A private, strict fabric, and a check that the test leaves no device object, descriptor or thread behind.
+class OnMock : public mock::MockTest {
+ protected:
+  explicit OnMock(const mock::FabricOptions& options = {}) : MockTest(options) {
+    std::thread([] {}).join();  // ThreadSanitizer starts one of its own with the first
+    descriptors_ = entries_in("/proc/self/fd");
+    threads_ = entries_in("/proc/self/task");
+  }
+  ~OnMock() override {
+    EXPECT_TRUE(comes_true([this] { return fabric.live() == mock::LiveObjects{}; })) << "device objects are left";
+    EXPECT_TRUE(comes_true([this] { return entries_in("/proc/self/fd") <= descriptors_; })) << "descriptors are left";
+    EXPECT_TRUE(comes_true([this] { return entries_in("/proc/self/task") <= threads_; })) << "threads are left";
+  }
+
+ private:
+  std::ptrdiff_t descriptors_ = 0;
+  std::ptrdiff_t threads_ = 0;
+};
+
+struct OnMockInEveryMode : OnMock, testing::WithParamInterface<Waiting> {};
+
+// Small and large messages that bounce between two hosts until something ends them.
+struct Traffic {
+  explicit Traffic(Waiting waiting) : server(waiting), client(waiting, {}, 2) {
+    connection.send("small");
+    connection.send(large);
+    expect_progress();
+  }
+
+  void expect_progress() {
+    const std::uint64_t goal = round_trips + 4;
+    EXPECT_TRUE(comes_true([&] { return round_trips >= goal || !closed.empty(); }));
+    EXPECT_TRUE(closed.empty());
+    EXPECT_EQ(changed, 0);
+  }
+
+  // Runs `action` inside the client's message handler.
+  void in_handler(std::function<void(Connection&)> action) { interruptions.put(std::move(action)); }
+
+  Handlers handlers() {
+    return {.on_message =
+                [this](Connection& peer, Message message) {
+                  if (const std::string text = message.to_string(); text != "small" && text != large) ++changed;
+                  peer.send(std::move(message));
+                  ++round_trips;
+                  if (!interruptions.empty()) interruptions.take()(peer);
+                },
+            .on_close = [this](Connection&, const Error& error) { closed.put(error); }};
+  }
+
+  const std::string large = random_text(40'000, 1);
+  std::atomic<std::uint64_t> round_trips{0};
+  std::atomic<int> changed{0};
+  Mailbox<std::function<void(Connection&)>> interruptions;
+  Mailbox<Error> closed;
+  Host server;
+  Host client;
+  Listener listener = server.echo();
+  Connection connection = client.transport.connect(listener.address(), handlers());
+};
+
+}  // namespace cqpoll::test
