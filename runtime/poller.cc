@@ -16,11 +16,24 @@ class Turn {
     core.begin_turn();
   }
   ~Turn() {
-    core_.end_turn();
-    PollerCore::current = before_;
+    if (core_.orphan) [[unlikely]] {
+      finish_orphan();
+    } else {
+      end();
+    }
   }
 
  private:
+  void end() {
+    core_.end_turn();
+    PollerCore::current = before_;
+  }
+  [[gnu::noinline]] void finish_orphan() {
+    const std::shared_ptr<PollerCore> last_use = std::move(core_.orphan);
+    core_.poll_once();
+    end();
+  }
+
   PollerCore& core_;
   PollerCore* const before_;
 };
@@ -37,7 +50,7 @@ Registration& Registration::operator=(Registration&& other) noexcept {
 }
 
 Registration::~Registration() {
-  if (membership_) membership_->release();
+  if (membership_) membership_->release({});
 }
 
 void Registration::remove(std::function<void()> done) noexcept {
@@ -85,7 +98,11 @@ Poller::Poller(const PollerOptions& options) : core_(std::make_shared<PollerCore
 
 Poller::~Poller() {
   core_->request_stop();
-  if (PollerCore::current != core_.get()) poll_once();
+  if (PollerCore::current == core_.get()) {
+    core_->orphan = core_;
+  } else {
+    poll_once();
+  }
 }
 
 std::size_t Poller::poll_once() noexcept {

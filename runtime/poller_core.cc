@@ -68,7 +68,6 @@ std::shared_ptr<Membership> PollerCore::add(std::shared_ptr<Source> source) {
 
 // Taken while stopping too: until the poller has stopped, it may be inside the source.
 void Membership::remove(std::function<void()> done) noexcept {
-  leave_scope();
   if (removed.exchange(true)) {  // by its scope, maybe just now
     if (done && !poller->post(done, Inbox::Admit::until_stopped)) done();
     return;
@@ -78,15 +77,16 @@ void Membership::remove(std::function<void()> done) noexcept {
   if (!poller->post(leave, Inbox::Admit::until_stopped)) finish_removal();
 }
 
-void Membership::release() noexcept {
+void Membership::release(const Hold& hold) noexcept {
   remove({});
-  poller->synchronize();
+  PollerCore::wait_or_hold(poller->handle(), hold);
 }
 
 void Membership::finish_removal() noexcept {
   const std::shared_ptr<Membership> last_use = std::move(self);
   const std::function<void()> done = std::exchange(on_removed, nullptr);
-  if (const Permit permit; permit && !poller->is_abandoned()) {
+  leave_scope();
+  if (const Permit permit(poller->birth_); permit && !poller->is_abandoned()) {
     source.reset();
   } else {
     keep_for_ever(last_use);
@@ -120,6 +120,17 @@ bool PollerCore::post(std::function<void()>& task, Inbox::Admit admit) {
     return true;  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): an accepted task frees itself
   node->function.swap(task);
   delete node;
+  return false;
+}
+
+bool PollerCore::wait_or_hold(const PollerHandle& poller, const Resource::Hold& hold) noexcept {
+  if (poller.synchronize()) return true;
+  PollerCore& core = *poller.core_;
+  const std::uintptr_t driver = core.driver_.load();
+  if (!core.is_abandoned() && (driver == this_thread() || driver == 0)) return true;  // between this thread's own turns
+  if (!hold) return false;
+  std::function<void()> let_go = [hold] {};
+  if (!core.post(let_go, Inbox::Admit::until_stopped) && core.is_abandoned()) keep_for_ever(hold);
   return false;
 }
 

@@ -29,7 +29,7 @@ struct Membership final : Resource, std::enable_shared_from_this<Membership> {
 
   // Any thread: Registration::remove(), and its destructor.
   void remove(std::function<void()> done) noexcept;
-  void release() noexcept override;
+  void release(const Hold& hold) noexcept override;
   // Once the poller has let go of the source.
   void finish_removal() noexcept;
 
@@ -61,6 +61,9 @@ class PollerCore final : public Resident, public std::enable_shared_from_this<Po
   void request_stop() noexcept;
   RunState state() const noexcept { return inbox_.state(); }
   int descriptor() const noexcept { return epoll_.get(); }
+  // For what has just told the poller to call it no more. Returns true once no such callback is running; or false,
+  // having arranged for `hold` to be kept until then.
+  static bool wait_or_hold(const PollerHandle& poller, const Resource::Hold& hold) noexcept;
   // Why something was refused.
   Errc refusal() const noexcept { return birth_.is_inherited() ? Errc::forked : Errc::stopped; }
   static Error refusal_of(const PollerHandle& poller, const std::string& what);
@@ -89,6 +92,8 @@ class PollerCore final : public Resident, public std::enable_shared_from_this<Po
     return work + drain_sources();
   }
   bool prepare_to_sleep() noexcept;
+  // Set when a callback destroys the Poller: the turn then has to finish the stop, and let go.
+  std::shared_ptr<PollerCore> orphan;
 
  private:
   friend Membership;

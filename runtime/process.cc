@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cstdio>
 #include <cstdlib>
 #include <set>
 #include <thread>
@@ -19,11 +20,13 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::chrono::seconds kLongestProviderCall = 5s;
+constexpr std::chrono::seconds kPatience = 5s;
 constexpr std::uint32_t kNoMorePermits = 1U << 31;
 
 constinit std::atomic<std::uint32_t> forks{0};
+constinit std::atomic<bool> is_in_use{false};  // until then, the host's exit is none of our business
 constinit std::atomic<bool> exiting{false};
+constinit std::atomic<int> first_status{-1};      // known once the first exit() has stopped the pollers
 constinit std::atomic<std::uint32_t> permits{0};  // kNoMorePermits, and the count of those held
 constinit thread_local std::uint32_t own_permits = 0;
 constinit thread_local bool leads_exit = false;
@@ -37,6 +40,14 @@ struct Process {
 
 Process& process();
 
+// Room is made here, as not every allocator works in the child of a process with threads.
+void before_fork() {
+  Process& state = process();
+  state.mutex.lock();
+  std::erase_if(state.residents, [](const auto& known) { return known.expired(); });
+  state.kept.reserve(state.kept.size() + state.residents.size());
+}
+
 void on_fork_in_child() {
   Process& state = process();
   forks.fetch_add(1);
@@ -44,12 +55,13 @@ void on_fork_in_child() {
   own_permits = 0;
   leads_exit = exiting.load();
   UninheritedFd::close_all();
-  for (const auto& known : std::exchange(state.residents, {})) {
+  for (const auto& known : state.residents) {
     if (std::shared_ptr<Resident> resident = known.lock()) {
       resident->on_fork();
       state.kept.push_back(std::move(resident));
     }
   }
+  state.residents.clear();
   state.mutex.unlock();
 }
 
@@ -57,8 +69,8 @@ int fork_handler_error = 0;
 
 Process& process() {
   static Process* const instance = [] {
-    fork_handler_error =
-        ::pthread_atfork([] { process().mutex.lock(); }, [] { process().mutex.unlock(); }, on_fork_in_child);
+    fork_handler_error = ::pthread_atfork(
+        before_fork, [] { process().mutex.unlock(); }, on_fork_in_child);
     return new Process;
   }();
   return *instance;
@@ -67,7 +79,7 @@ Process& process() {
 std::vector<std::shared_ptr<Resident>> living_residents() {
   std::vector<std::shared_ptr<Resident>> living;
   // With a limit, as exit() in a signal handler may have interrupted the lock's holder.
-  const std::unique_lock lock(process().mutex, std::chrono::system_clock::now() + kLongestProviderCall);
+  const std::unique_lock lock(process().mutex, std::chrono::system_clock::now() + kPatience);
   if (!lock) return living;
   for (const auto& known : process().residents) {
     if (auto resident = known.lock()) living.push_back(std::move(resident));
@@ -77,7 +89,7 @@ std::vector<std::shared_ptr<Resident>> living_residents() {
 
 void withdraw_permits() {
   permits.fetch_or(kNoMorePermits);
-  const auto deadline = std::chrono::steady_clock::now() + kLongestProviderCall;
+  const auto deadline = std::chrono::steady_clock::now() + kPatience;
   while (permits.load() != (kNoMorePermits | own_permits)) {
     if (std::chrono::steady_clock::now() > deadline)
       return log_warning("a device call has not returned; exiting without it");
@@ -85,42 +97,55 @@ void withdraw_permits() {
   }
 }
 
-// The stop fails every connection, and some programs answer a failure with exit(1). So the first exit() wins: it lays
-// more of these handlers in the way, and a later one sleeps in them until the process ends.
-void on_exit() {
+// The first exit() may be waiting for this thread, to join it or to take a lock that it holds. So in the end this one
+// finishes the job, with the first one's status.
+[[noreturn]] void stand_aside() {
+  permits.fetch_sub(std::exchange(own_permits, 0));
+  while (first_status.load() < 0) std::this_thread::sleep_for(10ms);
+  std::this_thread::sleep_for(kPatience);
+  for (std::FILE* stream : {stdout, stderr}) {
+    if (::ftrylockfile(stream) == 0) std::fflush(stream);
+  }
+  ::_exit(first_status.load());
+}
+
+// The stop fails every connection, and some programs answer a failure with exit(1). The first exit() is to win, so it
+// lays more of these handlers in the way of later ones.
+void handle_exit() {
   constexpr int kRivalsAtOnce = 64;
   if (leads_exit) return;
   leads_exit = !exiting.exchange(true);
   const std::vector<std::shared_ptr<Resident>> residents = living_residents();
-  for (int laid = 0; !residents.empty() && laid < (leads_exit ? kRivalsAtOnce : 1); ++laid) std::atexit(on_exit);
+  const auto barrier = [](int status, void* /*unused*/) {
+    leads_exit ? first_status.store(status & 0xff) : handle_exit();
+  };
+  for (int laid = 0; is_in_use.load() && laid < (leads_exit ? kRivalsAtOnce : 1); ++laid) ::on_exit(barrier, nullptr);
   for (const auto& resident : residents) resident->begin_exit();
-  if (!leads_exit) {
-    permits.fetch_sub(std::exchange(own_permits, 0));
-    for (;;) ::pause();
-  }
+  if (!leads_exit && is_in_use.load()) stand_aside();
   for (const auto& resident : residents) resident->finish_exit();
   withdraw_permits();
 }
 
 // exit() destroys its own thread's thread_locals before any static or handler. So when main ends, the pollers stop
 // before anything that their callbacks use is gone, whenever that was made.
-bool watch_main_thread() {
+void watch_main_thread() {
   struct Watch {
-    ~Watch() { on_exit(); }
+    ~Watch() { handle_exit(); }
   };
-  if (::gettid() != ::getpid()) return false;
+  if (::gettid() != ::getpid()) return;
   static thread_local const Watch watch;
-  return true;
 }
 
-[[maybe_unused]] const bool main_thread_is_watched = watch_main_thread();
+// Before the host's statics, so that this handler runs after them, and still stops a late second exit().
+[[gnu::constructor(101)]] void at_load() {
+  process();
+  watch_main_thread();
+  std::atexit(handle_exit);
+}
 
 }  // namespace
 
-Birth::Birth() noexcept {
-  process();  // forks are counted from here on
-  forks_ = forks.load();
-}
+Birth::Birth() noexcept : forks_(forks.load()) {}
 
 bool Birth::is_inherited() const noexcept { return forks_ != forks.load(); }
 
@@ -136,10 +161,11 @@ void precede_exit_hooks_of(const void* device) {
   // Neither of these under the lock: they take the loader's, whose holder may be a plug-in on its way here.
   watch_main_thread();
   if (const auto lock = lock_process(); process().preceded.contains(device)) return;
-  stay_loaded(on_exit);
+  stay_loaded(handle_exit);
+  is_in_use.store(true);
 
   if (fork_handler_error != 0) throw system_failure("cannot register the fork handler", fork_handler_error);
-  if (std::atexit(on_exit) != 0)
+  if (std::atexit(handle_exit) != 0)
     throw system_failure("cannot register the exit handler that stops the pollers", ENOMEM);
   const auto lock = lock_process();
   process().preceded.insert(device);

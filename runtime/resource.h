@@ -11,8 +11,12 @@ class ScopeCore;
 // The state behind a handle, as a ResourceScope sees it. Any thread.
 class Resource {
  public:
-  // Ends it, though handles remain. May be called again, and may throw.
-  virtual void release() = 0;
+  // What must wait for a resource's callbacks happens when the last copy of this goes. May be null.
+  using Hold = std::shared_ptr<const void>;
+
+  // Ends it, though handles remain. If it cannot wait until its callbacks have returned, it keeps `hold` until then.
+  // May be called again, and may throw.
+  virtual void release(const Hold& hold) = 0;
 
   // It has ended, or is ending, in some other way. The caller holds a share of it.
   void leave_scope() noexcept;

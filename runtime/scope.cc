@@ -4,8 +4,11 @@
 #include <exception>
 #include <map>
 #include <optional>
+#include <thread>
+#include <vector>
 
 #include "runtime/log.h"
+#include "runtime/poller_core.h"
 #include "runtime/process.h"
 #include "runtime/resource.h"
 
@@ -15,10 +18,10 @@ namespace {
 
 constinit thread_local ScopeCore* current_scope = nullptr;
 
-// For destructors, which have nobody to throw to.
+// For where there is nobody to throw to.
 void release_and_log(Resource& resource) noexcept {
   try {
-    resource.release();
+    resource.release({});
   } catch (const std::exception& error) {
     log_warning("a resource could not be released: " + quoted(error.what()));
   } catch (...) {
@@ -29,12 +32,13 @@ void release_and_log(Resource& resource) noexcept {
 }  // namespace
 
 // The process lock guards who is in which scope. Nothing is released or destroyed under it.
-class ScopeCore final : public Resource {
+class ScopeCore final : public Resource, public std::enable_shared_from_this<ScopeCore> {
  public:
+  enum class Kind : std::uint8_t { handle, deleter, scope };
   struct Entry {
     std::shared_ptr<Resource> resource;
     std::shared_ptr<void> handle;  // if it was adopted
-    bool is_scope = false;
+    Kind kind = Kind::handle;
   };
 
   bool is_inherited() const { return birth_.is_inherited(); }
@@ -46,7 +50,7 @@ class ScopeCore final : public Resource {
     earlier = extract(*entry.resource);
     if (!closed_) return insert(std::move(entry));
     lock.unlock();
-    entry.resource->release();
+    entry.resource->release({});
   }
 
   void pass_on(Resource& resource) {
@@ -57,19 +61,21 @@ class ScopeCore final : public Resource {
     if (ScopeCore* enclosing = scope_.load()) enclosing->insert(std::move(*entry));
   }
 
-  void release() override {
+  void release(const Hold& hold) override {
     if (is_inherited()) return;
-    // An enclosing scope that closes on another thread waits here, so its own resources outlast these.
-    const std::lock_guard closing(closing_);
+    const std::shared_ptr<Closing> closing = begin_closing(hold);
+    if (!closing) return;
+    // A resource with a callback still running keeps a share. A deleter may free what that callback uses, so it waits.
+    const Hold share(closing.get(), [closing](const void*) {});
     std::exception_ptr first_failure;
-    while (const std::optional<Entry> entry = take_last()) {
+    while (std::optional<Entry> entry = take_last()) {
       try {
-        entry->resource->release();
+        const bool must_wait = entry->kind == Kind::deleter && (share.use_count() > 1 || !closing->deferred.empty());
+        must_wait ? closing->deferred.push_back(std::move(entry->resource)) : entry->resource->release(share);
       } catch (...) {
         if (!first_failure) first_failure = std::current_exception();
       }
     }
-    leave_scope();
     if (first_failure) std::rethrow_exception(first_failure);
   }
 
@@ -82,9 +88,39 @@ class ScopeCore final : public Resource {
   static bool holds(const Resource& resource) { return resource.scope_.load() != nullptr; }
 
  private:
+  // A close that is under way. It ends when its last share goes.
+  struct Closing {
+    explicit Closing(std::shared_ptr<ScopeCore> of) : scope(std::move(of)) {}
+    ~Closing() {
+      for (const auto& resource : deferred) release_and_log(*resource);
+      scope->leave_scope();
+    }
+
+    const std::shared_ptr<ScopeCore> scope;
+    const std::thread::id thread = std::this_thread::get_id();
+    std::vector<std::shared_ptr<Resource>> deferred;
+    std::vector<Hold> holds;  // of enclosing scopes, whose deleters come after these
+  };
+
+  // Null if another close is under way. That one is waited for, as far as it is safe to, and then given `hold`.
+  std::shared_ptr<Closing> begin_closing(const Hold& hold) {
+    const auto deadline = std::chrono::steady_clock::now() + PollerOptions().stuck_timeout;
+    for (;; std::this_thread::sleep_for(std::chrono::microseconds(100))) {
+      std::shared_ptr<Closing> closing;
+      const auto lock = lock_process();
+      closing = closing_.lock();
+      const bool is_ours = !closing;
+      if (is_ours) closing_ = closing = std::make_shared<Closing>(shared_from_this());
+      const bool may_wait = PollerCore::current == nullptr && closing->thread != std::this_thread::get_id();
+      if (may_wait && std::chrono::steady_clock::now() < deadline) continue;
+      closing->holds.push_back(hold);
+      return is_ours ? closing : nullptr;
+    }
+  }
+
   void insert(Entry entry) {
     Resource& resource = *entry.resource;
-    resource.place_ = ++entries_made_ | std::uint64_t{entry.is_scope} << 63;
+    resource.place_ = ++entries_made_ | std::uint64_t{entry.kind == Kind::scope} << 63;
     entries_.emplace(resource.place_, std::move(entry));
     resource.scope_.store(this);
   }
@@ -96,7 +132,7 @@ class ScopeCore final : public Resource {
   }
 
   const Birth birth_;
-  std::recursive_mutex closing_;
+  std::weak_ptr<Closing> closing_;
   std::map<std::uint64_t, Entry> entries_;  // by age, with nested scopes last
   std::uint64_t entries_made_ = 0;
   bool closed_ = false;
@@ -124,7 +160,7 @@ class Deletion final : public Resource {
 
   bool is_pending() const { return !released_.load() && !birth_.is_inherited(); }
 
-  void release() override {
+  void release(const Hold& /*hold*/) override {
     if (released_.exchange(true)) return;
     leave_scope();
     const Permit permit(birth_);
@@ -147,19 +183,20 @@ OwnedBase::operator bool() const noexcept { return deletion_ && deletion_->is_pe
 std::shared_ptr<Resource> resource_of(const OwnedBase& handle) { return handle.deletion_; }
 
 void OwnedBase::release() const {
-  if (deletion_) deletion_->release();
+  if (deletion_) deletion_->release({});
 }
 
 }  // namespace detail
 
 using detail::current_scope;
+using Kind = detail::ScopeCore::Kind;
 
 ResourceScope::ResourceScope() : core_(std::make_shared<detail::ScopeCore>()) {
-  if (current_scope != nullptr) current_scope->take({core_, nullptr, true});
+  if (current_scope != nullptr) current_scope->take({core_, nullptr, Kind::scope});
 }
 
 ResourceScope::ResourceScope(ResourceScope* enclosing) : core_(std::make_shared<detail::ScopeCore>()) {
-  if (enclosing != nullptr) enclosing->core_->take({core_, nullptr, true});
+  if (enclosing != nullptr) enclosing->core_->take({core_, nullptr, Kind::scope});
 }
 
 ResourceScope::~ResourceScope() {
@@ -167,10 +204,11 @@ ResourceScope::~ResourceScope() {
   core_->is_inherited() ? detail::keep_for_ever(core_) : detail::release_and_log(*core_);
 }
 
-void ResourceScope::close() { std::shared_ptr(core_)->release(); }
+void ResourceScope::close() { core_->release({}); }
 
 void ResourceScope::take(const std::shared_ptr<detail::Resource>& resource, std::shared_ptr<void> handle) {
-  core_->take({resource, std::move(handle)});
+  const Kind kind = dynamic_cast<detail::Deletion*>(resource.get()) != nullptr ? Kind::deleter : Kind::handle;
+  core_->take({resource, std::move(handle), kind});
 }
 
 void ResourceScope::pass_on(const std::shared_ptr<detail::Resource>& resource) {

@@ -7,11 +7,8 @@
 namespace cqpoll::detail {
 namespace {
 
-// By descriptor, under the process lock.
-std::vector<bool>& is_open() {
-  static auto* const flags = new std::vector<bool>;
-  return *flags;
-}
+// By descriptor, under the process lock. Never destroyed.
+constinit std::vector<bool>* is_open = nullptr;
 
 }  // namespace
 
@@ -19,23 +16,25 @@ UninheritedFd::UninheritedFd(const std::function<int()>& open) {
   const auto lock = lock_process();
   fd_ = open();
   if (fd_ < 0) return;
+  if (is_open == nullptr) is_open = new std::vector<bool>;
   const auto index = static_cast<std::size_t>(fd_);
-  if (index >= is_open().size()) is_open().resize(2 * index + 1);
-  is_open()[index] = true;
+  if (index >= is_open->size()) is_open->resize(2 * index + 1);
+  (*is_open)[index] = true;
 }
 
 UninheritedFd::~UninheritedFd() {
   if (fd_ < 0 || birth_.is_inherited()) return;
   const auto lock = lock_process();
-  is_open()[static_cast<std::size_t>(fd_)] = false;
+  (*is_open)[static_cast<std::size_t>(fd_)] = false;
   ::close(fd_);
 }
 
 void UninheritedFd::close_all() noexcept {
-  for (std::size_t fd = 0; fd < is_open().size(); ++fd) {
-    if (is_open()[fd]) ::close(static_cast<int>(fd));
+  if (is_open == nullptr) return;
+  for (std::size_t fd = 0; fd < is_open->size(); ++fd) {
+    if ((*is_open)[fd]) ::close(static_cast<int>(fd));
   }
-  is_open().clear();
+  is_open->clear();
 }
 
 }  // namespace cqpoll::detail

@@ -15,6 +15,7 @@
 #include <thread>
 
 #include "runtime/log.h"
+#include "runtime/poller_core.h"
 #include "runtime/process.h"
 #include "runtime/resource.h"
 #include "runtime/system.h"
@@ -68,6 +69,12 @@ void end_with(pid_t parent, bool forked_by_main_thread) {
   }).detach();
 }
 
+// Not every stream: that would wait for a thread that is reading one.
+void flush_output() {
+  std::fflush(stdout);
+  std::fflush(stderr);
+}
+
 int run_body(const std::function<int()>& body) noexcept {
   try {
     return body();
@@ -101,7 +108,7 @@ class Worker::State {
   }
 
   void finish() {
-    if (!grace_ || birth.is_inherited()) return;
+    if (!grace_) return;
     const bool was_told = told_.load();
     terminate();
     std::optional<WorkerEnd> end = wait_for(*grace_);
@@ -114,7 +121,25 @@ class Worker::State {
     }
   }
 
+  static void let_go(const std::shared_ptr<State>& state) noexcept {
+    if (state->birth.is_inherited()) return detail::keep_for_ever(state);
+    state->replace_notice([] { return Registration(); });
+    if (detail::PollerCore::current == nullptr || !state->grace_ || state->told_.load()) return state->finish();
+    try {
+      std::thread([state] { state->finish(); }).detach();
+    } catch (const std::system_error&) {
+      state->finish();
+    }
+  }
+
   class Notice;
+
+  // Under a lock, as the new handler may destroy the Worker before `add` has returned.
+  void replace_notice(const std::function<Registration()>& add) {
+    Registration earlier;
+    const std::lock_guard lock(notice_mutex_);
+    earlier = std::exchange(notice_, add());
+  }
 
   const pid_t pid;
   const detail::Birth birth;
@@ -158,6 +183,8 @@ class Worker::State {
   std::atomic<bool> told_{false};
   std::mutex mutex_;
   std::optional<WorkerEnd> end_;
+  std::mutex notice_mutex_;
+  Registration notice_;
 };
 
 // The pidfd stays readable for ever, so the poller waits on an epoll that is emptied at the end.
@@ -201,7 +228,7 @@ Worker Worker::start(const std::function<int()>& body, const WorkerOptions& opti
   if (!body) throw Error(Errc::invalid_option, "a worker needs a function to run");
   const pid_t parent = ::getpid();
   const bool on_main_thread = ::gettid() == parent;
-  std::fflush(nullptr);  // or the child would write the same buffered text again
+  flush_output();  // or the child would write the same buffered text again
 
   // Blocked across the fork, so that an early terminate() never reaches the host's handler.
   sigset_t all;
@@ -220,7 +247,7 @@ Worker Worker::start(const std::function<int()>& body, const WorkerOptions& opti
   if (pid != 0) return Worker(std::make_shared<State>(pid, options.grace));
 
   const int status = run_body(body);
-  std::fflush(nullptr);
+  flush_output();
   ::_exit(status);
 }
 
@@ -236,13 +263,11 @@ Worker::Worker(Worker&& other) noexcept = default;
 Worker& Worker::operator=(Worker&& other) noexcept {
   Worker replaced(std::move(other));
   std::swap(state_, replaced.state_);
-  std::swap(notice_, replaced.notice_);
   return *this;
 }
 
 Worker::~Worker() {
-  notice_ = {};
-  if (state_) state_->finish();
+  if (state_) State::let_go(state_);
 }
 
 Worker::State& Worker::state() const {
@@ -258,9 +283,9 @@ std::optional<WorkerEnd> Worker::wait_for(milliseconds timeout) const { return s
 
 void Worker::on_end(const PollerHandle& poller, std::function<void(const WorkerEnd&)> handler) {
   state();
-  notice_ = {};
+  const std::shared_ptr<State> shared = state_;
   const detail::OutsideAnyScope part_of_the_worker;
-  if (handler) notice_ = poller.add(std::make_shared<State::Notice>(state_, std::move(handler)));
+  shared->replace_notice([&] { return poller.add(std::make_shared<State::Notice>(shared, std::move(handler))); });
 }
 
 }  // namespace cqpoll

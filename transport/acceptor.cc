@@ -59,8 +59,7 @@ void Acceptor::pause(const Error& cause) {
   core_->reactor().call_after(std::chrono::milliseconds(100), [self = shared_from_this()] { self->watch(); });
 }
 
-void Acceptor::release() noexcept {
-  leave_scope();
+void Acceptor::release(const Hold& hold) noexcept {
   const bool is_first = listener_alive_.exchange(false);
   core_->background().post([self = shared_from_this()] {
     self->core_->reactor().unwatch(self->socket_.get());
@@ -69,8 +68,9 @@ void Acceptor::release() noexcept {
   for (const auto& shard : core_->shards()) shard->poller().post([shard] { shard->close_abandoned_endpoints(); });
 
   bool quiet = true;
-  for (const auto& shard : core_->shards()) quiet = shard->poller().synchronize() && quiet;
+  for (const auto& shard : core_->shards()) quiet = PollerCore::wait_or_hold(shard->poller(), hold) && quiet;
   core_->background().synchronize();
+  if (quiet) leave_scope();
   if (quiet && is_first) on_accept_ = nullptr;  // otherwise it may be running, and goes with the last connection
 }
 

@@ -20,7 +20,7 @@ class Acceptor final : public Resource, public std::enable_shared_from_this<Acce
   Acceptor(std::shared_ptr<TransportCore> core, std::string_view address,
            std::function<Handlers(Connection&)> on_accept);
   void start();
-  void release() noexcept override;
+  void release(const Hold& hold) noexcept override;
   const std::string& address() const { return address_; }
   bool is_open() const;
   // While true, the listener counts as an owner of every connection that it accepted.

@@ -3,6 +3,7 @@
 
 #include <limits>
 
+#include "runtime/poller_core.h"
 #include "transport/acceptor.h"
 #include "transport/control_channel.h"
 #include "transport/shard.h"
@@ -39,22 +40,22 @@ Connection Endpoint::new_handle() {
 }
 
 void Endpoint::drop_handle() {
-  if (handles_.fetch_sub(1) == 1 && is_abandoned()) release();
+  if (handles_.fetch_sub(1) == 1 && is_abandoned()) release({});
 }
 
-void Endpoint::release() {
+void Endpoint::release(const Hold& hold) {
   constexpr std::int64_t kReleased = std::numeric_limits<std::int64_t>::min();
-  leave_scope();
   handles_.fetch_or(kReleased);
   admission_.close();
   post([](Endpoint& self) { self.close_if_abandoned(); });
-  poller_.synchronize();
+  if (PollerCore::wait_or_hold(poller_, hold)) leave_scope();
 }
 
 void Endpoint::close_if_abandoned() {
   if (!is_abandoned()) return;
   begin_close();
   const Handlers dropped = std::exchange(handlers_, {});
+  leave_scope();
 }
 
 void Endpoint::close() {

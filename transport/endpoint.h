@@ -35,7 +35,7 @@ class Endpoint final : public Resource, public std::enable_shared_from_this<Endp
   void add_handle() { handles_.fetch_add(1); }
   void drop_handle();
   // As if every handle, and the listener, had gone.
-  void release() override;
+  void release(const Hold& hold) override;
   std::error_code send(Message&& message);
   void close();
   void abort();

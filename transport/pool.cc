@@ -62,6 +62,7 @@ struct Depot {
     }
   }
 
+  std::atomic<bool> was_used{false};
   std::mutex mutex;
   std::array<Block*, kSizeClasses> free{};
   std::vector<std::byte*> regions;
@@ -83,7 +84,6 @@ void on_fork_in_child() {
 
 Depot& depot() {
   static Depot* const instance = [] {
-    stay_loaded(on_fork_in_child);
     if (::pthread_atfork([] { depot().mutex.lock(); }, [] { depot().mutex.unlock(); }, on_fork_in_child) != 0) {
       throw std::bad_alloc();
     }
@@ -91,6 +91,9 @@ Depot& depot() {
   }();
   return *instance;
 }
+
+// At load, so that no fork can find its making half done.
+[[gnu::constructor(101)]] void make_depot() { depot(); }
 
 void move_to_depot(BlockCache& cache, std::uint32_t count) {
   for (; count > 0 && cache.top != nullptr; --count, ++cache.room) {
@@ -111,9 +114,11 @@ void close_caches(void* /*unused*/) {
 // A key, as registering a thread_local's destructor waits for the loader's lock, which a plug-in may hold while its
 // constructor waits for this thread. A thread that cannot have one goes without caches.
 void open_caches_once() {
+  if (std::exchange(caches_were_opened, true)) return;
+  if (!depot().was_used.exchange(true)) stay_loaded(on_fork_in_child);
   static pthread_key_t key;
   static const bool has_key = ::pthread_key_create(&key, close_caches) == 0;
-  if (std::exchange(caches_were_opened, true) || !has_key || ::pthread_setspecific(key, &key) != 0) return;
+  if (!has_key || ::pthread_setspecific(key, &key) != 0) return;
   for (std::size_t size_class = 0; size_class < kSizeClasses; ++size_class) {
     block_caches[size_class].room = cache_limit(size_class);
   }

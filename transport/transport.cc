@@ -54,7 +54,7 @@ Listener& Listener::operator=(Listener&& other) noexcept {
 Listener::~Listener() { close(); }
 
 void Listener::close() const noexcept {
-  if (const std::shared_ptr<detail::Acceptor> acceptor = acceptor_) acceptor->release();
+  if (const std::shared_ptr<detail::Acceptor> acceptor = acceptor_) acceptor->release({});
 }
 
 bool Listener::is_open() const noexcept { return acceptor_ && acceptor_->is_open(); }

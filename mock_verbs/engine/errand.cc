@@ -2,6 +2,24 @@
 
 namespace cqpoll::mock {
 
+#ifdef __SANITIZE_THREAD__
+extern "C" void AnnotateIgnoreWritesBegin(const char* file, int line);
+extern "C" void AnnotateIgnoreWritesEnd(const char* file, int line);
+#endif
+
+namespace {
+
+// An errand stands for DMA that another process asked for. What orders it with the program's own accesses passes
+// through that process, where ThreadSanitizer cannot follow; so it is as unseen as the kernel's copy, or a NIC's.
+struct AsDma {
+#ifdef __SANITIZE_THREAD__
+  AsDma() { AnnotateIgnoreWritesBegin(__FILE__, __LINE__); }
+  ~AsDma() { AnnotateIgnoreWritesEnd(__FILE__, __LINE__); }
+#endif
+};
+
+}  // namespace
+
 void place_in_order(std::byte* destination, const Gather& source) {
   const std::size_t last = source.size() - 1;
   source.slice(0, last).copy_to(destination);
@@ -27,6 +45,7 @@ bool serve_errand(Node& node, Errand& errand, Heap::Block& buffer) {
 
   const RegionRecord* region = node.arena().regions.find(errand.key, errand.iova, errand.length);
   if (region == nullptr) return finish(Errand::State::failed);
+  [[maybe_unused]] const AsDma unseen;
   std::byte* memory = region->translate(errand.iova);
   Gather carried;
   carried.add(node.arena().at<std::byte>(buffer.offset()), errand.length);

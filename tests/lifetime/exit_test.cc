@@ -208,6 +208,19 @@ TEST_P(Exit, FirstStatusWinsOverAMainThatTheStopWakes) {
   });
 }
 
+TEST_P(Exit, FirstStatusWinsOverAThreadThatAStaticJoins) {
+  if (GetParam() != Waiting::event) GTEST_SKIP() << "it takes 5 s, and no poller has a part in it";
+  expect_exit(2, [&] {
+    start_traffic();
+    static const std::jthread rival([&] {
+      traffic->closed.take();
+      std::exit(1);
+    });
+    static const AtExit until_the_rival_has_begun{[] { std::this_thread::sleep_for(std::chrono::milliseconds(100)); }};
+    std::exit(2);
+  });
+}
+
 TEST_P(Exit, IsNotHeldUpByAStuckHandlerAndLogsPastGlog) {
   struct Dead : google::LogSink {
     void send(google::LogSeverity, const char*, const char*, int, const google::LogMessageTime&, const char*,

@@ -2,6 +2,7 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <fstream>
 
 #include "cqpoll/scope.h"
 #include "cqpoll/worker.h"
@@ -18,15 +19,57 @@ extern "C" int __lsan_is_turned_off() { return ::getpid() != first_process ? 1 :
 namespace cqpoll::test {
 namespace {
 
+// A sanitizer's allocator has locks that it does not take around a fork. So there, and only there, the load is paused.
+class Lull {
+ public:
+  Lull([[maybe_unused]] std::initializer_list<const Host*> hosts) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+    for (const Host* host : hosts) {
+      for (const PollerHandle& poller : host->runtime.group().pollers()) blockades_.emplace_back(poller);
+      blockades_.emplace_back(host->runtime.background());
+    }
+    int calm_looks = 0;
+    comes_true([&] { return (calm_looks = running_threads() == 1 ? calm_looks + 1 : 0) == 20; });
+#endif
+  }
+
+ private:
+  static int running_threads() {
+    int count = 0;
+    for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+      std::string line;
+      std::getline(std::ifstream(task.path() / "stat"), line);
+      count += line.find(") S") == std::string::npos ? 1 : 0;
+    }
+    return count;
+  }
+
+  std::deque<Blockade> blockades_;
+};
+
+// ThreadSanitizer would take a thread on the stack of one of the parent's for that one.
+void use_new_thread_stacks() {
+  pthread_attr_t attributes;
+  std::size_t size = 0;
+  ::pthread_getattr_default_np(&attributes);
+  ::pthread_attr_getstacksize(&attributes, &size);
+  ::pthread_attr_setstacksize(&attributes, 2 * size + 4096);
+  ::pthread_setattr_default_np(&attributes);
+  ::pthread_attr_destroy(&attributes);
+}
+
 struct Fork : OnMockInEveryMode {
   // The child ends through exit(), with its handlers and static destructors.
-  static void in_child(const std::function<void()>& body) {
+  static void in_child(std::initializer_list<const Host*> hosts, const std::function<void()>& body) {
+    std::optional<Lull> lull(hosts);
     std::fflush(nullptr);
     const pid_t child = ::fork();
     if (child == 0) {
+      use_new_thread_stacks();
       body();
       std::exit(HasFailure() ? 1 : 0);
     }
+    lull.reset();
     int status = -1;
     EXPECT_EQ(::waitpid(child, &status, 0), child);
     EXPECT_EQ(status, 0);
@@ -42,7 +85,7 @@ TEST_P(Fork, InheritedHandlesFailAtOnceAndTheParentGoesOn) {
   std::optional<ResourceScope> scope(std::in_place);
   scope->adopt(0, [&](int) { ++deletions; });
   for (int round = 0; round < 5; ++round) {
-    in_child([&] {
+    in_child({&traffic->server, &traffic->client}, [&] {
       Runtime& runtime = traffic->client.runtime;
       EXPECT_EQ(traffic->connection.send("from the child"), Errc::forked);
       EXPECT_FALSE(traffic->connection.is_open() || traffic->listener.is_open());
@@ -66,9 +109,18 @@ TEST_P(Fork, InheritedHandlesFailAtOnceAndTheParentGoesOn) {
   EXPECT_EQ(fabric.calls("destroy_qp"), 0U);
 }
 
+TEST_P(Fork, ChildLeavesAloneTheSourceOfAPollerThatHadAlreadyGone) {
+  const auto source = std::make_shared<CountingSource>();
+  Registration registration = PollerGroup(group_options(GetParam())).pollers()[0].add(source);
+  in_child({}, [&] {
+    registration = {};
+    EXPECT_EQ(source.use_count(), 2);
+  });
+}
+
 TEST_P(Fork, FreshRuntimeInTheChildTalksToTheParent) {
   Traffic traffic(GetParam());
-  in_child([&] {
+  in_child({&traffic.server, &traffic.client}, [&] {
     Observer observer;
     const Host host(GetParam());
     const Connection connection = host.transport.connect(traffic.listener.address(), observer.handlers());
@@ -80,7 +132,7 @@ TEST_P(Fork, FreshRuntimeInTheChildTalksToTheParent) {
 
 // In a child of its own, as fork safety cannot be turned off again.
 TEST_P(Fork, WithForkSafetyTheHeapStaysWholeAndThePoolWorks) {
-  in_child([&] {
+  in_child({}, [&] {
     ibv_fork_init();
     Observer observer;
     const Host host(GetParam());
@@ -92,7 +144,7 @@ TEST_P(Fork, WithForkSafetyTheHeapStaysWholeAndThePoolWorks) {
       connection.send(*text);
       interleaved.emplace_back(std::move(text), observer.messages.take());
     }
-    in_child([&] {
+    in_child({&host}, [&] {
       for (std::uint32_t i = 0; i < 50; ++i) EXPECT_TRUE(*interleaved[i].first == random_text(1000 * i, i));
       interleaved.clear();
       Peers fresh(GetParam());
@@ -108,13 +160,16 @@ TEST_P(Fork, LivingChildDoesNotHideItsParentsDeath) {
   const Listener listener = host.listen(observer);
   std::array<int, 2> until_the_end{};
   ASSERT_EQ(::pipe(until_the_end.data()), 0);
+  std::optional<Lull> lull(std::in_place, std::initializer_list<const Host*>{&host});
   const Worker parent = Worker::start([&] {
+    use_new_thread_stacks();
     ::close(until_the_end[1]);
     const Host own(GetParam());
     const Connection connection = own.transport.connect(listener.address(), {});
     if (char byte = 0; ::fork() == 0) return static_cast<int>(::read(until_the_end[0], &byte, 1));
     return ::raise(SIGKILL);
   });
+  lull.reset();
   EXPECT_EQ(observer.closed.take().code(), Errc::peer_lost);
   EXPECT_EQ(parent.wait().signal, SIGKILL);
   for (const int end : until_the_end) ::close(end);

@@ -134,6 +134,15 @@ TEST_F(HandDrivenPoller, StopRunsWhatItAcceptedAndRefusesTheRest) {
   EXPECT_EQ(handle.state(), RunState::stopped);
 }
 
+TEST(Handles, CallbackMayDestroyTheHandDrivenPollerThatRunsIt) {
+  auto poller = std::make_unique<Poller>();
+  const auto source = std::make_shared<CountingSource>();
+  const Registration registration = poller->handle().add(source);
+  poller->handle().post([&] { poller.reset(); });
+  poller->poll_once();
+  EXPECT_EQ(source->stops, 1);
+}
+
 TEST(Handles, OutliveTheirPoller) {
   auto poller = std::make_unique<Poller>();
   const PollerHandle handle = poller->handle();

@@ -63,6 +63,7 @@ TEST_F(Scope, ResourceReleasedEarlyLeavesIt) {
 
   const std::weak_ptr<Registration> adopted = scope.adopt(open());
   adopted.lock()->remove({});
+  poller.poll_once();
   EXPECT_TRUE(adopted.expired());
   scope.close();
   EXPECT_EQ(released, "a");
@@ -139,6 +140,49 @@ TEST_F(Scope, ClosingWaitsForARunningCallback) {
   blockade.release();
   closer.join();
   EXPECT_EQ(released, "after");
+}
+
+TEST_F(Scope, DeleterWaitsForARemoveThatIsUnderWayEvenIfTheCloseCannot) {
+  const PollerGroup group(group_options(Waiting::event));
+  Mailbox<char> deleted;
+  const auto note = [&](char name) { deleted.put(name); };
+  ResourceScope outer;
+  ResourceScope inner(&outer);
+  outer.adopt('a', note);
+  inner.adopt('b', note);
+  const auto registration = inner.adopt(group.pollers()[0].add(std::make_shared<CountingSource>()));
+  const auto elsewhere = outer.adopt(open());
+  Blockade blockade(group.pollers()[0]);
+  registration->remove({});
+  poller.handle().post([&] { outer.close(); });
+  poller.poll_once();
+  EXPECT_FALSE(*elsewhere);
+  poller.poll_once();
+  poller.poll_once();
+  EXPECT_TRUE(deleted.empty());
+  blockade.release();
+  EXPECT_EQ(deleted.take(), 'b');
+  EXPECT_EQ(deleted.take(), 'a');
+  group.pollers()[0].synchronize();
+}
+
+TEST_F(Scope, CallbackMayCloseOneThatIsWaitingForThatCallback) {
+  const PollerGroup group(group_options(Waiting::event));
+  Signal inside;
+  Signal closing;
+  ResourceScope scope;
+  own(scope, 'a');
+  scope.adopt(group.pollers()[0].add(std::make_shared<CountingSource>()));
+  scope.adopt(0, [&](int) { closing.raise(); });
+  group.pollers()[0].post([&] {
+    inside.raise();
+    closing.wait();
+    scope.close();
+    released += '!';
+  });
+  inside.wait();
+  scope.close();
+  EXPECT_EQ(released, "!a");
 }
 
 }  // namespace

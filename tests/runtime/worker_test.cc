@@ -119,6 +119,33 @@ TEST(Workers, HandlerHearsOfTheEndOnceAndItsPollerSleepsAgain) {
   EXPECT_TRUE(ends.empty());
 }
 
+TEST(Workers, HandlerMayDestroyTheWorkerAtOnce) {
+  auto worker = std::make_unique<Worker>(Worker::start([] { return 0; }));
+  const PollerGroup group(group_options(Waiting::event));
+  worker->wait();
+  Signal destroyed;
+  worker->on_end(group.pollers()[0], [&](const WorkerEnd&) {
+    worker.reset();
+    destroyed.raise();
+  });
+  destroyed.wait();
+}
+
+TEST(Workers, StartDoesNotWaitForAThreadThatHoldsAStream) {
+  Signal held;
+  Signal started;
+  std::thread reader([&] {
+    ::flockfile(stdin);
+    held.raise();
+    started.wait();
+    ::funlockfile(stdin);
+  });
+  held.wait();
+  EXPECT_EQ(Worker::start([] { return 0; }).wait().exit_code, 0);
+  started.raise();
+  reader.join();
+}
+
 TEST(Workers, HostKeepsItsHandlerAndItsOtherChildren) {
   static const Pipe heard;
   const sighandler_t before = std::signal(SIGCHLD, [](int) { heard.put(1); });

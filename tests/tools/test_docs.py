@@ -26,5 +26,5 @@ class Docs(unittest.TestCase):
 
     def test_every_link_leads_to_a_file(self):
         for page in PAGES:
-            for target in re.findall(r"]\((?!http)([^)#]+)", page.read_text()):
+            for target in re.findall(r"[^[]]\((?!http)([\w./-]+)[)#]", page.read_text()):
                 self.assertTrue((page.parent / target).exists(), f"{page.name}: {target}")

@@ -78,7 +78,8 @@ class ResourceScope {
   ~ResourceScope();
 
   // Releases everything, even if something fails, and then throws the first failure. What comes later is released at
-  // once.
+  // once. Where it cannot wait for a running callback, as inside another, the deleters that are left run once that has
+  // returned.
   void close();
 
   // Calls `function`, with this scope if it takes one. Meanwhile the connections, listeners, registrations and scopes

@@ -36,14 +36,15 @@ struct WorkerOptions {
 class Worker {
  public:
   // Forks. The child runs `body`, with SIGTERM at its default, and ends with what that returns; it runs none of the
-  // parent's exit handlers. Throws Error.
+  // parent's exit handlers, and flushes only standard output and error. Throws Error.
   [[nodiscard]] static Worker start(const std::function<int()>& body, const WorkerOptions& options = {});
   // A process that something else started, and will reap. Throws Error if there is none.
   [[nodiscard]] static Worker watch(pid_t pid);
 
   Worker(Worker&& other) noexcept;
   Worker& operator=(Worker&& other) noexcept;
-  // Ends and reaps a worker that it started, and logs a failure that nobody has been told of.
+  // Ends and reaps a worker that it started, and logs a failure that nobody has been told of. In a callback, it leaves
+  // the waiting to a thread of its own.
   ~Worker();
 
   pid_t pid() const noexcept;
@@ -55,7 +56,7 @@ class Worker {
   std::optional<WorkerEnd> wait_for(std::chrono::milliseconds timeout) const;
 
   // Calls `handler` once, on that poller, when the worker has ended; in place of any earlier one. Each turn of the
-  // poller then makes a system call, so give it Runtime::background(). One thread at a time. Throws Error.
+  // poller then makes a system call, so give it Runtime::background(). Throws Error.
   void on_end(const PollerHandle& poller, std::function<void(const WorkerEnd&)> handler);
 
  private:
@@ -64,7 +65,6 @@ class Worker {
   State& state() const;
 
   std::shared_ptr<State> state_;
-  Registration notice_;
 };
 
 }  // namespace cqpoll
