@@ -2,7 +2,9 @@
 
 #include <atomic>
 #include <chrono>
+#include <cstdint>
 #include <thread>
+#include <utility>
 
 namespace cqpoll::mock {
 
@@ -22,23 +24,33 @@ class Backoff {
 };
 
 // For threads of one process. No lock is ever shared between processes: one of them could die holding it.
+// A waiter that has had to sleep gets the lock next, or a thread that polls without pause could keep it out for ever.
 class SpinLock {
  public:
   void lock() {
     // Acquire and release: an ordinary lock.
-    if (locked_.exchange(true, std::memory_order_acquire)) [[unlikely]] {
+    if (std::uint32_t free = 0; !state_.compare_exchange_strong(free, kHeld, std::memory_order_acquire)) [[unlikely]] {
       lock_contended();
     }
   }
-  void unlock() { locked_.store(false, std::memory_order_release); }
+  // Relaxed: a sleeper that this misses is seen by a later unlock, and only a holder takes one away.
+  void unlock() { state_.store(sleepers_.load(std::memory_order_relaxed), std::memory_order_release); }
 
  private:
+  static constexpr std::uint32_t kHeld = ~0U;
+
   [[gnu::noinline]] void lock_contended() {
-    // Relaxed: only a hint that the exchange is worth trying.
-    for (Backoff backoff; locked_.load(std::memory_order_relaxed) || locked_.exchange(true);) backoff.wait();
+    bool is_sleeper = false;
+    for (Backoff backoff;; backoff.wait()) {
+      if (backoff.is_sleeping() && !std::exchange(is_sleeper, true)) ++sleepers_;
+      std::uint32_t seen = state_.load();
+      if (seen != kHeld && (seen == 0 || is_sleeper) && state_.compare_exchange_strong(seen, kHeld)) break;
+    }
+    if (is_sleeper) --sleepers_;
   }
 
-  std::atomic<bool> locked_{false};
+  std::atomic<std::uint32_t> state_{0};  // kHeld; or free, but only for a sleeper unless it is 0
+  std::atomic<std::uint32_t> sleepers_{0};
 };
 
 }  // namespace cqpoll::mock

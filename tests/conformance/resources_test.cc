@@ -6,6 +6,8 @@
 #include <cerrno>
 #include <cstring>
 
+#include <thread>
+
 #include "tests/conformance/verbs_fixture.h"
 
 namespace cqpoll::test {
@@ -169,6 +171,16 @@ TEST_F(Creation, CqWithAnImpossibleDepthOrVectorIsRefused) {
   EXPECT_EQ(error_from(0, 0), EINVAL);
   EXPECT_EQ(error_from(device.limits().max_cqe + 1, 0), EINVAL);
   EXPECT_EQ(error_from(1, device.context()->num_comp_vectors), EINVAL);
+}
+
+TEST_F(Creation, ThreadThatPollsWithoutPauseDoesNotKeepOutSetUp) {
+  const Cq cq = device.make_cq(256);
+  const std::jthread poller([&](const std::stop_token& stop) {
+    for (ibv_wc completion{}; !stop.stop_requested();) ibv_poll_cq(cq.get(), 1, &completion);
+  });
+  for (int round = 0; round < 20; ++round) {
+    EXPECT_EQ(Pair(device, {.recv_cq = cq.get()}).a.state(), IBV_QPS_RTS);
+  }
 }
 
 TEST_F(Creation, QpStartsInResetWithAtLeastTheCapacityAsked) {
