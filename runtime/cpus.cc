@@ -65,6 +65,8 @@ std::vector<Seat> choose_seats(const PollerGroupOptions& options) {
   std::vector<int> allowed = allowed_cpus();
   check_allowed(options.cpus, allowed);
   std::stable_partition(allowed.begin(), allowed.end(), is_first_thread_of_core);
+  std::stable_partition(allowed.begin(), allowed.end(),
+                        [&](int cpu) { return std::ranges::count(options.preferred_cpus, cpu) != 0; });
 
   std::vector<int> unused;
   std::multiset<int> used;

@@ -24,6 +24,8 @@ class Category final : public std::error_category {
       case Errc::message_too_large: return "the message is too large";
       case Errc::would_block: return "the send queue is full";
       case Errc::forked: return "it was made before a fork and belongs to the parent; make a new runtime in the child";
+      case Errc::cancelled: return "it was cancelled";
+      case Errc::access_denied: return "the exposed memory does not allow that";
     }
     return "unknown error";
   }

@@ -3,6 +3,8 @@
 #include <glog/logging.h>
 #include <unistd.h>
 
+#include <atomic>
+#include <chrono>
 #include <cstdio>
 
 #include "runtime/process.h"
@@ -16,6 +18,17 @@ void log_warning(const std::string& line) {
   } else {
     ::dprintf(STDERR_FILENO, "cqpoll: %s\n", line.c_str());
   }
+}
+
+void log_sparingly(const std::string& line) {
+  constexpr std::uint64_t kLines = 10;
+  static std::atomic<std::int64_t> period{0};
+  static std::atomic<std::uint64_t> lines{0};
+  const std::int64_t now = std::chrono::steady_clock::now().time_since_epoch() / std::chrono::seconds(10);
+  if (const std::uint64_t before = period.exchange(now) != now ? lines.exchange(0) : 0; before > kLines) {
+    log_warning(std::to_string(before - kLines) + " more warnings were left out");
+  }
+  if (lines.fetch_add(1) < kLines) log_warning(line);
 }
 
 std::string quoted(std::string_view text) {

@@ -60,4 +60,13 @@ std::vector<PollerHandle> PollerGroup::pollers() const { return state_->latest_c
 
 std::vector<int> PollerGroup::cpus() const { return state_->latest_crew()->cpus(); }
 
+std::string PollerGroup::explain() const {
+  const PollerGroupOptions& options = state_->options;
+  if (!options.pin) return "the pollers are not pinned, as asked";
+  const std::string chosen = "the pollers are on CPU " + detail::format_cpu_list(cpus());
+  if (!options.cpus.empty()) return chosen + ", as asked";
+  return chosen + ": the least used of those allowed (" + detail::format_cpu_list(detail::allowed_cpus()) + ")" +
+         (options.preferred_cpus.empty() ? "" : ", preferring " + detail::format_cpu_list(options.preferred_cpus));
+}
+
 }  // namespace cqpoll

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -15,6 +16,10 @@ namespace cqpoll::detail {
 inline Error system_failure(const std::string& what, int error = errno) {
   const std::error_code code(error, std::generic_category());
   return {code, what + ": " + code.message() + (error == EMFILE ? "; raise `ulimit -n`" : "")};
+}
+
+inline void make_nonblocking(int fd) {
+  if (::fcntl(fd, F_SETFL, ::fcntl(fd, F_GETFL) | O_NONBLOCK) != 0) throw system_failure("fcntl");
 }
 
 class UniqueFd {

@@ -29,6 +29,12 @@ UninheritedFd::~UninheritedFd() {
   ::close(fd_);
 }
 
+int UninheritedFd::release() {
+  const auto lock = lock_process();
+  (*is_open)[static_cast<std::size_t>(fd_)] = false;
+  return std::exchange(fd_, -1);
+}
+
 void UninheritedFd::close_all() noexcept {
   if (is_open == nullptr) return;
   for (std::size_t fd = 0; fd < is_open->size(); ++fd) {

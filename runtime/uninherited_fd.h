@@ -25,6 +25,9 @@ class UninheritedFd {
   int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
 
+  // Makes it an ordinary descriptor, and the caller's.
+  int release();
+
   // For the fork handler, which holds the process lock.
   static void close_all() noexcept;
 

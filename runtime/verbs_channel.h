@@ -1,16 +1,11 @@
 #pragma once
 
-#include <fcntl.h>
 #include <infiniband/verbs.h>
 
 #include "runtime/system.h"
 
 // What every user of a verbs event descriptor has to do.
 namespace cqpoll::detail {
-
-inline void make_nonblocking(int fd) {
-  if (::fcntl(fd, F_SETFL, ::fcntl(fd, F_GETFL) | O_NONBLOCK) != 0) throw system_failure("fcntl");
-}
 
 // Each event is acknowledged at once, and against the queue that it names, so no destroy ever waits for one.
 // Returns false if the channel is broken.

@@ -34,7 +34,8 @@ cqpoll_add_test_program(runtime_test
           runtime/worker_test.cc
   LIBRARIES verbs_fixture cqpoll::verbs_source)
 cqpoll_add_test_program(transport_test
-  SOURCES transport/ending_test.cc transport/message_test.cc transport/protocol_test.cc transport/traffic_test.cc
+  SOURCES transport/ending_test.cc transport/joining_test.cc transport/memory_test.cc transport/message_test.cc
+          transport/protocol_test.cc transport/traffic_test.cc
   LIBRARIES verbs_fixture cqpoll::transport PkgConfig::verbs)
 
 cqpoll_add_test_program(mock_test
@@ -44,6 +45,9 @@ cqpoll_add_test_program(survivor_test SOURCES mock/survivor_test.cc LIBRARIES ve
 cqpoll_add_program(careless SOURCES mock/careless.cc LIBRARIES PkgConfig::verbs)
 cqpoll_add_program(without_cross_process_copies SOURCES mock/without_cross_process_copies.cc)
 
+cqpoll_add_test_program(transport_faults_test
+  SOURCES transport/device_faults_test.cc transport/machines_test.cc transport/pool_test.cc
+  LIBRARIES cqpoll::mock_control cqpoll::transport)
 add_library(plugin MODULE lifetime/plugin.cc)
 cqpoll_configure(plugin)
 target_link_libraries(plugin PRIVATE cqpoll::transport)
@@ -70,6 +74,12 @@ foreach(suite conformance lifetime mock runtime transport)
   endforeach()
 endforeach()
 
+cqpoll_test_on_mock(transport_faults COMMAND transport_faults_test)
+cqpoll_test_on_mock(transport.own OPTIONS --strict --chaos=5 COMMAND transport_test --gtest_filter=-Protocol.*)
+set_tests_properties(transport.own PROPERTIES ENVIRONMENT CQPOLL_TEST_PATH=own)
+add_test(NAME transport.tcp COMMAND transport_test --gtest_filter=-Protocol.*)
+set_tests_properties(transport.tcp PROPERTIES ENVIRONMENT CQPOLL_TEST_PATH=tcp)
+
 cqpoll_test_on_mock(survivor COMMAND survivor_test --gtest_filter=-OnTheAgentPath.*)
 cqpoll_test_on_mock(survivor.agent OPTIONS --copy=agent COMMAND survivor_test --gtest_filter=OnTheAgentPath.*:*/LargeSend)
 cqpoll_test_on_mock(conformance.kernel OPTIONS --copy=kernel COMMAND conformance_test)
@@ -95,3 +105,5 @@ foreach(topic docs install instruments mock_command model perf_command random_ex
   set_tests_properties(${topic} PROPERTIES
     ENVIRONMENT "CQPOLL_BIN=${PROJECT_BINARY_DIR}/bin;CQPOLL_SANITIZE=${CQPOLL_SANITIZE}")
 endforeach()
+
+add_subdirectory(fuzz)

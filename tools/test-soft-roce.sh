@@ -22,4 +22,5 @@ differences=$(grep -oP '^\| .\K\w+\.\w+' docs/soft-roce.md | paste -sd:)
 $bin/conformance_test --gtest_brief=1 --gtest_filter="-$differences"
 $bin/runtime_test --gtest_brief=1 --gtest_filter='*OwnQueue*'
 # The emulated CPUs are too slow for several spinning pollers and the kernel's own work, so one waiting mode must do.
-$bin/transport_test --gtest_brief=1 --gtest_filter='*/Event:Protocol.*:Messages.*'
+$bin/transport_test --gtest_brief=1 --gtest_filter='*/Event:Protocol.*:Joining.*:Messages.*'
+CQPOLL_TEST_PATH=own $bin/transport_test --gtest_brief=1 --gtest_filter='*Traffic*/Event'

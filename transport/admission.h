@@ -42,6 +42,8 @@ class Admission {
   bool is_closed_and_empty() const { return word_.load() == kClosed; }
   std::error_code reason() const { return has_failure_.load() ? failure_ : Errc::closed; }
 
+  std::size_t max_message_size() const { return max_message_size_.load(); }
+
   // The poller.
   void limit_message_size(std::size_t size) { max_message_size_.store(std::min(size, max_message_size_.load())); }
   // Relaxed: a stale figure only moves the limit by a message.

@@ -38,6 +38,42 @@ std::error_code Connection::send(Message&& message) const {
   return endpoint_ != nullptr ? endpoint_->send(std::move(message)) : Errc::closed;
 }
 
+std::error_code Connection::read(std::string_view key, std::uint64_t offset, const Memory& memory,
+                                 std::span<std::byte> bytes, Done done) const {
+  return operate(Access::read, key, offset, memory, bytes, std::move(done));
+}
+
+std::error_code Connection::write(std::string_view key, std::uint64_t offset, const Memory& memory,
+                                  std::span<const std::byte> bytes, Done done) const {
+  return operate(Access::write, key, offset, memory, bytes, std::move(done));
+}
+
+std::error_code Connection::operate(Access access, std::string_view key, std::uint64_t offset, const Memory& memory,
+                                    std::span<const std::byte> bytes, Done done) const {
+  if (endpoint_ == nullptr) return Errc::closed;
+  std::optional<detail::RemoteKey> remote = detail::RemoteKey::parse(key);
+  auto registered = memory.lease_ ? memory.lease_->get() : nullptr;
+  if (!remote || !registered || !registered->contains(bytes) || !done) return Errc::invalid_option;
+  if (!remote->allows(access, offset, bytes.size())) return Errc::access_denied;
+  const std::span writable(const_cast<std::byte*>(bytes.data()), bytes.size());  // registered memory always is
+  return endpoint_->operate(
+      {access == Access::read, std::move(*remote), offset, std::move(registered), writable, std::move(done)});
+}
+
+void Connection::cancel_waiting(std::function<void(std::size_t)> done) const {
+  if (endpoint_ != nullptr) endpoint_->cancel_waiting(std::move(done));
+}
+
+void Connection::pause() const {
+  if (endpoint_ != nullptr) endpoint_->set_paused(true);
+}
+
+void Connection::resume() const {
+  if (endpoint_ != nullptr) endpoint_->set_paused(false);
+}
+
+ConnectionInfo Connection::info() const { return endpoint_ != nullptr ? endpoint_->info() : ConnectionInfo(); }
+
 void Connection::close() const {
   if (endpoint_ != nullptr) endpoint_->close();
 }

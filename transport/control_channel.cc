@@ -2,34 +2,21 @@
 
 #include <sys/epoll.h>
 
-#include <array>
-
-#include "runtime/log.h"
-#include "transport/endpoint.h"
 #include "transport/shard.h"
+#include "transport/tcp/tcp_link.h"
 #include "transport/transport_core.h"
 
 namespace cqpoll::detail {
+namespace {
 
-void ControlChannel::dial(std::vector<SocketAddress> addresses, const std::shared_ptr<Endpoint>& endpoint) {
-  endpoint_ = endpoint;
-  peer_address_ = endpoint->peer_address();
-  untried_ = std::move(addresses);
-  start_deadline();
-  run(&ControlChannel::dial_next);
-}
+Error hung_up() { return {Errc::peer_lost, "the peer hung up during the handshake; is it a cqpoll program?"}; }
 
-void ControlChannel::answer(UninheritedFd socket, std::string peer_address, std::shared_ptr<Acceptor> acceptor) {
-  socket_ = std::move(socket);
-  peer_address_ = std::move(peer_address);
-  acceptor_ = std::move(acceptor);
-  start_deadline();
-  run(&ControlChannel::read_hello);
-}
+}  // namespace
 
-void ControlChannel::run(Step step) noexcept {
+void ControlChannel::run(const std::function<void()>& step) noexcept {
+  const std::shared_ptr<ControlChannel> self = shared_from_this();
   try {
-    (this->*step)();
+    step();
   } catch (const Error& error) {
     give_up(error);
   } catch (const std::bad_alloc&) {
@@ -37,131 +24,113 @@ void ControlChannel::run(Step step) noexcept {
   }
 }
 
-void ControlChannel::run_when(std::uint32_t events, Step step) {
-  core_->reactor().watch(socket_.get(), events, [self = shared_from_this(), step] { self->run(step); });
-}
-
-void ControlChannel::start_deadline() {
-  core_->reactor().call_after(core_->options().peer_timeout, [weak = weak_from_this()] {
-    const auto self = weak.lock();
-    if (!self) return;
-    if (const auto endpoint = self->endpoint_.lock()) {
-      endpoint->post([](Endpoint& late) { late.on_handshake_deadline(); });
-    } else {
-      self->give_up(Error(Errc::timed_out, "no hello arrived within " + self->core_->describe_timeout()));
-    }
-  });
-}
-
-void ControlChannel::dial_next() {
-  while (!untried_.empty()) {
-    const SocketAddress address = untried_.front();
-    untried_.erase(untried_.begin());
-    close_socket();
-    socket_ = open_socket(address);
-    if (::connect(socket_.get(), address.get(), address.size) == 0 || errno == EINPROGRESS) {
-      return run_when(EPOLLOUT, &ControlChannel::on_dialled);
-    }
-    dial_error_ = errno;
-  }
-  const std::error_code code(dial_error_, std::generic_category());
-  throw Error(code, code.message() + (dial_error_ == ECONNREFUSED ? "; is a listener running there?" : ""));
-}
-
-void ControlChannel::on_dialled() {
-  socklen_t size = sizeof(dial_error_);
-  ::getsockopt(socket_.get(), SOL_SOCKET, SO_ERROR, &dial_error_, &size);
-  if (dial_error_ != 0) return dial_next();
-  if (SocketAddress peer; ::getpeername(socket_.get(), peer.get(), &peer.size) != 0) return;  // a spurious call
-  link_ = shard_.queue().make_link();
-  write(encode(core_->hello_for(*link_)));
-  read_hello();
+void ControlChannel::run_when(std::uint32_t events, std::function<void()> step) {
+  core_->reactor().watch(socket_.get(), events,
+                         [self = shared_from_this(), step = std::move(step)] { self->run(step); });
 }
 
 void ControlChannel::read_hello() {
   std::optional<Hello> peer;
   while (!peer) {
-    std::array<char, 256> bytes{};
-    const ssize_t count = ::recv(socket_.get(), bytes.data(), std::min(bytes.size(), reader_.bytes_wanted()), 0);
-    if (count < 0 && errno == EAGAIN) return run_when(EPOLLIN, &ControlChannel::read_hello);
-    if (count <= 0) throw Error(Errc::peer_lost, "the peer hung up during the handshake; is it a cqpoll program?");
-    peer = reader_.feed({bytes.data(), static_cast<std::size_t>(count)});
+    std::string bytes = read_ahead_.substr(0, reader_.bytes_wanted());
+    read_ahead_.erase(0, bytes.size());
+    if (bytes.empty()) {
+      bytes.resize(reader_.bytes_wanted());
+      const ssize_t count = ::recv(socket_.get(), bytes.data(), bytes.size(), MSG_DONTWAIT);
+      if (count < 0 && errno == EAGAIN) return run_when(EPOLLIN, [this] { read_hello(); });
+      if (count <= 0) throw hung_up();
+      bytes.resize(static_cast<std::size_t>(count));
+    }
+    peer = reader_.feed(bytes);
   }
-  if (const Backend own = core_->device().backend(); peer->backend != own) {
-    throw Error(Errc::refused, "one side uses the " + std::string(name_of(own)) + " back end, and the other " +
-                                   std::string(name_of(peer->backend)));
-  }
-  run_when(EPOLLIN, &ControlChannel::read_goodbye);
-  if (acceptor_) return on_request(*peer);
-
-  link_->connect(peer->link_address);
-  if (const auto endpoint = endpoint_.lock()) {
-    endpoint->post(
-        [link = std::move(link_), hello = *peer](Endpoint& self) mutable { self.attach(std::move(link), hello); });
-  }
+  if (!read_ahead_.empty()) throw Error(Errc::protocol_error, "the peer sent stray bytes after its hello");
+  peer_ = std::move(*peer);
+  on_hello();
+  reader_ = {};
 }
 
-// The reply waits until the poller knows the link, as the peer sends its first packet at once.
-void ControlChannel::on_request(const Hello& peer) {
-  std::shared_ptr<Link> link = shard_.queue().make_link();
-  link->connect(peer.link_address);
-  own_hello_ = encode(core_->hello_for(*link));
-  const auto endpoint = make_guarded<Endpoint>(core_, shard_, peer_address_, Handlers{}, acceptor_);
-  const bool posted = endpoint->post([link = std::move(link), peer, channel = weak_from_this(),
-                                      background = core_->background()](Endpoint& self) mutable {
-    self.enlist(channel);
-    self.attach(std::move(link), peer);
-    background.post([channel] {
-      if (const auto open = channel.lock(); open && open->socket_) open->run(&ControlChannel::send_hello);
-    });
-  });
-  if (!posted) throw Error(Errc::stopped, "the server's poller has stopped");
-  endpoint_ = endpoint;
-  acceptor_.reset();
-}
-
-void ControlChannel::send_hello() { write(std::exchange(own_hello_, {})); }
-
-void ControlChannel::read_goodbye() {
-  char byte = 0;
-  const ssize_t count = ::recv(socket_.get(), &byte, 1, 0);
-  if (count < 0 && errno == EAGAIN) return;
-  if (count > 0 && byte != kGoodbye) throw Error(Errc::protocol_error, "the peer sent stray bytes after its hello");
-  close_socket();
-  if (const auto endpoint = endpoint_.lock()) {
-    endpoint->post([said_goodbye = count > 0](Endpoint& self) { self.on_hang_up(said_goodbye); });
-  }
-}
-
-// Every message here is far smaller than the buffer of a new socket, so it goes whole or not at all.
+// Every message here is far smaller than the buffer of an idle socket, so it goes whole or not at all.
 void ControlChannel::write(std::string_view bytes) {
-  if (::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL) != static_cast<ssize_t>(bytes.size())) {
-    throw Error(Errc::peer_lost, "the peer hung up during the handshake; is it a cqpoll program?");
-  }
+  if (::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT) !=
+      static_cast<ssize_t>(bytes.size()))
+    throw hung_up();
+}
+
+Hello ControlChannel::own_hello(const std::string& data) const {
+  const TransportOptions& options = core_->options();
+  return {.window = static_cast<std::uint16_t>(options.rq_size),
+          .buffer_size = static_cast<std::uint32_t>(options.buffer_size),
+          .max_message_size = options.max_message_size,
+          .takes_tcp = core_->takes_tcp(),
+          .data = data};
+}
+
+void ControlChannel::make_link(Hello& hello, const LinkOffer* peer) try {
+  if (core_->options().backend == Backend::tcp) throw Error(Errc::refused, "it is set to use TCP only");
+  made_ = core_->devices().make_link(shard_.index(), shard_.poller(), peer);
+  if (peer != nullptr) made_.link->connect(peer->address, peer_.buffer_size);
+  hello.link = {made_.device->backend(), made_.device->id(), made_.link->local_address()};
+} catch (const Error& error) {
+  made_ = {};
+  if (!core_->takes_tcp() || error.code() == Errc::protocol_error) throw;
+  hello.why_no_link = error.what();
+}
+
+bool ControlChannel::may_fall_back() const { return core_->takes_tcp() && peer_.takes_tcp; }
+
+void ControlChannel::attach(Path path, std::function<void()> then) {
+  const auto endpoint = endpoint_.lock();
+  auto step = [path = std::move(path), then = std::move(then)](Endpoint& self) mutable {
+    self.attach(std::move(path));
+    if (then) then();
+  };
+  if (!endpoint || !endpoint->post(std::move(step))) throw Error(Errc::stopped, "the connection's poller has stopped");
+}
+
+void ControlChannel::use_device(std::function<void()> then) {
+  run_when(EPOLLIN, [this] { read_after_hello(); });
+  attach({std::move(made_.link), std::move(made_.device), peer_, may_fall_back(), {}}, std::move(then));
+}
+
+void ControlChannel::use_tcp(const std::string& reason) {
+  made_ = {};
+  core_->reactor().unwatch(socket_.get());
+  make_nonblocking(socket_.get());
+  auto link = std::make_shared<TcpLink>(core_->tcp_queue(shard_.index()), std::move(socket_), core_->options());
+  attach({std::move(link), nullptr, peer_, false, reason}, {});
+}
+
+void ControlChannel::fall_back(const std::string& reason) {
+  if (!socket_) return;
+  run([&] {
+    if (!may_fall_back()) throw Error(Errc::device_failure, reason);
+    write({&kFallBack, 1});
+    use_tcp("the RDMA path does not work: " + reason);
+  });
+}
+
+void ControlChannel::read_after_hello() {
+  char byte = 0;
+  const ssize_t count = ::recv(socket_.get(), &byte, 1, MSG_DONTWAIT);
+  if (count < 0 && errno == EAGAIN) return;
+  if (count > 0 && byte == kFallBack && is_server_ && may_fall_back())
+    return use_tcp("the client found that the RDMA path does not work");
+  if (count > 0) throw Error(Errc::protocol_error, "the peer sent stray bytes after its hello");
+  hang_up();
+  if (const auto endpoint = endpoint_.lock()) endpoint->post([](Endpoint& self) { self.on_hang_up(); });
 }
 
 void ControlChannel::give_up(const Error& error) noexcept {
-  if (acceptor_) {
-    // One that says nothing and leaves is a port scan or a health check.
-    if (error.code() != Errc::peer_lost) log_warning("refused " + peer_address_ + ": " + error.what());
-    const std::string refusal = encode_refusal(error.what());
-    ::send(socket_.get(), refusal.data(), refusal.size(), MSG_NOSIGNAL);
-  }
-  close_socket();
+  hang_up();
   if (const auto endpoint = endpoint_.lock()) {
     const Error named(error.code(), "connection to " + peer_address_ + " failed: " + error.what());
     endpoint->post([named](Endpoint& self) { self.fail(named); });
   }
 }
 
-void ControlChannel::hang_up(bool say_goodbye) noexcept {
-  if (say_goodbye && socket_) ::send(socket_.get(), &kGoodbye, 1, MSG_NOSIGNAL);
-  close_socket();
-}
-
-void ControlChannel::close_socket() noexcept {
-  if (socket_) core_->reactor().unwatch(socket_.get());
-  socket_ = {};
+void ControlChannel::hang_up() noexcept {
+  const UninheritedFd closed = std::move(socket_);
+  if (closed) core_->reactor().unwatch(closed.get());
 }
 
 }  // namespace cqpoll::detail

@@ -2,60 +2,59 @@
 
 #include <memory>
 #include <string>
-#include <vector>
 
-#include "transport/backend.h"
+#include "transport/device_set.h"
+#include "transport/endpoint.h"
 #include "transport/hello.h"
 #include "transport/socket.h"
 
 namespace cqpoll::detail {
 
-class Acceptor;
-class Shard;
-class TransportCore;
-
-// A connection's TCP socket. It carries the handshake, for which it also makes and connects the link, and then stays
-// open in silence: its end tells of the peer's death long before the device would.
-// The background poller's alone, and kept alive by its watch in the reactor.
+// A connection's TCP socket. It carries the handshake, for which it also makes and connects the link. Then it either
+// becomes the link, or stays open in silence: its end tells of the peer's death long before the device would. The
+// background poller's alone, and kept alive by its watch in the reactor.
 class ControlChannel : public std::enable_shared_from_this<ControlChannel> {
  public:
+  virtual ~ControlChannel() = default;
+
+  void hang_up() noexcept;
+  // On the client, when the device's path does not work.
+  void fall_back(const std::string& reason);
+
+ protected:
   ControlChannel(std::shared_ptr<TransportCore> core, Shard& shard) : core_(std::move(core)), shard_(shard) {}
 
-  // One of these starts it.
-  void dial(std::vector<SocketAddress> addresses, const std::shared_ptr<Endpoint>& endpoint);
-  void answer(UninheritedFd socket, std::string peer_address, std::shared_ptr<Acceptor> acceptor);
-
-  void hang_up(bool say_goodbye) noexcept;
-
- private:
-  using Step = void (ControlChannel::*)();
-
-  void run(Step step) noexcept;
-  void run_when(std::uint32_t events, Step step);
-  void start_deadline();
-
-  void dial_next();
-  void on_dialled();
+  // Steps throw Error, which ends in give_up().
+  void run(const std::function<void()>& step) noexcept;
+  void run_when(std::uint32_t events, std::function<void()> step);
   void read_hello();
-  void on_request(const Hello& peer);
-  void send_hello();
-  void read_goodbye();
-
   void write(std::string_view bytes);
-  void give_up(const Error& error) noexcept;
-  void close_socket() noexcept;
+  Hello own_hello(const std::string& data) const;
+  // Offers a link in `hello`, or says there why not. Throws Error if this side requires one.
+  void make_link(Hello& hello, const LinkOffer* peer);
+
+  // One of these hands the endpoint its path. `then` runs on its poller afterwards.
+  void use_device(std::function<void()> then = {});
+  void use_tcp(const std::string& reason);
+
+  virtual void on_hello() = 0;
+  virtual void give_up(const Error& error) noexcept;
 
   const std::shared_ptr<TransportCore> core_;
   Shard& shard_;
   std::weak_ptr<Endpoint> endpoint_;
-  std::shared_ptr<Acceptor> acceptor_;  // only until the endpoint is made
   std::string peer_address_;
-  std::vector<SocketAddress> untried_;
-  int dial_error_ = 0;
   UninheritedFd socket_;
+  std::string read_ahead_;  // what the host read before it handed over the socket
   HelloReader reader_;
-  std::shared_ptr<Link> link_;  // only until the endpoint takes it
-  std::string own_hello_;
+  Hello peer_;
+  DeviceSet::MadeLink made_;  // only until the endpoint takes it
+  bool is_server_ = false;
+
+ private:
+  bool may_fall_back() const;
+  void attach(Path path, std::function<void()> then);
+  void read_after_hello();
 };
 
 }  // namespace cqpoll::detail

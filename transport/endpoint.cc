@@ -1,4 +1,4 @@
-// The life of an endpoint: opening, the ways to end, and who owns it.
+// Who owns an endpoint, and the ways in which it ends.
 #include "transport/endpoint.h"
 
 #include <limits>
@@ -28,7 +28,7 @@ Endpoint::Endpoint(std::shared_ptr<TransportCore> core, Shard& shard, std::strin
       listener_alive_(acceptor_ ? &acceptor_->listener_alive() : nullptr),
       admission_(core_->options().max_message_size, core_->options().send_queue_bytes),
       handlers_(std::move(handlers)),
-      receiver_(core_->options()) {}
+      receiver_(core_->options(), shard.reassembly_room()) {}
 
 Endpoint::~Endpoint() = default;
 
@@ -71,70 +71,40 @@ void Endpoint::abort() {
   post(end_now);
 }
 
-void Endpoint::enlist(std::weak_ptr<ControlChannel> channel) {
-  channel_ = std::move(channel);
-  shard_.add(shared_from_this());
-}
-
-void Endpoint::attach(std::shared_ptr<Link> link, const Hello& peer) {
-  if (phase_ != Phase::live) return core_->dispose(std::move(link));
-  link_ = std::move(link);
-  link_->attach(*this);
-  sender_.start(core_->options(), peer, link_->limits());
-  admission_.limit_message_size(peer.max_message_size);
-  // The accepting side's link is ready first, so the connecting side speaks first.
-  if (!acceptor_) sender_.greet();
-  request_flush();
-}
-
-void Endpoint::open() {
-  opened_ = true;
-  if (acceptor_) {
-    sender_.greet();
-    Connection lent(*this);
-    if (!is_abandoned()) handlers_ = acceptor_->accept(lent);
-  }
-  call(handlers_.on_open);
-  if (is_abandoned()) begin_close();
-}
-
-void Endpoint::on_handshake_deadline() {
-  if (opened_) return;
-  const char* stage = link_ ? " answered over TCP, but nothing arrived through the device; check the GID and the route"
-                            : " did not answer the handshake";
-  fail(Error(Errc::timed_out, peer_address_ + stage + " (waited " + core_->describe_timeout() + ")"));
-}
-
 void Endpoint::begin_close() {
   request_flush();
-  if (phase_ != Phase::live || std::exchange(closing_, true)) return;
+  closing_ = true;
   admission_.close();
-  check_close_progress(progress() - 1);
 }
 
-void Endpoint::check_close_progress(std::uint32_t progress_before) {
-  if (phase_ != Phase::live) return;
-  if (progress() == progress_before) {
-    return fail(
-        Error(Errc::timed_out, peer_address_ + " was silent for " + core_->describe_timeout() + " while closing"));
+// A silent peer is asked, through the link, to answer. That finds a frozen process, whose NIC would go on
+// acknowledging, and a broken fabric beside a healthy TCP path.
+void Endpoint::tick() {
+  constexpr int kPingAfter = 2;
+  constexpr int kFailAfter = kTicks - 1;  // the first tick may come almost a whole one after the last packet
+  if (phase_ != Phase::live || !opened_.load()) return;
+  const int silent = silence_.note(receiver_.packets_received());
+  if (silent >= kFailAfter) {
+    return fail(Error(Errc::timed_out, peer_address_ + " has been silent for " + core_->describe_timeout() +
+                                           "; it is frozen or cut off"));
   }
-  core_->call_later(core_->options().peer_timeout, weak_from_this(),
-                    [before = progress()](Endpoint& self) { self.check_close_progress(before); });
-}
-
-// The peer may close its link as soon as it has our end-of-stream, before our device hears so. Its goodbye says it too.
-bool Endpoint::has_closed_gracefully() const {
-  return receiver_.has_ended() && (sender_.has_delivered_end() || (sender_.has_posted_end() && peer_said_goodbye_));
+  if (silent >= kPingAfter && !std::exchange(awaits_pong_, true)) {
+    sender_.raise(PacketHeader::ping);
+    request_flush();
+  }
+  const std::uint32_t progress =
+      receiver_.packets_received() - small_talk_ + (one_sided_ ? one_sided_->chunks_done() : 0);
+  if (closing_ && close_progress_.note(progress) >= kTicks) {
+    fail(Error(Errc::timed_out,
+               peer_address_ + " has taken nothing for " + core_->describe_timeout() + " while closing"));
+  }
 }
 
 // The socket may overtake packets that have arrived but are not polled yet, so the verdict waits for the flush.
-void Endpoint::on_hang_up(bool said_goodbye) {
+void Endpoint::on_hang_up() {
   peer_hung_up_ = phase_ == Phase::live;
-  peer_said_goodbye_ = said_goodbye;
   shut_down();
 }
-
-void Endpoint::on_link_failure() { shut_down(); }
 
 void Endpoint::fail(const Error& error) {
   if (phase_ >= Phase::closed) return;
@@ -149,15 +119,26 @@ void Endpoint::shut_down() {
   admission_.close();
   if (!link_) return on_drained();
   link_->shut_down();
-  core_->call_later(kDrainTimeout, weak_from_this(), [](Endpoint& self) { self.on_drained(); });
+  await_drain();
+}
+
+// A link that is not even flushed is kept: its completions may yet come, and would be taken for those of the next link
+// with its number.
+void Endpoint::await_drain() {
+  core_->call_later(kDrainTimeout, weak_from_this(), [](Endpoint& self) {
+    if (self.phase_ == Phase::gone) return;
+    self.on_flushed();
+    self.link_->is_settled() ? self.on_drained() : self.await_drain();
+  });
 }
 
 Error Endpoint::outcome() const {
   if (first_error_) return first_error_;
   if (has_closed_gracefully()) return {};
-  if (peer_hung_up_)
+  const Error failure = link_ ? link_->failure() : Error();
+  if (peer_hung_up_ && (!failure || failure.code() == Errc::peer_lost)) {
     return {Errc::peer_lost, peer_address_ + " ended without closing the connection: it died or aborted"};
-  const Error failure = link_->failure();
+  }
   if (!failure) return {Errc::device_failure, "the link to " + peer_address_ + " failed, and the device gave no cause"};
   return {failure.code(), "the link to " + peer_address_ + " failed: " + failure.what()};
 }
@@ -169,12 +150,22 @@ void Endpoint::on_flushed() {
 void Endpoint::on_drained() {
   on_flushed();
   if (phase_ != Phase::closed) return;
-  if (link_) link_->detach();
-  // The pair destroys the link first: a device that never drained may be reading those blocks until then.
+  if (link_) detach_link();
+  // The link is destroyed first: a device that never drained may be using the others' memory until then.
+  struct Remains {
+    Sender sender;
+    std::unique_ptr<OneSided> one_sided;
+    std::shared_ptr<Link> link;
+  };
   core_->dispose(
-      std::make_shared<std::pair<Sender, std::shared_ptr<Link>>>(std::exchange(sender_, {}), std::move(link_)));
+      std::make_shared<Remains>(Remains{std::exchange(sender_, {}), std::move(one_sided_), std::move(link_)}));
   phase_ = Phase::gone;
   shard_.remove(*this);
+}
+
+void Endpoint::detach_link() {
+  link_->detach();
+  shard_.remove_link_on(*queue_);
 }
 
 void Endpoint::begin_stop() {
@@ -184,7 +175,7 @@ void Endpoint::begin_stop() {
 // The link and its blocks stay until the last owner goes, as nobody is left to see it drained.
 void Endpoint::on_stop() {
   if (phase_ == Phase::gone) return;
-  link_->detach();
+  detach_link();
   on_flushed();
   phase_ = Phase::gone;
   shard_.remove(*this);
@@ -194,10 +185,11 @@ void Endpoint::finish(const Error& outcome) {
   phase_ = Phase::closed;
   discarding_ = true;
   admission_.close_with(outcome.code());
-  receiver_.drop_partial_message();
-  core_->background().post([channel = channel_, goodbye = !outcome] {
-    if (const auto open_channel = channel.lock()) open_channel->hang_up(goodbye);
+  receiver_.take_message();
+  core_->background().post([channel = channel_] {
+    if (const auto open_channel = channel.lock()) open_channel->hang_up();
   });
+  if (one_sided_) one_sided_->fail(outcome ? outcome : Error(Errc::closed, "the connection has closed"));
   const Handlers handlers = std::exchange(handlers_, {});
   call(handlers.on_close, outcome);
   leave_scope();

@@ -9,7 +9,7 @@ namespace cqpoll::detail {
 namespace {
 
 constexpr std::string_view kMagic = "CQPL";
-constexpr std::size_t kLongestBody = 4096;
+constexpr std::size_t kLongestBody = 8192;
 
 struct Preamble {
   std::array<char, 4> magic{};
@@ -18,19 +18,23 @@ struct Preamble {
   std::uint16_t body_length = 0;
 };
 
-// The link address follows. Bytes after that are for later versions, and are ignored.
-struct Body {
-  std::uint8_t backend = 0;
-  std::uint8_t address_length = 0;
-  std::uint16_t window = 0;
+// The body is a list of fields. Unknown fields, and bytes at the end of `limits`, are for later versions.
+enum class Field : std::uint16_t { limits = 1, link, takes_tcp, why_no_link, data };
+
+struct FieldHeader {
+  Field field{};
+  std::uint16_t length = 0;
+};
+
+struct Limits {
+  std::uint32_t window = 0;
   std::uint32_t buffer_size = 0;
   std::uint64_t max_message_size = 0;
 };
-static_assert(sizeof(Preamble) == 8 && sizeof(Body) == 16);
+static_assert(sizeof(Preamble) == 8 && sizeof(FieldHeader) == 4 && sizeof(Limits) == 16);
 
-template <class T>
-std::string bytes_of(const T& value) {
-  return {reinterpret_cast<const char*>(&value), sizeof(value)};
+std::string field(Field name, std::string_view value) {
+  return bytes_of(FieldHeader{name, static_cast<std::uint16_t>(value.size())}).append(value);
 }
 
 std::string with_preamble(bool refused, std::string_view body) {
@@ -43,25 +47,60 @@ void require(bool holds, const std::string& otherwise) {
   if (!holds) throw Error(Errc::protocol_error, otherwise);
 }
 
+void read_field(Field name, std::string_view value, Hello& hello) {
+  if (name == Field::limits) {
+    require(value.size() >= sizeof(Limits), "the limits in the peer's hello are too short");
+    const auto limits = load<Limits>(value.data());
+    require(limits.window >= 1 && limits.window <= Hello::kMaxWindow, "the peer's hello has an impossible window");
+    require(limits.buffer_size >= Hello::kMinBufferSize, "the peer's hello has an impossible buffer size");
+    hello.window = static_cast<std::uint16_t>(limits.window);
+    hello.buffer_size = limits.buffer_size;
+    hello.max_message_size = limits.max_message_size;
+  } else if (name == Field::link) {
+    require(value.size() >= 9, "a link in the peer's hello is too short");
+    if (value[0] != static_cast<char>(Backend::verbs)) return;  // of a back end that this side does not have
+    hello.link = {Backend::verbs, load<std::uint64_t>(&value[1]), std::string(value.substr(9))};
+  } else if (name == Field::takes_tcp) {
+    hello.takes_tcp = true;
+  } else if (name == Field::why_no_link) {
+    hello.why_no_link = value;
+  } else if (name == Field::data) {
+    require(value.size() <= kMaxHelloData, "the data in the peer's hello is longer than 4096 bytes");
+    hello.data = value;
+  }
+}
+
 Hello decode(std::string_view bytes) {
-  require(bytes.size() >= sizeof(Body), "the peer's hello is too short");
-  const auto body = load<Body>(bytes.data());
-  require(bytes.size() >= sizeof(Body) + body.address_length, "the peer's hello is too short for its address");
-  require(body.window >= 1 && body.window <= Hello::kMaxWindow, "the peer's hello has an impossible window");
-  require(body.buffer_size >= Hello::kMinBufferSize, "the peer's hello has an impossible buffer size");
-  return {static_cast<Backend>(body.backend), body.window, body.buffer_size, body.max_message_size,
-          std::string(bytes.substr(sizeof(Body), body.address_length))};
+  Hello hello;
+  while (!bytes.empty()) {
+    require(bytes.size() >= sizeof(FieldHeader), "the peer's hello is too short for a field's header");
+    const auto header = load<FieldHeader>(bytes.data());
+    bytes.remove_prefix(sizeof(header));
+    require(bytes.size() >= header.length, "the peer's hello is too short for one of its fields");
+    read_field(header.field, bytes.substr(0, header.length), hello);
+    bytes.remove_prefix(header.length);
+  }
+  require(hello.window != 0, "the peer's hello has no limits");
+  return hello;
 }
 
 }  // namespace
 
 std::string encode(const Hello& hello) {
-  const Body body{static_cast<std::uint8_t>(hello.backend), static_cast<std::uint8_t>(hello.link_address.size()),
-                  hello.window, hello.buffer_size, hello.max_message_size};
-  return with_preamble(false, bytes_of(body) + hello.link_address);
+  constexpr std::size_t kLongestReason = 1024;
+  std::string body = field(Field::limits, bytes_of(Limits{hello.window, hello.buffer_size, hello.max_message_size}));
+  if (const auto& link = hello.link) {
+    body += field(Field::link, static_cast<char>(link->backend) + bytes_of(link->device_id) + link->address);
+  }
+  if (hello.takes_tcp) body += field(Field::takes_tcp, "");
+  if (!hello.why_no_link.empty()) body += field(Field::why_no_link, hello.why_no_link.substr(0, kLongestReason));
+  if (!hello.data.empty()) body += field(Field::data, hello.data);
+  return with_preamble(false, body);
 }
 
 std::string encode_refusal(std::string_view reason) { return with_preamble(true, reason.substr(0, kLongestBody)); }
+
+bool HelloReader::is_ours() const { return received_.starts_with(kMagic); }
 
 std::size_t HelloReader::bytes_wanted() const {
   const bool has_preamble = received_.size() >= sizeof(Preamble);
@@ -77,7 +116,7 @@ std::optional<Hello> HelloReader::feed(std::string_view bytes) {
   // A later version must understand this one, so only 0 is impossible.
   const auto preamble = load<Preamble>(received_.data());
   require(preamble.version != 0, "the peer's hello has version 0");
-  require(preamble.body_length <= kLongestBody, "the peer's hello is longer than 4096 bytes");
+  require(preamble.body_length <= kLongestBody, "the peer's hello is longer than 8192 bytes");
   if (bytes_wanted() != 0) return std::nullopt;
 
   const std::string_view body = std::string_view(received_).substr(sizeof(Preamble));

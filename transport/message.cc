@@ -45,7 +45,7 @@ void Message::push(Piece piece) {
 }
 
 void Message::grow_list() {
-  const Piece list = allocate_list(2 * chain_.count * sizeof(Piece));
+  const Piece list = allocate_list(2 * sizeof(Piece) * chain_.count);
   std::memcpy(list.data, pieces(), chain_.count * sizeof(Piece));
   if (chain_.count > 1) release_list(chain_.first);
   chain_.first = list;
@@ -57,6 +57,23 @@ void Message::release() noexcept {
     if (piece.block != nullptr) detail::release_block(piece.block);  // in a forked child the list may read as zeros
   }
   release_list(chain_.first);
+}
+
+Message Message::borrow(std::span<const std::byte> bytes, std::function<void()> on_release) {
+  return detail::MessageParts::borrow(bytes, nullptr, std::move(on_release));
+}
+
+Message detail::MessageParts::borrow(std::span<const std::byte> bytes, std::shared_ptr<const RegisteredMemory> memory,
+                                     std::function<void()> on_release) {
+  auto* loose = new LooseBlock;
+  const BlockRef block(loose);
+  auto* start = const_cast<std::byte*>(bytes.data());
+  loose->data = start + bytes.size();
+  loose->memory = std::move(memory);
+  loose->on_release = std::move(on_release);
+  Message message;
+  if (!bytes.empty()) append_shared(message, {loose, start, bytes.size()});
+  return message;
 }
 
 Message Message::share() const {

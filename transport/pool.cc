@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "cqpoll/memory.h"
+#include "runtime/poller_core.h"
 #include "runtime/process.h"
 
 namespace cqpoll::detail {
@@ -36,41 +38,91 @@ std::byte* map_region() {
   return start + before;
 }
 
-// The blocks that no thread holds.
+struct Depot;
+Depot& depot();
+
+// Maps a region and touches its pages, ahead of need.
+struct Growth final : Task {
+  void run() noexcept override;
+  bool is_posted = false;
+};
+
+// The blocks that no thread holds. The mutex guards all but the atomics.
 struct Depot {
-  Block* take(std::size_t size_class) {
-    if (free[size_class] == nullptr) carve(size_class);
+  std::size_t share_of_messages() const { return limit / 4 * 3; }
+
+  Block* take(std::size_t size_class, bool is_reserved) {
+    const std::size_t size = size_of(size_class);
+    if (in_use + size > (is_reserved ? limit : share_of_messages())) return nullptr;
+    if (free[size_class] == nullptr && !carve(size_class, is_reserved)) return nullptr;
+    in_use += size;
     return std::exchange(free[size_class], free[size_class]->next_free);
   }
 
-  void put(Block* block) { block->next_free = std::exchange(free[block->size_class], block); }
+  void put(Block* block) {
+    in_use -= block->capacity;
+    block->next_free = std::exchange(free[block->size_class], block);
+  }
 
-  void carve(std::size_t size_class) {
+  bool carve(std::size_t size_class, bool is_reserved) {
     const std::size_t size = size_of(size_class);
     const std::size_t slab = std::max(size, kSlabBytes);
-    if (regions.empty() || carved + slab > kRegionBytes) {
-      regions.push_back(map_region());
-      carved = 0;
-    }
+    if ((regions.empty() || carved + slab > kRegionBytes) && !add_region(is_reserved)) return false;
     for (const std::size_t end = carved + slab; carved < end; carved += size) {
       Block& block = headers.emplace_back();
       block.capacity = static_cast<std::uint32_t>(size);
       block.region = static_cast<std::uint32_t>(regions.size() - 1);
       block.size_class = static_cast<std::uint32_t>(size_class);
       block.data = regions.back() + carved;
-      put(&block);
+      block.next_free = std::exchange(free[size_class], &block);
     }
+    return true;
+  }
+
+  bool add_region(bool is_reserved) {
+    if (!is_reserved && regions.size() * kRegionBytes >= share_of_messages()) return false;
+    const bool is_left_to_a_grower = !is_reserved && PollerCore::current != nullptr && ask_for_growth();
+    if (spare == nullptr && is_left_to_a_grower) return false;
+    regions.push_back(spare != nullptr ? spare : map_region());
+    spare = nullptr;
+    carved = 0;
+    return true;
+  }
+
+  bool ask_for_growth() {
+    for (const PollerHandle* grower : growers) {
+      if (grower->is_current()) return false;
+      growth.is_posted = growth.is_posted || !grower->post(growth);
+    }
+    return growth.is_posted;
   }
 
   std::atomic<bool> was_used{false};
+  std::atomic<std::size_t> overflow{0};
   std::mutex mutex;
+  std::size_t limit = std::size_t{256} << 20;
+  std::size_t in_use = 0;
   std::array<Block*, kSizeClasses> free{};
   std::vector<std::byte*> regions;
   std::size_t carved = 0;     // of the last region
   std::deque<Block> headers;  // outside the regions, where no device can overwrite them
+  std::byte* spare = nullptr;
+  Growth growth;
+  std::vector<const PollerHandle*> growers;
 };
 
-Depot& depot();
+void Growth::run() noexcept {
+  std::byte* region = nullptr;
+  try {
+    region = map_region();
+    ::madvise(region, kRegionBytes, MADV_POPULATE_WRITE);
+  } catch (const std::bad_alloc&) {  // messages go on to the heap, which has the last word
+  }
+  const std::lock_guard lock(depot().mutex);
+  is_posted = false;
+  if (depot().spare == nullptr) return static_cast<void>(depot().spare = region);
+  if (region != nullptr) ::munmap(region, kRegionBytes);
+}
 
 // Fork safety may have kept registered regions out of the child. Blocks still point there, so fresh pages fill the
 // holes.
@@ -79,6 +131,7 @@ void on_fork_in_child() {
     static_cast<void>(
         ::mmap(region, kRegionBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0));
   }
+  depot().growth.is_posted = false;
   depot().mutex.unlock();
 }
 
@@ -131,16 +184,50 @@ Block* take_from_pool(std::size_t size_class) {
   BlockCache& cache = block_caches[size_class];
   Depot& shared = depot();
   const std::lock_guard lock(shared.mutex);
-  Block* block = shared.take(size_class);
+  Block* block = shared.take(size_class, false);
+  if (block == nullptr) return nullptr;
   for (const std::uint32_t half = cache_limit(size_class) / 2; cache.room > half && shared.free[size_class] != nullptr;
        --cache.room) {
-    Block* extra = shared.take(size_class);
+    Block* extra = shared.take(size_class, false);
+    if (extra == nullptr) break;
     extra->next_free = std::exchange(cache.top, extra);
   }
+  ASAN_UNPOISON_MEMORY_REGION(block->data, block->capacity);
   return block;
 }
 
+Block* make_heap_block(std::size_t bytes) {
+  auto block = std::make_unique<LooseBlock>();
+  block->heap = std::make_unique_for_overwrite<std::byte[]>(bytes);
+  block->data = block->heap.get();
+  block->capacity = static_cast<std::uint32_t>(bytes);
+  depot().overflow += bytes;
+  return block.release();
+}
+
+BlockRef allocate_reserved_block(std::size_t bytes) {
+  const std::lock_guard lock(depot().mutex);
+  Block* block = depot().take(size_class_of(bytes), true);
+  if (block == nullptr) {
+    throw Error(std::make_error_code(std::errc::not_enough_memory),
+                "the buffer pool is at its limit of " + std::to_string(depot().limit / 1024) +
+                    " KiB; raise it with set_pool_limit() or --urma_pool_limit_mb");
+  }
+  ASAN_UNPOISON_MEMORY_REGION(block->data, block->capacity);
+  return BlockRef(block);
+}
+
 void return_to_pool(Block* block) noexcept {
+  if (!block->is_pooled()) {
+    const std::unique_ptr<LooseBlock> loose(static_cast<LooseBlock*>(block));
+    depot().overflow -= loose->capacity;
+    // On a poller this is deep inside the sender, which a callback that sends would enter again.
+    if (!loose->on_release ||
+        (PollerCore::current != nullptr && PollerCore::current->post(loose->on_release, Inbox::Admit::until_stopped)))
+      return;
+    loose->on_release();
+    return;
+  }
   open_caches_once();
   const std::lock_guard lock(depot().mutex);
   move_to_depot(block_caches[block->size_class], cache_limit(block->size_class) / 2);
@@ -152,4 +239,32 @@ std::span<std::byte> pool_region(std::uint32_t index) {
   return {depot().regions[index], kRegionBytes};
 }
 
+PoolGrower::PoolGrower(PollerHandle poller) : poller_(std::move(poller)) {
+  open_caches_once();
+  const std::lock_guard lock(depot().mutex);
+  depot().growers.push_back(&poller_);
+}
+
+PoolGrower::~PoolGrower() {
+  const std::lock_guard lock(depot().mutex);
+  std::erase(depot().growers, &poller_);
+}
+
 }  // namespace cqpoll::detail
+
+namespace cqpoll {
+
+PoolUsage pool_usage() {
+  detail::Depot& depot = detail::depot();
+  const std::lock_guard lock(depot.mutex);
+  for (detail::BlockCache& cache : detail::block_caches) detail::move_to_depot(cache, ~0U);
+  const std::size_t regions = depot.regions.size() + (depot.spare != nullptr ? 1 : 0);
+  return {depot.limit, regions * detail::kRegionBytes, depot.in_use, depot.overflow.load()};
+}
+
+void set_pool_limit(std::size_t bytes) {
+  const std::lock_guard lock(detail::depot().mutex);
+  detail::depot().limit = bytes;
+}
+
+}  // namespace cqpoll

@@ -23,6 +23,8 @@ class Ring {
   }
 
   bool empty() const { return head_ == tail_; }
+  std::size_t size() const { return tail_ - head_; }
+  T& operator[](std::size_t index) { return items_[(head_ + index) & (capacity_ - 1)]; }
   T& front() { return items_[head_ & (capacity_ - 1)]; }
   void pop() { std::destroy_at(&items_[head_++ & (capacity_ - 1)]); }
 

@@ -10,7 +10,6 @@ namespace {
 
 // Below this, copying bytes costs less than another DMA read and a reference to their block.
 constexpr std::size_t kCopyBelow = 512;
-constexpr std::size_t kScratchBytes = 64 * 1024;
 
 bool is_at_or_before(std::uint32_t number, std::uint32_t other) {
   return static_cast<std::int32_t>(number - other) <= 0;
@@ -21,10 +20,10 @@ bool is_at_or_before(std::uint32_t number, std::uint32_t other) {
 // One packet in the making: runs of bytes written to the scratch block, and pieces of messages between them.
 class Sender::Builder {
  public:
-  Builder(Packet& packet, Workbench& bench, std::size_t room, std::uint32_t max_segments)
+  Builder(Packet& packet, Queue& queue, std::size_t room, std::uint32_t max_segments)
       : packet_(packet),
-        cursor_(bench.scratch->data + bench.scratch_used),
-        scratch_region_(bench.scratch->region),
+        queue_(queue),
+        cursor_(queue.bench.scratch->data + queue.bench.scratch_used),
         room_(room),
         max_segments_(max_segments) {
     packet_.segment_count = 0;
@@ -33,17 +32,18 @@ class Sender::Builder {
   std::size_t room() const { return room_; }
   const std::byte* cursor() const { return cursor_; }
   bool can_refer() const { return packet_.segment_count < max_segments_; }
+  bool must_copy(const Block& block) const { return max_segments_ == 1 || !queue_.can_send_from(block); }
   bool can_write() const { return run_ != nullptr || can_refer(); }
 
   std::byte* write(std::size_t length) {
-    if (run_ == nullptr) run_ = &add({cursor_, 0, scratch_region_});
+    if (run_ == nullptr) run_ = &add({cursor_, 0, queue_.bench.scratch.get()});
     run_->length += static_cast<std::uint32_t>(length);
     room_ -= length;
     return std::exchange(cursor_, cursor_ + length);
   }
 
-  void refer(const std::byte* data, std::size_t length, std::uint32_t region) {
-    add({data, static_cast<std::uint32_t>(length), region});
+  void refer(const std::byte* data, std::size_t length, const Block* block) {
+    add({data, static_cast<std::uint32_t>(length), block});
     run_ = nullptr;
     room_ -= length;
   }
@@ -52,36 +52,66 @@ class Sender::Builder {
   Segment& add(Segment segment) { return packet_.segments[packet_.segment_count++] = segment; }
 
   Packet& packet_;
+  Queue& queue_;
   std::byte* cursor_;
-  const std::uint32_t scratch_region_;
   Segment* run_ = nullptr;
   std::size_t room_;
   const std::uint32_t max_segments_;
 };
 
-void Sender::start(const TransportOptions& options, const Hello& peer, LinkLimits limits) {
-  queue_depth_ = static_cast<std::uint32_t>(options.sq_size);
+void Sender::start(const Hello& peer, LinkLimits limits) {
+  queue_depth_ = limits.send_depth;
   signal_interval_ = std::max(queue_depth_ / 4, 1U);
-  packet_bytes_ = std::min<std::uint32_t>(peer.buffer_size, kLargestBlock);
-  credits_ = peer_window_ = peer.window;
-  own_window_ = static_cast<std::uint32_t>(options.rq_size);
-  grant_threshold_ = (own_window_ + 1) / 2;
+  packet_bytes_ = limits.packet_bytes;
+  peer_window_ = peer.window;
   limits_ = limits;
   const std::uint32_t largest_inline = limits.max_segments >= 2 ? std::min(limits.max_inline, packet_bytes_) : 0;
   largest_lone_message_ = std::max(largest_inline, kLoneOverhead) - kLoneOverhead;
 }
 
-std::span<const Packet> Sender::make_packets(Workbench& bench) {
+Sender Sender::take_backlog() {
+  Sender next;
+  next.backlog_ = std::move(backlog_);
+  next.backlog_bytes_ = std::exchange(backlog_bytes_, 0);
+  return next;
+}
+
+std::size_t Sender::push_operation(Message&& message) {
+  MessageParts::mark_as_operation(message);
+  push(std::move(message));
+  return ++operations_queued_;
+}
+
+std::size_t Sender::cancel_waiting() {
+  Ring<Message> all = std::move(backlog_);
+  backlog_bytes_ = 0;
+  std::size_t dropped = 0;
+  for (bool has_begun = is_inside_message_; !all.empty(); all.pop(), has_begun = false) {
+    has_begun || MessageParts::is_operation(all.front()) ? push(std::move(all.front())) : static_cast<void>(++dropped);
+  }
+  return dropped;
+}
+
+bool Sender::has_message_above(std::size_t size) {
+  for (std::size_t index = 0; index < backlog_.size(); ++index) {
+    if (backlog_[index].size() > size) return true;
+  }
+  return false;
+}
+
+std::span<const Packet> Sender::make_packets(Queue& queue) {
+  Workbench& bench = queue.bench;
   const auto has_scratch = [&] { return bench.scratch->capacity - bench.scratch_used >= packet_bytes_; };
-  if (bench.scratch && bench.scratch->has_one_holder()) bench.scratch_used = 0;
   if (!bench.scratch || !has_scratch()) [[unlikely]] {
-    bench.scratch.reset(allocate_block(std::max<std::size_t>(kScratchBytes, packet_bytes_)));
+    bench.scratch.reset();
+    bench.scratch = queue.take_scratch();
     bench.scratch_used = 0;
+    if (!bench.scratch) return {};
   }
 
   std::size_t count = 0;
   do {
-    make_packet(bench, bench.packets[count++]);
+    make_packet(queue, bench.packets[count++]);
   } while (has_packet_ready() && count < bench.packets.size() && has_scratch());
 
   // Otherwise a connection that falls idle here would keep those blocks for ever.
@@ -92,9 +122,11 @@ std::span<const Packet> Sender::make_packets(Workbench& bench) {
   return {bench.packets.data(), count};
 }
 
-void Sender::make_packet(Workbench& bench, Packet& packet) {
-  Builder builder(packet, bench, packet_bytes_, limits_.max_segments);
-  store(builder.write(sizeof(PacketHeader)), next_header());
+void Sender::make_packet(Queue& queue, Packet& packet) {
+  Workbench& bench = queue.bench;
+  Builder builder(packet, queue, packet_bytes_, limits_.max_segments);
+  const std::uint8_t flags = std::exchange(flags_, 0);
+  store(builder.write(sizeof(PacketHeader)), next_header(flags));
   // A packet with no frames needs no credit, so a grant can always go out, and earns none, so it provokes no other.
   if (credits_ != 0 && has_frames()) {
     --credits_;
@@ -103,9 +135,14 @@ void Sender::make_packet(Workbench& bench, Packet& packet) {
   bench.scratch_used = static_cast<std::size_t>(builder.cursor() - bench.scratch->data);
 
   number(packet);
+  if ((flags & PacketHeader::end_seen) != 0) [[unlikely]] {
+    end_seen_ = End::posted;
+    end_seen_packet_ = packet.number;
+    packet.signal = true;
+  }
   packet.is_inline = packet_bytes_ - builder.room() <= limits_.max_inline;
   if (!packet.is_inline) held_.push({packet.number, share(bench.scratch.get())});
-  holds_unsignalled_ = !packet.signal && (holds_unsignalled_ || !packet.is_inline);
+  holds_unsignalled_ = !packet.signal && (holds_unsignalled_ || !held_.empty());
 }
 
 void Sender::add_frames(Builder& builder) {
@@ -113,7 +150,6 @@ void Sender::add_frames(Builder& builder) {
     if (backlog_.empty()) {
       store(builder.write(sizeof(FrameHeader)), FrameHeader(FrameKind::end, 0));
       end_ = End::posted;
-      end_packet_ = packets_posted_;
       return;
     }
     const Message& message = backlog_.front();
@@ -126,7 +162,7 @@ void Sender::add_frames(Builder& builder) {
 // The common case of add_frame_of(), without its bookkeeping. Returns false if this is not that case.
 bool Sender::add_small_whole(const Message& message, Builder& builder) const {
   const std::size_t size = message.size();
-  if (message.piece_count() != 1 || piece_offset_ != 0) return false;
+  if (message.piece_count() != 1 || is_inside_message_ || MessageParts::is_operation(message)) return false;
   if (size >= kCopyBelow || sizeof(FrameHeader) + size > builder.room()) return false;
   std::byte* frame = builder.write(sizeof(FrameHeader) + size);
   store(frame, FrameHeader(FrameKind::last, size));
@@ -142,12 +178,12 @@ bool Sender::add_frame_of(const Message& message, Builder& builder) {
     const Piece& piece = MessageParts::piece(message, next_piece_);
     const std::byte* data = piece.data + piece_offset_;
     const std::size_t length = std::min(piece.size - piece_offset_, builder.room());
-    if (length < kCopyBelow || limits_.max_segments == 1) {
+    if (length < kCopyBelow || builder.must_copy(*piece.block)) {
       if (!builder.can_write()) break;
       std::memcpy(builder.write(length), data, length);
     } else {
       if (!builder.can_refer()) break;
-      builder.refer(data, length, piece.block->region);
+      builder.refer(data, length, piece.block);
       held_.push({packets_posted_, share(piece.block)});
     }
     piece_offset_ += length;
@@ -157,15 +193,19 @@ bool Sender::add_frame_of(const Message& message, Builder& builder) {
     }
   }
   const bool is_last = next_piece_ == message.piece_count();
-  store(header, FrameHeader(is_last ? FrameKind::last : FrameKind::part, room_before - builder.room()));
+  const bool is_operation = MessageParts::is_operation(message);
+  const FrameKind kind = !is_last ? FrameKind::part : is_operation ? FrameKind::operation : FrameKind::last;
+  store(header, FrameHeader(kind, room_before - builder.room()));
+  is_inside_message_ = !is_last;
   if (is_last) next_piece_ = 0;
+  if (is_last && is_operation) --operations_queued_;
   return is_last;
 }
 
 void Sender::on_sent(std::uint32_t packet_number) {
   packets_sent_ = packet_number + 1;
   while (!held_.empty() && is_at_or_before(held_.front().packet_number, packet_number)) held_.pop();
-  if (end_ == End::posted && is_at_or_before(end_packet_, packet_number)) end_ = End::delivered;
+  if (end_seen_ == End::posted && is_at_or_before(end_seen_packet_, packet_number)) end_seen_ = End::delivered;
 }
 
 }  // namespace cqpoll::detail

@@ -9,16 +9,10 @@
 #include "transport/backend.h"
 #include "transport/hello.h"
 #include "transport/ring.h"
+#include "transport/window.h"
 #include "transport/wire.h"
 
 namespace cqpoll::detail {
-
-// Where one poller puts packets together. Headers and small payloads are written to the scratch block.
-struct Workbench {
-  std::array<Packet, Packet::kMaxBatch> packets{};
-  BlockRef scratch;
-  std::size_t scratch_used = 0;
-};
 
 // A packet for one small message, which needs neither the backlog nor the scratch block.
 struct LonePacket {  // NOLINT(cppcoreguidelines-pro-type-member-init): make_lone_packet() fills in what is read
@@ -35,25 +29,39 @@ class Sender {
   static std::size_t cost_of(const Message& message) { return message.size() + sizeof(Message); }
 
   // Nothing is sent before this.
-  void start(const TransportOptions& options, const Hello& peer, LinkLimits limits);
+  void start(const Hello& peer, LinkLimits limits);
+  // For another link, before anything with frames has been sent: what is left here is what the first link may still
+  // read.
+  Sender take_backlog();
 
   void push(Message&& message) {
     backlog_bytes_ += cost_of(message);
     backlog_.push(std::move(message));
   }
-  // End-of-stream goes after what is queued. Nothing may be pushed afterwards.
+  // Returns how many of the transport's own messages are now queued.
+  std::size_t push_operation(Message&& message);
+  // Drops the user's messages that have not begun. Returns how many.
+  std::size_t cancel_waiting();
+  bool has_message_above(std::size_t size);
+  // End-of-stream goes after what is queued. Only operations may be pushed afterwards.
   void end() { end_ = end_ == End::not_asked ? End::queued : end_; }
-  // A packet goes out even if there is nothing to say.
-  void greet() { must_speak_ = true; }
+  // A packet goes out even if there is nothing else to say.
+  void raise(PacketHeader::Flag flag) { flags_ |= flag; }
 
-  // The peer has sent a packet with frames. Returns false if it had no credit for that.
-  bool owe_credit() { return ++credits_owed_ <= own_window_; }
+  Window& window() { return window_; }
   // Returns false if that is more than the peer's window.
   bool add_credits(std::uint32_t credits) { return (credits_ += credits) <= peer_window_; }
   void on_sent(std::uint32_t packet_number);
 
+  // A one-sided transfer takes a place in the send queue, behind every message.
+  bool can_transfer() const { return backlog_.empty() && has_free_slot(); }
+  std::uint32_t number_transfer() {
+    unsignalled_ = 0;
+    return packets_posted_++;
+  }
+
   bool has_packet_ready() const {
-    return ((has_frames() && credits_ != 0) || credits_owed_ >= grant_threshold_ || must_speak_) && has_free_slot();
+    return ((has_frames() && credits_ != 0) || window_.is_grant_due() || flags_ != 0) && has_free_slot();
   }
   // Whether the message could go out now, inline, with nothing ahead of it. If so, make_lone_packet() may take it.
   bool can_send_alone(const Message& message) const {
@@ -63,22 +71,21 @@ class Sender {
   // The message and `lone` must last until the packet is posted.
   void make_lone_packet(const Message& message, LonePacket& lone) {
     --credits_;
-    lone.header = next_header();
+    lone.header = next_header(0);
     lone.frame = FrameHeader(FrameKind::last, message.size());
-    lone.packet.segments[0] = {reinterpret_cast<const std::byte*>(&lone), kLoneOverhead, 0};
-    lone.packet.segments[1] = {message.piece(0).data(), static_cast<std::uint32_t>(message.size()), 0};
+    lone.packet.segments[0] = {reinterpret_cast<const std::byte*>(&lone), kLoneOverhead, nullptr};
+    lone.packet.segments[1] = {message.piece(0).data(), static_cast<std::uint32_t>(message.size()), nullptr};
     lone.packet.segment_count = 2;
     lone.packet.is_inline = true;
     number(lone.packet);
   }
 
-  // Valid until the next call on this workbench. Throws std::bad_alloc.
-  std::span<const Packet> make_packets(Workbench& bench);
+  // Valid until the next call on this queue. None if the queue has no scratch block for now. Throws std::bad_alloc.
+  std::span<const Packet> make_packets(Queue& queue);
 
   std::size_t backlog_bytes() const { return backlog_bytes_; }
-  std::uint32_t packets_sent() const { return packets_sent_; }
-  bool has_posted_end() const { return end_ >= End::posted; }
-  bool has_delivered_end() const { return end_ == End::delivered; }
+  bool has_posted_end() const { return end_ == End::posted; }
+  bool has_sent_end_seen() const { return end_seen_ == End::delivered; }
 
  private:
   class Builder;
@@ -91,19 +98,18 @@ class Sender {
 
   static constexpr std::uint32_t kLoneOverhead = sizeof(PacketHeader) + sizeof(FrameHeader);
 
-  PacketHeader next_header() {
-    must_speak_ = false;
-    return {.credits = static_cast<std::uint16_t>(std::exchange(credits_owed_, 0)), .sequence = packets_posted_};
+  PacketHeader next_header(std::uint8_t flags) {
+    return {.flags = flags, .credits = window_.grant(), .sequence = sequence_++};
   }
   // The interval is no longer than the queue, so a full queue always holds a request that will bring slots back.
   void number(Packet& packet) {
     packet.number = packets_posted_++;
-    packet.signal = ++unsignalled_ >= signal_interval_ || end_ == End::posted;
+    packet.signal = ++unsignalled_ >= signal_interval_;
     if (packet.signal) unsignalled_ = 0;
   }
   bool has_free_slot() const { return packets_posted_ - packets_sent_ < queue_depth_; }
   bool has_frames() const { return !backlog_.empty() || end_ == End::queued; }
-  void make_packet(Workbench& bench, Packet& packet);
+  void make_packet(Queue& queue, Packet& packet);
   void add_frames(Builder& builder);
   bool add_small_whole(const Message& message, Builder& builder) const;
   bool add_frame_of(const Message& message, Builder& builder);
@@ -112,8 +118,6 @@ class Sender {
   std::uint32_t signal_interval_ = 1;
   std::uint32_t packet_bytes_ = 0;
   std::uint32_t peer_window_ = 0;
-  std::uint32_t own_window_ = 0;
-  std::uint32_t grant_threshold_ = 1;
   std::size_t largest_lone_message_ = 0;
   LinkLimits limits_;
 
@@ -122,15 +126,19 @@ class Sender {
   std::size_t next_piece_ = 0;  // how far the oldest message has gone out
   std::size_t piece_offset_ = 0;
   End end_ = End::not_asked;
-  bool must_speak_ = false;
+  bool is_inside_message_ = false;
+  std::size_t operations_queued_ = 0;
+  std::uint8_t flags_ = 0;
+  Window window_;
 
   std::uint32_t credits_ = 0;
-  std::uint32_t credits_owed_ = 0;
+  std::uint32_t sequence_ = 0;
   std::uint32_t packets_posted_ = 0;
   std::uint32_t packets_sent_ = 0;
   std::uint32_t unsignalled_ = 0;
   bool holds_unsignalled_ = false;
-  std::uint32_t end_packet_ = 0;
+  End end_seen_ = End::not_asked;
+  std::uint32_t end_seen_packet_ = 0;
   Ring<Held> held_;
 };
 

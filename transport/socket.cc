@@ -63,6 +63,23 @@ std::vector<SocketAddress> resolve(std::string_view text) {
   return addresses;
 }
 
+std::string peer_address_of(int socket) {
+  SocketAddress peer;
+  const bool is_known = ::getpeername(socket, peer.get(), &peer.size) == 0;
+  return !is_known ? "a peer that has gone" : peer.storage.ss_family == AF_UNIX ? "a local peer" : peer.to_string();
+}
+
+UninheritedFd adopt_socket(int fd) {
+  int type = 0;
+  socklen_t size = sizeof(type);
+  const int error = ::getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &size) == 0 ? 0 : errno;
+  UninheritedFd socket([&] { return error != EBADF ? fd : -1; });
+  if (type != SOCK_STREAM)
+    throw Error(Errc::invalid_option, "descriptor " + std::to_string(fd) + " is not a stream socket");
+  ::fcntl(fd, F_SETFD, FD_CLOEXEC);
+  return socket;
+}
+
 UninheritedFd open_socket(const SocketAddress& address) {
   UninheritedFd socket(
       [&] { return ::socket(address.storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });

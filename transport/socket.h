@@ -23,6 +23,12 @@ struct SocketAddress {
 // "HOST:PORT" or "[IPV6]:PORT". Blocks while a name is looked up. Never returns none; throws Error.
 std::vector<SocketAddress> resolve(std::string_view text);
 
+// "HOST:PORT", or a few words if it has none.
+std::string peer_address_of(int socket);
+
+// Takes over a socket of the host's. Throws Error, having closed it, unless it is a stream socket.
+UninheritedFd adopt_socket(int fd);
+
 // Non-blocking TCP sockets. Both throw Error.
 UninheritedFd open_socket(const SocketAddress& address);
 UninheritedFd listen_on(std::string_view address, SocketAddress& bound);

@@ -1,16 +1,31 @@
 #include "transport/transport_core.h"
 
-#include <sys/epoll.h>
-
-#include <algorithm>
-
 #include "runtime/log.h"
 #include "runtime/poller_core.h"
 #include "transport/endpoint.h"
 #include "transport/shard.h"
+#include "transport/tcp/tcp_queue.h"
+#include "transport/watchdog.h"
 
 namespace cqpoll::detail {
 namespace {
+
+TransportOptions checked(TransportOptions options, const std::vector<PollerHandle>& pollers) {
+  constexpr std::size_t kDayMs = 86'400'000;
+  constexpr std::size_t kTebibyte = std::size_t{1} << 40;
+  if (pollers.empty()) throw Error(Errc::invalid_option, "a transport needs at least one poller");
+  check_range("sq_size", options.sq_size, 1, Hello::kMaxWindow);
+  check_range("rq_size", options.rq_size, 1, Hello::kMaxWindow);
+  check_range("buffer_size", options.buffer_size, Hello::kMinBufferSize, kLargestBlock);
+  check_range("max_message_size", options.max_message_size, 0, kTebibyte);
+  check_range("send_queue_bytes", options.send_queue_bytes, 1, kTebibyte);
+  check_range("peer_timeout (ms)", static_cast<std::size_t>(options.peer_timeout.count()), 1, kDayMs);
+  check_range("stall_after (ms)", static_cast<std::size_t>(options.stall_after.count()), 1, kDayMs);
+  options.reassembly_bytes = std::max(options.reassembly_bytes, options.max_message_size);
+  return options;
+}
+
+}  // namespace
 
 void check_range(const char* name, std::size_t value, std::size_t least, std::size_t most) {
   if (value >= least && value <= most) return;
@@ -18,34 +33,35 @@ void check_range(const char* name, std::size_t value, std::size_t least, std::si
                                         std::to_string(most) + ", not " + std::to_string(static_cast<long>(value)));
 }
 
-TransportOptions checked(TransportOptions options) {
-  check_range("sq_size", options.sq_size, 1, Hello::kMaxWindow);
-  check_range("rq_size", options.rq_size, 1, Hello::kMaxWindow);
-  check_range("buffer_size", options.buffer_size, Hello::kMinBufferSize, kLargestBlock);
-  check_range("max_message_size", options.max_message_size, 0, std::size_t{1} << 30);
-  check_range("send_queue_bytes", options.send_queue_bytes, 1, std::size_t{1} << 40);
-  check_range("peer_timeout (ms)", static_cast<std::size_t>(options.peer_timeout.count()), 1, 86'400'000);
-  return options;
-}
-
-}  // namespace
-
 TransportCore::TransportCore(PollerHandle background, const std::vector<PollerHandle>& pollers,
                              TransportOptions options)
-    : options_(checked(std::move(options))),
+    : options_(checked(std::move(options), pollers)),
       background_(std::move(background)),
-      device_(open_device(options_)),
-      reactor_(std::make_shared<Reactor>()) {
-  if (pollers.empty()) throw Error(Errc::invalid_option, "a transport needs at least one poller");
+      pool_grower_(background_),
+      reactor_(std::make_shared<Reactor>()),
+      devices_(options_, background_, *reactor_, pollers.front()),
+      tcp_queues_(pollers.size()) {
+  if (const Devices devices = devices_.devices(); !devices.empty()) {
+    first_backend_ = devices.front()->backend();
+    first_device_ = devices.front()->name();
+  }
   const OutsideAnyScope parts_of_the_transport;
-  reactor_->watch(device_->event_descriptor(), EPOLLIN, [device = device_, reactor = reactor_.get()] {
-    if (!device->handle_events()) reactor->unwatch(device->event_descriptor());
-  });
-  registrations_.push_back(background_.add(reactor_));
   for (const PollerHandle& poller : pollers) {
-    shards_.push_back(std::make_shared<Shard>(poller, device_->make_queue(poller)));
+    shards_.push_back(std::make_shared<Shard>(shards_.size(), poller, options_));
     registrations_.push_back(poller.add(shards_.back()));
   }
+  start_watchdog(*reactor_, shards_, options_, stalls_);
+  registrations_.push_back(background_.add(reactor_));
+}
+
+std::shared_ptr<TcpQueue> TransportCore::tcp_queue(std::size_t shard) {
+  if (!tcp_queues_[shard]) tcp_queues_[shard] = std::make_shared<TcpQueue>();
+  return tcp_queues_[shard];
+}
+
+void TransportCore::note_fallback(const std::string& peer_address, const std::string& reason) {
+  const std::size_t digest = std::hash<std::string>()(reason);
+  if (last_fallback_.exchange(digest) != digest) log_sparingly("using TCP to " + peer_address + ": " + reason);
 }
 
 void TransportCore::require_running(const char* what) const {
@@ -53,11 +69,6 @@ void TransportCore::require_running(const char* what) const {
   for (const auto& shard : shards_) {
     if (shard->poller().state() != RunState::running) throw PollerCore::refusal_of(shard->poller(), what);
   }
-}
-
-Hello TransportCore::hello_for(const Link& link) const {
-  return {device_->backend(), static_cast<std::uint16_t>(options_.rq_size),
-          static_cast<std::uint32_t>(options_.buffer_size), options_.max_message_size, link.local_address()};
 }
 
 std::string TransportCore::describe_timeout() const { return std::to_string(options_.peer_timeout.count()) + " ms"; }

@@ -4,17 +4,17 @@
 #include <chrono>
 #include <functional>
 #include <memory>
-#include <string>
 #include <vector>
 
 #include "cqpoll/transport.h"
-#include "transport/backend.h"
-#include "transport/hello.h"
+#include "transport/device_set.h"
 #include "transport/reactor.h"
+#include "transport/registered_memory.h"
 
 namespace cqpoll::detail {
 
 class Shard;
+class TcpQueue;
 
 // The state behind a Transport, shared by its listeners and connections. Any thread, unless noted.
 class TransportCore {
@@ -22,18 +22,26 @@ class TransportCore {
   TransportCore(PollerHandle background, const std::vector<PollerHandle>& pollers, TransportOptions options);
 
   const TransportOptions& options() const { return options_; }
-  Device& device() const { return *device_; }
+  bool takes_tcp() const { return options_.backend == Backend::automatic || options_.backend == Backend::tcp; }
   const PollerHandle& background() const { return background_; }
+  DeviceSet& devices() { return devices_; }
+  Backend first_backend() const { return first_backend_; }
+  const std::string& first_device() const { return first_device_; }
+  const std::shared_ptr<ExposureTable>& exposures() const { return exposures_; }
+  std::uint64_t stalls() const { return stalls_->load(); }
+
   // On the background poller only.
   Reactor& reactor() const { return *reactor_; }
+  std::shared_ptr<TcpQueue> tcp_queue(std::size_t shard);
 
   const std::vector<std::shared_ptr<Shard>>& shards() const { return shards_; }
   Shard& next_shard() { return *shards_[next_shard_.fetch_add(1) % shards_.size()]; }
+
   // Throws Error, which begins with `what`, unless every poller is running.
   void require_running(const char* what) const;
-
-  Hello hello_for(const Link& link) const;
   std::string describe_timeout() const;
+  // Logs it, unless the last fallback had the same reason.
+  void note_fallback(const std::string& peer_address, const std::string& reason);
 
   // Runs `action` on the endpoint's poller after `delay`, if the endpoint is still there.
   void call_later(std::chrono::nanoseconds delay, std::weak_ptr<Endpoint> endpoint,
@@ -44,11 +52,21 @@ class TransportCore {
  private:
   const TransportOptions options_;
   const PollerHandle background_;
-  const std::shared_ptr<Device> device_;
+  const PoolGrower pool_grower_;
   const std::shared_ptr<Reactor> reactor_;
+  DeviceSet devices_;
+  Backend first_backend_ = Backend::tcp;
+  std::string first_device_ = "tcp";
+  const std::shared_ptr<ExposureTable> exposures_ = std::make_shared<ExposureTable>();
+  const std::shared_ptr<std::atomic<std::uint64_t>> stalls_ = std::make_shared<std::atomic<std::uint64_t>>(0);
+  std::vector<std::shared_ptr<TcpQueue>> tcp_queues_;
   std::vector<std::shared_ptr<Shard>> shards_;
   std::atomic<std::size_t> next_shard_{0};
+  std::atomic<std::size_t> last_fallback_{0};
   std::vector<Registration> registrations_;
 };
+
+// Throws Error.
+void check_range(const char* name, std::size_t value, std::size_t least, std::size_t most);
 
 }  // namespace cqpoll::detail

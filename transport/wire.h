@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <string>
 
 // The bytes of a packet; docs/protocol.md describes them. Every field is little-endian.
 namespace cqpoll::detail {
@@ -13,17 +14,25 @@ static_assert(std::endian::native == std::endian::little, "structures are copied
 inline constexpr std::uint8_t kWireVersion = 1;
 
 struct PacketHeader {
+  enum Flag : std::uint8_t {
+    ping = 1,  // asks for a pong; a side has one outstanding at most
+    pong = 2,
+    open = 4,      // the client has seen the path work, and will not fall back
+    end_seen = 8,  // the other side's end-of-stream has arrived
+  };
+
   std::uint8_t version = kWireVersion;
-  std::uint8_t reserved = 0;
+  std::uint8_t flags = 0;
   std::uint16_t credits = 0;   // packets with frames that the receiver of this one may send in addition
   std::uint32_t sequence = 0;  // checked on arrival, as not every back end promises order
 };
 static_assert(sizeof(PacketHeader) == 8);
 
 enum class FrameKind : std::uint8_t {
-  last = 1,  // a whole message, or the end of one
-  part = 2,  // more of the message follows
-  end = 3,   // no more messages follow
+  last = 1,       // a whole message, or the end of one
+  part = 2,       // more of the message follows
+  end = 3,        // no more messages follow
+  operation = 4,  // as `last`, for an OperationHeader and its bytes
 };
 
 class FrameHeader {
@@ -38,6 +47,27 @@ class FrameHeader {
  private:
   std::uint32_t bits_ = 0;
 };
+
+// A read or write that the peer's CPU carries out, where the device cannot.
+struct OperationHeader {
+  enum class Kind : std::uint32_t { read = 1, write = 2, done = 3, denied = 4 };
+  static constexpr std::size_t kMaxBytes = 256 * 1024;
+  static constexpr std::size_t kMaxOutstanding = 16;
+
+  Kind kind{};
+  std::uint32_t length = 0;
+  std::uint64_t token = 0;
+  std::uint64_t offset = 0;
+};
+static_assert(sizeof(OperationHeader) == 24);
+
+// Null, or how the peer broke the protocol.
+using Violation = const char*;
+
+template <class T>
+std::string bytes_of(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof(value)};
+}
 
 template <class T>
 T load(const void* bytes) {

@@ -55,6 +55,7 @@ struct Limits {
 
 struct DeviceSpec {
   std::array<char, 32> name{};
+  std::array<char, 200> sysfs_path{};
   std::uint64_t guid = 0;
   std::uint32_t part_id = 1;
   bool openable = true;

@@ -134,7 +134,7 @@ class Parser {
   }
 
   void set_device(const std::string& key, std::string_view value) {
-    std::vector<const char*> known{"openable", "part_id"};
+    std::vector<const char*> known{"openable", "part_id", "sysfs_path"};
     for (const LimitKey& limit : kLimitKeys) {
       known.push_back(limit.name);
       if (key != limit.name) continue;
@@ -144,6 +144,9 @@ class Parser {
     }
     if (key == "openable") {
       device_->openable = parse_choice(value, {"yes", "true"}, {"no", "false"});
+    } else if (key == "sysfs_path") {
+      if (value.size() >= device_->sysfs_path.size()) refuse(EINVAL, "sysfs_path is at most 199 bytes");
+      value.copy(device_->sysfs_path.data(), value.size());
     } else if (key == "part_id") {
       device_->part_id = static_cast<std::uint32_t>(parse_number(value, 0, 0xffff));
     } else {

@@ -64,6 +64,7 @@ void describe(Device& device, const std::shared_ptr<Fabric>& fabric, std::uint32
   device.node_type = IBV_NODE_CA;
   device.transport_type = IBV_TRANSPORT_IB;
   std::snprintf(device.name, sizeof(device.name), "%s", fabric->machine().devices[index].name.data());
+  std::snprintf(device.ibdev_path, sizeof(device.ibdev_path), "%s", fabric->machine().devices[index].sysfs_path.data());
   std::snprintf(device.dev_name, sizeof(device.dev_name), "uverbs%u", index);
 }
 

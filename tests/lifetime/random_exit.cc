@@ -138,8 +138,10 @@ class Actor {
     const auto transport = world().transports.get(place_);
     const auto listener = world().listeners.get(0);
     if (!transport || !listener) return;
-    const auto connect = world().steps_left > 0 && random_() % 2 == 0 ? &Transport::connect : &Transport::start_connect;
-    auto connection = std::make_shared<Connection>((*transport.*connect)(listener->address(), {.on_message = bounce}));
+    const Handlers handlers{.on_message = bounce};
+    const bool waits = world().steps_left > 0 && random_() % 2 == 0;
+    auto connection = std::make_shared<Connection>(waits ? transport->connect(listener->address(), handlers)
+                                                         : transport->start_connect(listener->address(), handlers));
     connection->send(std::string(random_() % 5000, 'x'));
     keep(world().connections, std::move(connection));
   }

@@ -6,7 +6,7 @@ import tempfile
 from command import BIN, CQPOLL, CommandTest, on_mock, run
 
 CARELESS = BIN / "careless"
-PERF = (CQPOLL, "perf", "--seconds=0.1", "--verify")
+PERF = (CQPOLL, "perf", "--seconds=0.1", "--verify", "--urma_backend=verbs")
 
 
 def launch(options, *command):

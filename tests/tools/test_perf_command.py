@@ -118,12 +118,14 @@ class Perf(CommandTest):
             self.assertIn(f"worker {server} was ended by signal 9 (Killed)", launcher.communicate(timeout=PATIENCE)[1])
             self.assertEqual(launcher.returncode, 1)
 
-    def test_peers_on_different_fabrics_fail_clearly(self):
+    def test_peers_on_different_fabrics_fall_back_or_fail_clearly(self):
         with listener() as (_, connect):
-            self.assert_fails_in_one_line(run(perf(connect, "--urma_peer_timeout_ms=300")), connect.split("=")[1])
+            self.assertEqual(self.measure(connect, "--urma_peer_timeout_ms=2000")["backend"], "tcp")
+            required = perf(connect, "--urma_peer_timeout_ms=300", "--urma_backend=verbs")
+            self.assert_fails_in_one_line(run(required), connect.split("=")[1])
 
     def test_wrong_flag_gets_one_line(self):
-        for flag, words in (("--pattern=ping", "echo or stream"), ("--size=-1", "--size"), ("--size=2M", "at most"),
+        for flag, words in (("--pattern=ping", "echo or stream"), ("--size=-1", "--size"), ("--size=1025M", "at most"),
                             ("--depth=x", "depth"), ("--seconds=0", "--seconds"), ("--seconds=nan", "--seconds"),
                             ("--connections=0", "from 1"), ("--connect=nowhere", "HOST:PORT"), ("--sise=1", "sise"),
                             ("stray", "not an option"), ("--urma_backend=ib", "auto, verbs"),
@@ -131,10 +133,13 @@ class Perf(CommandTest):
                             ("--urma_poller_cpus=1-", "CPU list"), ("--urma_poller_cpus=8000", "may use only"),
                             ("--urma_device=mlx5_9", "choose from mock0")):
             with self.subTest(flag):
-                self.assert_fails_in_one_line(run(perf(flag)), words)
+                self.assert_fails_in_one_line(run(perf("--urma_backend=verbs", flag)), words)
 
-    def test_no_device_gets_one_line(self):
+    def test_no_device_means_tcp_or_one_line(self):
         if any(pathlib.Path("/sys/class/infiniband").glob("*")):
             self.skipTest("this machine has a device")
         plain = {name: value for name, value in os.environ.items() if name != "LD_LIBRARY_PATH"}
         self.assert_fails_in_one_line(run([CQPOLL, "perf", "--urma_backend=verbs"], env=plain), "cqpoll mock --")
+        result = run([CQPOLL, "perf", "--seconds=0.1", "--verify", "--json"], env=plain)
+        self.assertEqual(json.loads(self.assert_succeeds(result))["backend"], "tcp")
+        self.assertIn("no usable RDMA device", result.stderr)

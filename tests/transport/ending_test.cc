@@ -82,6 +82,21 @@ TEST_P(Ending, CloseToAPeerThatNeverAnswersTimesOut) {
   EXPECT_TRUE(says(peers.at_client.closed.take(), Errc::timed_out, "1000 ms"));
 }
 
+TEST_P(Ending, FrozenPeerIsNoticedWithNothingInFlight) {
+  Peers peers(GetParam(), {.peer_timeout = std::chrono::milliseconds(1000)});
+  const Blockade frozen(peers.server.poller());
+  EXPECT_TRUE(says(peers.at_client.closed.take(), Errc::timed_out, "frozen or cut off"));
+}
+
+TEST_P(Ending, CloseToAPeerThatAnswersButNeverReadsTimesOut) {
+  Peers peers(GetParam(), {.peer_timeout = std::chrono::milliseconds(1000)});
+  peers.server.pause();
+  peers.server.poller().synchronize();
+  peers.client.send(random_text(1 << 20, 1));
+  peers.client.close();
+  EXPECT_TRUE(says(peers.at_client.closed.take(), Errc::timed_out, "while closing"));
+}
+
 TEST_P(Ending, DroppingTheLastHandleClosesGracefullyAndSilencesTheHandlers) {
   Peers peers(GetParam());
   ASSERT_FALSE(peers.client.send("parting words"));

@@ -34,6 +34,20 @@ struct Observer {
   Mailbox<Connection> opened;  // last, so that the handlers are silenced before the rest goes
 };
 
+// CQPOLL_TEST_PATH chooses what the suite runs on: tcp; own, for verbs with a receive queue for each connection; or
+// verbs.
+inline TransportOptions on_path_under_test(TransportOptions options) {
+  const char* variable = std::getenv("CQPOLL_TEST_PATH");
+  const std::string_view path = variable != nullptr ? variable : "verbs";
+  options.backend = path == "tcp" ? Backend::tcp : Backend::verbs;
+  options.shared_receives = options.shared_receives && path != "own";
+  return options;
+}
+
+struct AsGiven {
+  TransportOptions options;
+};
+
 // A runtime and a transport of its own, like a process.
 struct Host {
   explicit Host(Waiting waiting, const TransportOptions& options = {}, std::size_t pollers = 1)
@@ -42,10 +56,12 @@ struct Host {
           group.pollers = pollers;
           return RuntimeOptions{{group}};
         }()),
-        transport(runtime, options) {}
+        transport(runtime, on_path_under_test(options)) {}
+  explicit Host(const AsGiven& given) : runtime({{group_options(Waiting::event)}}), transport(runtime, given.options) {}
 
-  Listener listen(Observer& observer) const {
-    return transport.listen(kAnyPort, [&observer](Connection&) { return observer.handlers(); });
+  Listener listen(Observer& observer, const ListenOptions& options = {}) const {
+    return transport.listen(
+        kAnyPort, [&observer](Connection&) { return observer.handlers(); }, options);
   }
   Listener echo() const {
     return transport.listen(kAnyPort, [](Connection& peer, Message message) { peer.send(std::move(message)); });
@@ -54,6 +70,14 @@ struct Host {
   Runtime runtime;
   Transport transport;
 };
+
+// Whether a message goes to the echo server at `address`, and comes back.
+inline testing::AssertionResult echoes(const Host& host, const std::string& address, std::size_t size = 70'000) {
+  Observer observer;
+  const Connection connection = host.transport.connect(address, observer.handlers());
+  connection.send(random_text(size, 9));
+  return testing::AssertionResult(observer.next_text() == random_text(size, 9));
+}
 
 // One open connection between two hosts.
 struct Peers {

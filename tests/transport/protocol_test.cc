@@ -1,12 +1,10 @@
 // Connecting, and peers that misbehave. The peer here is written by hand, on sockets and plain verbs, from
 // docs/protocol.md alone.
-#include <arpa/inet.h>
-#include <unistd.h>
-
 #include <cstring>
 
 #include "tests/conformance/verbs_fixture.h"
 #include "tests/transport/peers.h"
+#include "tests/transport/socket.h"
 
 namespace cqpoll::test {
 namespace {
@@ -18,8 +16,13 @@ std::string wire(T value) {
   return {reinterpret_cast<const char*>(&value), sizeof(value)};
 }
 
-std::string packet(std::uint32_t sequence, const std::string& frames = "", std::uint16_t credits = 0) {
-  return "\x01\x00"s + wire(credits) + wire(sequence) + frames;
+constexpr char kPing = 1;
+constexpr char kPong = 2;
+constexpr char kOpen = 4;
+constexpr char kEndSeen = 8;
+
+std::string packet(std::uint32_t sequence, const std::string& frames = "", std::uint16_t credits = 0, char flags = 0) {
+  return "\x01"s + flags + wire(credits) + wire(sequence) + frames;
 }
 
 std::string frame(std::uint32_t kind, const std::string& bytes) {
@@ -30,55 +33,39 @@ std::string hello(const std::string& body, char version = 1) {
   return "CQPL"s + version + '\0' + wire(static_cast<std::uint16_t>(body.size())) + body;
 }
 
-std::string hello_body(const std::string& address, std::uint16_t window = 8, std::uint32_t buffer_size = 1024) {
-  return "\x01"s + static_cast<char>(address.size()) + wire(window) + wire(buffer_size) + wire(std::uint64_t{1000}) +
-         address;
+std::string field(std::uint16_t name, const std::string& value) {
+  return wire(name) + wire(static_cast<std::uint16_t>(value.size())) + value;
 }
 
-class Socket {
- public:
-  // Connects to `address`, or, without one, listens.
-  explicit Socket(const std::string& address = ":0") {
-    const auto port = static_cast<std::uint16_t>(std::stoi(address.substr(address.rfind(':') + 1)));
-    sockaddr_in place{AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {}};
-    auto* generic = reinterpret_cast<sockaddr*>(&place);
-    socklen_t size = sizeof(place);
-    EXPECT_EQ(port != 0 ? ::connect(fd_, generic, size) : ::bind(fd_, generic, size) + ::listen(fd_, 1), 0);
-    ::getsockname(fd_, generic, &size);
-    address_ = "127.0.0.1:" + std::to_string(ntohs(place.sin_port));
-  }
-  ~Socket() { ::close(fd_); }
+std::string hello_body(const std::string& address, std::uint32_t window = 8, std::uint32_t buffer_size = 1024) {
+  return field(1, wire(window) + wire(buffer_size) + wire(std::uint64_t{1000})) +
+         field(2, "\x01" + wire(std::uint64_t{7}) + address);
+}
 
-  const std::string& address() const { return address_; }
-  void write(const std::string& bytes) const { ::send(fd_, bytes.data(), bytes.size(), MSG_NOSIGNAL); }
-  std::string read(std::size_t size) const {
-    std::string bytes(size, '\0');
-    bytes.resize(static_cast<std::size_t>(std::max<ssize_t>(::recv(fd_, bytes.data(), size, MSG_WAITALL), 0)));
-    return bytes;
-  }
-
- private:
-  const int fd_ = ::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  std::string address_;
-};
+std::string operation(std::uint32_t kind, std::uint32_t length) {
+  return frame(4, wire(kind) + wire(length) + std::string(16, 'k'));
+}
 
 class HandWrittenPeer {
  public:
   explicit HandWrittenPeer(const std::string& server, char version = 1, const std::string& extension = "")
       : socket_(server) {
     const Address& own = endpoint_.address();
-    const std::string link = wire(own.qp_number) + wire(own.first_psn) + wire(own.lid) + "\x03\x01" + wire(own.gid);
+    const std::string link =
+        wire(own.qp_number) + wire(own.first_psn) + wire(own.lid) + "\x03\x01" + wire(own.gid) + wire(1U);
     for (const char byte : hello(hello_body(link) + extension, version)) socket_.write({byte});
-    const std::string reply = socket_.read(8 + 16 + 28);
-    EXPECT_EQ(reply.substr(0, 10), "CQPL\x01\x00\x2c\x00\x01\x1c"s);
+    const std::string reply = socket_.read(8 + 20 + 45);
+    EXPECT_EQ(reply.substr(0, 12), "CQPL\x01\x00\x41\x00\x01\x00\x10\x00"s);
     Address peer;
-    std::memcpy(&peer.qp_number, &reply.at(24), 4);
-    std::memcpy(&peer.first_psn, &reply.at(28), 4);
-    std::memcpy(&peer.gid, &reply.at(36), 16);
+    std::memcpy(&peer.qp_number, &reply.at(41), 4);
+    std::memcpy(&peer.first_psn, &reply.at(45), 4);
+    std::memcpy(&peer.gid, &reply.at(53), 16);
     endpoint_.connect(peer);
     for (std::size_t slot = 0; slot < 8; ++slot) endpoint_.receive({slot, {inbox_.sge(slot * 1024, 1024)}});
-    send(packet(0));
-    EXPECT_EQ(receive(), packet(0));
+    send(packet(0, "", 0, kPing));
+    EXPECT_EQ(receive(), packet(0, "", 0, kPong));
+    send(packet(1, "", 8, kOpen));
+    EXPECT_EQ(receive(), packet(1, "", 2));
   }
 
   void send(const std::string& bytes) {
@@ -101,47 +88,59 @@ class HandWrittenPeer {
 
 struct Protocol : testing::Test {
   Observer observer;
-  Host host{Waiting::event, {.rq_size = 4, .max_message_size = 1000}};
+  Host host{Waiting::event,
+            {.rq_size = 4, .max_message_size = 1000, .peer_timeout = std::chrono::hours(1), .reassembly_bytes = 2000}};
   Listener listener = host.listen(observer);
 };
 
 TEST_F(Protocol, FramesShareAPacketOrSpanSeveralAsDocumented) {
   HandWrittenPeer peer(listener.address());
   const Connection connection = observer.opened.take();
-  peer.send(packet(1, frame(1, "one") + frame(1, "") + frame(2, "th")));
-  peer.send(packet(2, frame(1, "ree")));
+  peer.send(packet(2, frame(1, "one") + frame(1, "") + frame(2, "th")));
+  EXPECT_EQ(peer.receive(), packet(2, "", 3)) << "half the window is owed, so it doubles";
+  peer.send(packet(3, frame(1, "ree")));
   EXPECT_EQ(observer.next_text(), "one");
   EXPECT_EQ(observer.next_text(), "");
   EXPECT_EQ(observer.next_text(), "three");
-  EXPECT_EQ(peer.receive(), packet(1, "", 2)) << "half the window is owed";
 
   Blockade one_turn(connection.poller());
   connection.send("a");
   connection.send("bc");
   one_turn.release();
-  EXPECT_EQ(peer.receive(), packet(2, frame(1, "a") + frame(1, "bc")));
-  peer.send(packet(3, frame(3, "")));
-  EXPECT_EQ(peer.receive(), packet(3, frame(3, ""), 1));
+  EXPECT_EQ(peer.receive(), packet(3, frame(1, "a") + frame(1, "bc"), 1));
+  peer.send(packet(4, frame(3, "")));
+  EXPECT_EQ(peer.receive(), packet(4, frame(3, ""), 1, kEndSeen));
+  Blockade until_it_is_acknowledged(connection.poller());
+  peer.send(packet(5, "", 0, kEndSeen));
+  until_it_is_acknowledged.release();
   EXPECT_FALSE(observer.closed.take());
 }
 
 TEST_F(Protocol, HelloOfALaterVersionWithMoreFieldsIsUnderstood) {
-  const HandWrittenPeer peer(listener.address(), 9, "fields of the future");
+  const HandWrittenPeer peer(listener.address(), 9, field(999, "of the future"));
   EXPECT_TRUE(observer.opened.take().is_open());
 }
 
 TEST_F(Protocol, BadPacketEndsItsConnectionWithTheReason) {
+  std::string flood;
+  for (int i = 0; i < 40; ++i) flood += operation(1, 8);
   const std::pair<std::string, const char*> cases[] = {
       {"\x01", "shorter than its header"},
-      {"\x02" + packet(1).substr(1), "unknown version"},
+      {"\x02" + packet(2).substr(1), "unknown version"},
       {packet(5), "out of sequence"},
-      {packet(1, "", 60'000), "more credits"},
-      {packet(1, "xy"), "cut short"},
-      {packet(1, frame(1, "abcdef").substr(0, 7)), "longer than its packet"},
-      {packet(1, frame(77, "")), "unknown kind"},
-      {packet(1, frame(2, std::string(600, 'x')) + frame(2, std::string(600, 'x'))), "max_message_size"},
-      {packet(1, frame(2, "half") + frame(3, "")), "inside a message"},
-      {packet(1, frame(3, "") + frame(1, "x")), "follows the end"}};
+      {packet(2, "", 60'000), "more credits"},
+      {packet(2, "", 0, kEndSeen), "an end that was not sent"},
+      {packet(2, "xy"), "cut short"},
+      {packet(2, frame(1, "abcdef").substr(0, 7)), "longer than its packet"},
+      {packet(2, frame(77, "")), "unknown kind"},
+      {packet(2, frame(2, std::string(600, 'x')) + frame(1, std::string(600, 'x'))), "max_message_size"},
+      {packet(2, frame(2, std::string(2001, 'x'))), "reassembly_bytes"},
+      {packet(2, frame(2, "half") + frame(3, "")), "inside a message"},
+      {packet(2, frame(3, "") + frame(1, "x")), "follows the end"},
+      {packet(2, frame(4, "x")), "shorter than its header"},
+      {packet(2, operation(1, 1 << 30)), "wrong length"},
+      {packet(2, operation(3, 0)), "not made"},
+      {packet(2, flood), "too many operations"}};
   for (const auto& [bytes, reason] : cases) {
     HandWrittenPeer peer(listener.address());
     Blockade until_it_is_acknowledged(observer.opened.take().poller());
@@ -156,8 +155,9 @@ TEST_F(Protocol, BadHelloIsRefusedWithTheReason) {
   const std::pair<std::string, const char*> cases[] = {
       {"GET / HT", "does not speak cqpoll: its first bytes are 'GET / HT'"},
       {"\x1b[2J\n", R"('\x1b[2J\x0a')"},
-      {"CQPL\x01\x00\xff\xff"s, "longer than 4096"},
+      {"CQPL\x01\x00\xff\xff"s, "longer than 8192"},
       {hello("tiny"), "too short"},
+      {hello(""), "no limits"},
       {hello(hello_body("", 0)), "window"},
       {hello(hello_body("", 8, 1)), "buffer size"},
       {hello(hello_body("nonsense")), "verbs address"}};
@@ -198,11 +198,12 @@ TEST_F(Protocol, SetUpErrorsNameTheCause) {
                    in_use, "another port"));
 
   const auto open = [&](const TransportOptions& options) {
-    return error_of([&] { return Transport(host.runtime, options); });
+    return error_of([&] { return Transport(host.runtime, on_path_under_test(options)); });
   };
   EXPECT_TRUE(says(open({.device = "none0"}), Errc::no_device, host.transport.device()));
   EXPECT_TRUE(says(open({.port = 9}), Errc::no_device, "no port 9"));
   EXPECT_TRUE(says(open({.gid_index = 30}), Errc::no_device, "no GID 30"));
+  EXPECT_TRUE(says(open({.device = "a:x"}), Errc::invalid_option, "NAME[:PORT[:GID_INDEX]]"));
   EXPECT_TRUE(says(open({.sq_size = 0}), Errc::invalid_option, "sq_size"));
 
   Mailbox<Error> from_callback;

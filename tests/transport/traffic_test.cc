@@ -1,4 +1,5 @@
 // What arrives, and in what order.
+#include <cstring>
 #include <thread>
 
 #include "tests/transport/peers.h"
@@ -74,7 +75,7 @@ TEST_P(Traffic, ThePollersMessageDoesNotOvertakeOneSentBeforeIt) {
 }
 
 TEST_P(Traffic, SlowReaderPushesBackAndTheWriterIsToldWhenToGoOn) {
-  Peers peers(GetParam(), {.send_queue_bytes = 64 * 1024}, {.rq_size = 16});
+  Peers peers(GetParam(), {.send_queue_bytes = 64 * 1024}, {.rq_size = 4});
   Blockade reader(peers.server.poller());
   std::uint32_t taken = 0;
   for (bool full = false; !full;) {
@@ -136,6 +137,88 @@ TEST(Messages, RandomMessagesArriveAsSentUnderRandomOptions) {
     }
     for (const std::string& text : sent) ASSERT_TRUE(observer.next_text() == text);
   }
+}
+
+TEST_P(Traffic, PausedReaderTakesOnlyWhatItHadGrantedAndLosesNothing) {
+  Peers peers(GetParam(), {.send_queue_bytes = 64 * 1024}, {.rq_size = 16});
+  peers.server.pause();
+  peers.server.poller().synchronize();
+  std::uint32_t taken = 0;
+  for (int refusals = 0; refusals < 20 && taken < 512; peers.client.poller().synchronize()) {
+    peers.client.send(random_text(8000, taken)) ? static_cast<void>(++refusals) : static_cast<void>(++taken);
+    peers.server.poller().synchronize();
+  }
+  EXPECT_LT(taken, 50);
+  peers.server.resume();
+  for (std::uint32_t i = 0; i < taken; ++i) ASSERT_TRUE(peers.at_server.next_text() == random_text(8000, i));
+}
+
+TEST_P(Traffic, AllToAllForAHundredWindowsFinishes) {
+  constexpr int kEach = 400;
+  Signal arrived;
+  std::deque<Host> hosts;
+  std::vector<Listener> listeners;
+  std::vector<Connection> connections;
+  while (hosts.size() < 4)
+    listeners.push_back(hosts.emplace_back(GetParam(), TransportOptions{.rq_size = 4, .buffer_size = 256}).echo());
+  for (const Host& host : hosts) {
+    for (const Listener& listener : listeners) {
+      const auto count = [&arrived, left = kEach](Connection&, const Message&) mutable {
+        --left == 0 ? arrived.raise() : void();
+      };
+      connections.push_back(host.transport.start_connect(listener.address(), {.on_message = count}));
+      for (int i = 0; i < kEach; ++i) ASSERT_FALSE(connections.back().send(std::string(200, 'x')));
+    }
+  }
+  for (std::size_t i = 0; i < connections.size(); ++i) arrived.wait();
+}
+
+TEST(Messages, OneOfManyPiecesAndFarBeyondThePoolArrivesWhole) {
+  const std::size_t pieces = std::getenv("CQPOLL_EXHAUSTIVE") != nullptr ? 1 << 20 : 1 << 13;  // 1 GiB, or 8 MiB
+  const Message piece(random_text(1024, 1));
+  Message message;
+  for (std::size_t i = 0; i < pieces; ++i) message.append(piece);
+  Peers peers(Waiting::adaptive);
+  ASSERT_FALSE(peers.client.send(std::move(message)));
+  const Message arrived = peers.at_server.messages.take();
+  ASSERT_EQ(arrived.size(), pieces * 1024);
+  const std::string expected = piece.to_string() + piece.to_string();
+  for (std::size_t index = 0, offset = 0; index < arrived.piece_count(); ++index) {
+    for (std::span bytes = arrived.piece(index); !bytes.empty();) {
+      const std::size_t length = std::min<std::size_t>(bytes.size(), 1024);
+      ASSERT_EQ(std::memcmp(bytes.data(), &expected[offset % 1024], length), 0) << offset;
+      offset += length;
+      bytes = bytes.subspan(length);
+    }
+  }
+}
+
+TEST(Messages, OneSentBeforeThePeersLimitWasKnownEndsTheConnectionWithThatCause) {
+  Observer observer;
+  const Host server(Waiting::event, {.max_message_size = 1000});
+  const Host client(Waiting::event);
+  const Listener listener = server.echo();
+  Blockade unanswered(server.runtime.background());
+  const Connection connection = client.transport.start_connect(listener.address(), observer.handlers());
+  ASSERT_FALSE(connection.send(std::string(1001, 'x')));
+  unanswered.release();
+  EXPECT_EQ(observer.closed.take().code(), Errc::message_too_large);
+}
+
+TEST(Messages, WaitingOnesCanBeCancelledAndTheRestArriveWhole) {
+  Peers peers(Waiting::event);
+  Mailbox<std::size_t> dropped;
+  Blockade reader(peers.server.poller());
+  for (std::uint32_t i = 0; i < 10; ++i) ASSERT_FALSE(peers.client.send(random_text(300'000, i)));
+  peers.client.poller().synchronize();
+  peers.client.poller().synchronize();
+  peers.client.cancel_waiting([&](std::size_t count) { dropped.put(count); });
+  const std::size_t begun = 10 - dropped.take();
+  EXPECT_LE(begun, 1);
+  peers.client.send("next");
+  reader.release();
+  for (std::uint32_t i = 0; i < begun; ++i) EXPECT_TRUE(peers.at_server.next_text() == random_text(300'000, i));
+  EXPECT_EQ(peers.at_server.next_text(), "next");
 }
 
 TEST(Messages, TheSmallerOfTheTwoSizeLimitsHolds) {

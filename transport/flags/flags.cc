@@ -1,6 +1,7 @@
 #include "cqpoll/flags.h"
 
 #include <gflags/gflags.h>
+#include <unistd.h>
 
 #include "runtime/cpus.h"
 #include "runtime/log.h"
@@ -15,7 +16,7 @@ DEFINE_bool(urma_poller_yield, false, "Give up the CPU after each poll that find
 DEFINE_int64(urma_cqe_poll_once, 32, "Completions that one queue may handle before the others have their turn");
 
 DEFINE_string(urma_backend, "auto", "auto, verbs, urma or tcp");
-DEFINE_string(urma_device, "", "The device to use; by default the first with an active port");
+DEFINE_string(urma_device, "", "NAME[:PORT[:GID_INDEX]], several with commas, or all; by default the first active");
 DEFINE_int64(urma_port, 0, "The device's port; 0 is the first active one");
 DEFINE_int64(urma_gid_index, -1, "The port's GID; -1 is the one most likely to be routed");
 DEFINE_int64(urma_sq_size, 128, "Work requests in flight on one connection");
@@ -24,8 +25,12 @@ DEFINE_int64(urma_buffer_size, 8192, "Bytes in a receive buffer");
 DEFINE_int64(urma_max_sge, 0, "Pieces in one work request; 0 is as many as are of use");
 DEFINE_bool(urma_recv_zerocopy, true, "Leave received bytes in their receive buffer");
 DEFINE_int64(urma_zerocopy_min_size, 512, "Fewer received bytes than this are copied out all the same");
-DEFINE_int64(urma_max_message_size, 1 << 20, "Bytes in the largest message");
-DEFINE_int64(urma_peer_timeout_ms, 10'000, "How long a handshake, a close or unacknowledged data waits for the peer");
+DEFINE_int64(urma_max_message_size, 1 << 30, "Bytes in the largest message");
+DEFINE_int64(urma_peer_timeout_ms, 10'000, "How long a silent peer is trusted");
+DEFINE_bool(urma_shared_receives, true, "One receive queue for each poller; otherwise one for each connection");
+DEFINE_int64(urma_send_queue_bytes, 16 << 20, "What one connection may have queued before sends are refused");
+DEFINE_int64(urma_pool_limit_mb, 256, "MiB in the buffer pool; messages beyond it are copied");
+DEFINE_int64(urma_stall_ms, 100, "Handlers that keep a poller for this long are counted and logged");
 
 namespace cqpoll {
 namespace {
@@ -65,6 +70,10 @@ RuntimeOptions options_from_flags() {
   group.spin_for = std::chrono::microseconds(CHECKED(urma_spin_us, 0, kDayMs * 1000));
   group.yield = FLAGS_urma_poller_yield;
   read_cpus(group);
+  // Only with several NUMA nodes is it worth opening the device to ask.
+  if (group.pin && group.cpus.empty() && ::access("/sys/devices/system/node/node1", F_OK) == 0) {
+    group.preferred_cpus = cpus_near_device(transport_options_from_flags());
+  }
   return {{group}};
 }
 
@@ -80,7 +89,12 @@ TransportOptions transport_options_from_flags() {
   options.max_sge = CHECKED(urma_max_sge, 0, 1024);
   options.recv_zerocopy = FLAGS_urma_recv_zerocopy;
   options.zerocopy_min_size = CHECKED(urma_zerocopy_min_size, 0, 1 << 30);
-  options.max_message_size = CHECKED(urma_max_message_size, 0, 1 << 30);
+  options.max_message_size = CHECKED(urma_max_message_size, 0, std::int64_t{1} << 40);
+  options.shared_receives = FLAGS_urma_shared_receives;
+  options.send_queue_bytes = CHECKED(urma_send_queue_bytes, 1, std::int64_t{1} << 40);
+  options.stall_after = std::chrono::milliseconds(CHECKED(urma_stall_ms, 1, kDayMs));
+  const std::size_t pool_limit = CHECKED(urma_pool_limit_mb, 2, 1 << 20) << 20;
+  if (!gflags::GetCommandLineFlagInfoOrDie("urma_pool_limit_mb").is_default) set_pool_limit(pool_limit);
   options.peer_timeout = std::chrono::milliseconds(CHECKED(urma_peer_timeout_ms, 1, kDayMs));
   return options;
 }

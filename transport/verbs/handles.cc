@@ -12,7 +12,9 @@ Error verbs_failure(const char* call, int error, std::size_t bytes) {
     rlimit limit{};
     ::getrlimit(RLIMIT_MEMLOCK, &limit);
     if (bytes != 0) line += "; it needs " + std::to_string(bytes / 1024) + " KiB more locked memory";
-    if (limit.rlim_cur != RLIM_INFINITY) {
+    if (limit.rlim_cur == RLIM_INFINITY) {
+      line += "; `ulimit -l` sets no limit, so look at the container's and the device's";
+    } else {
       line += "; the limit is " + std::to_string(limit.rlim_cur / 1024) + " KiB: raise `ulimit -l`";
     }
   }

@@ -25,6 +25,8 @@ enum class Errc {
   message_too_large,  // above the limit of either side
   would_block,        // the connection's send queue is full
   forked,             // the handle was made by the parent of this process
+  cancelled,          // the caller withdrew it before it began
+  access_denied,      // exposed memory does not allow that, or has been revoked
 };
 
 const std::error_category& error_category() noexcept;

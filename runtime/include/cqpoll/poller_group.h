@@ -37,6 +37,8 @@ struct PollerGroupOptions {
   std::vector<int> cpus;
 
   PollerHooks hooks;
+  // Where `cpus` is empty, these are taken first among equally used ones: those near the device, say.
+  std::vector<int> preferred_cpus;
 };
 
 // Pollers, each driven by a thread of its own. Every call is safe on any thread.
@@ -60,6 +62,8 @@ class PollerGroup {
   std::vector<PollerHandle> pollers() const;
   // The CPU of each poller; empty if they are not pinned.
   std::vector<int> cpus() const;
+  // Why those.
+  std::string explain() const;
 
  private:
   struct State;

@@ -184,7 +184,7 @@ PerfResult measure(const PerfSettings& settings) {
   }
   watch(settings, flows, board, start);
 
-  PerfResult result{std::string(transport.backend()), std::string(transport.device())};
+  PerfResult result{connections[0].info().backend, connections[0].info().device};
   result.seconds = std::chrono::duration<double>(Clock::now() - start).count();
   runtime.stop();
   show_progress("");

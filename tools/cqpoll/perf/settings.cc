@@ -45,6 +45,7 @@ std::uint32_t parse_size(const std::string& text, std::size_t most) {
   const unsigned shift = unit == "K" || unit == "k" ? 10 : unit == "M" || unit == "m" ? 20 : 0;
   require(error == std::errc() && (unit.empty() || shift != 0),
           "--size must be a number of bytes, such as 64 or 4K, not " + detail::quoted(text));
+  require(count <= kMostBytesInFlight / 2 >> shift, "--size must be at most 2 GiB here");
   require(count <= most >> shift,
           "--size must be at most " + std::to_string(most) + "; raise --urma_max_message_size on both sides for more");
   return static_cast<std::uint32_t>(count << shift);

@@ -7,6 +7,7 @@
 #include <system_error>
 
 #include "cqpoll/error.h"
+#include "cqpoll/memory.h"
 #include "cqpoll/message.h"
 #include "cqpoll/poller.h"
 
@@ -15,6 +16,14 @@ namespace cqpoll {
 namespace detail {
 class Endpoint;
 }
+
+// Empty until the connection has opened.
+struct ConnectionInfo {
+  std::string backend;  // "verbs" or "tcp"
+  std::string device;
+  std::string fallback_reason;  // why it is on TCP, unless both sides asked for that
+  std::string peer_data;        // from the peer's hello
+};
 
 // Reliable, ordered messages to and from one peer. Copies share the connection; every call is safe on any thread.
 //
@@ -39,6 +48,25 @@ class Connection {
   std::error_code send(Message&& message) const;
   std::error_code send(std::string_view text) const { return send(Message(text)); }
 
+  // One-sided operations on what the peer has exposed under `key`, from `offset` on. `bytes` lies in `memory`, and is
+  // not yours until `done` is called. They begin in order with the messages, so a message sent after a write finds it
+  // in place. If one is taken, `done` is called exactly once, on the poller, even if the handlers have been silenced. A
+  // refusal is as for send(), or Errc::access_denied for what the key does not allow, or Errc::invalid_option.
+  using Done = std::function<void(const Error&)>;
+  std::error_code read(std::string_view key, std::uint64_t offset, const Memory& memory, std::span<std::byte> bytes,
+                       Done done) const;
+  std::error_code write(std::string_view key, std::uint64_t offset, const Memory& memory,
+                        std::span<const std::byte> bytes, Done done) const;
+
+  // Withdraws the messages and operations that are waiting and have not begun. Those operations end with
+  // Errc::cancelled. `done`, if the poller is running, is told there how many messages were dropped: always the last
+  // ones sent.
+  void cancel_waiting(std::function<void(std::size_t)> done = {}) const;
+
+  // While paused, the peer gets no more credit, and so is pushed back. What it has credit for already still arrives.
+  void pause() const;
+  void resume() const;
+
   // Takes no more messages, delivers those that it took, and then ends. The peer does the same.
   void close() const;
   // Ends at once. Messages on their way may be lost, and the peer sees an error.
@@ -48,6 +76,7 @@ class Connection {
   bool is_open() const noexcept;
   // "HOST:PORT"
   std::string peer_address() const;
+  ConnectionInfo info() const;
   // Where its handlers run.
   PollerHandle poller() const;
 
@@ -59,6 +88,8 @@ class Connection {
   // The one that handlers are lent, which costs nothing to make and owns nothing.
   explicit Connection(detail::Endpoint& endpoint) noexcept : endpoint_(&endpoint) {}
   void let_go() noexcept;
+  std::error_code operate(Access access, std::string_view key, std::uint64_t offset, const Memory& memory,
+                          std::span<const std::byte> bytes, Done done) const;
 
   detail::Endpoint* endpoint_ = nullptr;
   std::shared_ptr<detail::Endpoint> share_;

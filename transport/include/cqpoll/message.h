@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -22,7 +23,7 @@ struct Piece {
 
 // Bytes, held as a chain of pieces of the process's registered buffer pool. It belongs to no connection or runtime, so
 // it may be kept, forwarded, and destroyed at any time on any thread. One thread at a time may change it.
-// Calls that add bytes throw std::bad_alloc if the pool cannot grow.
+// Calls that add bytes may throw std::bad_alloc.
 class Message {
  public:
   Message() noexcept = default;
@@ -37,6 +38,10 @@ class Message {
   ~Message() {
     if (chain_.count != 0) release();
   }
+
+  // Refers to your bytes, which must not change until `on_release` is called: once, on any thread, when neither a
+  // message nor a device needs them. They are copied as they are sent; for no copy at all, see Memory.
+  static Message borrow(std::span<const std::byte> bytes, std::function<void()> on_release = {});
 
   // The same bytes again, without copying them.
   Message share() const;
@@ -65,7 +70,8 @@ class Message {
   struct Chain {
     detail::Piece first;  // the only piece; or, if there are more, the block that holds the list of them
     std::size_t size = 0;
-    std::size_t count = 0;
+    std::uint32_t count = 0;
+    bool is_operation = false;  // the transport's own, for a read or write
   };
 
   const detail::Piece* pieces() const noexcept {

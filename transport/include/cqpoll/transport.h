@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,8 +24,10 @@ enum class Backend { automatic, verbs, urma, tcp };
 
 // docs/flags.md gives the range of each.
 struct TransportOptions {
+  // `automatic` takes the best that both ends have and that works. Any other is a requirement.
   Backend backend = Backend::automatic;
-  std::string device;  // empty: the first with an active port
+  // "NAME[:PORT[:GID_INDEX]]", several with commas, or "all". Empty: the first with an active port.
+  std::string device;
   std::optional<unsigned> port;
   std::optional<unsigned> gid_index;
 
@@ -37,11 +40,47 @@ struct TransportOptions {
   bool recv_zerocopy = true;
   std::size_t zerocopy_min_size = 512;
 
-  std::size_t max_message_size = std::size_t{1} << 20;
+  std::size_t max_message_size = std::size_t{1} << 30;
   std::size_t send_queue_bytes = std::size_t{16} << 20;  // for each connection
 
-  // How long a handshake, a close or unacknowledged data may wait for the peer.
+  // How long a handshake or a close may wait for the peer, and how long an open connection's peer may be silent.
   std::chrono::milliseconds peer_timeout{10'000};
+
+  // One receive queue for each poller, where the device has them; otherwise one for each connection.
+  bool shared_receives = true;
+  // For the unfinished messages of all connections on one poller. The connection that would exceed it fails.
+  std::size_t reassembly_bytes = std::size_t{8} << 30;
+  // Handlers that keep a poller for this long are counted and logged.
+  std::chrono::milliseconds stall_after{100};
+};
+
+// A connected stream socket, whose ownership passes with this, and what has been read from it so far.
+struct OpenSocket {
+  int fd = -1;
+  std::string bytes_read;
+};
+
+inline constexpr std::size_t kMaxHelloData = 4096;
+
+struct ConnectOptions {
+  // For the peer's ListenOptions::screen and ConnectionInfo. At most kMaxHelloData.
+  std::string data;
+  // In place of TransportOptions::peer_timeout, for the handshake.
+  std::optional<std::chrono::milliseconds> timeout;
+  // Makes connect() throw Errc::cancelled. After start_connect(), use Connection::abort().
+  std::stop_token cancel;
+};
+
+// The hooks run on the runtime's background poller.
+struct ListenOptions {
+  // For each peer's ConnectionInfo. At most kMaxHelloData.
+  std::string data;
+  // Returns the reason to refuse a peer, or nothing. It is asked before any device resource is spent.
+  std::function<std::optional<std::string>(const std::string& address, std::string_view data)> screen;
+  // Takes a caller that is not a cqpoll client, or says nothing in time. Without this hook, it is refused.
+  std::function<void(OpenSocket)> on_foreign;
+  // Callers that have yet to finish their hello. At the limit, the slowest makes way for the next.
+  std::size_t max_half_open = 1024;
 };
 
 // Accepts connections, and owns them until they end. Destroying it closes gracefully those of which nobody kept a copy,
@@ -52,6 +91,9 @@ class Listener {
   Listener(Listener&& other) noexcept = default;
   Listener& operator=(Listener&& other) noexcept;
   ~Listener();
+
+  // Takes a socket that the host accepted, as if it had come to this listener. Any thread.
+  void adopt(OpenSocket socket) const;
 
   // What the destructor does. Safe on any thread, and more than once.
   void close() const noexcept;
@@ -66,7 +108,7 @@ class Listener {
   std::shared_ptr<detail::Acceptor> acceptor_;
 };
 
-// One device, with queues on each of a set of pollers, over which it spreads its connections.
+// Devices, with queues on each of a set of pollers, over which it spreads its connections.
 // Copies share it; listeners and connections keep it alive. It is of no more use once its pollers have stopped.
 // Every call is safe on any thread. An address is "HOST:PORT" or "[IPV6]:PORT", and looking up a name blocks.
 class Transport {
@@ -81,21 +123,45 @@ class Transport {
 
   // `on_accept` gives each new connection its handlers, on that connection's poller. With several pollers it, or
   // `on_message`, is called on several threads at once. Both throw Error.
-  [[nodiscard]] Listener listen(std::string_view address, std::function<Handlers(Connection&)> on_accept) const;
-  [[nodiscard]] Listener listen(std::string_view address, MessageHandler on_message) const;
+  [[nodiscard]] Listener listen(std::string_view address, std::function<Handlers(Connection&)> on_accept,
+                                ListenOptions options = {}) const;
+  [[nodiscard]] Listener listen(std::string_view address, MessageHandler on_message, ListenOptions options = {}) const;
+  // One with no port of its own, for Listener::adopt().
+  [[nodiscard]] Listener listen(std::function<Handlers(Connection&)> on_accept, ListenOptions options = {}) const;
 
   // Waits until the connection is open, or throws Error, in which case no handler is called.
   // Not for callbacks, nor for the thread that drives the poller.
-  [[nodiscard]] Connection connect(std::string_view address, Handlers handlers) const;
+  [[nodiscard]] Connection connect(std::string_view address, Handlers handlers,
+                                   const ConnectOptions& options = {}) const;
+  [[nodiscard]] Connection connect(OpenSocket socket, Handlers handlers, const ConnectOptions& options = {}) const;
   // Returns at once; on_open or on_close follows. Messages sent meanwhile wait. Throws Error only for a bad address or
   // a stopped poller.
-  [[nodiscard]] Connection start_connect(std::string_view address, Handlers handlers) const;
+  [[nodiscard]] Connection start_connect(std::string_view address, Handlers handlers,
+                                         const ConnectOptions& options = {}) const;
+  [[nodiscard]] Connection start_connect(OpenSocket socket, Handlers handlers,
+                                         const ConnectOptions& options = {}) const;
 
+  // Both are slow on a NIC, and throw Error. `on_release` is called once no device uses the memory any more.
+  [[nodiscard]] Memory register_memory(std::span<std::byte> bytes, std::function<void()> on_release = {}) const;
+  [[nodiscard]] Exposure expose(std::span<std::byte> bytes, Access access) const;
+
+  // Its first choice when it was opened. Connection::info() tells what each connection got.
   std::string_view backend() const noexcept;
   std::string_view device() const noexcept;
+  // A line for each device, port and GID that it chose or passed over, with the reason.
+  std::string explain() const;
+  // How often handlers have kept a poller for TransportOptions::stall_after.
+  std::uint64_t stalls() const noexcept;
 
  private:
+  Listener start(std::optional<std::string_view> address, std::function<Handlers(Connection&)> on_accept,
+                 ListenOptions options) const;
+
   std::shared_ptr<detail::TransportCore> core_;
 };
+
+// The CPUs of the NUMA node of the device that these options choose, for PollerGroupOptions::preferred_cpus. Empty if
+// that cannot be told.
+std::vector<int> cpus_near_device(const TransportOptions& options);
 
 }  // namespace cqpoll

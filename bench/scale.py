@@ -1,0 +1,44 @@
+#!/usr/bin/env python3
+"""What idle connections cost on the mock: round-trip time, memory, descriptors, set-up time and CPU."""
+import json
+import re
+import statistics
+import subprocess
+
+BIN = "build/release/bin/"
+MANY = 10_000
+HARDWARE_CQE_BYTES = 64
+
+
+def on_mock(*command: object, options: tuple[str, ...] = ()) -> tuple[dict[str, float], str]:
+    result = subprocess.run([BIN + "cqpoll", "mock", *options, "--", *map(str, command)], check=True,
+                            capture_output=True, text=True)
+    return json.loads(result.stdout), result.stderr
+
+
+def round_trip(idle: int) -> float:
+    return on_mock(BIN + "cqpoll", "perf", "--json", "--seconds=0.5", "--urma_use_polling", "--urma_backend=verbs",
+                   f"--idle_connections={idle}")[0]["rtt_p50_us"]
+
+
+def main() -> None:
+    ratios = sorted(round_trip(MANY) / round_trip(0) for _ in range(7))
+    print(f"round trip with {MANY} idle connections / with none: {statistics.median(ratios):.2f} "
+          f"({ratios[0]:.2f} to {ratios[-1]:.2f})")
+
+    # Both ends are in one process, so half as many connections make as many ends.
+    for count in (MANY // 8, MANY // 4, MANY // 2):
+        figures, _ = on_mock(BIN + "idle_connections", count, 0.01)
+        print(f"set-up of {count}: {1e6 * figures['set_up_s'] / count:.0f} us each")
+    _, trace = on_mock(BIN + "cqpoll", "perf", "--json", "--seconds=0.001", "--urma_spin_us=0",
+                       f"--idle_connections={MANY}", options=("--trace",))
+    entries = sum(map(int, re.findall(r"ibv_create_cq .* for (\d+) entries", trace))) / (2 * MANY)
+    print(f"each end: {figures['kib_per_end']} KiB of private memory (the mock's included), "
+          f"{entries * HARDWARE_CQE_BYTES / 1024:.1f} KiB of CQ, {figures['descriptors_per_end']} descriptors")
+
+    figures, _ = on_mock(BIN + "idle_connections", 100, 10)
+    print(f"100 idle connections, both ends: {figures['percent_of_a_core']}% of a core")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,11 @@
+# Without libFuzzer they are only compiled, so that the linters see them.
+foreach(name hello_fuzz frames_fuzz)
+  if(CQPOLL_SANITIZE MATCHES "fuzzer")
+    cqpoll_add_program(${name} SOURCES ${name}.cc)
+    target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(${name} OBJECT EXCLUDE_FROM_ALL ${name}.cc)
+    cqpoll_configure(${name})
+  endif()
+  target_link_libraries(${name} PRIVATE cqpoll::transport)
+endforeach()

@@ -1,0 +1,33 @@
+// A peer's hello, in pieces of any size, and what is read out of it later.
+#include <cstdlib>
+
+#include "transport/hello.h"
+#include "transport/remote_key.h"
+#include "transport/verbs/verbs_device.h"
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) try {
+  using namespace cqpoll::detail;
+  if (size == 0) return 0;
+  std::string_view bytes(reinterpret_cast<const char*>(data) + 1, size - 1);
+  if (const auto key = RemoteKey::parse(bytes); key && !bytes.starts_with(key->encode())) std::abort();
+
+  HelloReader reader;
+  std::optional<Hello> hello;
+  while (!hello && !bytes.empty()) {
+    const std::string_view piece = bytes.substr(0, std::min<std::size_t>(reader.bytes_wanted(), data[0] + 1U));
+    bytes.remove_prefix(piece.size());
+    hello = reader.feed(piece);
+  }
+  if (!hello) return 0;
+  if (hello->window == 0 || hello->window > Hello::kMaxWindow || hello->buffer_size < Hello::kMinBufferSize)
+    std::abort();
+
+  const std::string again = encode(*hello);
+  HelloReader second;
+  second.feed(again.substr(0, 8));
+  if (encode(second.feed(again.substr(8)).value()) != again) std::abort();
+  if (hello->link) VerbsAddress::parse(hello->link->address);
+  return 0;
+} catch (const cqpoll::Error&) {
+  return 0;
+}

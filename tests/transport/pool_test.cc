@@ -1,0 +1,117 @@
+// The pool at its limits. Each test runs in a process of its own, where the pool starts empty.
+#include <sys/resource.h>
+
+#include "tests/support/on_mock.h"
+
+namespace cqpoll::test {
+namespace {
+
+struct Pool : OnMock {
+  Pool() { GTEST_FLAG_SET(death_test_style, "threadsafe"); }
+
+  void in_a_new_process(const std::function<void()>& body) {
+    const auto run = [&] {
+      body();
+      for (const std::string& misuse : fabric.take_misuses()) ADD_FAILURE() << misuse;
+      const testing::TestResult& result = *testing::UnitTest::GetInstance()->current_test_info()->result();
+      for (int i = 0; i < result.total_part_count(); ++i) std::cerr << result.GetTestPartResult(i);
+      std::exit(HasFailure() ? 1 : 0);
+    };
+    EXPECT_EXIT(run(), testing::ExitedWithCode(0), "");
+  }
+};
+
+TEST_F(Pool, TransfersFarLargerThanItFinishInBothDirections) {
+  in_a_new_process([] {
+    set_pool_limit(2 << 20);
+    Observer observer;
+    const Host host(Waiting::event);
+    const Listener listener = host.echo();
+    std::vector<Connection> connections;
+    for (int i = 0; i < 8; ++i) connections.push_back(host.transport.connect(listener.address(), observer.handlers()));
+    const std::string text = random_text(1 << 20, 1);
+    for (const Connection& connection : connections) ASSERT_FALSE(connection.send(text));
+    for (int i = 0; i < 8; ++i) EXPECT_TRUE(observer.next_text() == text);
+    EXPECT_LE(pool_usage().mapped, 4 << 20);
+    const Error refusal = error_of([] {
+      const std::array more{Host(Waiting::event), Host(Waiting::event), Host(Waiting::event)};
+    });
+    EXPECT_TRUE(says(refusal, Errc::no_device, "the buffer pool is at its limit"));
+  });
+}
+
+TEST_F(Pool, KeptMessagesAreVisibleAndCappedAndThenCopied) {
+  in_a_new_process([] {
+    set_pool_limit(4 << 20);
+    Peers peers(Waiting::event);
+    std::vector<Message> kept;
+    for (std::uint32_t i = 0; i < 800; ++i) {
+      peers.client.send(random_text(8000, i));
+      kept.push_back(peers.at_server.messages.take());
+    }
+    EXPECT_LE(pool_usage().in_use, pool_usage().limit);
+    EXPECT_GT(pool_usage().overflow, 2 << 20);
+    for (std::uint32_t i = 0; i < 800; ++i) ASSERT_TRUE(kept[i].to_string() == random_text(8000, i));
+    kept.clear();
+    EXPECT_TRUE(comes_true([] { return pool_usage().overflow < 100'000; }));
+  });
+}
+
+TEST_F(Pool, SlowRegistrationHoldsUpNoConnection) {
+  in_a_new_process([&] {
+    Peers peers(Waiting::event);
+    const Blockade no_growth(peers.client_host.runtime.background());  // as a registration that takes its time does
+    const Blockade nor_here(peers.server_host.runtime.background());
+    const std::uint64_t registrations = fabric.calls("reg_mr");
+    const std::string text = random_text(8 << 20, 1);
+    peers.client.send(text);
+    EXPECT_TRUE(peers.at_server.next_text() == text);
+    EXPECT_EQ(fabric.calls("reg_mr"), registrations);
+  });
+}
+
+TEST_F(Pool, SteadyTrafficRegistersNothing) {
+  in_a_new_process([&] {
+    Traffic traffic(Waiting::event);
+    std::uint64_t registrations = 0;
+    for (int round = 0; round < 2; ++round) {  // the first is for the pool to reach its size
+      registrations = fabric.calls("reg_mr");
+      const std::uint64_t goal = traffic.round_trips + 1500;
+      EXPECT_TRUE(comes_true([&] { return traffic.round_trips >= goal; }));
+    }
+    EXPECT_EQ(fabric.calls("reg_mr"), registrations);
+  });
+}
+
+TEST_F(Pool, DefaultsWorkUnderEightMebibytesOfLockedMemoryAndLeaveRoomForMoreConnections) {
+  in_a_new_process([&] {
+    fabric.inject("memlock:8M");
+    const Host host(Waiting::event, {}, 2);
+    const Listener listener = host.echo();
+    EXPECT_TRUE(echoes(host, listener.address(), 12 << 20));
+    std::vector<Connection> connections;
+    for (int i = 0; i < 20; ++i) connections.push_back(host.transport.connect(listener.address(), {}));
+    EXPECT_TRUE(fabric.unfired_faults().empty()) << "the limit was reached";
+  });
+}
+
+TEST_F(Pool, IdleConnectionCostsOneDescriptorAndNoBuffer) {
+  in_a_new_process([] {
+    const std::ptrdiff_t count = is_exhaustive() ? 2000 : 200;
+    rlimit limit{};
+    ::getrlimit(RLIMIT_NOFILE, &limit);
+    limit.rlim_cur = limit.rlim_max;
+    ::setrlimit(RLIMIT_NOFILE, &limit);
+    const Host host(Waiting::event);
+    const Listener listener = host.echo();
+    const std::ptrdiff_t descriptors = entries_in("/proc/self/fd");
+    const std::size_t in_use = pool_usage().in_use;
+    std::vector<Connection> connections;
+    for (std::ptrdiff_t i = 0; i < count; ++i) connections.push_back(host.transport.connect(listener.address(), {}));
+    EXPECT_EQ(entries_in("/proc/self/fd") - descriptors, 2 * count) << "both ends are here";
+    EXPECT_EQ(pool_usage().in_use, in_use);
+  });
+}
+
+}  // namespace
+}  // namespace cqpoll::test
