@@ -165,11 +165,14 @@ TEST_P(Fork, LivingChildDoesNotHideItsParentsDeath) {
     use_new_thread_stacks();
     ::close(until_the_end[1]);
     const Host own(GetParam());
-    const Connection connection = own.transport.connect(listener.address(), {});
+    Observer own_observer;
+    const Connection connection = own.transport.connect(listener.address(), own_observer.handlers());
+    own_observer.messages.take();
     if (char byte = 0; ::fork() == 0) return static_cast<int>(::read(until_the_end[0], &byte, 1));
     return ::raise(SIGKILL);
   });
   lull.reset();
+  observer.opened.take().send("accepted, so die now");
   EXPECT_EQ(observer.closed.take().code(), Errc::peer_lost);
   EXPECT_EQ(parent.wait().signal, SIGKILL);
   for (const int end : until_the_end) ::close(end);

@@ -17,7 +17,7 @@ class Deletion;
 class Resource;
 class ScopeCore;
 
-// Connection, Listener, Registration and Owned.
+// Connection, Listener, Registration, Memory, Exposure and Owned.
 template <class T>
 concept Handle = requires(const T& handle) {
   resource_of(handle);
@@ -82,8 +82,8 @@ class ResourceScope {
   // returned.
   void close();
 
-  // Calls `function`, with this scope if it takes one. Meanwhile the connections, listeners, registrations and scopes
-  // that this thread opens join the scope. What it returns is let out. It must not suspend a fiber.
+  // Calls `function`, with this scope if it takes one. Meanwhile the handles and scopes that this thread opens join the
+  // scope. What it returns is let out. It must not suspend a fiber.
   template <class Function>
   auto run(Function&& function) {
     const Current current(core_);
