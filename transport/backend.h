@@ -11,6 +11,7 @@
 
 #include "cqpoll/transport.h"
 #include "transport/pool.h"
+#include "transport/wire.h"
 
 // What the transport needs of verbs, URMA, TCP or anything else that moves packets. A packet is one work request, and
 // lands in one receive buffer. Calls on the data path take batches.
@@ -65,9 +66,10 @@ struct LinkEvent {
 struct LinkLimits {
   std::uint32_t max_inline = 0;
   std::uint32_t max_segments = 1;
-  std::uint32_t send_depth = 1;      // requests that may be not yet `sent`
-  std::uint32_t packet_bytes = 0;    // that this side can send, and the peer receive
-  std::uint32_t transfer_bytes = 0;  // 0: the link has no one-sided transfers
+  std::uint32_t send_depth = 1;       // requests that may be not yet `sent`
+  std::uint32_t packet_bytes = 0;     // that this side can send, and the peer receive
+  bool peer_has_only_spares = false;  // it has room for kSparePackets without frames, and no more
+  std::uint32_t transfer_bytes = 0;   // 0: the link has no one-sided transfers
 };
 
 class Queue;
@@ -111,6 +113,7 @@ struct Workbench {
   std::array<Packet, Packet::kMaxBatch> packets{};
   BlockRef scratch;
   std::size_t scratch_used = 0;
+  PacketHeader bare_header;  // for a packet that goes out while there is no scratch block
 };
 
 // One poller's share of a device: what its links complete on, and the buffers that they receive into.

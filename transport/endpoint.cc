@@ -88,9 +88,16 @@ void Endpoint::tick() {
     return fail(Error(Errc::timed_out, peer_address_ + " has been silent for " + core_->describe_timeout() +
                                            "; it is frozen or cut off"));
   }
-  if (silent >= kPingAfter && !std::exchange(awaits_pong_, true)) {
-    sender_.raise(PacketHeader::ping);
-    request_flush();
+  // A slow reader has to speak unasked, as the peer's ping waits behind its data.
+  const bool owes_a_word = own_silence_.note(sender_.packets_made()) > 0 && sender_.window().owes_any();
+  const bool wants_ping = silent >= kPingAfter || (owes_a_word && !sender_.grant_early());
+  if (wants_ping && !std::exchange(awaits_pong_, true)) sender_.raise(PacketHeader::ping);
+  if (sender_.has_packet_ready()) request_flush();
+
+  // A device retries for ever while the peer posts no receive, and the blocks that it holds meanwhile are shared.
+  if (own_device_ == 0 || !sender_.holds_blocks()) send_progress_.ticks = 0;
+  if (send_progress_.note(sender_.packets_sent()) >= kTicks) {
+    return fail(Error(Errc::timed_out, peer_address_ + " has had no room to receive for " + core_->describe_timeout()));
   }
   const std::uint32_t progress =
       receiver_.packets_received() - small_talk_ + (one_sided_ ? one_sided_->chunks_done() : 0);

@@ -105,6 +105,7 @@ class Endpoint final : public Resource, public std::enable_shared_from_this<Endp
   void enqueue(Message&& message);
   void request_flush();
   bool post_packets();
+  void apply_pause();
   void after_flush();
   void watch_for_room();
   bool is_abandoned() const;
@@ -174,6 +175,8 @@ class Endpoint final : public Resource, public std::enable_shared_from_this<Endp
     int ticks = 0;
   };
   Stillness silence_;
+  Stillness own_silence_;
+  Stillness send_progress_;
   Stillness close_progress_;
   std::uint32_t small_talk_ = 0;  // packets with flags and no frames
 };

@@ -126,10 +126,16 @@ void Endpoint::cancel_waiting(std::function<void(std::size_t)> done) {
 void Endpoint::set_paused(bool paused) {
   const auto apply = [paused](Endpoint& self) {
     self.is_paused_ = paused;
-    if (self.opened_.load()) self.sender_.window().set_paused(paused);
+    self.apply_pause();
     self.request_flush();
   };
   poller_.is_current() ? apply(*this) : static_cast<void>(post(apply));
+}
+
+// The peer's end-of-stream, and its answers to operations, need credit too.
+void Endpoint::apply_pause() {
+  const bool awaits_frames = closing_ || (one_sided_ && one_sided_->awaits_reply());
+  if (opened_.load()) sender_.window().set_paused(is_paused_ && !awaits_frames);
 }
 
 void Endpoint::flush() try {
@@ -138,6 +144,7 @@ void Endpoint::flush() try {
   // A transfer waits until the messages before it are out, and those behind it follow it.
   for (bool again = true; again; again = one_sided_ && sender_.has_packet_ready()) {
     if (closing_ && admission_.is_closed_and_empty()) sender_.end();
+    if (is_paused_) apply_pause();
     if (!post_packets()) return;
     if (one_sided_ && opened_.load() && !one_sided_->advance({*link_, sender_, own_device_, peer_device_}))
       return on_link_failure();
@@ -186,7 +193,7 @@ void Endpoint::on_packet(const LinkEvent& packet) try {
   if (const Violation violation = take_packet(packet)) [[unlikely]] {
     return fail(Error(Errc::protocol_error, peer_address_ + " broke the protocol: " + violation));
   }
-  if (receiver_.has_ended() && !std::exchange(has_answered_end_, true)) [[unlikely]] {
+  if (receiver_.has_ended() && !discarding_ && !std::exchange(has_answered_end_, true)) [[unlikely]] {
     sender_.raise(PacketHeader::end_seen);
     begin_close();
   }
@@ -246,6 +253,11 @@ Violation Endpoint::take_operation(const Message& message) {
     return one_sided_ ? one_sided_->on_reply(message) : "it answers a request that was not made";
   Message reply;
   if (const Violation violation = serve_operation(*core_->exposures(), message, reply)) return violation;
+  if (header_of(reply).kind == OperationHeader::Kind::denied) {
+    // Nothing more of this peer's counts. It hangs up on the reply, or is timed out.
+    first_error_ = Error(Errc::access_denied, peer_address_ + " tried to reach memory that is not exposed to that");
+    discarding_ = true;
+  }
   // This side's own requests are among them.
   return sender_.push_operation(std::move(reply)) <= 2 * OperationHeader::kMaxOutstanding
              ? nullptr

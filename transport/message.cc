@@ -101,8 +101,9 @@ void Message::append(std::span<const std::byte> bytes) {
     }
   }
   while (!bytes.empty()) {
-    // At least as large as what is there, so that many small appends make few pieces.
-    Block* block = detail::allocate_block(std::min(std::max(bytes.size(), size()), kLargestPiece));
+    // Twice the last piece, so that many small appends make few pieces, and none wastes much more than came before it.
+    const std::size_t grown = chain_.count != 0 ? 2 * pieces()[chain_.count - 1].size : 0;
+    Block* block = detail::allocate_block(std::min(std::max(bytes.size(), grown), kLargestPiece));
     const std::size_t taken = std::min<std::size_t>(bytes.size(), block->capacity);
     std::memcpy(block->data, bytes.data(), taken);
     push({block, block->data, taken});

@@ -73,7 +73,7 @@ void OneSided::on_sent(std::uint32_t number) {
 }
 
 Violation OneSided::on_reply(const Message& reply) {
-  if (in_flight_.empty() || in_flight_.front().number) return "it answers a request that was not made";
+  if (!awaits_reply()) return "it answers a request that was not made";
   const Chunk& chunk = in_flight_.front();
   const std::span<std::byte> wanted = chunk.operation->is_read ? chunk.bytes : std::span<std::byte>();
   if (reply.size() != sizeof(OperationHeader) + wanted.size()) return "an answer has the wrong length";

@@ -79,9 +79,10 @@ class Receiver {
     if (piece.size > room_) return "its poller's unfinished messages are above reassembly_bytes";
 
     // Short runs are copied, so that a few bytes do not keep a whole receive buffer.
-    piece.block == nullptr || piece.size < keep_in_place_from_
-        ? partial_.append(std::span<const std::byte>(piece.data, piece.size))
-        : MessageParts::append_shared(partial_, piece);
+    const bool is_short = piece.block == nullptr || piece.size < keep_in_place_from_ ||
+                          (kind == FrameKind::part && piece.size < piece.block->capacity / 8);
+    is_short ? partial_.append(std::span<const std::byte>(piece.data, piece.size))
+             : MessageParts::append_shared(partial_, piece);
     room_ -= piece.size;
     return nullptr;
   }

@@ -106,7 +106,7 @@ std::span<const Packet> Sender::make_packets(Queue& queue) {
     bench.scratch.reset();
     bench.scratch = queue.take_scratch();
     bench.scratch_used = 0;
-    if (!bench.scratch) return {};
+    if (!bench.scratch) return make_bare_packet(bench);
   }
 
   std::size_t count = 0;
@@ -122,11 +122,35 @@ std::span<const Packet> Sender::make_packets(Queue& queue) {
   return {bench.packets.data(), count};
 }
 
+PacketHeader Sender::next_header_with_flags() {
+  if ((flags_ & PacketHeader::end_seen) != 0) end_seen_ = End::queued;
+  return next_header(std::exchange(flags_, 0) & ~kEarlyGrant & 0xff);
+}
+
+void Sender::number_with_flags(Packet& packet) {
+  number(packet);
+  if (end_seen_ != End::queued) return;
+  end_seen_ = End::posted;
+  end_seen_packet_ = packet.number;
+  packet.signal = true;
+}
+
+// Grants and pings do not wait for a scratch block, which a stuck peer of another connection may be holding.
+std::span<const Packet> Sender::make_bare_packet(Workbench& bench) {
+  if ((flags_ == 0 && !window_.is_grant_due()) || limits_.max_inline < sizeof(PacketHeader)) return {};
+  bench.bare_header = next_header_with_flags();
+  Packet& packet = bench.packets[0];
+  packet.segments[0] = {reinterpret_cast<const std::byte*>(&bench.bare_header), sizeof(PacketHeader), nullptr};
+  packet.segment_count = 1;
+  packet.is_inline = true;
+  number_with_flags(packet);
+  return {&packet, 1};
+}
+
 void Sender::make_packet(Queue& queue, Packet& packet) {
   Workbench& bench = queue.bench;
   Builder builder(packet, queue, packet_bytes_, limits_.max_segments);
-  const std::uint8_t flags = std::exchange(flags_, 0);
-  store(builder.write(sizeof(PacketHeader)), next_header(flags));
+  store(builder.write(sizeof(PacketHeader)), next_header_with_flags());
   // A packet with no frames needs no credit, so a grant can always go out, and earns none, so it provokes no other.
   if (credits_ != 0 && has_frames()) {
     --credits_;
@@ -134,12 +158,7 @@ void Sender::make_packet(Queue& queue, Packet& packet) {
   }
   bench.scratch_used = static_cast<std::size_t>(builder.cursor() - bench.scratch->data);
 
-  number(packet);
-  if ((flags & PacketHeader::end_seen) != 0) [[unlikely]] {
-    end_seen_ = End::posted;
-    end_seen_packet_ = packet.number;
-    packet.signal = true;
-  }
+  number_with_flags(packet);
   packet.is_inline = packet_bytes_ - builder.room() <= limits_.max_inline;
   if (!packet.is_inline) held_.push({packet.number, share(bench.scratch.get())});
   holds_unsignalled_ = !packet.signal && (holds_unsignalled_ || !held_.empty());

@@ -48,6 +48,13 @@ class Sender {
   // A packet goes out even if there is nothing else to say.
   void raise(PacketHeader::Flag flag) { flags_ |= flag; }
 
+  // What is owed goes out now, though it is less than half the window. Returns false if that cannot be.
+  bool grant_early() {
+    if (limits_.peer_has_only_spares) return false;
+    flags_ |= kEarlyGrant;
+    return true;
+  }
+
   Window& window() { return window_; }
   // Returns false if that is more than the peer's window.
   bool add_credits(std::uint32_t credits) { return (credits_ += credits) <= peer_window_; }
@@ -84,6 +91,9 @@ class Sender {
   std::span<const Packet> make_packets(Queue& queue);
 
   std::size_t backlog_bytes() const { return backlog_bytes_; }
+  std::uint32_t packets_made() const { return sequence_; }
+  std::uint32_t packets_sent() const { return packets_sent_; }
+  bool holds_blocks() const { return !held_.empty(); }
   bool has_posted_end() const { return end_ == End::posted; }
   bool has_sent_end_seen() const { return end_seen_ == End::delivered; }
 
@@ -96,6 +106,7 @@ class Sender {
     BlockRef block;
   };
 
+  static constexpr std::uint8_t kEarlyGrant = 0x80;  // among the flags, but never sent
   static constexpr std::uint32_t kLoneOverhead = sizeof(PacketHeader) + sizeof(FrameHeader);
 
   PacketHeader next_header(std::uint8_t flags) {
@@ -109,6 +120,9 @@ class Sender {
   }
   bool has_free_slot() const { return packets_posted_ - packets_sent_ < queue_depth_; }
   bool has_frames() const { return !backlog_.empty() || end_ == End::queued; }
+  PacketHeader next_header_with_flags();
+  void number_with_flags(Packet& packet);
+  std::span<const Packet> make_bare_packet(Workbench& bench);
   void make_packet(Queue& queue, Packet& packet);
   void add_frames(Builder& builder);
   bool add_small_whole(const Message& message, Builder& builder) const;

@@ -32,6 +32,7 @@ class Window {
     settle();
   }
 
+  bool owes_any() const { return owed_ != 0; }
   bool is_grant_due() const { return owed_ >= grant_at_; }
   std::uint16_t grant() {
     has_grown_ = false;

@@ -82,6 +82,29 @@ TEST_P(Ending, CloseToAPeerThatNeverAnswersTimesOut) {
   EXPECT_TRUE(says(peers.at_client.closed.take(), Errc::timed_out, "1000 ms"));
 }
 
+TEST_P(Ending, AbortThatDropsAMessageIsNeverAGracefulCloseForThePeer) {
+  Observer observer;
+  const Host host(GetParam());
+  const Listener listener = host.transport.listen(kAnyPort, [](Connection& peer, const Message&) { peer.abort(); });
+  Blockade one_packet(host.runtime.background());
+  const Connection connection = host.transport.start_connect(listener.address(), observer.handlers());
+  connection.send("first");
+  connection.send("dropped");
+  connection.close();
+  one_packet.release();
+  EXPECT_TRUE(observer.closed.take());
+}
+
+TEST_P(Ending, PausedSideCanStillCloseGracefully) {
+  Peers peers(GetParam());
+  peers.server.pause();
+  peers.server.poller().synchronize();
+  peers.client.send(random_text(1 << 20, 1));
+  peers.client.poller().synchronize();
+  peers.server.close();
+  EXPECT_FALSE(peers.at_server.closed.take());
+}
+
 TEST_P(Ending, FrozenPeerIsNoticedWithNothingInFlight) {
   Peers peers(GetParam(), {.peer_timeout = std::chrono::milliseconds(1000)});
   const Blockade frozen(peers.server.poller());

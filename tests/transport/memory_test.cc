@@ -76,6 +76,13 @@ TEST_P(OwnMemory, WriteIsInPlaceWhenALaterMessageArrivesAndReadBringsItBack) {
   EXPECT_FALSE(peers.at_client.closed.take());
 }
 
+TEST_P(OwnMemory, PausedSideCanStillRead) {
+  const Exposure exposure = expose(Access::read);
+  peers.client.pause();
+  ASSERT_FALSE(peers.client.read(exposure.key(), 0, memory, bytes_in(near), noted()));
+  EXPECT_FALSE(outcomes.take());
+}
+
 TEST_P(OwnMemory, WhatTheKeyDoesNotAllowIsRefusedAtOnce) {
   const Exposure exposure = expose(Access::read);
   const auto part = bytes_in(near).first(8);

@@ -57,6 +57,18 @@ TEST_F(Pool, KeptMessagesAreVisibleAndCappedAndThenCopied) {
   });
 }
 
+TEST_F(Pool, AlternatingSharedAndCopiedPiecesTakeLittleMoreThanTheirBytes) {
+  in_a_new_process([] {
+    const Message shared(std::string(1024, 'x'));
+    Message message;
+    for (int i = 0; i < 1000; ++i) {
+      message.append(shared);
+      message.append("y");
+    }
+    EXPECT_LT(pool_usage().in_use, 3 * message.size());
+  });
+}
+
 TEST_F(Pool, SlowRegistrationHoldsUpNoConnection) {
   in_a_new_process([&] {
     Peers peers(Waiting::event);

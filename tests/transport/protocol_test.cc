@@ -42,8 +42,8 @@ std::string hello_body(const std::string& address, std::uint32_t window = 8, std
          field(2, "\x01" + wire(std::uint64_t{7}) + address);
 }
 
-std::string operation(std::uint32_t kind, std::uint32_t length) {
-  return frame(4, wire(kind) + wire(length) + std::string(16, 'k'));
+std::string operation(std::uint32_t kind, std::uint32_t length, const std::string& token = "no token") {
+  return frame(4, wire(kind) + wire(length) + token + wire(std::uint64_t{0}));
 }
 
 class HandWrittenPeer {
@@ -116,6 +116,26 @@ TEST_F(Protocol, FramesShareAPacketOrSpanSeveralAsDocumented) {
   EXPECT_FALSE(observer.closed.take());
 }
 
+TEST_F(Protocol, ReaderThatOwesLittleSpeaksUnaskedBeforeItCouldBeTakenForFrozen) {
+  const Host ticking(Waiting::event, {.peer_timeout = std::chrono::seconds(4)});
+  const Listener its_listener = ticking.listen(observer);
+  HandWrittenPeer peer(its_listener.address());
+  peer.send(packet(2, frame(1, "doubles the window")));
+  EXPECT_EQ(peer.receive(), packet(2, "", 3));
+  peer.send(packet(3, frame(1, "a quarter of it")));
+  EXPECT_EQ(peer.receive(), packet(3, "", 1));
+  observer.opened.take();
+}
+
+TEST_F(Protocol, NothingBehindADeniedOperationIsDelivered) {
+  std::optional<HandWrittenPeer> peer(listener.address());
+  peer->send(packet(2, operation(1, 8) + frame(1, "ready")));
+  EXPECT_EQ(peer->receive().substr(8, 8), wire(4U << 24 | 24) + wire(4U));
+  peer.reset();
+  EXPECT_EQ(observer.closed.take().code(), Errc::access_denied);
+  EXPECT_TRUE(observer.messages.empty());
+}
+
 TEST_F(Protocol, HelloOfALaterVersionWithMoreFieldsIsUnderstood) {
   const HandWrittenPeer peer(listener.address(), 9, field(999, "of the future"));
   EXPECT_TRUE(observer.opened.take().is_open());
@@ -123,7 +143,9 @@ TEST_F(Protocol, HelloOfALaterVersionWithMoreFieldsIsUnderstood) {
 
 TEST_F(Protocol, BadPacketEndsItsConnectionWithTheReason) {
   std::string flood;
-  for (int i = 0; i < 40; ++i) flood += operation(1, 8);
+  std::array<std::byte, 8> memory{};
+  const Exposure exposure = host.transport.expose(memory, Access::read);
+  for (int i = 0; i < 40; ++i) flood += operation(1, 8, exposure.key().substr(0, 8));
   const std::pair<std::string, const char*> cases[] = {
       {"\x01", "shorter than its header"},
       {"\x02" + packet(2).substr(1), "unknown version"},

@@ -92,6 +92,7 @@ void VerbsLink::connect(std::string_view peer_address, std::uint32_t peer_buffer
       std::min<std::int64_t>({peer.reads_served, port.device.max_qp_init_rd_atom, kReadsAtOnce}));
   limits_.packet_bytes =
       std::min({peer_buffer_size, port.attributes.max_msg_sz, static_cast<std::uint32_t>(queue_->scratch_size())});
+  limits_.peer_has_only_spares = (peer.flags & VerbsAddress::own_receives) != 0;
   limits_.transfer_bytes = reads != 0 ? std::min(port.attributes.max_msg_sz, 1U << 20) : 0;
 
   ibv_ah_attr path{.dlid = peer.lid, .port_num = port.number};
@@ -116,7 +117,7 @@ void VerbsLink::connect(std::string_view peer_address, std::uint32_t peer_buffer
           .max_rd_atomic = reads,
           .timeout = ack_timeout_code(queue_->device().options().peer_timeout),
           .retry_cnt = kRetries,
-          .rnr_retry = (peer.flags & VerbsAddress::own_receives) != 0 ? std::uint8_t{0} : kRetryRnrForEver},
+          .rnr_retry = limits_.peer_has_only_spares ? std::uint8_t{0} : kRetryRnrForEver},
          IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC);
 }
 

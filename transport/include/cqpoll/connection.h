@@ -64,6 +64,7 @@ class Connection {
   void cancel_waiting(std::function<void(std::size_t)> done = {}) const;
 
   // While paused, the peer gets no more credit, and so is pushed back. What it has credit for already still arrives.
+  // A pause is suspended while the connection closes, or waits for the peer's poller to answer an operation.
   void pause() const;
   void resume() const;
 
