@@ -14,6 +14,8 @@
 #include "runtime/poller_core.h"
 #include "runtime/process.h"
 
+extern "C" [[gnu::weak]] void __lsan_register_root_region(const void* start, std::size_t size);
+
 namespace cqpoll::detail {
 namespace {
 
@@ -84,6 +86,8 @@ struct Depot {
     const bool is_left_to_a_grower = !is_reserved && PollerCore::current != nullptr && ask_for_growth();
     if (spare == nullptr && is_left_to_a_grower) return false;
     regions.push_back(spare != nullptr ? spare : map_region());
+    // Blocks hold tasks and lists of pieces. A leak checker that overlooked them would change the exit status.
+    if (__lsan_register_root_region != nullptr) __lsan_register_root_region(regions.back(), kRegionBytes);
     spare = nullptr;
     carved = 0;
     return true;
