@@ -1,3 +1,5 @@
+add_link_options(-fno-lto) # for a shorter build
+
 cqpoll_add_program(example_echo SOURCES echo.cc LIBRARIES cqpoll::flags)
 cqpoll_add_program(example_lifetimes SOURCES lifetimes.cc LIBRARIES cqpoll::transport)
 cqpoll_add_program(example_one_sided SOURCES one_sided.cc LIBRARIES cqpoll::transport)

@@ -1,3 +1,6 @@
+# Optimising across files again for each test would double the build. The command and the benchmarks are linked so.
+add_link_options(-fno-lto)
+
 function(cqpoll_add_test_program name)
   cmake_parse_arguments(PARSE_ARGV 1 test "" "" "SOURCES;LIBRARIES")
   cqpoll_add_program(${name} SOURCES ${test_SOURCES} LIBRARIES ${test_LIBRARIES} GTest::gtest_main)
@@ -59,14 +62,14 @@ target_compile_definitions(lifetime_test PRIVATE CQPOLL_PLUGIN="$<TARGET_FILE:pl
 add_dependencies(lifetime_test plugin)
 cqpoll_add_program(random_exit SOURCES lifetime/random_exit.cc LIBRARIES cqpoll::transport)
 
-# The sanitized builds take one seed, to keep CI short.
+# To keep CI short, the sanitized builds take one seed, which is also their strict run.
 set(chaos_seeds 1 2 3)
 if(CQPOLL_SANITIZE)
   set(chaos_seeds 4)
 endif()
 foreach(suite conformance lifetime mock runtime transport)
   cqpoll_test_on_mock(${suite} COMMAND ${suite}_test)
-  if(NOT suite MATCHES "lifetime|mock") # each of whose tests has a strict fabric of its own
+  if(NOT CQPOLL_SANITIZE AND NOT suite MATCHES "lifetime|mock") # each of whose tests has a strict fabric of its own
     cqpoll_test_on_mock(${suite}.strict OPTIONS --strict COMMAND ${suite}_test --gtest_filter=-Misuse*)
   endif()
   foreach(seed IN LISTS chaos_seeds)
