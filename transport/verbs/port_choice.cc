@@ -8,6 +8,7 @@
 #include <cstring>
 #include <span>
 #include <sstream>
+#include <tuple>
 
 #include "runtime/log.h"
 #include "transport/wire.h"
@@ -72,14 +73,14 @@ struct Merits {
     is_own = is_routable && is_own_address(address);
     is_v2 = entry.gid_type == IBV_GID_TYPE_ROCE_V2;
   }
-  auto operator<=>(const Merits&) const = default;
+  // In order of weight.
+  auto rank() const { return std::tuple(is_routable, is_own, is_v2, is_v4); }
 
   std::string describe() const {
     return std::string(is_routable ? "routable" : "link-local") + (is_own ? ", an address of this host" : "") +
            (is_v2 ? ", RoCE v2" : ", RoCE v1") + (is_v4 ? ", IPv4" : ", IPv6");
   }
 
-  // In order of weight.
   bool is_routable = false;
   bool is_own = false;
   bool is_v2 = false;
@@ -92,7 +93,7 @@ void choose_gid(ChosenPort& port) {
     ibv_gid_entry entry{};
     if (port.wanted_gid.value_or(index) != index) continue;
     if (ibv_query_gid_ex(port.context.get(), port.number, index, &entry, 0) != 0) continue;
-    if (const Merits merits(entry); !best || merits > *best) {
+    if (const Merits merits(entry); !best || merits.rank() > best->rank()) {
       best = merits;
       port.gid = entry;
     }
