@@ -6,6 +6,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdio>
+#include <mutex>
 
 #include "runtime/process.h"
 
@@ -14,6 +15,9 @@ namespace cqpoll::detail {
 void log_warning(const std::string& line) {
   // At exit, glog's statics and the host's sinks may be gone.
   if (const Permit permit; permit && !is_exiting()) {
+    // glog reads the time zone under a lock of libc's, which ThreadSanitizer cannot see.
+    static constinit std::mutex one_at_a_time;
+    const std::lock_guard lock(one_at_a_time);
     LOG(WARNING) << "cqpoll: " << line;
   } else {
     ::dprintf(STDERR_FILENO, "cqpoll: %s\n", line.c_str());

@@ -69,7 +69,7 @@ void Answerer::make_endpoint(std::shared_ptr<Acceptor> acceptor) {
 void Answerer::give_up(const Error& error) noexcept {
   const std::shared_ptr<Acceptor> acceptor = std::move(acceptor_);
   if (!acceptor) return ControlChannel::give_up(error);
-  const std::shared_ptr<ControlChannel> self = shared_from_this();
+  const std::shared_ptr<ControlChannel> self = weak_from_this().lock();
   acceptor->forget_caller(ticket_);
   if (!reader_.is_ours() && acceptor->takes_foreigners()) {
     core_->reactor().unwatch(socket_.get());

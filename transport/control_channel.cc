@@ -14,7 +14,7 @@ Error hung_up() { return {Errc::peer_lost, "the peer hung up during the handshak
 }  // namespace
 
 void ControlChannel::run(const std::function<void()>& step) noexcept {
-  const std::shared_ptr<ControlChannel> self = shared_from_this();
+  const std::shared_ptr<ControlChannel> self = weak_from_this().lock();
   try {
     step();
   } catch (const Error& error) {
