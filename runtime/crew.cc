@@ -149,12 +149,16 @@ bool Crew::join() noexcept {
   for (Member& member : members_) {
     if (const auto thread = std::exchange(member.thread, {})) threads.push_back(*thread);
   }
+  ++joining_;
   lock.unlock();  // the threads' thread_local destructors may call back in
   bool joined = true;
   for (const pthread_t thread : threads) {
     joined = join_within(thread, joined ? options_.poller.stuck_timeout : std::chrono::milliseconds()) && joined;
   }
-  return joined;
+  lock.lock();
+  --joining_;
+  changed_.notify_all();
+  return changed_.wait_for(lock, options_.poller.stuck_timeout, [this] { return joining_ == 0; }) && joined;
 }
 
 void Crew::begin_exit() noexcept {

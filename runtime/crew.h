@@ -59,6 +59,7 @@ class Crew final : public Resident {
   std::condition_variable changed_;
   std::size_t started_ = 0;
   std::size_t working_ = 0;
+  std::size_t joining_ = 0;  // callers of join() that have taken threads away
   int pin_error_ = 0;
   std::chrono::steady_clock::time_point give_up_at_{};
   bool gave_up_ = false;
