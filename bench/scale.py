@@ -22,7 +22,7 @@ def round_trip(idle: int) -> float:
 
 
 def main() -> None:
-    ratios = sorted(round_trip(MANY) / round_trip(0) for _ in range(7))
+    ratios = sorted(round_trip(MANY) / round_trip(0) for _ in range(5))
     print(f"round trip with {MANY} idle connections / with none: {statistics.median(ratios):.2f} "
           f"({ratios[0]:.2f} to {ratios[-1]:.2f})")
 

@@ -56,8 +56,8 @@ class Launcher(CommandTest):
         self.assert_fails_in_one_line(run(on_mock("true", options=["--fabrik=a"])), "'--fabrik=a' is not an option")
         self.assert_fails_in_one_line(run([CQPOLL, "mock", "--fabric=", "--", "true"]), "needs a value")
         self.assert_fails_in_one_line(run([CQPOLL, "prf"]), "not a command")
-        missing = run(on_mock("no-such-program"))
-        self.assert_fails_in_one_line(missing, "cannot run 'no-such-program'")
+        missing = run(on_mock("/no/such/program"))
+        self.assert_fails_in_one_line(missing, "cannot run '/no/such/program'")
         self.assertEqual(missing.returncode, 127)
 
 

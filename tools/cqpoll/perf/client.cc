@@ -171,10 +171,17 @@ PerfResult measure(const PerfSettings& settings) {
          .on_message = [&flow](Connection& server, const Message& reply) { flow.on_reply(server, reply); },
          .on_close = on_close}));
   }
-  for (std::size_t i = 0; i < settings.idle_connections; ++i) {
-    if (i % 100 == 0)
-      show_progress("connecting: " + std::to_string(i) + " of " + std::to_string(settings.idle_connections));
+  // Many handshakes at once, as each waits for a CPU several times where the pollers spin on all there are.
+  for (std::size_t started = 0; started < settings.idle_connections;) {
+    show_progress("connecting: " + std::to_string(started) + " of " + std::to_string(settings.idle_connections));
+    for (const std::size_t goal = std::min(started + 250, settings.idle_connections); started + 1 < goal; ++started) {
+      connections.push_back(transport.start_connect(settings.connect, {.on_close = on_close}));
+    }
     connections.push_back(transport.connect(settings.connect, {.on_close = on_close}));
+    ++started;
+  }
+  for (const Connection& connection : connections) {
+    while (connection.is_open() && connection.info().backend.empty()) std::this_thread::sleep_for(milliseconds(1));
   }
 
   finish_on_signals();
