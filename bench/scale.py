@@ -37,7 +37,7 @@ def main() -> None:
           f"{entries * HARDWARE_CQE_BYTES / 1024:.1f} KiB of CQ, {figures['descriptors_per_end']} descriptors")
 
     figures, _ = on_mock(BIN + "idle_connections", 100, 10)
-    print(f"100 idle connections, both ends: {figures['percent_of_a_core']}% of a core")
+    print(f"100 idle connections: {figures['percent_of_a_core'] / 2:.2f}% of a core for each side")
 
 
 if __name__ == "__main__":
