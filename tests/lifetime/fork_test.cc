@@ -156,7 +156,7 @@ TEST_P(Fork, WithForkSafetyTheHeapStaysWholeAndThePoolWorks) {
 
 TEST_P(Fork, LivingChildDoesNotHideItsParentsDeath) {
   Observer observer;
-  const Host host(GetParam());
+  const Host host(GetParam(), {.peer_timeout = std::chrono::hours(1)});  // so that only the socket can tell
   const Listener listener = host.listen(observer);
   std::array<int, 2> until_the_end{};
   ASSERT_EQ(::pipe(until_the_end.data()), 0);
@@ -173,7 +173,7 @@ TEST_P(Fork, LivingChildDoesNotHideItsParentsDeath) {
   });
   lull.reset();
   observer.opened.take().send("accepted, so die now");
-  EXPECT_EQ(observer.closed.take().code(), Errc::peer_lost);
+  EXPECT_TRUE(says(observer.closed.take(), Errc::peer_lost, "without closing"));
   EXPECT_EQ(parent.wait().signal, SIGKILL);
   for (const int end : until_the_end) ::close(end);
 }

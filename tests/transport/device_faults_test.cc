@@ -138,18 +138,25 @@ TEST_F(DeviceFaults, ReplyBetweenThePollAndTheArmingOfAnyQueueIsNotSleptOn) {
   for (int i = 0; i < 5; ++i) connections.push_back(client.transport.connect(listener.address(), observer.handlers()));
   std::vector<Connection> far_ends;
   for (const Connection& connection : connections) {
-    connection.send("until both sides have their credits");
-    observer.messages.take();
+    for (int i = 0; i < 2; ++i) connection.send(std::string(20'000, 'x'));  // until both windows have grown
+    for (int i = 0; i < 2; ++i) observer.messages.take();
+    last_sender.take();
     far_ends.push_back(last_sender.take());
   }
-  for (const Connection& far_end : far_ends) {
-    fabric.hold(Completions::receives);
+  const auto send_and_wait = [&](const Connection& far_end, const char* text) {
     const std::uint64_t posts = fabric.calls("post_send");
-    far_end.send("late");
-    ASSERT_TRUE(comes_true([&] { return fabric.calls("post_send") > posts; }));
+    far_end.send(text);
+    EXPECT_TRUE(comes_true([&] { return fabric.calls("post_send") > posts; }));
+    std::this_thread::sleep_for(milliseconds(5));  // only makes it likelier that chaos has let the request through
+  };
+  for (const Connection& far_end : far_ends) {
+    Blockade awake(connections[0].poller());
+    for (const Connection& each : far_ends) send_and_wait(each, "this uses up the arming");
+    fabric.hold(Completions::receives);
+    send_and_wait(far_end, "late");
     fabric.before_arm([this](ibv_cq*) { fabric.release(); });
-    connections[0].poller().synchronize();  // it polls, finds nothing, and arms
-    EXPECT_EQ(observer.next_text(), "late");
+    awake.release();
+    for (std::size_t i = 0; i <= far_ends.size(); ++i) observer.messages.take();
     fabric.before_arm({});
   }
 }
