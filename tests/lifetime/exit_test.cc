@@ -2,6 +2,9 @@
 #include <cxxabi.h>
 #include <dlfcn.h>
 #include <glog/logging.h>
+#include <sys/syscall.h>
+
+#include <fstream>
 
 #include "cqpoll/scope.h"
 #include "cqpoll/verbs_source.h"
@@ -211,12 +214,24 @@ TEST_P(Exit, FirstStatusWinsOverAMainThatTheStopWakes) {
 TEST_P(Exit, FirstStatusWinsOverAThreadThatAStaticJoins) {
   if (GetParam() != Waiting::event) GTEST_SKIP() << "it takes 5 s, and no poller has a part in it";
   expect_exit(2, [&] {
-    start_traffic();
-    static const std::jthread rival([&] {
-      traffic->closed.take();
+    static Signal failed;
+    static std::atomic<pid_t> exiting_thread{0};
+    static const std::jthread rival([] {
+      failed.wait();
+      exiting_thread = ::gettid();
       std::exit(1);
     });
-    static const AtExit until_the_rival_has_begun{[] { std::this_thread::sleep_for(std::chrono::milliseconds(100)); }};
+    // The stop lasts until the rival sleeps inside exit(): one that comes after the stop is beyond cqpoll's reach.
+    const auto wake_the_rival = [](Connection&, const Error&) {
+      failed.raise();
+      comes_true([] {
+        std::string line;
+        std::getline(std::ifstream("/proc/self/task/" + std::to_string(exiting_thread) + "/syscall"), line);
+        return line.starts_with(std::to_string(SYS_clock_nanosleep) + " ");
+      });
+    };
+    Traffic& flowing = start_traffic();
+    const Connection kept = flowing.client.transport.connect(flowing.listener.address(), {.on_close = wake_the_rival});
     std::exit(2);
   });
 }
