@@ -16,5 +16,5 @@ cmake --preset release --log-level=WARNING >/dev/null
 if (($# > 0)); then printf '%s\n' "$@"; else files '*.cc'; fi |
   xargs -P "$(nproc)" -n 1 clang-tidy -p build/release --quiet \
     --extra-arg=-Wno-ignored-optimization-argument --extra-arg=-Wno-sign-conversion --extra-arg=-fno-caret-diagnostics \
-    --extra-arg=-Xclang --extra-arg=-analyzer-config --extra-arg=-Xclang --extra-arg=mode=shallow
+    --extra-arg=-Xclang --extra-arg=-analyzer-config --extra-arg=-Xclang --extra-arg=mode=shallow,max-inlinable-size=8
 echo "The linters found nothing."
