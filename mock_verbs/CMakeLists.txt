@@ -24,6 +24,7 @@ add_library(cqpoll_mock SHARED
   engine/errand.cc
   engine/event_queue.cc
   engine/heap.cc
+  engine/introduction.cc
   engine/node.cc
   engine/queue_pair.cc
   engine/receive_queue.cc
@@ -33,7 +34,16 @@ add_library(cqpoll_mock SHARED
   engine/send_audit.cc
   engine/send_queue.cc
   engine/transitions.cc
-  verbs/call.cc
+  front/call.cc
+  front/registry.cc
+  front/tracked.cc
+  urma/device.cc
+  urma/jetty.cc
+  urma/legs.cc
+  urma/polling.cc
+  urma/posting.cc
+  urma/queues.cc
+  urma/segment.cc
   verbs/completion.cc
   verbs/data_path.cc
   verbs/device.cc
@@ -42,13 +52,20 @@ add_library(cqpoll_mock SHARED
   verbs/names.cc
   verbs/query.cc
   verbs/queue_pair.cc
-  verbs/registry.cc
   verbs/shared_receive_queue.cc
   verbs/watched_data_path.cc)
 add_library(cqpoll::mock ALIAS cqpoll_mock)
 cqpoll_configure(cqpoll_mock)
 target_link_libraries(cqpoll_mock PRIVATE cqpoll_mock_fabric Threads::Threads)
 target_compile_options(cqpoll_mock PRIVATE -fno-semantic-interposition)
+
+# URMA is in the same library, so that a process has one presence on the fabric.
+target_include_directories(cqpoll_mock SYSTEM PRIVATE urma/include)
+add_library(cqpoll_mock_urma INTERFACE)
+target_include_directories(cqpoll_mock_urma SYSTEM INTERFACE urma/include)
+target_link_libraries(cqpoll_mock_urma INTERFACE cqpoll_mock)
+# Of two libraries with one soname the linker heeds the first, so -libverbs has to find this one too.
+target_link_directories(cqpoll_mock_urma INTERFACE ${PROJECT_BINARY_DIR}/${CQPOLL_MOCK_DIRECTORY})
 
 # nodelete: the agent thread and the fork handlers must outlast a dlclose.
 set(symbols ${CMAKE_CURRENT_SOURCE_DIR}/verbs/libibverbs.map)

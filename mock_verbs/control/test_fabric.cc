@@ -137,7 +137,7 @@ LiveObjects TestFabric::live() const {
     return total;
   };
   return {count(Object::context), count(Object::pd),  count(Object::mr), count(Object::channel),
-          count(Object::cq),      count(Object::srq), count(Object::qp)};
+          count(Object::cq),      count(Object::srq), count(Object::qp), count(Object::import)};
 }
 
 std::uint64_t TestFabric::calls(std::string_view verb) const {

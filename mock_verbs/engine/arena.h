@@ -56,6 +56,8 @@ struct QpRecord {
   std::atomic<std::uint32_t> access{0};
   std::atomic<std::uint32_t> min_rnr_timer{0};
   alignas(kCacheLine) Errand errand;
+  std::atomic<std::uint64_t> caller{0};  // both for introduction.h
+  std::atomic<std::uint32_t> answer{0};
 };
 
 // One process's share of the fabric. Never constructed: it starts as zeros, and its pages cost nothing until touched.

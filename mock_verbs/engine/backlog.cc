@@ -85,6 +85,11 @@ void Backlog::disown(std::uint32_t qpn) {
   }
 }
 
+void Backlog::drop(std::uint32_t qpn) {
+  std::erase_if(waiting_, [qpn](const Waiting& each) { return each.completion.wc.qp_num == qpn; });
+  held_count_ = static_cast<std::size_t>(std::ranges::count(waiting_, true, &Waiting::held));
+}
+
 void Backlog::reveal() {
   if (!chaos_) return;
   for (Waiting& each : waiting_) each.hidden_for_polls = 0;

@@ -40,6 +40,7 @@ class Backlog {
     }
   }
   void disown(std::uint32_t qpn);
+  void drop(std::uint32_t qpn);
 
   // Ends chaos's hiding, as a program that arms the queue or gets an event may count on seeing what is there.
   void reveal();

@@ -38,27 +38,6 @@ CompletionQueue::~CompletionQueue() {
   context_.forget(subject_);
 }
 
-int CompletionQueue::poll(std::span<ibv_wc> completions) {
-  const std::lock_guard lock(lock_);
-  std::size_t count = 0;
-  if (watched_ || !backlog_.empty()) [[unlikely]] {
-    count = poll_backlog(completions);
-  } else {
-    for (Completion completion; count < completions.size() && take(completion);) {
-      hand_over(completion, completions[count++]);
-    }
-  }
-  if (count != 0) publish_room();
-  return static_cast<int>(count);
-}
-
-std::size_t CompletionQueue::poll_backlog(std::span<ibv_wc> completions) {
-  settle_locked();
-  std::size_t count = 0;
-  backlog_.poll(completions.size(), [&](const Completion& completion) { hand_over(completion, completions[count++]); });
-  return count;
-}
-
 LaneReader* CompletionQueue::earliest_lane() {
   // An entry can appear in a lane just passed, ahead of the one found. So look again, until a pass changes nothing.
   LaneReader* earliest = nullptr;
@@ -100,17 +79,16 @@ bool CompletionQueue::resolve(const Cell& cell, const std::byte* payload, Comple
   wc.wc_flags = (entry.flags & Entry::with_immediate) != 0 ? IBV_WC_WITH_IMM : 0;
   completion.is_receive = entry.is_receive();
   completion.is_solicited = (entry.flags & Entry::solicited) != 0;
-  completion.retires_sends = !entry.is_receive();
+  completion.retires_sends = !entry.is_receive() && (entry.flags & Entry::marker) == 0;
   completion.sends_retired = entry.tag;
   if (entry.is_receive()) return queue_pair->receive_queue().finish(entry, payload, wc);
   std::memcpy(&wc.wr_id, payload, sizeof(wc.wr_id));
   return true;
 }
 
-void CompletionQueue::hand_over(const Completion& completion, ibv_wc& wc) {
-  wc = completion.wc;
-  if (!completion.retires_sends) return;
-  node_.find_queue_pair(wc.qp_num)->retire_sends(completion.sends_retired, wc.status == IBV_WC_SUCCESS);
+void CompletionQueue::retire(const Completion& completion) {
+  node_.find_queue_pair(completion.wc.qp_num)
+      ->retire_sends(completion.sends_retired, completion.wc.status == IBV_WC_SUCCESS);
 }
 
 void CompletionQueue::publish_room() {
@@ -137,6 +115,19 @@ void CompletionQueue::reveal() {
 void CompletionQueue::disown(std::uint32_t qpn) {
   const std::lock_guard lock(lock_);
   backlog_.disown(qpn);
+}
+
+void CompletionQueue::drop(std::uint32_t qpn) {
+  const std::lock_guard lock(lock_);
+  settle_locked();
+  backlog_.drop(qpn);
+  publish_room();
+}
+
+bool CompletionQueue::is_empty() {
+  const std::lock_guard lock(lock_);
+  settle_locked();
+  return backlog_.empty();
 }
 
 void CompletionQueue::allow_for_lost_ticket() {
@@ -191,7 +182,8 @@ void CompletionQueue::attend() {
   deliver_event();
   if (!record_.overrun.load() || overrun_reported_.exchange(true)) return;
   node_.fabric().instruments().report_misuse(
-      "ibv_create_cq made " + name_ + " too small: more than its " + std::to_string(capacity_) +
+      name_of(Verb::create_cq, context_.dialect()) + " made " + name_ + " too small: more than its " +
+      std::to_string(capacity_) +
       " completions waited at once, which overruns it; make room for every request that can complete or flush");
   context_.raise(IBV_EVENT_CQ_ERR, subject_);
   node_.for_each_queue_pair([this](QueuePair& queue_pair) {

@@ -19,8 +19,26 @@ class CompletionQueue final : Agent::Client {
   CompletionQueue(Context& context, std::uint32_t capacity, EventQueue* channel, void* subject, std::string name);
   ~CompletionQueue();
 
-  // Any thread.
-  int poll(std::span<ibv_wc> completions);
+  // Any thread. `take(completion)` is called with this queue's lock held.
+  template <class Take>
+  void poll(std::size_t most, Take take) {
+    const std::lock_guard lock(lock_);
+    std::size_t count = 0;
+    const auto hand_over = [&](const Completion& completion) {
+      if (completion.retires_sends) retire(completion);
+      take(completion);
+      ++count;
+    };
+    if (watched_ || !backlog_.empty()) [[unlikely]] {
+      settle_locked();
+      backlog_.poll(most, hand_over);
+    } else {
+      for (Completion completion; count < most && this->take(completion);) hand_over(completion);
+    }
+    if (count != 0) publish_room();
+  }
+
+  bool is_empty();
   void arm(bool solicited_only);
   void write(const Entry& entry, const Gather& payload);
   // Raises the completion event that a writer has made due, if there is one.
@@ -33,6 +51,8 @@ class CompletionQueue final : Agent::Client {
   void reveal();
   // Completions of this queue pair that are still to be polled no longer free slots of its send queue.
   void disown(std::uint32_t qpn);
+  // They vanish.
+  void drop(std::uint32_t qpn);
   // For a ticket that a dead or stopped writer may hold.
   void allow_for_lost_ticket();
 
@@ -59,8 +79,7 @@ class CompletionQueue final : Agent::Client {
   LaneReader* earliest_lane();
   bool take(Completion& completion);
   bool resolve(const Cell& cell, const std::byte* payload, Completion& completion);
-  void hand_over(const Completion& completion, ibv_wc& wc);
-  std::size_t poll_backlog(std::span<ibv_wc> completions);
+  void retire(const Completion& completion);
   bool take_event();
   void settle_locked();
   void publish_room();

@@ -24,6 +24,7 @@ class Context final : Agent::Client {
   Node& node() const { return *node_; }
   std::uint32_t device() const { return device_; }
   const DeviceSpec& spec() const { return node_->fabric().machine().devices[device_]; }
+  Dialect dialect() const { return spec().dialect; }
   const Limits& limits() const { return spec().limits; }
   bool is_port_active(std::uint32_t port) const {
     return spec().port(port)->active && !weather().ports[port - 1].down.is_on();

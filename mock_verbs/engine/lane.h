@@ -15,7 +15,7 @@
 namespace cqpoll::mock {
 
 struct Entry {
-  enum Flag : std::uint8_t { with_immediate = 1, staged = 2, solicited = 4 };
+  enum Flag : std::uint8_t { with_immediate = 1, staged = 2, solicited = 4, marker = 8 };  // a marker is no request's
 
   std::uint32_t qpn = 0;
   std::uint32_t length = 0;

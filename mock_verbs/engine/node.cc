@@ -54,22 +54,24 @@ void Node::remove_queue_pair(std::uint32_t qpn, bool reuse_number) {
   if (reuse_number) free_indexes_.push_back(index_of(qpn));
 }
 
-void Node::deregister(std::uint32_t key) {
+void Node::deregister(std::uint32_t key, Dialect dialect) {
   regions_.revoke(key);
   for_each_queue_pair([](QueuePair& queue_pair) { queue_pair.wait_out_peer(); });
   for (CompletionQueue* queue : completion_queues_) queue->settle();
-  if (fabric_->settings().strict) report_users_of(key);
+  if (fabric_->settings().strict) report_users_of(key, dialect);
   regions_.remove(key);
 }
 
-void Node::report_users_of(std::uint32_t key) {
+void Node::report_users_of(std::uint32_t key, Dialect dialect) {
   const auto report = [&](std::optional<std::uint64_t> wr_id, const std::string& place) {
     if (!wr_id) return;
-    fabric_->instruments().report_misuse("ibv_dereg_mr on MR " + hex(key) + ": wr_id " + std::to_string(*wr_id) + ", " +
-                                         place + ", still uses it; poll its completion or destroy its queue first");
+    fabric_->instruments().report_misuse(name_of(Verb::dereg_mr, dialect) + " on " + name_of(Object::mr, dialect) +
+                                         " " + hex(key) + ": " + name_of_request(*wr_id, dialect) + ", " + place +
+                                         ", still uses it; poll its completion or destroy its queue first");
   };
-  for_each_queue_pair(
-      [&](QueuePair& each) { report(each.forget_sends_using(key), "posted to QP " + hex(each.number())); });
+  for_each_queue_pair([&](QueuePair& each) {
+    report(each.forget_sends_using(key), "posted to " + name_of(Object::qp, dialect) + " " + hex(each.number()));
+  });
   for (ReceiveQueue* queue : receive_queues_) report(queue->find_user_of(key), "a posted receive");
 }
 

@@ -64,10 +64,10 @@ class Node {
   std::set<ReceiveQueue*>& receive_queues() { return receive_queues_; }
 
   // Revokes the key. On return nothing is written to or read from the region any more.
-  void deregister(std::uint32_t key);
+  void deregister(std::uint32_t key, Dialect dialect);
 
  private:
-  void report_users_of(std::uint32_t key);
+  void report_users_of(std::uint32_t key, Dialect dialect);
 
   std::shared_ptr<Fabric> fabric_;
   const int pid_;

@@ -12,7 +12,7 @@ QueuePair::QueuePair(Context& context, const Parts& parts)
       receives_(parts.shared_receives != nullptr ? *parts.shared_receives
                                                  : own_receives_.emplace(context, parts.pd, parts.capacity.max_recv_wr,
                                                                          parts.capacity.max_recv_sge, nullptr)),
-      sends_(context, parts.pd, *parts.send_completions, parts.capacity, parts.signal_all),
+      sends_(context, parts.pd, *parts.send_completions, parts.capacity, parts.signal_all, parts.carries_on),
       qpn_(node_.add_queue_pair(*this)),
       record_(node_.arena().queue_pairs[index_of(qpn_)]) {
   attributes_.cap = parts.capacity;
@@ -25,7 +25,7 @@ QueuePair::~QueuePair() {
   node_.agent().dismiss(Topic::queue_pairs, *this);
   const std::lock_guard lock(lock_);
   reset();
-  context_.forget(parts_.subject);
+  if (parts_.subject != nullptr) context_.forget(parts_.subject);
   node_.remove_queue_pair(qpn_, !visitor_stalled_);
   if (visitor_stalled_) parts_.receive_completions->settle();  // outlasts a poll that has just found this queue pair
 }
@@ -67,6 +67,11 @@ int QueuePair::post_send(ibv_send_wr* request, ibv_send_wr** refused) {
   return error;
 }
 
+std::uint32_t QueuePair::free_send_slots() {
+  const std::lock_guard lock(lock_);
+  return sends_.free_slots();
+}
+
 int QueuePair::post_receive(ibv_recv_wr* request, ibv_recv_wr** refused) {
   const std::lock_guard lock(lock_);
   if (state() == IBV_QPS_RESET || !own_receives_) [[unlikely]] {
@@ -97,19 +102,23 @@ void QueuePair::follow_sends() {
   if (sends_.is_waiting()) node_.agent().wake_at(*this, sends_.resume_at());
 }
 
+void QueuePair::raise(ibv_event_type type) {
+  if (parts_.subject != nullptr) context_.raise(type, parts_.subject);
+}
+
 void QueuePair::notice_offence() {
   const Offence offence = record_.door.state().offence();
   if (offence == Offence::none) return;
   // A bad receive is reported by its own completion.
-  if (offence == Offence::bad_access) context_.raise(IBV_EVENT_QP_ACCESS_ERR, parts_.subject);
-  if (offence == Offence::bad_request) context_.raise(IBV_EVENT_QP_REQ_ERR, parts_.subject);
+  if (offence == Offence::bad_access) raise(IBV_EVENT_QP_ACCESS_ERR);
+  if (offence == Offence::bad_request) raise(IBV_EVENT_QP_REQ_ERR);
   enter_error();
 }
 
 void QueuePair::break_down() {
   const std::lock_guard lock(lock_);
   if (state() == IBV_QPS_RESET || state() == IBV_QPS_ERR) return;
-  context_.raise(IBV_EVENT_QP_FATAL, parts_.subject);
+  raise(IBV_EVENT_QP_FATAL);
   enter_error();
 }
 
@@ -169,7 +178,7 @@ void QueuePair::enter_error() {
     flush_receives();
   } else {
     parts_.receive_completions->reveal();
-    context_.raise(IBV_EVENT_QP_LAST_WQE_REACHED, parts_.subject);
+    if (dialect() == Dialect::verbs) raise(IBV_EVENT_QP_LAST_WQE_REACHED);
   }
 }
 

@@ -21,7 +21,9 @@ class QueuePair final : Agent::Client {
     ReceiveQueue* shared_receives = nullptr;  // null: the queue pair gets its own
     ibv_qp_cap capacity{};
     bool signal_all = false;
-    void* subject = nullptr;  // names the queue pair in events
+    void* subject = nullptr;  // names the queue pair in events; null: it raises none
+    void* owner = nullptr;    // for the front end
+    bool carries_on = false;  // after a request has failed
   };
 
   // With the control lock held.
@@ -43,6 +45,9 @@ class QueuePair final : Agent::Client {
   int post_receive(ibv_recv_wr* request, ibv_recv_wr** refused);
   void retire_sends(std::uint32_t count, bool succeeded) { sends_.retire(count, succeeded); }
 
+  std::uint32_t free_send_slots();
+  void* owner() const { return parts_.owner; }
+  Dialect dialect() const { return context_.dialect(); }
   std::uint32_t number() const { return qpn_; }
   ReceiveQueue& receive_queue() const { return receives_; }
   CompletionQueue& receive_completions() const { return *parts_.receive_completions; }
@@ -57,6 +62,7 @@ class QueuePair final : Agent::Client {
   ibv_qp_state state() const { return attributes_.qp_state; }
   void open_door(const ibv_qp_attr& attributes);
   std::optional<Entry> shut_door();
+  void raise(ibv_event_type type);
   void notice_offence();
   void follow_sends();
   void enter_error();

@@ -65,10 +65,13 @@ ibv_wc_status Requester::gather(const ibv_send_wr& request, Gather& local) const
 }
 
 void Requester::report_bad_key(const ibv_send_wr& request, const ibv_sge& sge) const {
+  const Dialect dialect = context_.dialect();
   node_.fabric().instruments().report_misuse(
-      "ibv_post_send on QP " + hex(own_qpn_) + ": wr_id " + std::to_string(request.wr_id) + " names " +
-      std::to_string(sge.length) + " bytes at " + hex(sge.addr) + " with lkey " + hex(sge.lkey) +
-      ", which is not a live region of this PD that holds them with the rights needed");
+      name_of(Verb::post_send, dialect) + " on " + name_of(Object::qp, dialect) + " " + hex(own_qpn_) + ": " +
+      name_of_request(request.wr_id, dialect) + " names " + std::to_string(sge.length) + " bytes at " + hex(sge.addr) +
+      (dialect == Dialect::verbs ? " with lkey " + hex(sge.lkey) +
+                                       ", which is not a live region of this PD that holds them with the rights needed"
+                                 : ", but not a live segment, registered on this context, that holds them"));
 }
 
 bool Requester::enter() {
@@ -93,6 +96,7 @@ bool Requester::learn_route(Door::State door, std::uint32_t life) {
   const PortSpec* near = context_.spec().port(port_);
   const PortSpec* far = node_.fabric().machine().devices[listing.device].port(listing.port);
   if (far == nullptr || !near->active || !far->active || near->ethernet != far->ethernet) return false;
+  if (context_.dialect() != node_.fabric().machine().devices[listing.device].dialect) return false;
   if (!weather_.carries_packets(context_.device(), port_) || !weather_.carries_packets(listing.device, listing.port))
     return false;
   if (!far->answers_to(address_) || listing.first_psn != first_psn_) return false;

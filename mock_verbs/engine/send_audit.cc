@@ -34,7 +34,8 @@ void SendAudit::on_retire(std::uint32_t qpn, std::uint32_t count, bool succeeded
     const Posted& posted = posted_.front();
     if (!succeeded || !posted.digest || digest_of(posted.sges).value_or(*posted.digest) == *posted.digest) continue;
     node_.fabric().instruments().report_misuse(
-        "ibv_post_send on QP " + hex(qpn) + ": the buffer of wr_id " + std::to_string(posted.wr_id) +
+        name_of(Verb::post_send, dialect_) + " on " + name_of(Object::qp, dialect_) + " " + hex(qpn) +
+        ": the buffer of " + name_of_request(posted.wr_id, dialect_) +
         " changed before its completion was polled; the device may read it until then, unless it is sent inline");
   }
 }

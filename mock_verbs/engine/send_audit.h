@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "mock_verbs/engine/node.h"
+#include "mock_verbs/engine/context.h"
 
 namespace cqpoll::mock {
 
@@ -16,7 +16,7 @@ namespace cqpoll::mock {
 // execution would otherwise hide a program that reuses or frees it early. Any thread.
 class SendAudit {
  public:
-  explicit SendAudit(Node& node) : node_(node) {}
+  explicit SendAudit(const Context& context) : node_(context.node()), dialect_(context.dialect()) {}
 
   // `count` is the request's place in the queue's sequence.
   void on_post(const ibv_send_wr& request, std::uint32_t count);
@@ -38,6 +38,7 @@ class SendAudit {
   std::optional<std::size_t> digest_of(const std::vector<ibv_sge>& sges) const;
 
   Node& node_;
+  const Dialect dialect_;
   std::mutex mutex_;
   std::deque<Posted> posted_;
 };

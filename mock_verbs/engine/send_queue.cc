@@ -31,14 +31,15 @@ ibv_wc_opcode completion_opcode(ibv_wr_opcode opcode) {
 }  // namespace
 
 SendQueue::SendQueue(Context& context, std::uint32_t pd, CompletionQueue& completions, const ibv_qp_cap& capacity,
-                     bool signal_all)
+                     bool signal_all, bool carries_on)
     : fabric_(context.node().fabric()),
       watched_(fabric_.settings().watched),
       chaos_(context.node().new_chaos()),
-      audit_(fabric_.settings().strict ? std::make_unique<SendAudit>(context.node()) : nullptr),
+      audit_(fabric_.settings().strict ? std::make_unique<SendAudit>(context) : nullptr),
       completions_(completions),
       capacity_(capacity),
       forced_flags_(signal_all ? IBV_SEND_SIGNALED : 0),
+      carries_on_(carries_on),
       requester_(context, pd) {}
 
 void SendQueue::start(std::uint32_t qpn, const ibv_qp_attr& attributes) {
@@ -91,7 +92,7 @@ void SendQueue::post_watched(const ibv_send_wr& request) {
 }
 
 int SendQueue::admit(const ibv_send_wr& request) const {
-  if (posted_ - retired_.load() >= capacity_.max_send_wr) return ENOMEM;
+  if (free_slots() == 0) return ENOMEM;
   if (static_cast<std::uint32_t>(request.num_sge) > capacity_.max_send_sge) return EINVAL;
   if (static_cast<unsigned>(request.opcode) > IBV_WR_ATOMIC_FETCH_AND_ADD) return EINVAL;
   if ((request.send_flags & IBV_SEND_INLINE) == 0) return 0;
@@ -174,8 +175,8 @@ bool SendQueue::retry_later(const ibv_send_wr& request, Outcome outcome) {
 void SendQueue::complete(const ibv_send_wr& request, std::uint8_t status, std::uint32_t length) {
   ++finished_;
   timeouts_ = rnr_retries_ = 0;
-  failed_ = status != IBV_WC_SUCCESS;
-  if (!failed_ && ((request.send_flags | forced_flags_) & IBV_SEND_SIGNALED) == 0) return;
+  if (status == IBV_WC_SUCCESS && ((request.send_flags | forced_flags_) & IBV_SEND_SIGNALED) == 0) return;
+  failed_ = failed_ || (status != IBV_WC_SUCCESS && !carries_on_);
   std::uint64_t wr_id = request.wr_id;
   Gather payload;
   payload.add(&wr_id, sizeof(wr_id));

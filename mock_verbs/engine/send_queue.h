@@ -22,7 +22,7 @@ namespace cqpoll::mock {
 class SendQueue {
  public:
   SendQueue(Context& context, std::uint32_t pd, CompletionQueue& completions, const ibv_qp_cap& capacity,
-            bool signal_all);
+            bool signal_all, bool carries_on);
 
   // With the control lock held too.
   void start(std::uint32_t qpn, const ibv_qp_attr& attributes);
@@ -34,6 +34,7 @@ class SendQueue {
   // Completes what is left, and all that is posted later, as flushed.
   void flush(std::uint32_t qpn);
 
+  std::uint32_t free_slots() const { return capacity_.max_send_wr - (posted_ - retired_.load()); }
   bool has_failed() const { return failed_; }
   bool is_waiting() const { return !parked_.empty(); }
   Clock::time_point resume_at() const { return resume_at_; }
@@ -69,6 +70,7 @@ class SendQueue {
   CompletionQueue& completions_;
   const ibv_qp_cap capacity_;
   const unsigned forced_flags_;
+  const bool carries_on_;
   Requester requester_;
   std::atomic<std::uint32_t> qpn_{0};
   std::uint8_t ack_timeout_ = 0;

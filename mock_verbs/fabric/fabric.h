@@ -24,7 +24,7 @@ inline constexpr std::size_t kArenaBytes = std::size_t{4} << 30;
 
 struct FabricHeader {
   // Raise the low byte with any change to a structure in shared memory.
-  static constexpr std::uint64_t kMagic = 0x6371'6d6f'636b'0003;
+  static constexpr std::uint64_t kMagic = 0x6371'6d6f'636b'0004;
 
   std::uint64_t magic = kMagic;
   Machine machine;

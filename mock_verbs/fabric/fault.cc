@@ -29,8 +29,17 @@ using Trigger = Fault::Trigger;
 
 constexpr std::array kKindNames{"fail", "status", "delay", "blackhole", "flap", "remove", "memlock", "exithook"};
 
-template <class Names>
-std::optional<std::size_t> index_in(const Names& names, std::string_view name) {
+// Those that verbs calls otherwise.
+constexpr std::array<std::pair<const char*, ibv_wc_status>, 6> kUrmaStatuses{
+    {{"loc_operation_err", IBV_WC_LOC_QP_OP_ERR},
+     {"rem_unsupported_req_err", IBV_WC_REM_INV_REQ_ERR},
+     {"rem_operation_err", IBV_WC_REM_OP_ERR},
+     {"rem_access_abort_err", IBV_WC_REM_ACCESS_ERR},
+     {"ack_timeout_err", IBV_WC_RETRY_EXC_ERR},
+     {"rnr_retry_cnt_exc_err", IBV_WC_RNR_RETRY_EXC_ERR}}};
+
+template <class List>
+std::optional<std::size_t> index_in(const List& names, std::string_view name) {
   const auto found = std::find_if(names.begin(), names.end(), [&](const char* each) { return lowered(each) == name; });
   return found != names.end() ? std::optional(static_cast<std::size_t>(found - names.begin())) : std::nullopt;
 }
@@ -69,6 +78,9 @@ std::uint64_t parse_errno(std::string_view name) {
 
 std::uint64_t parse_status(std::string_view text) {
   const std::string name = lowered(text);
+  for (const auto& [urma, status] : kUrmaStatuses) {
+    if (name == urma || name == std::string("urma_cr_") + urma) return status;
+  }
   const auto status = index_in(kStatusNames, name.starts_with("ibv_wc_") ? name.substr(7) : name);
   if (status.value_or(0) != 0) return *status;
   refuse(EINVAL,
@@ -93,8 +105,8 @@ void read_trigger(Fault& fault, Options& options) {
 void read_failure(Fault& fault, std::string_view verb, Options& options) {
   fault.trigger = Trigger::call;
   fault.verb = parse_verb(verb);
-  const std::string_view name = name_of(fault.verb);
-  if (name.starts_with("ibv_ack")) refuse(EINVAL, std::string(name) + " has no way to fail");
+  const std::string name = name_of(fault.verb, Dialect::verbs);
+  if (name.starts_with("ibv_ack")) refuse(EINVAL, name + " has no way to fail");
   const bool needs_memory = name.starts_with("ibv_create") || name.starts_with("ibv_post") ||
                             fault.verb == Verb::alloc_pd || fault.verb == Verb::reg_mr;
   fault.value = parse_errno(options.take("errno").value_or(needs_memory ? "ENOMEM" : "EIO"));
@@ -161,9 +173,17 @@ Fault read(std::string_view spec, const Machine& machine) {
 }  // namespace
 
 Verb parse_verb(std::string_view name) {
-  const auto index = index_in(kVerbNames, (lowered(name).starts_with("ibv_") ? "" : "ibv_") + lowered(name));
-  if (!index) refuse(EINVAL, in_quotes(name) + " is not a verb; choose from " + listed(kVerbNames));
-  return static_cast<Verb>(*index);
+  const std::string wanted = lowered(name);
+  std::vector<std::string> known;
+  for (const Dialect dialect : {Dialect::verbs, Dialect::urma}) {
+    for (std::size_t index = 0; index < kVerbNames.size(); ++index) {
+      const std::string each = name_of(static_cast<Verb>(index), dialect);
+      if (each.empty()) continue;
+      if (each == wanted || each.substr(each.find('_') + 1) == wanted) return static_cast<Verb>(index);
+      known.push_back(each);
+    }
+  }
+  refuse(EINVAL, in_quotes(name) + " is not a verb; choose from " + listed(known));
 }
 
 Fault parse_fault(std::string_view spec, const Machine& machine) try {

@@ -18,22 +18,26 @@ bool PortSpec::answers_to(const ibv_ah_attr& address) const {
 // The leading 02 marks a locally administered identifier, so no vendor's is borrowed.
 std::uint64_t guid_of_device(std::uint32_t index) { return 0x0263'71ff'fe00'0000 + (std::uint64_t{index} << 8); }
 
-void fill_default_gids(PortSpec& port, std::uint64_t port_guid) {
+void fill_default_gids(DeviceSpec& device, std::uint32_t port_number) {
+  PortSpec& port = device.ports[port_number - 1];
   const ibv_gid_type type = port.ethernet ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_IB;
-  const std::uint64_t interface_id = htobe64(port_guid);
+  const std::uint64_t interface_id = htobe64(device.guid + port_number);
   port.gids[0] = {{0xfe, 0x80}, type};
   std::memcpy(&port.gids[0].gid[8], &interface_id, sizeof(interface_id));
+  if (device.dialect == Dialect::urma) return std::swap(port.gids[0], port.gids[2]);
   if (port.ethernet) port.gids[1] = {{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 127, 0, 0, 1}, type};
 }
 
 Machine default_machine() {
   Machine machine;
-  machine.device_count = 1;
-  DeviceSpec& device = machine.devices[0];
-  device.name = {"mock0"};
-  device.guid = guid_of_device(0);
-  device.port_count = 1;
-  fill_default_gids(device.ports[0], device.guid + 1);
+  for (const Dialect dialect : {Dialect::verbs, Dialect::urma}) {
+    DeviceSpec& device = machine.devices[machine.device_count];
+    std::string_view(dialect == Dialect::verbs ? "mock0" : "mockub0").copy(device.name.data(), device.name.size());
+    device.guid = guid_of_device(machine.device_count++);
+    device.dialect = dialect;
+    device.port_count = 1;
+    fill_default_gids(device, 1);
+  }
   return machine;
 }
 

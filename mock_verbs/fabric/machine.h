@@ -5,6 +5,8 @@
 #include <array>
 #include <cstdint>
 
+#include "mock_verbs/fabric/verb.h"
+
 // The devices that a fabric offers. Plain data, as it is stored in shared memory.
 namespace cqpoll::mock {
 
@@ -59,6 +61,9 @@ struct DeviceSpec {
   std::uint64_t guid = 0;
   std::uint32_t part_id = 1;
   bool openable = true;
+  Dialect dialect = Dialect::verbs;
+  bool has_rc = true;     // URMA only, as is the next: it has RC jetties beside RM ones
+  bool uses_ctp = false;  // in place of RTP
   Limits limits;
   std::uint32_t port_count = 0;
   std::array<PortSpec, kMaxPorts> ports{};
@@ -79,10 +84,11 @@ struct Machine {
 
 std::uint64_t guid_of_device(std::uint32_t index);
 
-// The table of a port that nobody described: a link-local GID, then 127.0.0.1 if the port is RoCE.
-void fill_default_gids(PortSpec& port, std::uint64_t port_guid);
+// The table of a port that nobody described: a link-local GID, then 127.0.0.1 if the port is RoCE. URMA's has one EID,
+// and not at index 0, which programs must not assume.
+void fill_default_gids(DeviceSpec& device, std::uint32_t port_number);
 
-// mock0, with one active RoCE port.
+// mock0, with one active RoCE port, and mockub0, for URMA.
 Machine default_machine();
 
 }  // namespace cqpoll::mock

@@ -78,7 +78,7 @@ class Parser {
     if (value.size() >= 2 && value.front() == '"' && value.back() == '"')
       value = trimmed(value.substr(1, value.size() - 2));
     const std::string name = lowered(take_word(key));
-    if (name == "gid" && port_ != nullptr) return set_gid(parse_number(key, 0, kMaxGids - 1), value);
+    if ((name == "gid" || name == "eid") && port_ != nullptr) return set_gid(parse_number(key, 0, kMaxGids - 1), value);
     const std::string whole_key = key.empty() ? name : name + " " + std::string(key);
     note_key(whole_key);
     port_ != nullptr ? set_port(whole_key, value) : set_device(whole_key, value);
@@ -89,9 +89,15 @@ class Parser {
     for (std::uint32_t index = 0; index < machine_.device_count; ++index) {
       DeviceSpec& device = machine_.devices[index];
       device.port_count = std::max(device.port_count, 1U);
+      const std::string title = "[device " + std::string(device.name.data()) + "]";
+      if (device.dialect == Dialect::verbs && (!device.has_rc || device.uses_ctp))
+        refuse(EINVAL, title + " sets jetties or path, so it needs api = urma");
+      if (device.dialect == Dialect::urma && (device.port_count > 1 || !device.ports[0].ethernet)) {
+        refuse(EINVAL, title + " is for URMA, so give it one port and no link_layer");
+      }
       for (std::uint32_t number = 1; number <= device.port_count; ++number) {
         PortSpec& port = device.ports[number - 1];
-        if (!ports_with_gids_.contains(&port)) fill_default_gids(port, device.guid + number);
+        if (!ports_with_gids_.contains(&port)) fill_default_gids(device, number);
         if (port.ethernet) continue;
         if (port.lid == 0) port.lid = static_cast<std::uint16_t>(index * kMaxPorts + number);
         for (GidEntry& entry : port.gids) entry.type = IBV_GID_TYPE_IB;
@@ -134,7 +140,7 @@ class Parser {
   }
 
   void set_device(const std::string& key, std::string_view value) {
-    std::vector<const char*> known{"openable", "part_id", "sysfs_path"};
+    std::vector<const char*> known{"api", "jetties", "path", "openable", "part_id", "sysfs_path"};
     for (const LimitKey& limit : kLimitKeys) {
       known.push_back(limit.name);
       if (key != limit.name) continue;
@@ -142,7 +148,13 @@ class Parser {
           static_cast<std::uint32_t>(parse_number(value, limit.least, Limits{}.*limit.member));
       return;
     }
-    if (key == "openable") {
+    if (key == "api") {
+      device_->dialect = parse_choice(value, {"verbs"}, {"urma"}) ? Dialect::verbs : Dialect::urma;
+    } else if (key == "jetties") {
+      device_->has_rc = parse_choice(value, {"rc"}, {"rm"});
+    } else if (key == "path") {
+      device_->uses_ctp = parse_choice(value, {"ctp"}, {"rtp"});
+    } else if (key == "openable") {
       device_->openable = parse_choice(value, {"yes", "true"}, {"no", "false"});
     } else if (key == "sysfs_path") {
       if (value.size() >= device_->sysfs_path.size()) refuse(EINVAL, "sysfs_path is at most 199 bytes");

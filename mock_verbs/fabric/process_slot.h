@@ -8,6 +8,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "mock_verbs/fabric/verb.h"
+
 namespace cqpoll::mock {
 
 inline constexpr std::size_t kCacheLine = 64;
@@ -15,9 +17,6 @@ inline constexpr std::size_t kCacheLine = 64;
 // The kinds of object that a process's agent can be asked to look at.
 enum class Topic : std::uint8_t { completion_queues, shared_receive_queues, queue_pairs, contexts };
 inline constexpr std::size_t kTopicCount = 4;
-
-enum class Object : std::uint8_t { context, pd, mr, channel, cq, srq, qp };
-inline constexpr std::array kObjectNames{"context", "PD", "MR", "channel", "CQ", "SRQ", "QP"};
 
 // What every process on a fabric may know about another. Lives in shared memory.
 struct ProcessSlot {

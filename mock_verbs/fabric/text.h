@@ -22,8 +22,8 @@ std::uint64_t parse_number(std::string_view text, std::uint64_t least, std::uint
 // Such as 50us, 1.5ms or 2s, up to a day.
 std::chrono::nanoseconds parse_duration(std::string_view text);
 
-template <class Names>
-std::string listed(const Names& names) {
+template <class List>
+std::string listed(const List& names) {
   std::string list;
   for (const auto& name : names) list.append(list.empty() ? "" : ", ").append(name);
   return list;

@@ -9,27 +9,60 @@
 
 namespace cqpoll::mock {
 
+// The library through which a device is reached.
+enum class Dialect : std::uint8_t { verbs, urma };
+
+// BOTH(a call of verbs, URMA's for the same job); VERBS and URMA have no counterpart.
 // clang-format off
-#define CQPOLL_MOCK_VERBS(X)                                                                \
-  X(open_device) X(close_device) X(query_device) X(query_port) X(query_gid) X(query_pkey)   \
-  X(alloc_pd) X(dealloc_pd) X(reg_mr) X(dereg_mr)                                           \
-  X(create_comp_channel) X(destroy_comp_channel) X(create_cq) X(resize_cq) X(destroy_cq)    \
-  X(create_srq) X(modify_srq) X(query_srq) X(destroy_srq)                                   \
-  X(create_qp) X(modify_qp) X(query_qp) X(destroy_qp)                                       \
-  X(post_send) X(post_recv) X(post_srq_recv) X(poll_cq) X(req_notify_cq)                    \
-  X(get_cq_event) X(ack_cq_events) X(get_async_event) X(ack_async_event)
+#define CQPOLL_MOCK_CALLS(BOTH, VERBS, URMA)                                                                 \
+  BOTH(open_device, create_context) BOTH(close_device, delete_context) BOTH(query_device, query_device)      \
+  VERBS(query_port) BOTH(query_gid, get_eid_list) VERBS(query_pkey) VERBS(alloc_pd) VERBS(dealloc_pd)        \
+  BOTH(reg_mr, register_seg) BOTH(dereg_mr, unregister_seg)                                                  \
+  BOTH(create_comp_channel, create_jfce) BOTH(destroy_comp_channel, delete_jfce)                             \
+  BOTH(create_cq, create_jfc) VERBS(resize_cq) BOTH(destroy_cq, delete_jfc)                                  \
+  BOTH(create_srq, create_jfr) BOTH(modify_srq, modify_jfr) VERBS(query_srq) BOTH(destroy_srq, delete_jfr)   \
+  BOTH(create_qp, create_jetty) BOTH(modify_qp, modify_jetty) VERBS(query_qp) BOTH(destroy_qp, delete_jetty) \
+  BOTH(post_send, post_jetty_send_wr) VERBS(post_recv) BOTH(post_srq_recv, post_jfr_wr)                      \
+  BOTH(poll_cq, poll_jfc) BOTH(req_notify_cq, rearm_jfc) BOTH(get_cq_event, wait_jfc)                        \
+  BOTH(ack_cq_events, ack_jfc) BOTH(get_async_event, get_async_event) BOTH(ack_async_event, ack_async_event) \
+  URMA(init) URMA(uninit) URMA(get_device_list) URMA(import_jetty) URMA(unimport_jetty) URMA(bind_jetty)     \
+  URMA(unbind_jetty) URMA(flush_jetty) URMA(import_seg) URMA(unimport_seg)
 // clang-format on
-#define CQPOLL_MOCK_ENUMERATOR(name) name,
-#define CQPOLL_MOCK_NAME(name) "ibv_" #name,
+#define CQPOLL_MOCK_ENUMERATOR(name, ...) name,
+#define CQPOLL_MOCK_PLAIN_ENUMERATOR(name) name,
+#define CQPOLL_MOCK_BOTH_NAMES(verbs, urma) Names{"ibv_" #verbs, "urma_" #urma},
+#define CQPOLL_MOCK_VERBS_NAME(name) Names{"ibv_" #name, ""},
+#define CQPOLL_MOCK_URMA_NAME(name) Names{"", "urma_" #name},
+
+// By dialect.
+using Names = std::array<const char*, 2>;
 
 // The calls that are counted, traced and open to faults. Variants, such as ibv_reg_mr_iova, count as the plain call.
-enum class Verb : std::uint8_t { CQPOLL_MOCK_VERBS(CQPOLL_MOCK_ENUMERATOR) };
-inline constexpr std::array kVerbNames{CQPOLL_MOCK_VERBS(CQPOLL_MOCK_NAME)};
+enum class Verb : std::uint8_t {
+  CQPOLL_MOCK_CALLS(CQPOLL_MOCK_ENUMERATOR, CQPOLL_MOCK_PLAIN_ENUMERATOR, CQPOLL_MOCK_PLAIN_ENUMERATOR)
+};
+inline constexpr std::array kVerbNames{
+    CQPOLL_MOCK_CALLS(CQPOLL_MOCK_BOTH_NAMES, CQPOLL_MOCK_VERBS_NAME, CQPOLL_MOCK_URMA_NAME)};
 
-inline const char* name_of(Verb verb) { return kVerbNames[static_cast<std::size_t>(verb)]; }
+inline std::string name_of(Verb verb, Dialect dialect) {
+  return kVerbNames[static_cast<std::size_t>(verb)][static_cast<std::size_t>(dialect)];
+}
 
-// With or without "ibv_". Throws, listing the names.
+// In either dialect, with or without its prefix. Throws, listing the names.
 Verb parse_verb(std::string_view name);
+
+enum class Object : std::uint8_t { context, pd, mr, channel, cq, srq, qp, import };
+inline constexpr std::array kObjectNames{Names{"context", "context"}, Names{"PD", "PD"},        Names{"MR", "segment"},
+                                         Names{"channel", "JFCE"},    Names{"CQ", "JFC"},       Names{"SRQ", "JFR"},
+                                         Names{"QP", "jetty"},        Names{"import", "import"}};
+
+inline std::string name_of(Object kind, Dialect dialect) {
+  return kObjectNames[static_cast<std::size_t>(kind)][static_cast<std::size_t>(dialect)];
+}
+
+inline std::string name_of_request(std::uint64_t id, Dialect dialect) {
+  return (dialect == Dialect::verbs ? "wr_id " : "user_ctx ") + std::to_string(id);
+}
 
 // ibv_wc_status, without "IBV_WC_".
 inline constexpr std::array kStatusNames{

@@ -1,12 +1,12 @@
 // Completion queues and their channels.
-#include "mock_verbs/verbs/call.h"
+#include "mock_verbs/verbs/objects.h"
 
 using namespace cqpoll::mock;
 using namespace cqpoll::mock::verbs;
 
 ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
   return create(Verb::create_comp_channel, context, [&](Opened& opened, Call&) {
-    return opened.channels.add(opened.node(), 0, [&](Channel& channel) {
+    return opened.channels.add(opened, 0, [&](Channel& channel) {
       channel.context = context;
       channel.fd = channel.engine.emplace().descriptor();
     });
@@ -31,7 +31,7 @@ ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context, ibv_comp_
     require(comp_vector >= 0 && comp_vector < context->num_comp_vectors, EINVAL, "there is no such comp_vector");
     require(channel == nullptr || channel->context == context, EINVAL, "the channel belongs to another context");
     require(opened.cqs.size() < limits.max_cq, ENOMEM, "the device's max_cq is reached");
-    return opened.cqs.add(opened.node(), std::uint64_t{capacity} * kLockedBytesPerEntry, [&](Cq& cq) {
+    return opened.cqs.add(opened, std::uint64_t{capacity} * kLockedBytesPerEntry, [&](Cq& cq) {
       cq.engine.emplace(*opened.engine, capacity, channel != nullptr ? &*own(channel).engine : nullptr,
                         static_cast<ibv_cq*>(&cq), cq.name);
       cq.context = context;
@@ -48,7 +48,7 @@ int ibv_resize_cq(ibv_cq* cq, int /*cqe*/) {
 }
 
 int ibv_destroy_cq(ibv_cq* cq) {
-  Call call(Verb::destroy_cq, cq);
+  Call call(Verb::destroy_cq, own(cq));
   return call.run([&] {
     Opened& opened = own(cq->context);
     std::unique_lock lock = take_control(opened);

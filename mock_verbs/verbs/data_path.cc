@@ -5,7 +5,7 @@ namespace cqpoll::mock::verbs {
 namespace {
 
 int poll_cq(ibv_cq* cq, int count, ibv_wc* completions) noexcept {
-  return own(cq).engine->poll({completions, static_cast<std::size_t>(std::max(count, 0))});
+  return poll_into(*own(cq).engine, count, completions);
 }
 
 int req_notify_cq(ibv_cq* cq, int solicited_only) noexcept {

@@ -1,23 +1,21 @@
 // Finding, opening and closing devices.
 #include <endian.h>
 
-#include "mock_verbs/fabric/mischief.h"
-#include "mock_verbs/verbs/call.h"
-#include "mock_verbs/verbs/registry.h"
+#include "mock_verbs/verbs/objects.h"
 
 using namespace cqpoll::mock;
 using namespace cqpoll::mock::verbs;
 
 namespace {
 
-std::atomic<std::uint32_t>& open_contexts(Node& node) {
-  return node.fabric().slot(node.slot()).live_objects[static_cast<std::size_t>(Object::context)];
-}
-
-bool is_removed(const Device* device) {
-  const std::shared_ptr<Fabric> fabric = device->fabric.lock();
-  tend_weather(*fabric);
-  return fabric->weather().devices[device->index].removed.is_on();
+std::shared_ptr<ListedDevice> make_device(const DeviceSpec& spec, std::uint32_t index) {
+  auto device = std::make_shared<Device>();
+  device->node_type = IBV_NODE_CA;
+  device->transport_type = IBV_TRANSPORT_IB;
+  std::snprintf(device->name, sizeof(device->name), "%s", spec.name.data());
+  std::snprintf(device->ibdev_path, sizeof(device->ibdev_path), "%s", spec.sysfs_path.data());
+  std::snprintf(device->dev_name, sizeof(device->dev_name), "uverbs%u", index);
+  return device;
 }
 
 void destroy_what_is_left(Opened& opened) {
@@ -34,9 +32,8 @@ void destroy_what_is_left(Opened& opened) {
   opened.srqs.remove_all(node, stop_engine);
   opened.cqs.remove_all(node, stop_engine);
   opened.channels.remove_all(node, stop_engine);
-  opened.mrs.remove_all(node, [&](Mr& mr) { node.deregister(mr.lkey); });
+  opened.mrs.remove_all(node, [&](Mr& mr) { node.deregister(mr.lkey, Dialect::verbs); });
   opened.pds.remove_all(node, [](Pd&) {});
-  --open_contexts(node);
 }
 
 }  // namespace
@@ -44,8 +41,8 @@ void destroy_what_is_left(Opened& opened) {
 ibv_device** ibv_get_device_list(int* num_devices) {
   std::vector<Device*> devices;
   try {
-    devices = current_devices();
-    std::erase_if(devices, is_removed);
+    for (ListedDevice* device : current_devices(Dialect::verbs, make_device))
+      devices.push_back(static_cast<Device*>(device));
   } catch (const std::exception& error) {
     say(error.what());  // the program can only report that it found no device
   }
@@ -65,32 +62,29 @@ __be64 ibv_get_device_guid(ibv_device* device) { return htobe64(guid_of_device(o
 
 ibv_context* ibv_open_device(ibv_device* device) {
   ibv_context* context = nullptr;
-  Call(Verb::open_device, own(device).fabric.lock(), device->name).run([&] {
+  Call(Verb::open_device, Dialect::verbs, own(device).fabric.lock(), device->name).run([&] {
     auto opened = std::make_unique<Opened>();
-    Context& engine = opened->engine.emplace(node_for(own(device)), own(device).index);
-    opened->name = device->name;
-    opened->watched = engine.node().fabric().settings().watched;
+    opened->open(own(device), device->name);
     opened->sz = sizeof(verbs_context);
     opened->context.device = device;
     opened->context.cmd_fd = -1;
-    opened->context.async_fd = engine.events().descriptor();
+    opened->context.async_fd = opened->engine->events().descriptor();
     opened->context.num_comp_vectors = 1;
     opened->context.abi_compat = __VERBS_ABI_IS_EXTENDED;
     (opened->watched ? install_watched_data_path : install_data_path)(opened->context.ops);
-    ++open_contexts(engine.node());
+
     context = &opened.release()->context;
   });
   return context;
 }
 
 int ibv_close_device(ibv_context* context) {
-  Call call(Verb::close_device, context);
+  Call call(Verb::close_device, own(context));
   const int error = call.run([&] {
     Opened& opened = own(context);
     require(!opened.node().is_inherited(), EIO, "the device was opened before a fork, and is still the parent's");
     destroy_what_is_left(opened);
-    opened.destroyed.store(true);
-    opened.engine.reset();
+    opened.close();
     std::unique_ptr<Opened> remains(&opened);
     if (call.is_strict()) keep_for_ever(std::move(remains));
   });

@@ -1,5 +1,5 @@
 // Reading and acknowledging completion events and asynchronous events.
-#include "mock_verbs/verbs/call.h"
+#include "mock_verbs/verbs/objects.h"
 
 using namespace cqpoll::mock;
 using namespace cqpoll::mock::verbs;
@@ -10,7 +10,7 @@ namespace {
 template <class Handle, class Use>
 int pop_event(Verb verb, Handle* handle, EventQueue& (*queue_of)(Handle*), Use use) {
   int empty = 0;
-  Call call(verb, handle);
+  Call call(verb, own(handle));
   const int error = call.run([&] {
     if (Event event; queue_of(handle).pop(event)) return use(call, event);
     empty = errno;
@@ -21,7 +21,7 @@ int pop_event(Verb verb, Handle* handle, EventQueue& (*queue_of)(Handle*), Use u
 
 template <class Handle>
 void acknowledge(Verb verb, Handle* subject, unsigned count, EventQueue* (*queue_of)(Handle*)) {
-  Call call(verb, subject);
+  Call call(verb, own(subject));
   call.run([&] {
     EventQueue* queue = queue_of(subject);
     if (count != 0 && (queue == nullptr || !queue->acknowledge(subject, count))) {

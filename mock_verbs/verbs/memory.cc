@@ -5,7 +5,7 @@
 #include <cstdlib>
 
 #include "mock_verbs/fabric/text.h"
-#include "mock_verbs/verbs/call.h"
+#include "mock_verbs/verbs/objects.h"
 
 using namespace cqpoll::mock;
 using namespace cqpoll::mock::verbs;
@@ -52,7 +52,7 @@ ibv_fork_status ibv_is_fork_initialized() { return is_fork_safe() ? IBV_FORK_ENA
 ibv_pd* ibv_alloc_pd(ibv_context* context) {
   return create(Verb::alloc_pd, context, [&](Opened& opened, Call&) {
     require(opened.pds.size() < opened.engine->limits().max_pd, ENOMEM, "the device's max_pd is reached");
-    return opened.pds.add(opened.node(), 0, [&](Pd& pd) {
+    return opened.pds.add(opened, 0, [&](Pd& pd) {
       pd.context = context;
       pd.handle = opened.node().new_number();
     });
@@ -71,7 +71,7 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, std::size_t length, std::uint64
     call.note("for " + std::to_string(length) + " bytes at " + hex(reinterpret_cast<std::uintptr_t>(addr)));
     require(opened.mrs.size() < opened.engine->limits().max_mr, ENOMEM, "the device's max_mr is reached");
     const Pages pages(addr, length);
-    return opened.mrs.add(opened.node(), pages.bytes, [&](Mr& mr) {
+    return opened.mrs.add(opened, pages.bytes, [&](Mr& mr) {
       mr.lkey = mr.rkey = mr.handle = opened.node().regions().add(pd->handle, addr, length, iova, access);
       mr.name = "MR " + hex(mr.lkey);
       mr.context = pd->context;
@@ -95,7 +95,7 @@ ibv_mr* ibv_reg_mr(ibv_pd* pd, void* addr, std::size_t length, int access) {
 int ibv_dereg_mr(ibv_mr* mr) {
   return control(Verb::dereg_mr, mr, [&](Opened& opened) {
     const Pages pages(mr->addr, mr->length);
-    opened.node().deregister(mr->handle);
+    opened.node().deregister(mr->handle, Dialect::verbs);
     --own(mr->pd).users;
     opened.mrs.remove(opened.node(), own(mr));
     if (is_fork_safe()) return_to_children(pages, opened);

@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <cstring>
 
-#include "mock_verbs/verbs/call.h"
+#include "mock_verbs/verbs/objects.h"
 
 using namespace cqpoll::mock;
 using namespace cqpoll::mock::verbs;

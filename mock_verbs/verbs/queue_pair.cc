@@ -1,6 +1,6 @@
 #include "mock_verbs/engine/transitions.h"
 #include "mock_verbs/fabric/text.h"
-#include "mock_verbs/verbs/call.h"
+#include "mock_verbs/verbs/objects.h"
 
 using namespace cqpoll::mock;
 using namespace cqpoll::mock::verbs;
@@ -39,7 +39,7 @@ ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
     call.require_alive(own(wanted.recv_cq));
     if (wanted.srq != nullptr) call.require_alive(own(wanted.srq));
     const std::uint64_t entries = wanted.cap.max_send_wr + wanted.cap.max_recv_wr;
-    return opened.qps.add(opened.node(), entries * kLockedBytesPerEntry, [&](Qp& qp) {
+    return opened.qps.add(opened, entries * kLockedBytesPerEntry, [&](Qp& qp) {
       qp.signal_all = wanted.sq_sig_all != 0;
       const QueuePair::Parts parts{.pd = pd->handle,
                                    .send_completions = &*own(wanted.send_cq).engine,
@@ -63,9 +63,9 @@ ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
 }
 
 int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
-  Call call(Verb::modify_qp, qp);
+  Call call(Verb::modify_qp, own(qp));
   if ((attr_mask & IBV_QP_STATE) != 0) call.note(std::string("to ") + name_of(attr->qp_state));
-  return control(call, qp, [&](Opened&) {
+  return control<Opened>(call, own(qp), [&](Opened&) {
     own(qp).engine->modify(*attr, attr_mask);
     if ((attr_mask & IBV_QP_STATE) != 0) qp->state = attr->qp_state;
   });
@@ -81,7 +81,7 @@ int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask, ibv_qp_init_attr*
 }
 
 int ibv_destroy_qp(ibv_qp* qp) {
-  Call call(Verb::destroy_qp, qp);
+  Call call(Verb::destroy_qp, own(qp));
   return call.run([&] {
     Opened& opened = own(qp->context);
     std::unique_lock lock = take_control(opened);

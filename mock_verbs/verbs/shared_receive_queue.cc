@@ -1,4 +1,4 @@
-#include "mock_verbs/verbs/call.h"
+#include "mock_verbs/verbs/objects.h"
 
 using namespace cqpoll::mock;
 using namespace cqpoll::mock::verbs;
@@ -11,7 +11,7 @@ ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_attr) {
     require(wanted.max_wr >= 1 && wanted.max_wr <= limits.max_srq_wr, EINVAL, "max_wr must be from 1 to max_srq_wr");
     require(wanted.max_sge <= limits.max_sge, EINVAL, "max_sge is above the device's max_srq_sge");
     require(opened.srqs.size() < limits.max_srq, ENOMEM, "the device's max_srq is reached");
-    return opened.srqs.add(opened.node(), wanted.max_wr * kLockedBytesPerEntry, [&](Srq& srq) {
+    return opened.srqs.add(opened, wanted.max_wr * kLockedBytesPerEntry, [&](Srq& srq) {
       srq.engine.emplace(*opened.engine, pd->handle, wanted.max_wr, wanted.max_sge, static_cast<ibv_srq*>(&srq));
       srq.context = pd->context;
       srq.srq_context = srq_init_attr->srq_context;
@@ -38,7 +38,7 @@ int ibv_query_srq(ibv_srq* srq, ibv_srq_attr* srq_attr) {
 }
 
 int ibv_destroy_srq(ibv_srq* srq) {
-  Call call(Verb::destroy_srq, srq);
+  Call call(Verb::destroy_srq, own(srq));
   return call.run([&] {
     Opened& opened = own(srq->context);
     std::unique_lock lock = take_control(opened);

@@ -4,7 +4,7 @@
 
 #include "mock_verbs/engine/transitions.h"
 #include "mock_verbs/fabric/text.h"
-#include "mock_verbs/verbs/call.h"
+#include "mock_verbs/verbs/objects.h"
 
 namespace cqpoll::mock::verbs {
 namespace {
@@ -33,7 +33,7 @@ std::string describe(const ibv_wc& wc) {
 // `rule(error)` says what a refusal by the engine means.
 template <class Handle, class Request, class Post, class Rule>
 int post(Verb verb, Handle* handle, Request* request, Request** refused, Post post_to_engine, Rule rule) {
-  Call call(verb, handle);
+  Call call(verb, own(handle));
   Request* first_refused = request;
   const int error = call.run([&] {
     for (const Request* each = request; each != nullptr && call.is_traced(); each = each->next)
@@ -91,9 +91,9 @@ int post_srq_recv(ibv_srq* srq, ibv_recv_wr* request, ibv_recv_wr** refused) noe
 
 int poll_cq(ibv_cq* cq, int count, ibv_wc* completions) noexcept {
   int polled = 0;
-  Call call(Verb::poll_cq, cq);
+  Call call(Verb::poll_cq, own(cq));
   const int error = call.run([&] {
-    polled = own(cq).engine->poll({completions, static_cast<std::size_t>(std::max(count, 0))});
+    polled = poll_into(*own(cq).engine, count, completions);
     if (polled == 0) call.leave_out_of_trace();
     for (int i = 0; i < polled && call.is_traced(); ++i) call.note(describe(completions[i]));
   });
@@ -101,10 +101,8 @@ int poll_cq(ibv_cq* cq, int count, ibv_wc* completions) noexcept {
 }
 
 int req_notify_cq(ibv_cq* cq, int solicited_only) noexcept {
-  return Call(Verb::req_notify_cq, cq).run([&] {
-    const Instruments& instruments = own(cq->context).node().fabric().instruments();
-    if (instruments.hook != nullptr && instruments.hook_pid == ::getpid())
-      instruments.hook(instruments.hook_argument, cq);
+  return Call(Verb::req_notify_cq, own(cq)).run([&] {
+    call_arm_hook(own(cq->context), cq);
     own(cq).engine->arm(solicited_only != 0);
   });
 }

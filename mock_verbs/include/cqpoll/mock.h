@@ -15,7 +15,7 @@ struct ibv_cq;
 namespace cqpoll::mock {
 
 struct FabricOptions {
-  // The text of a machine file. Empty: mock0 with one RoCE port.
+  // The text of a machine file. Empty: mock0 with one RoCE port, and mockub0 for URMA.
   std::string machine;
   bool strict = true;
   // These two are also taken over from a `cqpoll mock` that runs the test, unless they are set here.
@@ -33,6 +33,7 @@ struct LiveObjects {
   std::size_t cqs = 0;
   std::size_t srqs = 0;
   std::size_t qps = 0;
+  std::size_t imports = 0;  // URMA's; its other objects count as their counterparts above
 
   bool operator==(const LiveObjects&) const = default;
 };
@@ -58,12 +59,12 @@ class TestFabric {
   void release(Completions which = Completions::all);
 
   // `hook` runs on the calling thread at the start of each ibv_req_notify_cq() in this process: after the program's
-  // last poll, and before the queue is armed. An empty one removes it.
+  // last poll, and before the queue is armed. An empty one removes it. urma_rearm_jfc() calls it with null.
   void before_arm(std::function<void(ibv_cq*)> hook);
 
   // Of all live processes on the fabric.
   LiveObjects live() const;
-  // Such as "ibv_reg_mr". Refused calls count too.
+  // Such as "ibv_reg_mr"; its URMA counterpart is the same count. Refused calls count too.
   std::uint64_t calls(std::string_view verb) const;
   // The sentences of strict mode that no earlier call has returned.
   std::vector<std::string> take_misuses();

@@ -1,12 +1,13 @@
-#include "mock_verbs/verbs/call.h"
+#include "mock_verbs/front/call.h"
+
+#include <unistd.h>
 
 #include <cstring>
 #include <thread>
 
 #include "mock_verbs/fabric/mischief.h"
-#include "mock_verbs/verbs/registry.h"
 
-namespace cqpoll::mock::verbs {
+namespace cqpoll::mock {
 namespace {
 
 // A refused create or query may be a program finding out what the device can do. These refusals never are.
@@ -17,24 +18,25 @@ bool is_misuse(Verb verb, int error) {
 
 }  // namespace
 
-Call::Call(Verb verb, std::shared_ptr<Fabric> fabric, std::string subject)
+Call::Call(Verb verb, Dialect dialect, std::shared_ptr<Fabric> fabric, std::string subject)
     : verb_(verb),
+      dialect_(dialect),
       fabric_(fabric && fabric->settings().watched ? std::move(fabric) : nullptr),
       subject_(std::move(subject)) {}
 
-Call::Call(Verb verb, ibv_context* context, const Tracked& subject) : verb_(verb) {
-  if (!own(context).watched) return;
-  fabric_ = own(context->device).fabric.lock();
+Call::Call(Verb verb, const Tracked& subject) : verb_(verb), dialect_(subject.home->dialect) {
+  if (!subject.home->watched) return;
+  fabric_ = subject.home->fabric.lock();
   tracked_ = &subject;
   subject_ = subject.name;
 }
 
 void Call::admit() {
   if (tracked_ != nullptr && tracked_->destroyed.load())
-    refuse_as_misuse("it has been destroyed, or its device closed");
+    refuse_as_misuse(EINVAL, "it has been destroyed, or its device closed");
   if (!fabric_) return;
   if (provider_has_exited())
-    refuse_as_misuse("the provider's exit handler has shut it down; stop using it before then");
+    refuse_as_misuse(EINVAL, "the provider's exit handler has shut it down; stop using it before then");
   fabric_->instruments().calls[static_cast<std::size_t>(verb_)].fetch_add(1);
   const Mischief mischief = mischief_for_call(*fabric_, verb_);
   std::this_thread::sleep_for(mischief.delay);
@@ -43,17 +45,17 @@ void Call::admit() {
 }
 
 void Call::require_alive(const Tracked& argument) {
-  if (argument.destroyed.load()) refuse_as_misuse(argument.name + " has been destroyed");
+  if (argument.destroyed.load()) refuse_as_misuse(EINVAL, argument.name + " has been destroyed");
 }
 
-void Call::refuse_as_misuse(const std::string& rule) {
+void Call::refuse_as_misuse(int error, const std::string& rule) {
   report_misuse(rule);
   is_explained_ = true;
-  refuse(EINVAL, rule);
+  refuse(error, rule);
 }
 
 void Call::report_misuse(const std::string& rule) const {
-  if (fabric_) fabric_->instruments().report_misuse(std::string(name_of(verb_)) + " on " + subject_ + ": " + rule);
+  if (fabric_) fabric_->instruments().report_misuse(name_of(verb_, dialect_) + " on " + subject_ + ": " + rule);
 }
 
 int Call::conclude(int error, const char* why) const {
@@ -62,15 +64,26 @@ int Call::conclude(int error, const char* why) const {
     const char* error_name = ::strerrorname_np(error);
     const std::string outcome =
         error == 0 ? "" : std::string(" fails with ") + (error_name ? error_name : "?") + ": " + why;
-    fabric_->instruments().trace(std::string(name_of(verb_)) + " on " + subject_ + details_ + outcome);
+    fabric_->instruments().trace(name_of(verb_, dialect_) + " on " + subject_ + details_ + outcome);
   }
   return error != 0 ? errno = error : 0;
 }
 
-std::unique_lock<std::mutex> take_control(Opened& opened) {
+std::unique_lock<std::mutex> take_control_to_destroy(OpenDevice& opened) {
   require(!opened.node().is_inherited(), EIO, "the device was opened before a fork; open it again in the child");
-  require(!opened.engine->is_removed(), EIO, "the device has been removed; all that is left to do is to close it");
   return std::unique_lock(opened.node().control());
+}
+
+std::unique_lock<std::mutex> take_control(OpenDevice& opened) {
+  std::unique_lock lock = take_control_to_destroy(opened);
+  require(!opened.engine->is_removed(), EIO, "the device has been removed; all that is left to do is to close it");
+  return lock;
+}
+
+void call_arm_hook(OpenDevice& opened, void* queue) {
+  const Instruments& instruments = opened.node().fabric().instruments();
+  if (instruments.hook != nullptr && instruments.hook_pid == ::getpid())
+    instruments.hook(instruments.hook_argument, queue);
 }
 
 void await_acknowledgements(const Call& call, EventQueue& events, void* subject) {
@@ -82,4 +95,4 @@ void await_acknowledgements(const Call& call, EventQueue& events, void* subject)
   }
 }
 
-}  // namespace cqpoll::mock::verbs
+}  // namespace cqpoll::mock

@@ -7,20 +7,16 @@
 #include <string>
 #include <type_traits>
 
-#include "mock_verbs/verbs/objects.h"
+#include "mock_verbs/front/tracked.h"
 
-namespace cqpoll::mock::verbs {
-
-inline ibv_context* context_of(ibv_context* context) { return context; }
-inline ibv_context* context_of(auto* handle) { return handle->context; }
+namespace cqpoll::mock {
 
 // One call on its way past the instruments: it is counted, checked for misuse, exposed to faults, and traced.
 // On a fabric that nobody watches it does nothing.
 class Call {
  public:
-  Call(Verb verb, std::shared_ptr<Fabric> fabric, std::string subject);
-  template <class Handle>
-  Call(Verb verb, Handle* handle) : Call(verb, context_of(handle), own(handle)) {}
+  Call(Verb verb, Dialect dialect, std::shared_ptr<Fabric> fabric, std::string subject);
+  Call(Verb verb, const Tracked& subject);
 
   // Runs `body` unless the call is to be refused, and lets no exception out. Returns 0, or the error, which is also
   // left in errno.
@@ -42,18 +38,21 @@ class Call {
   // What the trace is to say of the call, beside its name.
   void note(const std::string& detail) { details_ += " " + detail; }
   void leave_out_of_trace() { quiet_ = true; }
+
   void report_misuse(const std::string& rule) const;
-  // For the call's other arguments. Throws.
+  // All three throw. Unlike a plain refusal, which may be a program finding out what the device can do, it is a misuse.
+  [[noreturn]] void refuse_as_misuse(int error, const std::string& rule);
+  void insist(bool holds, int error, const char* rule) {
+    if (!holds) refuse_as_misuse(error, rule);
+  }
   void require_alive(const Tracked& argument);
 
  private:
-  Call(Verb verb, ibv_context* context, const Tracked& subject);
-
   void admit();
   int conclude(int error = 0, const char* why = nullptr) const;
-  [[noreturn]] void refuse_as_misuse(const std::string& rule);
 
   const Verb verb_{};
+  const Dialect dialect_{};
   std::shared_ptr<Fabric> fabric_;  // null if nobody watches
   const Tracked* tracked_ = nullptr;
   std::string subject_;
@@ -62,43 +61,40 @@ class Call {
   bool is_explained_ = false;  // its failure is a fault, or a misuse that has been reported
 };
 
-// Throws if the context can no longer be used.
-std::unique_lock<std::mutex> take_control(Opened& opened);
+inline void require(bool holds, int error, const char* rule) {
+  if (!holds) refuse(error, rule);
+}
 
-// A call on the control path: `body(opened)` runs with the control lock held.
-template <class Handle, class Body>
-int control(Call& call, Handle* handle, Body body) noexcept {
+// Both throw if the context is a parent process's; the first also if its device has been removed.
+std::unique_lock<std::mutex> take_control(OpenDevice& opened);
+std::unique_lock<std::mutex> take_control_to_destroy(OpenDevice& opened);
+
+// A call on the control path: `body(context)` runs with the control lock held. `Opened` is the front end's context.
+template <class Opened, class Body>
+int control(Call& call, const Tracked& subject, Body body) noexcept {
   return call.run([&] {
-    Opened& opened = own(context_of(handle));
-    const auto lock = take_control(opened);
-    body(opened);
+    const auto lock = take_control(*subject.home);
+    body(static_cast<Opened&>(*subject.home));
   });
 }
 
-template <class Handle, class Body>
-int control(Verb verb, Handle* handle, Body body) noexcept {
-  Call call(verb, handle);
-  return control(call, handle, body);
-}
-
-// The same for a call that returns an object, or null: `body(opened, call)`.
-template <class Handle, class Body>
-auto create(Verb verb, Handle* handle, Body body) noexcept {
+// The same for a call that returns an object, or null: `body(context, call)`.
+template <class Opened, class Body>
+auto create(Verb verb, const Tracked& subject, Body body) noexcept {
   std::invoke_result_t<Body, Opened&, Call&> made = nullptr;
-  Call call(verb, handle);
-  control(call, handle, [&](Opened& opened) {
+  Call call(verb, subject);
+  control<Opened>(call, subject, [&](Opened& opened) {
     made = body(opened, call);
     call.note("makes " + made->name);
   });
   return made;
 }
 
-inline void require(bool holds, int error, const char* rule) {
-  if (!holds) refuse(error, rule);
-}
-
-// A step of a destroy, taken without the control lock: like libibverbs, it blocks until every event that the program
-// has read about `subject` is acknowledged. Strict mode reports a long wait, and goes on.
+// A step of a destroy, taken without the control lock: like the real libraries, it blocks until every event that the
+// program has read about `subject` is acknowledged. Strict mode reports a long wait, and goes on.
 void await_acknowledgements(const Call& call, EventQueue& events, void* subject);
 
-}  // namespace cqpoll::mock::verbs
+// Runs what TestFabric::before_arm() has set.
+void call_arm_hook(OpenDevice& opened, void* queue);
+
+}  // namespace cqpoll::mock

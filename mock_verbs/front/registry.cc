@@ -1,27 +1,25 @@
-#include "mock_verbs/verbs/registry.h"
+#include "mock_verbs/front/registry.h"
 
 #include <pthread.h>
 
-#include <cstdio>
 #include <cstdlib>
-#include <deque>
 #include <mutex>
 #include <string>
 
 #include "mock_verbs/fabric/mischief.h"
 #include "mock_verbs/fabric/text.h"
 
-namespace cqpoll::mock::verbs {
+namespace cqpoll::mock {
 namespace {
 
 struct Registry {
   std::mutex mutex;
   std::string locator;
   std::shared_ptr<Fabric> fabric;
-  std::vector<Device*> devices;
-  std::deque<Device> every_device;
+  std::array<ListedDevice*, kMaxDevices> devices{};
   std::vector<std::weak_ptr<Node>> nodes;
-  std::vector<std::unique_ptr<Opened>> closed;
+  std::vector<std::shared_ptr<void>> kept;
+  Dialect dialect = Dialect::verbs;  // of the device that was opened last
   bool has_exit_hook = false;
 };
 
@@ -51,47 +49,60 @@ void run_exit_hook() {
     std::vector<std::string> leaks;
     for (std::size_t kind = 0; kind < kObjectNames.size(); ++kind) {
       const std::uint32_t count = node->fabric().slot(node->slot()).live_objects[kind].load();
-      if (count != 0) leaks.push_back(std::to_string(count) + " " + kObjectNames[kind]);
+      if (count != 0)
+        leaks.push_back(std::to_string(count) + " " + name_of(static_cast<Object>(kind), registry().dialect));
     }
     node->fabric().instruments().warn("the process exits with objects that it never destroyed, which is legal: " +
                                       listed(leaks));
   }
 }
 
-void describe(Device& device, const std::shared_ptr<Fabric>& fabric, std::uint32_t index) {
-  device.fabric = fabric;
-  device.index = index;
-  device.node_type = IBV_NODE_CA;
-  device.transport_type = IBV_TRANSPORT_IB;
-  std::snprintf(device.name, sizeof(device.name), "%s", fabric->machine().devices[index].name.data());
-  std::snprintf(device.ibdev_path, sizeof(device.ibdev_path), "%s", fabric->machine().devices[index].sysfs_path.data());
-  std::snprintf(device.dev_name, sizeof(device.dev_name), "uverbs%u", index);
+void follow_the_environment(Registry& state) {
+  const char* locator = std::getenv(kFabricVariable);
+  if (locator == nullptr) refuse(ENODEV, "no fabric to join; start the program with `cqpoll mock -- COMMAND`");
+  if (state.locator == locator) return;
+  state.fabric = Fabric::open(locator);
+  state.locator = locator;
+  state.devices = {};
 }
 
 }  // namespace
 
-std::vector<Device*> current_devices() {
-  Registry& state = registry();
-  const std::lock_guard lock(state.mutex);
-  const char* locator = std::getenv(kFabricVariable);
-  if (locator == nullptr) refuse(ENODEV, "no fabric to join; start the program with `cqpoll mock -- COMMAND`");
-  if (state.locator != locator) {
-    state.fabric = Fabric::open(locator);
-    state.locator = locator;
-    state.devices.clear();
-    for (std::uint32_t index = 0; index < state.fabric->machine().device_count; ++index) {
-      describe(state.every_device.emplace_back(), state.fabric, index);
-      state.devices.push_back(&state.every_device.back());
-    }
-  }
-  return state.devices;
+std::shared_ptr<Fabric> current_fabric() {
+  const std::lock_guard lock(registry().mutex);
+  follow_the_environment(registry());
+  return registry().fabric;
 }
 
-std::shared_ptr<Node> node_for(const Device& device) {
+std::vector<ListedDevice*> current_devices(Dialect dialect,
+                                           std::shared_ptr<ListedDevice> (*make)(const DeviceSpec&,
+                                                                                 std::uint32_t index)) {
+  Registry& state = registry();
+  const std::lock_guard lock(state.mutex);
+  follow_the_environment(state);
+  tend_weather(*state.fabric);
+
+  std::vector<ListedDevice*> present;
+  for (std::uint32_t index = 0; index < state.fabric->machine().device_count; ++index) {
+    const DeviceSpec& spec = state.fabric->machine().devices[index];
+    if (spec.dialect != dialect || state.fabric->weather().devices[index].removed.is_on()) continue;
+    if (state.devices[index] == nullptr) {
+      const std::shared_ptr<ListedDevice> device = make(spec, index);
+      *device = {state.fabric, index};
+      state.kept.push_back(device);
+      state.devices[index] = device.get();
+    }
+    present.push_back(state.devices[index]);
+  }
+  return present;
+}
+
+std::shared_ptr<Node> node_for(const ListedDevice& device) {
   Registry& state = registry();
   const std::lock_guard lock(state.mutex);
   std::shared_ptr<Fabric> fabric = device.fabric.lock();
   if (!fabric) refuse(ENODEV, "the device's fabric is gone");
+  state.dialect = fabric->machine().devices[device.index].dialect;
   if (has_exit_hook(*fabric, false) && !std::exchange(state.has_exit_hook, true)) std::atexit(run_exit_hook);
   std::erase_if(state.nodes, [](const std::weak_ptr<Node>& node) { return node.expired(); });
   for (const std::weak_ptr<Node>& known : state.nodes) {
@@ -103,11 +114,11 @@ std::shared_ptr<Node> node_for(const Device& device) {
   return node;
 }
 
-void keep_for_ever(std::unique_ptr<Opened> closed) {
+void keep_for_ever(std::shared_ptr<void> closed) {
   const std::lock_guard lock(registry().mutex);
-  registry().closed.push_back(std::move(closed));
+  registry().kept.push_back(std::move(closed));
 }
 
 bool provider_has_exited() { return exit_hook_has_run.load(); }
 
-}  // namespace cqpoll::mock::verbs
+}  // namespace cqpoll::mock

@@ -1,0 +1,56 @@
+#include "mock_verbs/engine/introduction.h"
+
+#include <bit>
+
+#include "mock_verbs/engine/spin_lock.h"
+
+namespace cqpoll::mock {
+namespace {
+
+constexpr std::uint64_t kClosed = 0;
+constexpr std::uint64_t kFree = 1;
+constexpr std::uint32_t kNoAnswerYet = ~0U;
+constexpr std::chrono::seconds kPatience{2};  // for a process that is stopped
+
+QpRecord& record_of(Node& node, std::uint32_t qpn) { return node.arena_of(slot_of(qpn)).queue_pairs[index_of(qpn)]; }
+
+}  // namespace
+
+std::uint32_t introduce(Node& node, Caller caller, std::uint32_t public_qpn) {
+  if (slot_of(public_qpn) == 0 || slot_of(public_qpn) >= kProcessSlots) return 0;
+  std::unique_lock control(node.control());
+  std::atomic<std::uint64_t>& place = record_of(node, public_qpn).caller;
+  std::atomic<std::uint32_t>& answer = record_of(node, caller.qpn).answer;
+  control.unlock();
+
+  ProcessSlot& process = node.fabric().slot(slot_of(public_qpn));
+  const auto deadline = Clock::now() + kPatience;
+  auto word = std::bit_cast<std::uint64_t>(caller);
+  answer.store(kNoAnswerYet);
+  bool has_called = false;
+  for (Backoff backoff; answer.load() == kNoAnswerYet; backoff.wait()) {
+    if (place.load() == kClosed || !ProcessSlot::is_alive(process.life.load()) || Clock::now() > deadline) break;
+    if (std::uint64_t seen = kFree; has_called || !place.compare_exchange_strong(seen, word)) continue;
+    has_called = true;
+    process.ring(Topic::queue_pairs);
+  }
+  place.compare_exchange_strong(word, kFree);
+  return answer.load() != kNoAnswerYet ? answer.load() : 0;
+}
+
+void take_callers(Node& node, std::uint32_t public_qpn, bool takes) {
+  record_of(node, public_qpn).caller.store(takes ? kFree : kClosed);
+}
+
+std::optional<Caller> waiting_caller(Node& node, std::uint32_t public_qpn) {
+  const std::uint64_t word = record_of(node, public_qpn).caller.load();
+  return word > kFree ? std::optional(std::bit_cast<Caller>(word)) : std::nullopt;
+}
+
+void answer(Node& node, std::uint32_t public_qpn, Caller caller, std::uint32_t qpn) {
+  auto word = std::bit_cast<std::uint64_t>(caller);
+  if (record_of(node, public_qpn).caller.compare_exchange_strong(word, kFree))
+    record_of(node, caller.qpn).answer.store(qpn);
+}
+
+}  // namespace cqpoll::mock

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+
+#include "mock_verbs/engine/node.h"
+
+// How a sender that nobody expects gets a queue pair to talk to: it leaves word with a public one, whose process's
+// agent makes another for it. The word is written in one step, so a caller that dies leaves nothing locked.
+namespace cqpoll::mock {
+
+struct Caller {
+  std::uint64_t qpn : 24;
+  std::uint64_t public_qpn : 24;
+  std::uint64_t device : 8;
+  std::uint64_t gid_index : 8;
+};
+
+// Without the control lock. Returns the number of the queue pair that was made, or 0 if nobody answers in time.
+std::uint32_t introduce(Node& node, Caller caller, std::uint32_t public_qpn);
+
+// The other end, with the control lock held. The agent is rung about Topic::queue_pairs for each caller.
+void take_callers(Node& node, std::uint32_t public_qpn, bool takes);
+std::optional<Caller> waiting_caller(Node& node, std::uint32_t public_qpn);
+// `qpn` is 0 to refuse.
+void answer(Node& node, std::uint32_t public_qpn, Caller caller, std::uint32_t qpn);
+
+}  // namespace cqpoll::mock

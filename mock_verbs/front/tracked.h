@@ -1,0 +1,104 @@
+#pragma once
+
+#include <atomic>
+#include <list>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "mock_verbs/engine/context.h"
+#include "mock_verbs/front/registry.h"
+
+// What the objects of every front end have beside their library's public structure.
+namespace cqpoll::mock {
+
+// What an entry of a completion or work queue counts against a cap on locked memory.
+inline constexpr std::uint64_t kLockedBytesPerEntry = 64;
+
+struct OpenDevice;
+
+// In strict mode an object's memory outlives it, so that a later use can be recognised and named.
+struct Tracked {
+  std::string name;  // such as "QP 0x10000"
+  std::atomic<bool> destroyed{false};
+  OpenDevice* home = nullptr;
+};
+
+// What a context of any dialect is.
+struct OpenDevice : Tracked {
+  void open(const ListedDevice& device, const char* device_name);
+  // Once nothing is left on it, and without the control lock.
+  void close();
+  Node& node() { return engine->node(); }
+
+  std::weak_ptr<Fabric> fabric;
+  Dialect dialect = Dialect::verbs;
+  bool watched = false;
+  std::optional<Context> engine;
+};
+
+template <class Type, Object kind>
+struct Member {
+  static constexpr Object kKind = kind;
+  typename std::list<Type>::iterator place;
+  std::size_t users = 0;  // other objects, which must be destroyed first
+  std::uint64_t locked_bytes = 0;
+};
+
+template <class Type, Object kind>
+struct Placed : Tracked, Member<Type, kind> {};
+
+// A context owns what was made on it. The control lock guards it.
+template <class Type>
+class Owned {
+ public:
+  std::size_t size() const { return objects_.size(); }
+  auto begin() { return objects_.begin(); }
+  auto end() { return objects_.end(); }
+
+  // Keeps the object only if `build(object)` does not throw. `locked_bytes` is what a real device would pin for it.
+  template <class Build>
+  Type* add(OpenDevice& home, std::uint64_t locked_bytes, Build build) {
+    Node& node = home.node();
+    std::list<Type> added(1);
+    Type& object = added.front();
+    object.name = name_of(Type::kKind, home.dialect) + " " + std::to_string(node.new_number());
+    object.home = &home;
+    object.place = added.begin();
+    object.locked_bytes = locked_bytes;
+    node.lock_memory(locked_bytes);
+    try {
+      build(object);
+    } catch (...) {
+      node.unlock_memory(locked_bytes);
+      throw;
+    }
+    objects_.splice(objects_.end(), added);
+    ++node.fabric().slot(node.slot()).live_objects[kIndex];
+    return &object;
+  }
+
+  void remove(Node& node, Type& object) {
+    node.unlock_memory(object.locked_bytes);
+    --node.fabric().slot(node.slot()).live_objects[kIndex];
+    object.destroyed.store(true);
+    remains_.splice(remains_.end(), objects_, object.place);
+    if (!node.fabric().settings().strict) remains_.clear();
+  }
+
+  template <class Destroy>
+  void remove_all(Node& node, Destroy destroy) {
+    while (!objects_.empty()) {
+      destroy(objects_.front());
+      remove(node, objects_.front());
+    }
+  }
+
+ private:
+  static constexpr auto kIndex = static_cast<std::size_t>(Type::kKind);
+
+  std::list<Type> objects_;
+  std::list<Type> remains_;
+};
+
+}  // namespace cqpoll::mock

@@ -1,0 +1,156 @@
+// The library, its devices, and contexts on them.
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstring>
+
+#include "mock_verbs/urma/objects.h"
+
+using namespace cqpoll::mock;
+using namespace cqpoll::mock::urma;
+
+namespace {
+
+std::atomic<bool> is_initialised{false};
+std::atomic<int> contexts{0};
+std::atomic<pid_t> process_of_contexts{0};
+
+template <class Body>
+int on_library(Verb verb, Body body) noexcept try {
+  Call call(verb, Dialect::urma, current_fabric(), "the library");
+  return call.run([&] { body(call); });
+} catch (const std::exception& error) {
+  say(error.what());
+  return errno = ENODEV;
+}
+
+// `body(spec, call)`
+template <class Body>
+int on_device(Verb verb, urma_device_t* device, Body body) noexcept {
+  const std::shared_ptr<Fabric> fabric = own(device).fabric.lock();
+  Call call(verb, Dialect::urma, fabric, device->name);
+  return call.run([&] {
+    require(fabric && !fabric->weather().devices[own(device).index].removed.is_on(), ENODEV,
+            "the device has been removed");
+    body(fabric->machine().devices[own(device).index], call);
+  });
+}
+
+std::shared_ptr<ListedDevice> make_device(const DeviceSpec& spec, std::uint32_t /*index*/) {
+  auto device = std::make_shared<Device>();
+  std::snprintf(device->name, sizeof(device->name), "%s", spec.name.data());
+  std::snprintf(device->path, sizeof(device->path), "/dev/uburma/%s", spec.name.data());
+  device->type = URMA_TRANSPORT_UB;
+  return device;
+}
+
+urma_eid_t eid_at(const DeviceSpec& spec, std::uint32_t index) {
+  return std::bit_cast<urma_eid_t>(spec.ports[0].gids[index].gid);
+}
+
+}  // namespace
+
+urma_status_t cqpoll_mock::urma_init(urma_init_attr_t* /*attributes*/) {
+  return status_of(on_library(
+      Verb::init, [](Call&) { require(!is_initialised.exchange(true), EEXIST, "it has been initialised already"); }));
+}
+
+urma_status_t cqpoll_mock::urma_uninit() {
+  return status_of(on_library(Verb::uninit, [](Call& call) {
+    call.insist(contexts.load() == 0, EAGAIN,
+                "contexts are open, maybe another part of the program's; urma_init keeps no count");
+    is_initialised.store(false);
+  }));
+}
+
+urma_device_t** cqpoll_mock::urma_get_device_list(int* count) {
+  urma_device_t** list = nullptr;
+  on_library(Verb::get_device_list, [&](Call& call) {
+    call.insist(count != nullptr, EINVAL, "the count may not be null");
+    *count = 0;
+    call.insist(is_initialised.load(), ENODEV, "urma_init must come first");
+    const std::vector<ListedDevice*> devices = current_devices(Dialect::urma, make_device);
+    require(!devices.empty(), ENODEV, "there is no URMA device");
+    list = new urma_device_t*[devices.size()];
+    for (ListedDevice* device : devices) list[(*count)++] = static_cast<Device*>(device);
+  });
+  return list;
+}
+
+void cqpoll_mock::urma_free_device_list(urma_device_t** list) { delete[] list; }
+
+urma_status_t cqpoll_mock::urma_query_device(urma_device_t* device, urma_device_attr_t* attributes) {
+  return status_of(on_device(Verb::query_device, device, [&](const DeviceSpec& spec, Call&) {
+    urma_device_cap_t& caps = (*attributes = {}).dev_cap;
+    caps.max_jfc_depth = spec.limits.max_cqe;
+    caps.max_jfs_depth = spec.limits.max_qp_wr;
+    caps.max_jfr_depth = spec.limits.max_srq_wr;
+    caps.max_jfs_inline_len = spec.limits.max_inline;
+    caps.max_jfs_sge = caps.max_jfr_sge = spec.limits.max_sge;
+    caps.max_jfs_rsge = caps.ceq_cnt = 1;
+    caps.max_msg_size = caps.max_read_size = caps.max_write_size = spec.limits.max_message;
+    caps.trans_mode = static_cast<std::uint16_t>(URMA_TM_RM | (spec.has_rc ? URMA_TM_RC : 0U));
+    caps.priority_info[priority_of(spec)].tp_type.bs = {!spec.uses_ctp, spec.uses_ctp, false};
+    const bool is_down =
+        !spec.ports[0].active || own(device).fabric.lock()->weather().devices[own(device).index].ports[0].down.is_on();
+    attributes->port_cnt = 1;
+    attributes->port_attr[0].state = is_down ? URMA_PORT_DOWN : URMA_PORT_ACTIVE;
+  }));
+}
+
+urma_eid_info_t* cqpoll_mock::urma_get_eid_list(urma_device_t* device, std::uint32_t* count) {
+  urma_eid_info_t* list = nullptr;
+  on_device(Verb::query_gid, device, [&](const DeviceSpec& spec, Call&) {
+    list = new urma_eid_info_t[kMaxGids]();
+    *count = 0;
+    for (std::uint32_t index = 0; index < kMaxGids; ++index) {
+      if (spec.ports[0].gids[index].present()) list[(*count)++] = {eid_at(spec, index), index};
+    }
+  });
+  return list;
+}
+
+void cqpoll_mock::urma_free_eid_list(urma_eid_info_t* list) { delete[] list; }
+
+urma_context_t* cqpoll_mock::urma_create_context(urma_device_t* device, std::uint32_t eid_index) {
+  urma_context_t* context = nullptr;
+  on_device(Verb::open_device, device, [&](const DeviceSpec& spec, Call& call) {
+    call.insist(is_initialised.load(), EINVAL, "urma_uninit has been called");
+    call.insist(contexts.load() == 0 || process_of_contexts.load() == ::getpid(), EPERM,
+                "the process was forked while a context was open, which liburma does not support");
+    call.insist(!std::string_view(device->name).starts_with("bonding_dev"), EOPNOTSUPP,
+                "a bonding device needs calls of its own, which the mock lacks");
+    call.insist(eid_index < kMaxGids && spec.ports[0].gids[eid_index].present(), EINVAL,
+                "there is no EID at that index; take eid_index from urma_get_eid_list");
+
+    auto opened = std::make_unique<Opened>();
+    opened->open(own(device), device->name);
+    opened->dev = device;
+    opened->async_fd = opened->engine->events().descriptor();
+    opened->eid = eid_at(spec, eid_index);
+    opened->eid_index = eid_index;
+    opened->uasid = opened->node().slot();
+    const std::lock_guard lock(opened->node().control());
+    opened->pd = opened->node().new_number();
+    process_of_contexts.store(::getpid());
+    ++contexts;
+    context = opened.release();
+  });
+  return context;
+}
+
+urma_status_t cqpoll_mock::urma_delete_context(urma_context_t* context) {
+  std::unique_ptr<Opened> closed;  // outlives the call, which names it
+  return undo(Verb::close_device, own(context), [&](Opened& opened, Call& call, auto& lock) {
+    const std::size_t left = opened.jfces.size() + opened.jfcs.size() + opened.jfrs.size() + opened.jetties.size() +
+                             opened.targets.size() + opened.segments.size() + opened.imported_segments.size();
+    if (left != 0)
+      call.refuse_as_misuse(EAGAIN,
+                            std::to_string(left) + " object(s) made or imported on it are left; delete those first");
+    lock.unlock();
+    opened.close();
+    --contexts;
+    closed.reset(&opened);
+    if (call.is_strict()) keep_for_ever(std::move(closed));
+  });
+}

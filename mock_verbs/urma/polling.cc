@@ -1,0 +1,158 @@
+// Polling and arming JFCs, and events of both kinds.
+#include <poll.h>
+
+#include "mock_verbs/fabric/text.h"
+#include "mock_verbs/urma/objects.h"
+
+using namespace cqpoll::mock;
+using namespace cqpoll::mock::urma;
+
+namespace {
+
+using Stage = Jfc::Stage;
+
+constexpr std::size_t kLargestBatch = 16;  // of records, and of JFCs with events
+constexpr int kRestartCall = 512;          // the kernel's ERESTARTSYS, which its driver lets out
+
+bool is_chaotic(OpenDevice& opened) { return opened.node().fabric().settings().chaos_seed.has_value(); }
+
+int poll_records(Jfc& jfc, int most, urma_cr_t* records) {
+  const Node& node = jfc.home->node();
+  std::array<std::uint32_t, kLargestBatch>
+      suspended;  // NOLINT(cppcoreguidelines-pro-type-member-init): as far as `stops`
+  int count = 0;
+  for (bool again = true; again && count == 0;) {
+    std::size_t stops = 0;
+    again = false;
+    jfc.engine->poll(std::min(static_cast<std::size_t>(std::max(most, 0)), kLargestBatch),
+                     [&](const Completion& completion) {
+                       again = true;
+                       const QueuePair* queue_pair = node.find_queue_pair(completion.wc.qp_num);
+                       if (queue_pair == nullptr) return;  // its jetty is being deleted
+                       const auto& leg = *static_cast<const Legs::Leg*>(queue_pair->owner());
+                       bool owes_marker = false;
+                       if (!leg.legs->translate(leg, completion, records[count], owes_marker)) return;
+                       if (owes_marker) suspended[stops++] = records[count].local_id;
+                       ++count;
+                     });
+    while (stops != 0) Legs::mark_suspended(*jfc.engine, suspended[--stops]);
+  }
+  return count;
+}
+
+[[gnu::noinline]] int poll_watched(Jfc& jfc, int most, urma_cr_t* records) {
+  int count = 0;
+  Call call(Verb::poll_cq, jfc);
+  const int error = call.run([&] {
+    count = poll_records(jfc, most, records);
+    if (count == 0) call.leave_out_of_trace();
+    for (const urma_cr_t& record : std::span(records, call.is_traced() ? static_cast<std::size_t>(count) : 0)) {
+      call.note("[user_ctx " + std::to_string(record.user_ctx) + ", jetty " + hex(record.local_id) + ", status " +
+                std::to_string(record.status) + "]");
+    }
+  });
+  if (error == 0) return count;
+  if (!jfc.destroyed.load()) poll_records(jfc, most, records);  // udma loses the records that it had taken
+  return -1;
+}
+
+urma_async_event_type_t type_of(int event) {
+  switch (event) {
+    case IBV_EVENT_CQ_ERR: return URMA_EVENT_JFC_ERR;
+    case IBV_EVENT_SRQ_LIMIT_REACHED: return URMA_EVENT_JFR_LIMIT;
+    case IBV_EVENT_PORT_ACTIVE: return URMA_EVENT_PORT_ACTIVE;
+    case IBV_EVENT_PORT_ERR: return URMA_EVENT_PORT_DOWN;
+    case IBV_EVENT_DEVICE_FATAL: return URMA_EVENT_DEV_FATAL;
+    default: return URMA_EVENT_JETTY_ERR;
+  }
+}
+
+void acknowledge(Call& call, EventQueue* events, void* subject, unsigned count) {
+  if (events == nullptr || !events->acknowledge(subject, count))
+    call.report_misuse("it acknowledges more events than were read for this object");
+}
+
+}  // namespace
+
+int cqpoll_mock::urma_poll_jfc(urma_jfc_t* jfc, int most, urma_cr_t* records) {
+  return (own(jfc).home->watched ? poll_watched : poll_records)(own(jfc), most, records);
+}
+
+urma_status_t cqpoll_mock::urma_rearm_jfc(urma_jfc_t* jfc, bool solicited_only) {
+  Jfc& queue = own(jfc);
+  Call call(Verb::req_notify_cq, queue);
+  return status_of(call.run([&] {
+    call_arm_hook(*queue.home, nullptr);
+    // The guides say that it fails while records remain, and udma's never does. Chaos does both.
+    require(!is_chaotic(*queue.home) || ++queue.armings % 2 == 0 || queue.engine->is_empty(), ENODATA,
+            "records remain; poll them first");
+    const Stage wanted = solicited_only ? Stage::armed_for_solicited : Stage::armed;
+    Stage seen = queue.stage.load();
+    if (seen == Stage::event_read)
+      call.report_misuse("its last event has not been acknowledged, so this arms nothing; call urma_ack_jfc first");
+    if (seen < wanted && queue.stage.compare_exchange_strong(seen, wanted)) queue.engine->arm(solicited_only);
+  }));
+}
+
+int cqpoll_mock::urma_wait_jfc(urma_jfce_t* jfce, std::uint32_t most, int milliseconds, urma_jfc_t** jfcs) {
+  static std::atomic<std::uint32_t> waits{0};
+  std::size_t count = 0;
+  Call call(Verb::get_cq_event, own(jfce));
+  const int error = call.run([&] {
+    require(!is_chaotic(*own(jfce).home) || ++waits % 8 != 1, kRestartCall, "chaos interrupts it");
+    if (pollfd readable{jfce->fd, POLLIN, 0}; milliseconds != 0 && ::poll(&readable, 1, milliseconds) < 0)
+      refuse_for_errno("poll");
+    for (Event event; count < std::min<std::size_t>(most, kLargestBatch) && own(jfce).engine->pop(event); ++count) {
+      jfcs[count] = static_cast<urma_jfc_t*>(event.subject);
+      own(jfcs[count]).stage.store(Stage::event_read);
+      call.note("gives " + own(jfcs[count]).name);
+    }
+    if (count == 0) call.leave_out_of_trace();
+  });
+  return error != 0 ? -1 : static_cast<int>(count);
+}
+
+void cqpoll_mock::urma_ack_jfc(urma_jfc_t** jfcs, std::uint32_t* events, std::uint32_t count) {
+  for (std::uint32_t index = 0; index < count; ++index) {
+    urma_jfc_t* jfc = jfcs[index];
+    if (events[index] == 0) continue;
+    Call call(Verb::ack_cq_events, own(jfc));
+    call.run([&] {
+      own(jfc).stage.store(Stage::may_arm);
+      acknowledge(call, jfc->jfc_cfg.jfce != nullptr ? &*own(jfc->jfc_cfg.jfce).engine : nullptr, jfc, events[index]);
+    });
+  }
+}
+
+urma_status_t cqpoll_mock::urma_get_async_event(urma_context_t* context, urma_async_event_t* event) {
+  Opened& opened = own(context);
+  const int errno_before = errno;
+  bool is_reset = false;
+  Call call(Verb::get_async_event, opened);
+  const int error = call.run([&] {
+    Event next;
+    if (!opened.engine->events().pop(next)) refuse_for_errno("no event");
+    *event = {context,
+              {static_cast<urma_jfc_t*>(next.subject)},
+              type_of(next.type),
+              next.subject};  // the union's pointers share one place
+    if (next.subject == nullptr) event->element.port_id = 0;
+    call.note("gives event " + std::to_string(event->event_type));
+    // Under chaos the device goes by a reset, whose event liburma turns into a failure with no cause.
+    is_reset = event->event_type == URMA_EVENT_DEV_FATAL && is_chaotic(opened);
+    if (event->event_type != URMA_EVENT_JETTY_ERR) return;
+    const std::lock_guard lock(opened.node().control());
+    if (std::optional<Legs>& legs = own(event->element.jetty).engine; legs && !opened.engine->is_removed())
+      legs->fail();
+  });
+  if (is_reset) errno = errno_before;
+  return error != 0 || is_reset ? URMA_FAIL : URMA_SUCCESS;
+}
+
+void cqpoll_mock::urma_ack_async_event(urma_async_event_t* event) {
+  Opened& opened = own(const_cast<urma_context_t*>(event->urma_ctx));
+  Call call(Verb::ack_async_event, opened);
+  call.run([&] {
+    if (event->priv != nullptr) acknowledge(call, &opened.engine->events(), event->priv, 1);
+  });
+}

@@ -1,0 +1,181 @@
+// Work requests, put into the engine's terms.
+#include "mock_verbs/urma/objects.h"
+
+using namespace cqpoll::mock;
+using namespace cqpoll::mock::urma;
+
+namespace {
+
+// Why a request is not taken. A value, as the data path throws nothing on a fabric that nobody watches.
+struct Objection {
+  int error = 0;
+  const char* rule = "";
+};
+
+constexpr std::uint32_t kMostPiecesOfARead = 6;
+constexpr std::uint32_t kMostPiecesWithImmediate = 12;
+constexpr unsigned kImmediateBits = 20;
+
+struct Send {  // NOLINT(cppcoreguidelines-pro-type-member-init): translate() fills in what is read
+  ibv_send_wr request;
+  std::array<ibv_sge, kMaxSge> sges;
+  QueuePair* leg;
+};
+
+// Returns their length.
+std::uint64_t translate(const urma_sg_t& pieces, bool is_inline, ibv_sge* next) {
+  std::uint64_t length = 0;
+  for (const urma_sge_t& piece : std::span(pieces.sge, pieces.num_sge)) {
+    *next++ = {piece.addr, piece.len, !is_inline && piece.tseg != nullptr ? own(piece.tseg).local_key : 0};
+    length += piece.len;
+  }
+  return length;
+}
+
+Objection translate_target(const Jetty& jetty, const urma_jfs_wr_t& wanted, ibv_send_wr& request) {
+  const bool is_read = wanted.opcode == URMA_OPC_READ;
+  const urma_sg_t& remote = is_read ? wanted.rw.src : wanted.rw.dst;
+  if (jetty.jetty_cfg.jfs_cfg.max_rsge == 0) return {EINVAL, "READ and WRITE need a jetty with max_rsge set"};
+  if (remote.num_sge != 1) return {EINVAL, "the remote side is one piece: dst for a WRITE, src for a READ"};
+  const urma_sge_t& far = *remote.sge;
+  if (far.tseg == nullptr || !own(far.tseg).is_imported || own(far.tseg).destroyed.load()) {
+    return {EINVAL, "the remote side needs a live segment from urma_import_seg: dst for a WRITE, src for a READ"};
+  }
+  if (is_read && wanted.rw.dst.num_sge > kMostPiecesOfARead) return {EINVAL, "a READ has at most 6 local pieces"};
+  if (wanted.opcode == URMA_OPC_WRITE_IMM && wanted.rw.src.num_sge > kMostPiecesWithImmediate)
+    return {EINVAL, "a WRITE_IMM has at most 12 local pieces"};
+  request.opcode = is_read                           ? IBV_WR_RDMA_READ
+                   : wanted.opcode == URMA_OPC_WRITE ? IBV_WR_RDMA_WRITE
+                                                     : IBV_WR_RDMA_WRITE_WITH_IMM;
+  request.wr.rdma = {far.addr, own(far.tseg).remote_key};
+  return {};
+}
+
+Objection find_leg(Jetty& jetty, const urma_jfs_wr_t& wanted, QueuePair*& leg) {
+  if (jetty.jetty_cfg.jfs_cfg.trans_mode == URMA_TM_RC) {
+    leg = &jetty.engine->first();
+    return jetty.remote_jetty != nullptr ? Objection{}
+                                         : Objection{EINVAL, "the RC jetty is not bound, on which udma crashes"};
+  }
+  if (wanted.tjetty == nullptr || own(wanted.tjetty).destroyed.load())
+    return {EINVAL, "on RM each request needs a live tjetty, without which udma crashes"};
+  try {
+    leg = &jetty.engine->towards(own(wanted.tjetty).peer);
+  } catch (const std::exception&) {
+    return {EIO, "the mock is out of queue pairs or memory"};
+  }
+  return {};
+}
+
+Objection translate(Jetty& jetty, const urma_jfs_wr_t& wanted, Send& send) {
+  ibv_send_wr& request = send.request;
+  const bool is_send = wanted.opcode == URMA_OPC_SEND || wanted.opcode == URMA_OPC_SEND_IMM;
+  if (is_send) {
+    request.opcode = wanted.opcode == URMA_OPC_SEND ? IBV_WR_SEND : IBV_WR_SEND_WITH_IMM;
+  } else if (wanted.opcode > URMA_OPC_WRITE_IMM && wanted.opcode != URMA_OPC_READ) {
+    return {EINVAL, "the mock has SEND, WRITE and READ, and no other opcode"};
+  } else if (const Objection objection = translate_target(jetty, wanted, request); objection.error != 0) {
+    return objection;
+  }
+
+  const std::uint64_t immediate = wanted.opcode == URMA_OPC_SEND_IMM    ? wanted.send.imm_data
+                                  : wanted.opcode == URMA_OPC_WRITE_IMM ? wanted.rw.notify_data
+                                                                        : 0;
+  if (immediate >> kImmediateBits != 0)
+    return {EINVAL, "only the low 20 bits of immediate data are the program's on every device"};
+  const auto flags = wanted.flag.bs;
+  const urma_sg_t& local = is_send ? wanted.send.src : wanted.opcode == URMA_OPC_READ ? wanted.rw.dst : wanted.rw.src;
+  if (local.num_sge > jetty.jetty_cfg.jfs_cfg.max_sge) return {EINVAL, "it has more pieces than the jetty's max_sge"};
+  const std::uint64_t length = translate(local, flags.inline_flag != 0, send.sges.data());
+  if (is_send && length > 4096 && (length > 65536 || jetty.home->engine->spec().uses_ctp))
+    return {EINVAL, "a SEND is at most 4 KB over CTP, and 64 KB over RTP"};
+
+  request.wr_id = wanted.user_ctx;
+  request.next = nullptr;
+  request.sg_list = send.sges.data();
+  request.num_sge = static_cast<int>(local.num_sge);
+  request.imm_data = static_cast<std::uint32_t>(immediate);
+  request.send_flags = (flags.complete_enable != 0 ? unsigned{IBV_SEND_SIGNALED} : 0U) |
+                       (flags.solicited_enable != 0 ? unsigned{IBV_SEND_SOLICITED} : 0U) |
+                       (flags.inline_flag != 0 ? unsigned{IBV_SEND_INLINE} : 0U);
+  return find_leg(jetty, wanted, send.leg);
+}
+
+Objection post(Jetty& jetty, Send& send) {
+  ibv_send_wr* refused = nullptr;
+  const int error = send.leg->post_send(&send.request, &refused);
+  if (error == 0) return {};
+  if (error == ENOMEM)
+    return {error,
+            "the send queue overflows its depth; a request keeps its slot until its record, or a later one, has been "
+            "polled"};
+  if (jetty.home->engine->is_removed()) return {EIO, "the device has been removed"};
+  return {error, "if it is inline, it must be a SEND or WRITE of at most max_inline_data bytes"};
+}
+
+// RM promises no order that a request does not ask for. So that programs notice, one that may overtake does.
+[[gnu::noinline]] bool lets_next_overtake(Jetty& jetty, const urma_jfs_wr_t& wanted, const Send& send) {
+  if (wanted.next->flag.bs.place_order == URMA_STRONG_ORDER || wanted.next->flag.bs.comp_order != 0) return false;
+  Send next;
+  return send.leg->free_send_slots() >= 2 && translate(jetty, *wanted.next, next).error == 0 &&
+         post(jetty, next).error == 0;
+}
+
+// Leaves `wanted` at the request that is refused.
+Objection post_all(Jetty& jetty, urma_jfs_wr_t*& wanted) {
+  for (; wanted != nullptr; wanted = wanted->next) {
+    Send send;
+    if (const Objection objection = translate(jetty, *wanted, send); objection.error != 0) return objection;
+    const bool is_overtaken = wanted->next != nullptr && jetty.jetty_cfg.jfs_cfg.trans_mode == URMA_TM_RM &&
+                              lets_next_overtake(jetty, *wanted, send);
+    if (const Objection objection = post(jetty, send); objection.error != 0) return objection;
+    if (is_overtaken) wanted = wanted->next;
+  }
+  return {};
+}
+
+Objection post_all(Jfr& jfr, urma_jfr_wr_t*& wanted) {
+  if (jfr.has_failed.load()) return {EINVAL, "the JFR is in the error state"};
+  for (; wanted != nullptr; wanted = wanted->next) {
+    if (wanted->src.num_sge > jfr.jfr_cfg.max_sge) return {EINVAL, "it has more pieces than the JFR's max_sge"};
+    std::array<ibv_sge, kMaxSge> sges;  // NOLINT(cppcoreguidelines-pro-type-member-init): filled as far as it is read
+    translate(wanted->src, false, sges.data());
+    ibv_recv_wr request{wanted->user_ctx, nullptr, sges.data(), static_cast<int>(wanted->src.num_sge)};
+    if (ibv_recv_wr* refused = nullptr; jfr.engine->post(&request, &refused) != 0)
+      return {ENOMEM, "the JFR overflows its depth"};
+  }
+  return {};
+}
+
+template <class Queue, class Request>
+[[gnu::noinline]] int post_watched(Verb verb, Queue& queue, Request*& next, bool may_report) {
+  Call call(verb, queue);
+  return call.run([&] {
+    call.insist(may_report, EINVAL, "bad_wr may not be null");
+    for (const Request* each = next; each != nullptr && call.is_traced(); each = each->next)
+      call.note("[user_ctx " + std::to_string(each->user_ctx) + "]");
+    const Objection objection = post_all(queue, next);
+    if (objection.error != 0)
+      refuse(objection.error, "user_ctx " + std::to_string(next->user_ctx) + " is refused: " + objection.rule);
+  });
+}
+
+template <class Queue, class Request>
+urma_status_t post(Verb verb, Queue& queue, Request* next, Request** refused) {
+  const bool is_plain = !queue.home->watched && refused != nullptr;
+  const int error = is_plain ? post_all(queue, next).error : post_watched(verb, queue, next, refused != nullptr);
+  if (error == 0) return URMA_SUCCESS;
+  if (refused != nullptr) *refused = next;
+  return status_of(error);
+}
+
+}  // namespace
+
+urma_status_t cqpoll_mock::urma_post_jetty_send_wr(urma_jetty_t* jetty, urma_jfs_wr_t* request,
+                                                   urma_jfs_wr_t** refused) {
+  return post(Verb::post_send, own(jetty), request, refused);
+}
+
+urma_status_t cqpoll_mock::urma_post_jfr_wr(urma_jfr_t* jfr, urma_jfr_wr_t* request, urma_jfr_wr_t** refused) {
+  return post(Verb::post_srq_recv, own(jfr), request, refused);
+}
