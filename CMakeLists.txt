@@ -1,11 +1,16 @@
 cmake_minimum_required(VERSION 3.25)
 project(cqpoll VERSION 0.1.0 LANGUAGES CXX)
 
+option(WITH_URMA "Build the URMA back end against an installed UMDK" OFF)
+option(URMA_USE_MOCK "Build it only against the mock, which is always done and needs no UMDK" OFF)
 option(CQPOLL_WERROR "Treat compiler warnings as errors" OFF)
 set(CQPOLL_SANITIZE "" CACHE STRING "What to give -fsanitize=, such as address,undefined or thread")
 
 include(cmake/targets.cmake)
 
+if(WITH_URMA AND NOT URMA_USE_MOCK)
+  include(cmake/find_umdk.cmake)
+endif()
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(verbs REQUIRED IMPORTED_TARGET libibverbs)

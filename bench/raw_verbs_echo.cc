@@ -71,13 +71,6 @@ class Side {
     std::uint32_t lid;
   };
 
-  static ChosenPort first_port() {
-    std::vector<std::string> passed_over;
-    std::vector<ChosenPort> ports = choose_ports({}, {}, passed_over);
-    if (ports.empty()) throw std::runtime_error("no usable RDMA device: " + passed_over.at(0));
-    return std::move(ports[0]);
-  }
-
   template <class T>
   static T exchange(int socket, T value) {
     if (::write(socket, &value, sizeof(value)) < 0 || ::read(socket, &value, sizeof(value)) != sizeof(value)) {
@@ -113,7 +106,7 @@ class Side {
   }
 
   alignas(64) std::array<std::array<std::byte, kSize>, kDepth> buffers_{};
-  ChosenPort port_ = first_port();
+  ChosenPort port_ = choose_port({verbs_device_names()[0]});
   PdHandle pd_{made_by("ibv_alloc_pd", ibv_alloc_pd(port_.context.get()))};
   MrHandle mr_{made_by("ibv_reg_mr", ibv_reg_mr(pd_.get(), &buffers_, sizeof(buffers_), IBV_ACCESS_LOCAL_WRITE))};
   CqHandle cq_{made_by("ibv_create_cq", ibv_create_cq(port_.context.get(), 2 * kDepth, nullptr, nullptr, 0))};

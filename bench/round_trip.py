@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Compares 64-byte polling round trips: cqpoll and raw verbs on the mock, and TCP loopback.
+"""Compares 64-byte polling round trips: cqpoll on verbs and URMA, raw verbs (all on the mock), and TCP loopback.
 
-Latency between two cores drifts, so the three take turns on the same cores, and ratios are taken within each round.
+Latency between two cores drifts, so they take turns on the same cores, and ratios are taken within each round.
 """
 import argparse
 import json
@@ -55,15 +55,17 @@ def main() -> None:
         raise SystemExit("this needs two CPUs and at least one round")
     server, client = cpus[:2]
 
+    perf = [programs / "cqpoll", "perf", "--json", "--seconds=0.5", "--urma_use_polling",
+            f"--urma_poller_cpus={client},{server}"]
     rounds = [{
-        "cqpoll, mock0": on_mock(programs, programs / "cqpoll", "perf", "--json", "--seconds=0.5",
-                                 "--urma_use_polling", f"--urma_poller_cpus={client},{server}"),
+        "cqpoll on URMA, mockub0": on_mock(programs, *perf, "--urma_backend=urma"),
+        "cqpoll, mock0": on_mock(programs, *perf),
         "raw verbs, mock0": on_mock(programs, programs / "raw_verbs_echo", 0.5),
         "TCP loopback, blocking": tcp_loopback(server, client),
         "TCP loopback, spinning": tcp_loopback(server, client, "--nonblocked"),
     } for _ in range(arguments.rounds)]
 
-    print(f"{'median of rounds (range)':26}{'p50 round trip, us':30}cqpoll / this")
+    print(f"{'median of rounds (range)':26}{'p50 round trip, us':30}cqpoll on mock0 / this")
     for name in rounds[0]:
         ratios = [each["cqpoll, mock0"] / each[name] for each in rounds]
         print(f"{name:24}{spread([each[name] for each in rounds]):30}{spread(ratios)}")

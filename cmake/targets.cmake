@@ -1,6 +1,9 @@
 # Where the mock's libibverbs.so.1 is, from the folder that holds bin/.
 set(CQPOLL_MOCK_DIRECTORY lib/cqpoll/mock)
 
+# The version is in its name, as the interface to it is private.
+set(CQPOLL_URMA_MODULE libcqpoll_urma-${PROJECT_VERSION})
+
 # What every target of this project is built with. None of it reaches a parent project's targets.
 function(cqpoll_configure target)
   target_compile_features(${target} PUBLIC cxx_std_20)

@@ -18,3 +18,10 @@ cqpoll_optimise_across_files(cqpoll_runtime)
 # Apart, so that the runtime itself needs no RDMA library.
 cqpoll_add_library(verbs_source verbs_source.cc)
 target_link_libraries(cqpoll_verbs_source PUBLIC cqpoll::runtime PkgConfig::verbs)
+
+if(TARGET umdk::urma)
+  cqpoll_add_library(urma_source urma_source.cc)
+  target_link_libraries(cqpoll_urma_source PUBLIC cqpoll::runtime umdk::urma)
+endif()
+cqpoll_add_library(urma_source_on_mock STATIC EXCLUDE_FROM_ALL urma_source.cc)
+target_link_libraries(cqpoll_urma_source_on_mock PUBLIC cqpoll::runtime cqpoll_mock_urma)

@@ -2,6 +2,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace cqpoll::detail {
 
@@ -13,5 +14,11 @@ void log_sparingly(const std::string& line);
 
 // A user's or peer's text, quoted and escaped so that it stays one line of plain text, and cut if it is very long.
 std::string quoted(std::string_view text);
+
+inline std::string joined(const std::vector<std::string>& items, std::string_view separator) {
+  std::string line;
+  for (const std::string& item : items) line.append(line.empty() ? "" : separator).append(item);
+  return line;
+}
 
 }  // namespace cqpoll::detail

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "runtime/log.h"
+#include "runtime/failure_latch.h"
 #include "runtime/process.h"
 #include "runtime/verbs_channel.h"
 
@@ -14,12 +14,12 @@ class VerbsSource final : public Source {
  public:
   VerbsSource(ibv_cq* cq, std::function<void(std::span<const ibv_wc>)> on_completions,
               std::function<void(const Error&)> on_failure)
-      : cq_(cq), on_completions_(std::move(on_completions)), on_failure_(std::move(on_failure)) {}
+      : cq_(cq), on_completions_(std::move(on_completions)), latch_(std::move(on_failure)) {}
 
   std::size_t drain(std::size_t budget) noexcept override {
-    if (failed_) return 0;
+    if (latch_.has_failed()) return 0;
     const int count = ibv_poll_cq(cq_, static_cast<int>(std::min(budget, batch_.size())), batch_.data());
-    if (count < 0) fail("ibv_poll_cq");
+    if (count < 0) latch_.fail("ibv_poll_cq");
     if (count <= 0) return 0;
     on_completions_({batch_.data(), static_cast<std::size_t>(count)});
     return static_cast<std::size_t>(count);
@@ -28,25 +28,18 @@ class VerbsSource final : public Source {
   int descriptor() const noexcept override { return cq_->channel != nullptr ? cq_->channel->fd : -1; }
 
   bool arm() noexcept override {
-    if (!failed_ && ibv_req_notify_cq(cq_, 0) != 0) fail("ibv_req_notify_cq");
+    if (!latch_.has_failed() && ibv_req_notify_cq(cq_, 0) != 0) latch_.fail("ibv_req_notify_cq");
     return true;
   }
 
   void consume_events() noexcept override {
-    if (!detail::consume_channel_events(cq_->channel)) fail("ibv_get_cq_event");
+    if (!detail::consume_channel_events(cq_->channel)) latch_.fail("ibv_get_cq_event");
   }
 
  private:
-  void fail(const char* call) {
-    if (std::exchange(failed_, true)) return;
-    const Error error(Errc::device_failure, std::string(call) + " failed; remove the source and make a new queue");
-    on_failure_ ? on_failure_(error) : detail::log_warning(error.what());
-  }
-
   ibv_cq* const cq_;
   const std::function<void(std::span<const ibv_wc>)> on_completions_;
-  const std::function<void(const Error&)> on_failure_;
-  bool failed_ = false;
+  detail::FailureLatch latch_;
   std::array<ibv_wc, 128> batch_{};
 };
 

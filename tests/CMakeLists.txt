@@ -8,11 +8,12 @@ function(cqpoll_add_test_program name)
   target_compile_options(${name} PRIVATE -O0)
 endfunction()
 
-# cqpoll_test_on_mock(NAME [OPTIONS launcher options...] COMMAND program arguments...)
+# cqpoll_test_on_mock(NAME [ON what CQPOLL_TEST_PATH is to say] [OPTIONS launcher options...] COMMAND program arguments...)
 function(cqpoll_test_on_mock name)
-  cmake_parse_arguments(PARSE_ARGV 1 test "" "" "OPTIONS;COMMAND")
+  cmake_parse_arguments(PARSE_ARGV 1 test "" "ON" "OPTIONS;COMMAND")
   list(POP_FRONT test_COMMAND program)
   add_test(NAME ${name} COMMAND cqpoll mock ${test_OPTIONS} -- $<TARGET_FILE:${program}> ${test_COMMAND})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT CQPOLL_TEST_PATH=${test_ON})
 endfunction()
 
 add_library(verbs_fixture STATIC conformance/verbs_fixture.cc)
@@ -62,6 +63,14 @@ target_compile_definitions(lifetime_test PRIVATE CQPOLL_PLUGIN="$<TARGET_FILE:pl
 add_dependencies(lifetime_test plugin)
 cqpoll_add_program(random_exit SOURCES lifetime/random_exit.cc LIBRARIES cqpoll::transport)
 
+cqpoll_add_test_program(urma_test
+  SOURCES urma/backend_test.cc urma/layout_test.cc urma/setup_test.cc urma/traffic_test.cc
+  LIBRARIES cqpoll::mock_control cqpoll::transport cqpoll::urma_source_on_mock)
+if(TARGET umdk::urma)
+  cqpoll_add_test_program(umdk_layout_test SOURCES urma/layout_test.cc LIBRARIES umdk::urma)
+  add_test(NAME umdk_layout COMMAND umdk_layout_test)
+endif()
+
 # To keep CI short, the sanitized builds take one seed, which is also their strict run.
 set(chaos_seeds 1 2 3)
 if(CQPOLL_SANITIZE)
@@ -78,10 +87,23 @@ foreach(suite conformance lifetime mock runtime transport)
 endforeach()
 
 cqpoll_test_on_mock(transport_faults COMMAND transport_faults_test)
-cqpoll_test_on_mock(transport.own OPTIONS --strict --chaos=5 COMMAND transport_test --gtest_filter=-Protocol.*)
-set_tests_properties(transport.own PROPERTIES ENVIRONMENT CQPOLL_TEST_PATH=own)
+cqpoll_test_on_mock(transport.own ON own OPTIONS --strict --chaos=5 COMMAND transport_test --gtest_filter=-Protocol.*)
 add_test(NAME transport.tcp COMMAND transport_test --gtest_filter=-Protocol.*)
 set_tests_properties(transport.tcp PROPERTIES ENVIRONMENT CQPOLL_TEST_PATH=tcp)
+
+# Left out on URMA: Protocol, whose peer is written in verbs, and children that use the device after a fork.
+set(fresh_children "*.FreshRuntime*:*.WithForkSafety*:*.LivingChild*")
+cqpoll_test_on_mock(urma COMMAND urma_test)
+cqpoll_test_on_mock(urma.transport.chaos ON urma OPTIONS --strict --chaos=6 COMMAND transport_test --gtest_filter=-Protocol.*)
+cqpoll_test_on_mock(urma.transport.rm ON urma OPTIONS --strict --chaos=7 --machine=${CMAKE_CURRENT_SOURCE_DIR}/urma/rm.ini
+                    COMMAND transport_test --gtest_filter=-Protocol.*)
+cqpoll_test_on_mock(urma.lifetime.chaos ON urma OPTIONS --strict --chaos=8 COMMAND lifetime_test --gtest_filter=-${fresh_children})
+cqpoll_test_on_mock(urma.faults ON urma COMMAND transport_faults_test --gtest_filter=DeviceFaults.*:Property.*)
+if(NOT CQPOLL_SANITIZE)
+  cqpoll_test_on_mock(urma.transport ON urma COMMAND transport_test --gtest_filter=-Protocol.*)
+  cqpoll_test_on_mock(urma.transport.own ON urma.own OPTIONS --strict COMMAND transport_test --gtest_filter=-Protocol.*)
+  cqpoll_test_on_mock(urma.lifetime ON urma COMMAND lifetime_test --gtest_filter=-${fresh_children})
+endif()
 
 cqpoll_test_on_mock(survivor COMMAND survivor_test --gtest_filter=-OnTheAgentPath.*)
 cqpoll_test_on_mock(survivor.agent OPTIONS --copy=agent COMMAND survivor_test --gtest_filter=OnTheAgentPath.*:*/LargeSend)
@@ -92,18 +114,20 @@ cqpoll_test_on_mock(conformance.agent OPTIONS --copy=agent COMMAND conformance_t
 if(NOT CQPOLL_SANITIZE)
   cqpoll_add_test_program(hot_path_test SOURCES transport/hot_path_test.cc LIBRARIES cqpoll::transport)
   cqpoll_test_on_mock(hot_path COMMAND hot_path_test)
+  cqpoll_test_on_mock(urma.hot_path ON urma COMMAND hot_path_test)
 endif()
 
 cqpoll_test_on_mock(example.echo COMMAND example_echo)
 cqpoll_test_on_mock(example.lifetimes COMMAND example_lifetimes)
 cqpoll_test_on_mock(example.one_sided COMMAND example_one_sided)
 cqpoll_test_on_mock(example.own_cq COMMAND example_own_cq)
+cqpoll_test_on_mock(example.own_jfc OPTIONS --strict COMMAND example_own_jfc)
 cqpoll_test_on_mock(bench.raw_verbs_echo COMMAND raw_verbs_echo 0.1)
 cqpoll_test_on_mock(bench.echo_one_thread COMMAND echo_one_thread 100)
 
 add_test(NAME example.lost_wakeup COMMAND lost_wakeup_test)
 
-foreach(topic docs install instruments mock_command model perf_command random_exits)
+foreach(topic docs install instruments mock_command model perf_command random_exits urma_module)
   add_test(NAME ${topic} COMMAND Python3::Interpreter -B -m unittest test_${topic}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/tools)
   set_tests_properties(${topic} PROPERTIES

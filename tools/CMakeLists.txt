@@ -11,4 +11,4 @@ cqpoll_add_program(cqpoll
     cqpoll/perf/workload.cc
   LIBRARIES cqpoll::flags cqpoll_mock_launcher Boost::json PkgConfig::glog)
 target_compile_definitions(cqpoll PRIVATE CQPOLL_MOCK_DIRECTORY="${CQPOLL_MOCK_DIRECTORY}")
-add_dependencies(cqpoll cqpoll_mock)
+add_dependencies(cqpoll cqpoll_mock cqpoll_urma_on_mock)

@@ -23,14 +23,20 @@ cqpoll_add_library(transport
   watchdog.cc
   tcp/tcp_link.cc
   tcp/tcp_queue.cc
-  verbs/handles.cc
+  rdma/device.cc
+  rdma/device_choice.cc
+  rdma/rdma_link.cc
+  rdma/rdma_queue.cc
+  rdma/receive_buffers.cc
+  rdma/urma_loader.cc
   verbs/port_choice.cc
-  verbs/receive_buffers.cc
-  verbs/verbs_device.cc
-  verbs/verbs_link.cc
-  verbs/verbs_queue.cc)
-target_link_libraries(cqpoll_transport PUBLIC cqpoll::runtime PRIVATE PkgConfig::verbs)
+  verbs/verbs_pair.cc
+  verbs/verbs_port.cc)
+set_source_files_properties(rdma/urma_loader.cc PROPERTIES COMPILE_DEFINITIONS
+  "CQPOLL_URMA_MODULE=\"${CQPOLL_URMA_MODULE}.so\";CQPOLL_INSTALL_LIBDIR=\"${CMAKE_INSTALL_PREFIX}/lib\"")
+target_link_libraries(cqpoll_transport PUBLIC cqpoll::runtime PRIVATE PkgConfig::verbs ${CMAKE_DL_LIBS})
 
 cqpoll_optimise_across_files(cqpoll_transport)
 
 add_subdirectory(flags)
+add_subdirectory(urma)

@@ -29,13 +29,29 @@ void Answerer::turn_away(const Error& error) {
 }
 
 void Answerer::on_hello() {
-  if (const std::optional<std::string> reason = acceptor_->screen(peer_address_, peer_.data))
-    throw Error(Errc::refused, *reason);
+  const bool is_first = !screened_data_;
+  if (is_first) {
+    if (const std::optional<std::string> reason = acceptor_->screen(peer_address_, peer_.data))
+      throw Error(Errc::refused, *reason);
+    screened_data_ = peer_.data;
+  }
+  peer_.data = *screened_data_;
+
   Hello hello = own_hello(acceptor_->data());
-  if (peer_.link) make_link(hello, &*peer_.link);
+  const Error failure = peer_.link ? make_link(hello, {peer_.link->backend}, &*peer_.link) : Error();
+  if (failure && is_first && peer_.other_kind &&
+      core_->devices().usable_kind(peer_.link->backend) == peer_.other_kind) {
+    hello.other_kind = peer_.other_kind;
+    write(encode(hello));
+    return read_hello();
+  }
+  if (failure && !hello.takes_tcp)
+    throw Error(failure.code(),
+                "the server cannot use " + std::string(name_of(peer_.link->backend)) + ": " + failure.what());
+  screened_data_.reset();
   if (!hello.link && !(hello.takes_tcp && peer_.takes_tcp)) {
     throw Error(Errc::refused,
-                peer_.link ? "the client requires RDMA, which the server cannot use: " + hello.why_no_link
+                peer_.link ? "the client requires RDMA of a kind that the server cannot use: " + hello.why_no_link
                            : "the server requires RDMA, which the client cannot use: " + quoted(peer_.why_no_link));
   }
 
@@ -71,7 +87,7 @@ void Answerer::give_up(const Error& error) noexcept {
   if (!acceptor) return ControlChannel::give_up(error);
   const std::shared_ptr<ControlChannel> self = weak_from_this().lock();
   acceptor->forget_caller(ticket_);
-  if (!reader_.is_ours() && acceptor->takes_foreigners()) {
+  if (!has_had_a_hello_ && !reader_.is_ours() && acceptor->takes_foreigners()) {
     core_->reactor().unwatch(socket_.get());
     return acceptor->hand_back({socket_.release(), reader_.received() + read_ahead_});
   }

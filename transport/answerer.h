@@ -21,6 +21,7 @@ class Answerer final : public ControlChannel {
 
   std::shared_ptr<Acceptor> acceptor_;  // only until the endpoint is made
   const std::uint64_t ticket_;
+  std::optional<std::string> screened_data_;  // of the first hello, while a second is awaited
 };
 
 }  // namespace cqpoll::detail

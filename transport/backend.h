@@ -7,45 +7,16 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "cqpoll/transport.h"
+#include "transport/packet.h"
 #include "transport/pool.h"
 #include "transport/wire.h"
 
-// What the transport needs of verbs, URMA, TCP or anything else that moves packets. A packet is one work request, and
-// lands in one receive buffer. Calls on the data path take batches.
+// What the transport needs of RDMA, TCP or anything else that moves packets. Calls on the data path take batches.
 namespace cqpoll::detail {
 
 class Endpoint;
-
-// Bytes in a block that the queue can send from or, in an inline packet, anywhere.
-struct Segment {
-  const std::byte* data;
-  std::uint32_t length;
-  const Block* block;
-};
-
-struct Packet {
-  static constexpr std::size_t kMaxSegments = 4;
-  static constexpr std::size_t kMaxBatch = 16;
-
-  std::array<Segment, kMaxSegments> segments;
-  std::uint32_t segment_count;
-  std::uint32_t number;  // counts a link's work requests
-  bool is_inline;        // the bytes are copied before post() returns
-  bool signal;           // asks for a `sent` event, which covers all earlier requests too
-};
-
-// A one-sided read or write. It is numbered with the packets, and always has its `sent` event.
-struct Transfer {
-  bool is_read = false;
-  std::span<const std::byte> local;
-  std::uint32_t local_key = 0;
-  std::uint64_t remote_address = 0;
-  std::uint32_t remote_key = 0;
-  std::uint32_t number = 0;
-};
 
 struct LinkEvent {
   enum class Kind : std::uint8_t {
@@ -61,15 +32,6 @@ struct LinkEvent {
   Endpoint* owner;
   std::byte* data;
   Block* keepable;  // the block that holds the bytes, if the queue can do without it; otherwise they must be copied
-};
-
-struct LinkLimits {
-  std::uint32_t max_inline = 0;
-  std::uint32_t max_segments = 1;
-  std::uint32_t send_depth = 1;       // requests that may be not yet `sent`
-  std::uint32_t packet_bytes = 0;     // that this side can send, and the peer receive
-  bool peer_has_only_spares = false;  // it has room for kSparePackets without frames, and no more
-  std::uint32_t transfer_bytes = 0;   // 0: the link has no one-sided transfers
 };
 
 class Queue;
@@ -104,6 +66,10 @@ class Link {
   virtual void shut_down() noexcept = 0;
   // After that: whether it can be destroyed with no completion of its own left behind, or there is no use in waiting.
   virtual bool is_settled() const noexcept = 0;
+  // Stops waiting for that. Its queue then takes no new link, which might be given this one's number.
+  virtual void abandon() noexcept {}
+  // Whether the device may still touch the memory of its transfers. Destroying the link puts an end to that.
+  virtual bool may_use_memory() const noexcept { return false; }
   // The first cause, not the flushes that follow it. No error if the device has named none.
   virtual Error failure() const = 0;
 };
@@ -112,6 +78,7 @@ class Link {
 struct Workbench {
   std::array<Packet, Packet::kMaxBatch> packets{};
   BlockRef scratch;
+  MemoryKey scratch_key = 0;
   std::size_t scratch_used = 0;
   PacketHeader bare_header;  // for a packet that goes out while there is no scratch block
 };
@@ -132,60 +99,14 @@ class Queue {
   virtual bool arm() noexcept = 0;
   virtual void consume_events() noexcept = 0;
 
-  // If not, its bytes are to be copied to a scratch block. This never waits for a registration.
-  virtual bool can_send_from(const Block& block) noexcept = 0;
-  // Large enough for any packet. Null if there is none until some `sent` event. Throws std::bad_alloc.
-  virtual BlockRef take_scratch() = 0;
+  // With none, its bytes are to be copied to a scratch block. This never waits for a registration.
+  virtual std::optional<MemoryKey> key_of(const Block& block) noexcept = 0;
+  // Gives the bench a block that is large enough for any packet, unless there is none until some `sent` event.
+  // Throws std::bad_alloc.
+  virtual void supply_scratch() = 0;
 
   Workbench bench;
 };
-
-// A user's memory, as one device knows it until this is destroyed.
-class DeviceMemory {
- public:
-  virtual ~DeviceMemory() = default;
-  // Remote if it was registered with an access, and otherwise local.
-  virtual std::uint32_t key() const noexcept = 0;
-};
-
-// One port of an RDMA device. On the background poller, unless noted.
-class Device {
- public:
-  virtual ~Device() = default;
-
-  // Any thread.
-  virtual Backend backend() const noexcept = 0;
-  virtual std::string_view name() const noexcept = 0;
-  // Random, so that a peer can tell which of a memory's keys belongs to its link.
-  virtual std::uint64_t id() const noexcept = 0;
-  virtual std::string explain() const = 0;
-  // For good: if the device comes back, it is as another.
-  virtual bool is_dead() const noexcept = 0;
-  virtual std::unique_ptr<DeviceMemory> register_memory(std::span<std::byte> bytes, std::optional<Access> remote) = 0;
-
-  // Throws Error, saying why, unless it can take a new link now.
-  virtual void check() = 0;
-  // Higher for a peer's link on the same subnet; negative for one that it cannot reach.
-  virtual int affinity(std::string_view peer_address) const = 0;
-
-  // Makes the queue of the poller with that index, unless it has one. Both throw Error.
-  virtual void prepare(std::size_t index, const PollerHandle& poller) = 0;
-  virtual std::unique_ptr<Link> make_link(std::size_t index) = 0;
-  // Breaks the ring of ownership with its queues. Links keep theirs.
-  virtual void retire() noexcept = 0;
-
-  // Errors and other news that belong to no completion.
-  virtual int event_descriptor() const noexcept = 0;
-  // Returns false if the descriptor is of no more use.
-  virtual bool handle_events() noexcept = 0;
-};
-
-using Devices = std::vector<std::shared_ptr<Device>>;
-
-// Opens those that the options ask for, that work, and that are not among `known`. Adds a line to `passed_over` for
-// each that does not. Throws Error only for options that make no sense.
-Devices open_devices(const TransportOptions& options, const PollerHandle& background, const Devices& known,
-                     std::vector<std::string>& passed_over);
 
 std::string_view name_of(Backend backend) noexcept;
 

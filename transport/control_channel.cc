@@ -45,8 +45,9 @@ void ControlChannel::read_hello() {
   }
   if (!read_ahead_.empty()) throw Error(Errc::protocol_error, "the peer sent stray bytes after its hello");
   peer_ = std::move(*peer);
-  on_hello();
+  has_had_a_hello_ = true;
   reader_ = {};
+  on_hello();
 }
 
 // Every message here is far smaller than the buffer of an idle socket, so it goes whole or not at all.
@@ -65,15 +66,21 @@ Hello ControlChannel::own_hello(const std::string& data) const {
           .data = data};
 }
 
-void ControlChannel::make_link(Hello& hello, const LinkOffer* peer) try {
-  if (core_->options().backend == Backend::tcp) throw Error(Errc::refused, "it is set to use TCP only");
-  made_ = core_->devices().make_link(shard_.index(), shard_.poller(), peer);
+Error ControlChannel::make_link(Hello& hello, const std::vector<Backend>& kinds, const LinkOffer* peer) try {
+  const Backend required = core_->options().backend;
+  if (required == Backend::tcp) throw Error(Errc::refused, "it is set to use TCP only");
+  if (required != Backend::automatic && kinds != std::vector{required}) {
+    throw Error(Errc::refused, "it is set to use " + std::string(name_of(required)) + " only");
+  }
+  made_ = core_->devices().make_link(kinds, shard_.index(), shard_.poller(), peer);
   if (peer != nullptr) made_.link->connect(peer->address, peer_.buffer_size);
   hello.link = {made_.device->backend(), made_.device->id(), made_.link->local_address()};
+  return {};
 } catch (const Error& error) {
   made_ = {};
-  if (!core_->takes_tcp() || error.code() == Errc::protocol_error) throw;
+  if (error.code() == Errc::protocol_error) throw;
   hello.why_no_link = error.what();
+  return error;
 }
 
 bool ControlChannel::may_fall_back() const { return core_->takes_tcp() && peer_.takes_tcp; }

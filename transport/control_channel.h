@@ -30,8 +30,8 @@ class ControlChannel : public std::enable_shared_from_this<ControlChannel> {
   void read_hello();
   void write(std::string_view bytes);
   Hello own_hello(const std::string& data) const;
-  // Offers a link in `hello`, or says there why not. Throws Error if this side requires one.
-  void make_link(Hello& hello, const LinkOffer* peer);
+  // Offers a link of one of those kinds in `hello`, or says there why not, and returns that.
+  Error make_link(Hello& hello, const std::vector<Backend>& kinds, const LinkOffer* peer);
 
   // One of these hands the endpoint its path. `then` runs on its poller afterwards.
   void use_device(std::function<void()> then = {});
@@ -50,6 +50,7 @@ class ControlChannel : public std::enable_shared_from_this<ControlChannel> {
   Hello peer_;
   DeviceSet::MadeLink made_;  // only until the endpoint takes it
   bool is_server_ = false;
+  bool has_had_a_hello_ = false;
 
  private:
   bool may_fall_back() const;

@@ -1,16 +1,17 @@
 #pragma once
 
 #include <chrono>
+#include <map>
 #include <mutex>
 
-#include "transport/backend.h"
 #include "transport/hello.h"
+#include "transport/rdma/device.h"
 #include "transport/reactor.h"
 
 namespace cqpoll::detail {
 
-// The RDMA devices of one transport, as they come and go. On the background poller once that runs `reactor`, unless
-// noted.
+// The RDMA devices of one transport, as they come and go. A kind is not looked for while a better one serves. On the
+// background poller once that runs `reactor`, unless noted.
 class DeviceSet {
  public:
   struct MadeLink {
@@ -23,30 +24,38 @@ class DeviceSet {
             const PollerHandle& first_poller);
   ~DeviceSet();
 
-  // On the next device in turn among those that suit the peer best. Throws Error, with the reason for each, if none
-  // can.
-  MadeLink make_link(std::size_t index, const PollerHandle& poller, const LinkOffer* peer);
+  // On the next device in turn, of the first of those kinds that works, among those that suit the peer best. Throws
+  // Error, with the reason for each, if none can.
+  MadeLink make_link(const std::vector<Backend>& kinds, std::size_t index, const PollerHandle& poller,
+                     const LinkOffer* peer);
+  // The best kind but `other_than` that has a usable device now.
+  std::optional<Backend> usable_kind(Backend other_than);
 
   // Any thread.
   Devices devices() const;
   std::string explain() const;
 
  private:
-  void scan();
+  struct Scan {
+    std::chrono::steady_clock::time_point at;
+    std::size_t most_seen = 0;
+    std::vector<std::string> passed_over;
+  };
+
+  void scan(Backend kind);
   void drop(const std::shared_ptr<Device>& device);
-  Devices usable_devices(std::vector<std::string>& reasons);
-  static Error none_usable(const std::vector<std::string>& reasons);
+  Devices devices_of(Backend kind) const;
+  Devices checked_devices(Backend kind, std::vector<std::string>& reasons);
+  Devices usable_devices(Backend kind, std::vector<std::string>& reasons);
 
   const TransportOptions& options_;
   const PollerHandle background_;
   Reactor& reactor_;
-  std::size_t most_seen_ = 0;
   std::size_t turn_ = 0;
-  std::chrono::steady_clock::time_point scanned_at_;
 
   mutable std::mutex mutex_;  // for changes, and for other threads' reading
   Devices devices_;
-  std::vector<std::string> passed_over_;
+  std::map<Backend, Scan> scans_{{Backend::verbs, {}}, {Backend::urma, {}}};
 };
 
 }  // namespace cqpoll::detail

@@ -57,14 +57,21 @@ void Dialer::on_dialled() {
 
 void Dialer::say_hello() {
   untried_ = std::vector<SocketAddress>();
+  offer(kinds_allowed(core_->options()), true);
+}
+
+void Dialer::offer(const std::vector<Backend>& kinds, bool is_first) {
   Hello hello = own_hello(std::exchange(data_, {}));
-  make_link(hello, nullptr);
+  if (const Error error = make_link(hello, kinds, nullptr); error && !core_->takes_tcp()) throw Error(error);
+  if (is_first && hello.link && kinds.size() > 1) hello.other_kind = kinds[hello.link->backend == kinds[0] ? 1 : 0];
+  other_kind_ = hello.other_kind;
   why_no_link_ = hello.why_no_link;
   write(encode(hello));
   read_hello();
 }
 
 void Dialer::on_hello() {
+  if (peer_.other_kind && peer_.other_kind == other_kind_) return offer({*other_kind_}, false);
   if (!peer_.link) {
     if (!core_->takes_tcp() || !peer_.takes_tcp)
       throw Error(Errc::protocol_error, "the peer chose a back end that was not offered");
@@ -73,7 +80,8 @@ void Dialer::on_hello() {
                    : !why_no_link_.empty() ? why_no_link_
                                            : "the peer says: " + quoted(peer_.why_no_link));
   }
-  if (!made_.link) throw Error(Errc::protocol_error, "the peer chose a back end that was not offered");
+  if (!made_.link || made_.device->backend() != peer_.link->backend)
+    throw Error(Errc::protocol_error, "the peer chose a back end that was not offered");
   try {
     made_.link->connect(peer_.link->address, peer_.buffer_size);
   } catch (const Error& error) {

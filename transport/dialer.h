@@ -21,6 +21,7 @@ class Dialer final : public ControlChannel {
   void dial_next();
   void on_dialled();
   void say_hello();
+  void offer(const std::vector<Backend>& kinds, bool is_first);
   void on_hello() override;
 
   std::string data_;
@@ -28,6 +29,7 @@ class Dialer final : public ControlChannel {
   std::vector<SocketAddress> untried_;
   int dial_error_ = 0;
   std::string why_no_link_;
+  std::optional<Backend> other_kind_;  // that it has said it would offer
 };
 
 }  // namespace cqpoll::detail

@@ -126,16 +126,17 @@ void Endpoint::shut_down() {
   admission_.close();
   if (!link_) return on_drained();
   link_->shut_down();
-  await_drain();
+  await_drain(kTicks * core_->options().peer_timeout);
 }
 
 // A link that is not even flushed is kept: its completions may yet come, and would be taken for those of the next link
 // with its number.
-void Endpoint::await_drain() {
-  core_->call_later(kDrainTimeout, weak_from_this(), [](Endpoint& self) {
+void Endpoint::await_drain(std::chrono::milliseconds patience) {
+  core_->call_later(kDrainTimeout, weak_from_this(), [patience](Endpoint& self) {
     if (self.phase_ == Phase::gone) return;
     self.on_flushed();
-    self.link_->is_settled() ? self.on_drained() : self.await_drain();
+    if (!self.link_->is_settled() && patience.count() <= 0) self.link_->abandon();
+    self.link_->is_settled() ? self.on_drained() : self.await_drain(patience - kDrainTimeout);
   });
 }
 
@@ -158,6 +159,7 @@ void Endpoint::on_drained() {
   on_flushed();
   if (phase_ != Phase::closed) return;
   if (link_) detach_link();
+  end_operations();
   // The link is destroyed first: a device that never drained may be using the others' memory until then.
   struct Remains {
     Sender sender;
@@ -184,8 +186,19 @@ void Endpoint::on_stop() {
   if (phase_ == Phase::gone) return;
   detach_link();
   on_flushed();
+  end_operations();
   phase_ = Phase::gone;
   shard_.remove(*this);
+}
+
+bool Endpoint::device_may_use_memory() const {
+  return one_sided_ && one_sided_->awaits_device() && link_ && link_->may_use_memory();
+}
+
+// That hands the user's memory back. So a link that was never flushed goes first, though that is slow; it is detached.
+void Endpoint::end_operations() {
+  if (device_may_use_memory()) link_.reset();
+  if (one_sided_) one_sided_->fail(first_error_ ? first_error_ : Error(Errc::closed, "the connection has closed"));
 }
 
 void Endpoint::finish(const Error& outcome) {
@@ -196,7 +209,8 @@ void Endpoint::finish(const Error& outcome) {
   core_->background().post([channel = channel_] {
     if (const auto open_channel = channel.lock()) open_channel->hang_up();
   });
-  if (one_sided_) one_sided_->fail(outcome ? outcome : Error(Errc::closed, "the connection has closed"));
+  first_error_ = outcome;
+  if (!device_may_use_memory()) end_operations();
   const Handlers handlers = std::exchange(handlers_, {});
   call(handlers.on_close, outcome);
   leave_scope();

@@ -125,7 +125,9 @@ class Endpoint final : public Resource, public std::enable_shared_from_this<Endp
   void detach_link();
   bool has_closed_gracefully() const { return receiver_.has_ended() && peer_has_seen_end_; }
   void shut_down();
-  void await_drain();
+  void await_drain(std::chrono::milliseconds patience);
+  bool device_may_use_memory() const;
+  void end_operations();
   Error outcome() const;
   void finish(const Error& outcome);
 

@@ -19,7 +19,7 @@ struct Preamble {
 };
 
 // The body is a list of fields. Unknown fields, and bytes at the end of `limits`, are for later versions.
-enum class Field : std::uint16_t { limits = 1, link, takes_tcp, why_no_link, data };
+enum class Field : std::uint16_t { limits = 1, link, takes_tcp, why_no_link, data, other_kind };
 
 struct FieldHeader {
   Field field{};
@@ -47,6 +47,12 @@ void require(bool holds, const std::string& otherwise) {
   if (!holds) throw Error(Errc::protocol_error, otherwise);
 }
 
+// None for a kind that only a later version knows.
+std::optional<Backend> kind_of(char code) {
+  const auto kind = static_cast<Backend>(code);
+  return kind == Backend::verbs || kind == Backend::urma ? std::optional(kind) : std::nullopt;
+}
+
 void read_field(Field name, std::string_view value, Hello& hello) {
   if (name == Field::limits) {
     require(value.size() >= sizeof(Limits), "the limits in the peer's hello are too short");
@@ -58,8 +64,10 @@ void read_field(Field name, std::string_view value, Hello& hello) {
     hello.max_message_size = limits.max_message_size;
   } else if (name == Field::link) {
     require(value.size() >= 9, "a link in the peer's hello is too short");
-    if (value[0] != static_cast<char>(Backend::verbs)) return;  // of a back end that this side does not have
-    hello.link = {Backend::verbs, load<std::uint64_t>(&value[1]), std::string(value.substr(9))};
+    if (const auto kind = kind_of(value[0]))
+      hello.link = {*kind, load<std::uint64_t>(&value[1]), std::string(value.substr(9))};
+  } else if (name == Field::other_kind) {
+    for (const char code : value) hello.other_kind = hello.other_kind ? hello.other_kind : kind_of(code);
   } else if (name == Field::takes_tcp) {
     hello.takes_tcp = true;
   } else if (name == Field::why_no_link) {
@@ -92,6 +100,7 @@ std::string encode(const Hello& hello) {
   if (const auto& link = hello.link) {
     body += field(Field::link, static_cast<char>(link->backend) + bytes_of(link->device_id) + link->address);
   }
+  if (hello.other_kind) body += field(Field::other_kind, std::string(1, static_cast<char>(*hello.other_kind)));
   if (hello.takes_tcp) body += field(Field::takes_tcp, "");
   if (!hello.why_no_link.empty()) body += field(Field::why_no_link, hello.why_no_link.substr(0, kLongestReason));
   if (!hello.data.empty()) body += field(Field::data, hello.data);

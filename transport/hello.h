@@ -26,6 +26,8 @@ struct Hello {
   std::uint32_t buffer_size = 0;  // the longest packet that it may send through a device
   std::uint64_t max_message_size = 0;
   std::optional<LinkOffer> link;
+  // A client's: it would offer a link of another kind. A server's: it asks for one of this kind.
+  std::optional<Backend> other_kind;
   bool takes_tcp = false;
   std::string why_no_link;
   std::string data;  // the user's

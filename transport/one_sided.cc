@@ -7,6 +7,8 @@ namespace {
 
 using Kind = OperationHeader::Kind;
 
+static_assert(OperationHeader::kMaxOutstanding <= Transfer::kMaxOutstanding);
+
 Message message_of(const OperationHeader& header) { return Message(std::as_bytes(std::span(&header, 1))); }
 
 Message request_for(const Operation& operation, std::span<std::byte> bytes, std::uint64_t offset) {
@@ -57,10 +59,9 @@ bool OneSided::advance(const Route& route) {
       continue;
     }
     chunk.number = route.sender.number_transfer();
-    if (!route.link.post_transfer({started.is_read, chunk.bytes, *local_key, started.key.fixed.address + offset,
-                                   *remote_key, *chunk.number})) {
+    const RemoteRegion region = started.key.region(*remote_key);
+    if (!route.link.post_transfer({started.is_read, chunk.bytes, *local_key, region, offset, *chunk.number}))
       return false;
-    }
   }
   return true;
 }

@@ -45,6 +45,7 @@ class OneSided {
   void on_sent(std::uint32_t number);
   Violation on_reply(const Message& reply);
   bool awaits_reply() const { return !in_flight_.empty() && !in_flight_.front().number; }
+  bool awaits_device() const { return !in_flight_.empty() && in_flight_.front().number; }
   std::uint32_t chunks_done() const { return chunks_done_; }
 
   // Returns how many messages it dropped.

@@ -14,7 +14,8 @@ RegisteredMemory::RegisteredMemory(const Devices& devices, std::span<std::byte> 
       registrations_(std::make_shared<decltype(registrations_)::element_type>()) {
   for (const auto& device : bytes.empty() ? Devices() : devices) {
     try {
-      keys_.emplace_back(device->id(), registrations_->emplace_back(device->register_memory(bytes, remote))->key());
+      const auto& registration = registrations_->emplace_back(device->register_memory(bytes, remote)).registration;
+      if (registration) keys_.emplace_back(device->id(), registration->key());
     } catch (const Error& error) {
       if (!device->is_dead()) throw Error(error.code(), std::string(device->name()) + ": " + error.what());
     }

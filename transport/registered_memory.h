@@ -8,7 +8,7 @@
 
 #include "runtime/process.h"
 #include "runtime/resource.h"
-#include "transport/backend.h"
+#include "transport/rdma/device.h"
 #include "transport/remote_key.h"
 #include "transport/wire.h"
 
@@ -26,13 +26,13 @@ class RegisteredMemory {
   std::span<std::byte> bytes() const { return bytes_; }
   bool contains(std::span<const std::byte> part) const;
   const DeviceKeys& keys() const { return keys_; }
-  std::optional<std::uint32_t> key_on(std::uint64_t device_id) const { return key_in(keys_, device_id); }
+  std::optional<MemoryKey> key_on(std::uint64_t device_id) const { return key_in(keys_, device_id); }
 
  private:
   const std::span<std::byte> bytes_;
   const PollerHandle background_;
   DeviceKeys keys_;
-  std::shared_ptr<std::vector<std::unique_ptr<DeviceMemory>>> registrations_;
+  std::shared_ptr<std::vector<Device::Memory>> registrations_;
   std::function<void()> on_release_;
 };
 

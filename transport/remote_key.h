@@ -6,15 +6,15 @@
 #include <utility>
 #include <vector>
 
-#include "cqpoll/memory.h"
+#include "transport/packet.h"
 #include "transport/wire.h"
 
 namespace cqpoll::detail {
 
 // By the device's id.
-using DeviceKeys = std::vector<std::pair<std::uint64_t, std::uint32_t>>;
+using DeviceKeys = std::vector<std::pair<std::uint64_t, MemoryKey>>;
 
-inline std::optional<std::uint32_t> key_in(const DeviceKeys& keys, std::uint64_t device_id) {
+inline std::optional<MemoryKey> key_in(const DeviceKeys& keys, std::uint64_t device_id) {
   for (const auto& [id, key] : keys) {
     if (id == device_id) return key;
   }
@@ -30,7 +30,7 @@ struct RemoteKey {
     std::uint32_t access = 0;
     std::uint32_t device_count = 0;
   };
-  static constexpr std::size_t kDeviceBytes = 12;
+  static constexpr std::size_t kDeviceBytes = 16;
 
   static std::optional<RemoteKey> parse(std::string_view bytes) {
     if (bytes.size() < sizeof(Fixed)) return std::nullopt;
@@ -38,7 +38,7 @@ struct RemoteKey {
     bytes.remove_prefix(sizeof(Fixed));
     if (bytes.size() / kDeviceBytes < key.fixed.device_count) return std::nullopt;
     for (; key.devices.size() < key.fixed.device_count; bytes.remove_prefix(kDeviceBytes)) {
-      key.devices.emplace_back(load<std::uint64_t>(bytes.data()), load<std::uint32_t>(&bytes[8]));
+      key.devices.emplace_back(load<std::uint64_t>(bytes.data()), load<MemoryKey>(&bytes[8]));
     }
     return key;
   }
@@ -52,6 +52,10 @@ struct RemoteKey {
   bool allows(Access wanted, std::uint64_t offset, std::uint64_t length) const {
     return (fixed.access & static_cast<std::uint32_t>(wanted)) != 0 && offset <= fixed.length &&
            length <= fixed.length - offset;
+  }
+
+  RemoteRegion region(MemoryKey key) const {
+    return {fixed.address, fixed.length, static_cast<Access>(fixed.access), key};
   }
 
   Fixed fixed;

@@ -32,18 +32,20 @@ class Sender::Builder {
   std::size_t room() const { return room_; }
   const std::byte* cursor() const { return cursor_; }
   bool can_refer() const { return packet_.segment_count < max_segments_; }
-  bool must_copy(const Block& block) const { return max_segments_ == 1 || !queue_.can_send_from(block); }
+  std::optional<MemoryKey> key_of(const Block& block) const {
+    return max_segments_ != 1 ? queue_.key_of(block) : std::nullopt;
+  }
   bool can_write() const { return run_ != nullptr || can_refer(); }
 
   std::byte* write(std::size_t length) {
-    if (run_ == nullptr) run_ = &add({cursor_, 0, queue_.bench.scratch.get()});
+    if (run_ == nullptr) run_ = &add({cursor_, 0, queue_.bench.scratch_key});
     run_->length += static_cast<std::uint32_t>(length);
     room_ -= length;
     return std::exchange(cursor_, cursor_ + length);
   }
 
-  void refer(const std::byte* data, std::size_t length, const Block* block) {
-    add({data, static_cast<std::uint32_t>(length), block});
+  void refer(const std::byte* data, std::size_t length, MemoryKey key) {
+    add({data, static_cast<std::uint32_t>(length), key});
     run_ = nullptr;
     room_ -= length;
   }
@@ -104,7 +106,7 @@ std::span<const Packet> Sender::make_packets(Queue& queue) {
   const auto has_scratch = [&] { return bench.scratch->capacity - bench.scratch_used >= packet_bytes_; };
   if (!bench.scratch || !has_scratch()) [[unlikely]] {
     bench.scratch.reset();
-    bench.scratch = queue.take_scratch();
+    queue.supply_scratch();
     bench.scratch_used = 0;
     if (!bench.scratch) return make_bare_packet(bench);
   }
@@ -140,7 +142,7 @@ std::span<const Packet> Sender::make_bare_packet(Workbench& bench) {
   if ((flags_ == 0 && !window_.is_grant_due()) || limits_.max_inline < sizeof(PacketHeader)) return {};
   bench.bare_header = next_header_with_flags();
   Packet& packet = bench.packets[0];
-  packet.segments[0] = {reinterpret_cast<const std::byte*>(&bench.bare_header), sizeof(PacketHeader), nullptr};
+  packet.segments[0] = {reinterpret_cast<const std::byte*>(&bench.bare_header), sizeof(PacketHeader), 0};
   packet.segment_count = 1;
   packet.is_inline = true;
   number_with_flags(packet);
@@ -197,12 +199,12 @@ bool Sender::add_frame_of(const Message& message, Builder& builder) {
     const Piece& piece = MessageParts::piece(message, next_piece_);
     const std::byte* data = piece.data + piece_offset_;
     const std::size_t length = std::min(piece.size - piece_offset_, builder.room());
-    if (length < kCopyBelow || builder.must_copy(*piece.block)) {
+    if (const auto key = length >= kCopyBelow ? builder.key_of(*piece.block) : std::nullopt; !key) {
       if (!builder.can_write()) break;
       std::memcpy(builder.write(length), data, length);
     } else {
       if (!builder.can_refer()) break;
-      builder.refer(data, length, piece.block);
+      builder.refer(data, length, *key);
       held_.push({packets_posted_, share(piece.block)});
     }
     piece_offset_ += length;

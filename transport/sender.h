@@ -80,8 +80,8 @@ class Sender {
     --credits_;
     lone.header = next_header(0);
     lone.frame = FrameHeader(FrameKind::last, message.size());
-    lone.packet.segments[0] = {reinterpret_cast<const std::byte*>(&lone), kLoneOverhead, nullptr};
-    lone.packet.segments[1] = {message.piece(0).data(), static_cast<std::uint32_t>(message.size()), nullptr};
+    lone.packet.segments[0] = {reinterpret_cast<const std::byte*>(&lone), kLoneOverhead, 0};
+    lone.packet.segments[1] = {message.piece(0).data(), static_cast<std::uint32_t>(message.size()), 0};
     lone.packet.segment_count = 2;
     lone.packet.is_inline = true;
     number(lone.packet);

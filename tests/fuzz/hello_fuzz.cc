@@ -3,7 +3,8 @@
 
 #include "transport/hello.h"
 #include "transport/remote_key.h"
-#include "transport/verbs/verbs_device.h"
+#include "transport/urma/urma_address.h"
+#include "transport/verbs/verbs_pair.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) try {
   using namespace cqpoll::detail;
@@ -26,7 +27,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   HelloReader second;
   second.feed(again.substr(0, 8));
   if (encode(second.feed(again.substr(8)).value()) != again) std::abort();
-  if (hello->link) VerbsAddress::parse(hello->link->address);
+  if (!hello->link) return 0;
+  UrmaAddress::parse(hello->link->address);
+  VerbsAddress::parse(hello->link->address);
   return 0;
 } catch (const cqpoll::Error&) {
   return 0;

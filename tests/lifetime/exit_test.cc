@@ -269,7 +269,7 @@ TEST_P(Exit, SilencesAPollerThatTheHostDrives) {
     std::thread([&] {
       for (;; std::this_thread::yield()) poller.poll_once();
     }).detach();
-    const Transport transport(runtime, {poller.handle()});
+    const Transport transport(runtime, {poller.handle()}, on_path_under_test({}));
     const Listener listener = transport.listen(kAnyPort, [](Connection&, Message) {});
     const Connection connection = transport.connect(listener.address(), {});
     std::exit(8);

@@ -8,7 +8,10 @@ using mock::Completions;
 using std::chrono::milliseconds;
 
 struct DeviceFaults : OnMock {
-  DeviceFaults() : OnMock({.machine = "[device a]\n[device b]", .chaos_seed = 11}) {}
+  DeviceFaults()
+      : OnMock(
+            {.machine = path_has("urma") ? "[device a]\napi = urma\n[device b]\napi = urma" : "[device a]\n[device b]",
+             .chaos_seed = 11}) {}
 
   Observer observer;
 };
@@ -48,6 +51,46 @@ TEST_F(DeviceFaults, UnreachablePeerFailsAloneAndTakesNothingFromAHealthyOne) {
   healthy.expect_progress();
   for (int i = 0; i < 2; ++i) EXPECT_EQ(observer.closed.take().code(), Errc::peer_lost);
   healthy.expect_progress();
+}
+
+TEST_F(DeviceFaults, OperationKeepsItsMemoryUntilTheDeviceLetsGo) {
+  for (const bool is_ever_flushed : {true, false}) {
+    const PagedText near(random_text(PagedText::kPage, 1));
+    const PagedText far(random_text(PagedText::kPage, 2));
+    Mailbox<Error> outcome;
+    Host client(Waiting::event);
+    const Host server(Waiting::event);
+    const Listener listener = server.echo();
+    const Memory memory = client.transport.register_memory(near.bytes());
+    const Exposure exposure = server.transport.expose(far.bytes(), Access::read);
+    const Connection connection = client.transport.connect(listener.address(), observer.handlers());
+    fabric.hold(Completions::all);
+    const std::uint64_t destroyed_before = fabric.calls("destroy_qp");
+    connection.read(exposure.key(), 0, memory, near.bytes(), [&](const Error& error) {
+      EXPECT_TRUE(is_ever_flushed || fabric.calls("destroy_qp") > destroyed_before);
+      outcome.put(error);
+    });
+    for (int i = 0; i < 2; ++i) connection.poller().synchronize();
+    connection.abort();
+    observer.closed.take();
+    EXPECT_TRUE(outcome.empty());
+    is_ever_flushed ? fabric.release() : static_cast<void>(client.runtime.stop());
+    outcome.take();
+    fabric.release();
+  }
+}
+
+TEST_F(DeviceFaults, LinkThatIsNeverFlushedIsDestroyedInTheEnd) {
+  const Host host(Waiting::event, {.peer_timeout = milliseconds(250)});
+  const Host patient(Waiting::event);
+  const Listener listener = patient.echo();
+  const Connection connection =
+      host.transport.start_connect(listener.address(), observer.handlers(), {.timeout = kPatience});
+  observer.opened.take();
+  fabric.hold(Completions::all);
+  connection.abort();
+  EXPECT_TRUE(comes_true([&] { return fabric.live().qps < 2; }));
+  fabric.release();
 }
 
 TEST_F(DeviceFaults, AbortedSendsKeepTheirBuffersUntilTheDeviceLetsGo) {
@@ -95,7 +138,7 @@ TEST_F(DeviceFaults, FirstRealErrorIsReportedAndNotAFlush) {
   const Blockade mute(peers.server.poller());
   fabric.inject("status:LOC_QP_OP_ERR");
   peers.client.send(random_text(100'000, 1));
-  EXPECT_TRUE(says(peers.at_client.closed.take(), Errc::device_failure, "local QP operation error"));
+  EXPECT_TRUE(says(peers.at_client.closed.take(), Errc::device_failure, "operation error"));
 }
 
 TEST_F(DeviceFaults, CreditThatOvertakesTheSendCompletionOverflowsNothing) {
@@ -238,7 +281,7 @@ TEST(Property, WhatArrivesIsAPrefixOfWhatWasSentAndAllOfItWithoutAnError) {
     const auto up_to_bits = [&](unsigned bits) { return random() % (std::size_t{1} << random() % (bits + 1)); };
     mock::TestFabric fabric({.chaos_seed = seed});
     const auto any_options = [&] {
-      return AsGiven{{.backend = seed % 4 == 0 ? Backend::tcp : Backend::verbs,
+      return AsGiven{{.backend = seed % 4 == 0 ? Backend::tcp : backend_under_test(),
                       .sq_size = 1 + up_to_bits(6),
                       .rq_size = 1 + up_to_bits(6),
                       .buffer_size = 128 + up_to_bits(14),

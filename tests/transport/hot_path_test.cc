@@ -38,7 +38,7 @@ void forbid_system_calls() {
 [[noreturn]] void echo_and_exit_with_allocations(std::size_t size, int depth) {
   const Runtime runtime({.groups = {}});
   Poller poller({.use_polling = true});
-  const Transport transport(runtime, {poller.handle()});
+  const Transport transport(runtime, {poller.handle()}, on_path_under_test({}));
   const Listener listener =
       transport.listen(kAnyPort, [](Connection& peer, Message request) { peer.send(std::move(request)); });
   const std::string request(size, 'x');

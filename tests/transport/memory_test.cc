@@ -8,15 +8,15 @@ namespace {
 std::span<std::byte> bytes_in(std::string& text) { return std::as_writable_bytes(std::span(text)); }
 
 struct OwnMemory : testing::TestWithParam<Waiting> {
-  static constexpr std::size_t kSize = (2 << 20) + 77;  // several chunks by either path
+  static constexpr std::size_t kSize = (2 << 20) + 2 * PagedText::kPage;  // several chunks by either path
 
   Connection::Done noted() {
     return [this](const Error& error) { outcomes.put(error); };
   }
-  Exposure expose(Access access) { return peers.server_host.transport.expose(bytes_in(far), access); }
+  Exposure expose(Access access) { return peers.server_host.transport.expose(far.bytes(), access); }
 
   std::string near = random_text(kSize, 1);
-  std::string far = random_text(kSize, 2);
+  const PagedText far{random_text(kSize, 2)};
   Mailbox<Error> outcomes;
   Signal released;
   Peers peers{GetParam()};
@@ -43,28 +43,28 @@ TEST_P(OwnMemory, SenderHasItsBufferBackOnceAndOnlyWhenItIsFree) {
     EXPECT_TRUE(peers.at_server.next_text() == "header" + sent + "trailer");
     EXPECT_FALSE(released.is_raised());
   }
-  EXPECT_EQ(error_of([&] { memory.message(bytes_in(far)); }).code(), Errc::invalid_option);
+  EXPECT_EQ(error_of([&] { memory.message(far.bytes()); }).code(), Errc::invalid_option);
 }
 
 TEST_P(OwnMemory, StaysRegisteredWhileAMessageUsesIt) {
   Message message = with_scope([&] {
-    return peers.client_host.transport.register_memory(bytes_in(far), [&] { released.raise(); }).message(bytes_in(far));
+    return peers.client_host.transport.register_memory(far.bytes(), [&] { released.raise(); }).message(far.bytes());
   });
   EXPECT_FALSE(released.is_raised());
   ASSERT_FALSE(peers.client.send(std::move(message)));
-  EXPECT_TRUE(peers.at_server.next_text() == far);
+  EXPECT_TRUE(peers.at_server.next_text() == far.text());
   released.wait();
 }
 
 TEST_P(OwnMemory, WriteIsInPlaceWhenALaterMessageArrivesAndReadBringsItBack) {
   const Exposure exposure = expose(Access::read_write);
-  const std::string before = far;
+  const std::string before = far.text();
   peers.client.send("before");
   ASSERT_FALSE(peers.client.write(exposure.key(), 5, memory, bytes_in(near).first(kSize - 9), noted()));
   peers.client.send("after");
   EXPECT_EQ(peers.at_server.next_text(), "before");
   EXPECT_EQ(peers.at_server.next_text(), "after");
-  EXPECT_TRUE(far == before.substr(0, 5) + near.substr(0, kSize - 9) + before.substr(kSize - 4));
+  EXPECT_TRUE(far.text() == before.substr(0, 5) + near.substr(0, kSize - 9) + before.substr(kSize - 4));
   ASSERT_FALSE(outcomes.take());
 
   ASSERT_FALSE(peers.client.read(exposure.key(), kSize, memory, {}, noted()));
@@ -72,7 +72,7 @@ TEST_P(OwnMemory, WriteIsInPlaceWhenALaterMessageArrivesAndReadBringsItBack) {
   peers.server.close();
   EXPECT_FALSE(outcomes.take());
   EXPECT_FALSE(outcomes.take());
-  EXPECT_TRUE(near == far);
+  EXPECT_TRUE(near == far.text());
   EXPECT_FALSE(peers.at_client.closed.take());
 }
 
@@ -90,13 +90,13 @@ TEST_P(OwnMemory, WhatTheKeyDoesNotAllowIsRefusedAtOnce) {
   EXPECT_EQ(peers.client.read(exposure.key(), kSize - 7, memory, part, noted()), Errc::access_denied);
   EXPECT_EQ(peers.client.read(exposure.key(), ~std::uint64_t{0}, memory, part, noted()), Errc::access_denied);
   EXPECT_EQ(peers.client.read("nonsense", 0, memory, part, noted()), Errc::invalid_option);
-  EXPECT_EQ(peers.client.read(exposure.key(), 0, memory, bytes_in(far), noted()), Errc::invalid_option);
+  EXPECT_EQ(peers.client.read(exposure.key(), 0, memory, far.bytes(), noted()), Errc::invalid_option);
   EXPECT_TRUE(peers.client.is_open() && outcomes.empty());
 }
 
 TEST_P(OwnMemory, ForgedOrRevokedKeyReachesNothingAndCostsOnlyThatConnection) {
-  const std::string before = far;
-  const auto half = bytes_in(far).first(kSize / 2);
+  const std::string before = far.text();
+  const auto half = far.bytes().first(kSize / 2);
   const Exposure read_only = peers.server_host.transport.expose(half, Access::read);
   const Exposure writable = peers.server_host.transport.expose(half, Access::write);
   const Exposure revoked = with_scope([&](ResourceScope& scope) {
@@ -114,7 +114,7 @@ TEST_P(OwnMemory, ForgedOrRevokedKeyReachesNothingAndCostsOnlyThatConnection) {
     const Error error = outcomes.take();
     EXPECT_TRUE(error.code() == Errc::access_denied || error.code() == Errc::peer_lost) << error.what();
   }
-  EXPECT_TRUE(far == before);
+  EXPECT_TRUE(far.text() == before);
   peers.client.send("unharmed");
   EXPECT_EQ(peers.at_server.next_text(), "unharmed");
 }

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "cqpoll/transport.h"
+#include "tests/support/paged_text.h"
 #include "tests/support/waiting.h"
 
 namespace cqpoll::test {
@@ -34,13 +35,20 @@ struct Observer {
   Mailbox<Connection> opened;  // last, so that the handlers are silenced before the rest goes
 };
 
-// CQPOLL_TEST_PATH chooses what the suite runs on: tcp; own, for verbs with a receive queue for each connection; or
-// verbs.
+// CQPOLL_TEST_PATH chooses what the suite runs on: verbs, urma or tcp. With "own" in it, each connection has a receive
+// queue of its own.
+inline bool path_has(std::string_view word) {
+  const char* path = std::getenv("CQPOLL_TEST_PATH");
+  return path != nullptr && std::string_view(path).find(word) != std::string_view::npos;
+}
+
+inline Backend backend_under_test() {
+  return path_has("tcp") ? Backend::tcp : path_has("urma") ? Backend::urma : Backend::verbs;
+}
+
 inline TransportOptions on_path_under_test(TransportOptions options) {
-  const char* variable = std::getenv("CQPOLL_TEST_PATH");
-  const std::string_view path = variable != nullptr ? variable : "verbs";
-  options.backend = path == "tcp" ? Backend::tcp : Backend::verbs;
-  options.shared_receives = options.shared_receives && path != "own";
+  options.backend = backend_under_test();
+  options.shared_receives = options.shared_receives && !path_has("own");
   return options;
 }
 

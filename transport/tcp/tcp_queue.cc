@@ -10,7 +10,7 @@ namespace cqpoll::detail {
 
 TcpQueue::TcpQueue() : epoll_(::epoll_create1(EPOLL_CLOEXEC), "epoll_create") {}
 
-BlockRef TcpQueue::take_scratch() { return BlockRef(allocate_block(2 * TcpLink::kRecordBytes)); }
+void TcpQueue::supply_scratch() { bench.scratch.reset(allocate_block(2 * TcpLink::kRecordBytes)); }
 
 int TcpQueue::watch(int operation, int fd, std::uint32_t events, TcpLink& link) noexcept {
   epoll_event event{events, {&link}};

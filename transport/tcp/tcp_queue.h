@@ -20,8 +20,8 @@ class TcpQueue final : public Queue {
   int descriptor() const noexcept override { return epoll_.get(); }
   bool arm() noexcept override { return ready_.empty(); }
   void consume_events() noexcept override {}
-  bool can_send_from(const Block& /*block*/) noexcept override { return true; }
-  BlockRef take_scratch() override;
+  std::optional<MemoryKey> key_of(const Block& /*block*/) noexcept override { return 0; }
+  void supply_scratch() override;
 
   // For its links. `operation` and `events` are epoll's. Returns 0 or an errno.
   int watch(int operation, int fd, std::uint32_t events, TcpLink& link) noexcept;

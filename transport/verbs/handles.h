@@ -7,17 +7,11 @@
 #include <memory>
 
 #include "cqpoll/error.h"
+#include "transport/rdma/calls.h"
 
 namespace cqpoll::detail {
 
-// A destroy that fails, as on a removed device, leaves nothing more to do.
-template <auto destroy>
-struct Destroy {
-  template <class Object>
-  void operator()(Object* object) const noexcept {
-    destroy(object);
-  }
-};
+using driver::Destroy;
 
 using ContextHandle = std::unique_ptr<ibv_context, Destroy<ibv_close_device>>;
 using PdHandle = std::unique_ptr<ibv_pd, Destroy<ibv_dealloc_pd>>;
@@ -27,9 +21,13 @@ using CqHandle = std::unique_ptr<ibv_cq, Destroy<ibv_destroy_cq>>;
 using SrqHandle = std::unique_ptr<ibv_srq, Destroy<ibv_destroy_srq>>;
 using QpHandle = std::unique_ptr<ibv_qp, Destroy<ibv_destroy_qp>>;
 
-// Names the call and the cause, and the remedy where that is the locked-memory limit. `bytes` is what the call would
-// have locked, if known.
-Error verbs_failure(const char* call, int error, std::size_t bytes = 0);
+inline Error verbs_failure(const char* call, int error, std::size_t bytes = 0) {
+  return {Errc::device_failure, driver::describe_failure(call, error, bytes)};
+}
+
+inline ibv_sge sge_of(const std::byte* data, std::size_t length, std::uint64_t key) {
+  return {reinterpret_cast<std::uintptr_t>(data), static_cast<std::uint32_t>(length), static_cast<std::uint32_t>(key)};
+}
 
 // The result of a verb that makes an object. Throws Error if it is null.
 template <class Object>

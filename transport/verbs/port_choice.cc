@@ -4,10 +4,7 @@
 #include <ifaddrs.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cstring>
-#include <span>
-#include <sstream>
 #include <tuple>
 
 #include "runtime/log.h"
@@ -16,36 +13,18 @@
 namespace cqpoll::detail {
 namespace {
 
-using Taken = std::vector<std::pair<std::string, unsigned>>;
+using DeviceList = std::unique_ptr<ibv_device*, Destroy<ibv_free_device_list>>;
 
 [[noreturn]] void pass_over(const std::string& reason) { throw Error(Errc::no_device, reason); }
 
-struct Wish {
-  std::string name;  // empty: any
-  std::optional<unsigned> port;
-  std::optional<unsigned> gid_index;
-};
-
-std::vector<Wish> parse_wishes(const TransportOptions& options) {
-  if (options.device.empty() || options.device == "all") return {{"", options.port, options.gid_index}};
-  std::vector<Wish> wishes;
-  std::istringstream list(options.device + ",");
-  for (std::string item; std::getline(list >> std::ws, item, ',');) {
-    item.erase(item.find_last_not_of(" \t\r") + 1);
-    Wish& wish = wishes.emplace_back(Wish{item.substr(0, item.find(':')), options.port, options.gid_index});
-    const char* next = item.data() + wish.name.size();
-    const char* end = item.data() + item.size();
-    for (std::optional<unsigned>* number : {&wish.port, &wish.gid_index}) {
-      if (next == end || *next != ':') break;
-      const auto parsed = std::from_chars(next + 1, end, number->emplace());
-      if (parsed.ec == std::errc()) next = parsed.ptr;
-    }
-    if (wish.name.empty() || next != end) {
-      throw Error(Errc::invalid_option,
-                  quoted(options.device) + " is not a list of devices; write NAME[:PORT[:GID_INDEX]],... or all");
-    }
+ContextHandle open_device(const std::string& name) {
+  const DeviceList list(ibv_get_device_list(nullptr));
+  for (ibv_device** device = list.get(); device != nullptr && *device != nullptr; ++device) {
+    if (name != ibv_get_device_name(*device)) continue;
+    if ((*device)->transport_type != IBV_TRANSPORT_IB) pass_over("it is neither InfiniBand nor RoCE");
+    return ContextHandle(made_by("ibv_open_device", ibv_open_device(*device)));
   }
-  return wishes;
+  pass_over("it has been removed");
 }
 
 // In a container the GID table also holds the addresses of others, which are not this namespace's to use.
@@ -107,31 +86,6 @@ void choose_gid(ChosenPort& port) {
                                  : "InfiniBand routes by LID";
 }
 
-ChosenPort try_device(ibv_device* device, const Wish& wish, const Taken& taken) {
-  if (device->transport_type != IBV_TRANSPORT_IB) pass_over("it is neither InfiniBand nor RoCE");
-  ChosenPort port{.context = ContextHandle(made_by("ibv_open_device", ibv_open_device(device))),
-                  .wanted_gid = wish.gid_index};
-  if (const int error = ibv_query_device(port.context.get(), &port.device))
-    throw verbs_failure("ibv_query_device", error);
-
-  std::string reasons;
-  for (unsigned number = 1; number <= port.device.phys_port_cnt; ++number) {
-    if (wish.port.value_or(number) != number) continue;
-    port.number = static_cast<std::uint8_t>(number);
-    try {
-      port.refresh();
-    } catch (const Error& error) {
-      reasons += (reasons.empty() ? "" : ", ") + std::string(error.what());
-      continue;
-    }
-    if (std::ranges::count(taken, Taken::value_type(device->name, number)) != 0) port.context.reset();
-    port.why_device =
-        (wish.name.empty() ? "it has an active port" : "as asked") + (reasons.empty() ? "" : "; " + reasons);
-    return port;
-  }
-  pass_over(reasons.empty() ? "it has no port " + std::to_string(wish.port.value_or(1)) : reasons);
-}
-
 }  // namespace
 
 void ChosenPort::refresh() {
@@ -147,36 +101,33 @@ void ChosenPort::refresh() {
   if (!is_unchanged) choose_gid(*this);
 }
 
-std::vector<ChosenPort> choose_ports(const TransportOptions& options, const Taken& taken,
-                                     std::vector<std::string>& passed_over) {
-  const std::vector<Wish> wishes = parse_wishes(options);
-  int count = 0;
-  const std::unique_ptr<ibv_device*, Destroy<ibv_free_device_list>> list(ibv_get_device_list(&count));
-  if (!list || count == 0) {
-    passed_over.emplace_back(
-        "none was found; to run without hardware, start the program with `cqpoll mock -- COMMAND`");
-    return {};
-  }
+std::vector<std::string> verbs_device_names() {
+  std::vector<std::string> names;
+  const DeviceList list(ibv_get_device_list(nullptr));
+  for (ibv_device** device = list.get(); device != nullptr && *device != nullptr; ++device)
+    names.emplace_back(ibv_get_device_name(*device));
+  if (names.empty())
+    pass_over("no verbs device was found; to run without hardware, start the program with `cqpoll mock -- COMMAND`");
+  return names;
+}
 
-  std::vector<ChosenPort> ports;
-  for (const Wish& wish : wishes) {
-    std::string others;
-    bool is_listed = false;
-    for (ibv_device* device : std::span(list.get(), static_cast<std::size_t>(count))) {
-      const std::string name = ibv_get_device_name(device);
-      others += (others.empty() ? "" : ", ") + name;
-      if (!wish.name.empty() && wish.name != name) continue;
-      is_listed = true;
-      try {
-        if (ChosenPort port = try_device(device, wish, taken); port.context) ports.push_back(std::move(port));
-        if (options.device != "all") break;
-      } catch (const Error& error) {
-        passed_over.push_back(name + ": " + error.what());
-      }
+ChosenPort choose_port(const driver::Wish& wish) {
+  ChosenPort port{.context = open_device(wish.name), .wanted_gid = wish.address_index};
+  if (const int error = ibv_query_device(port.context.get(), &port.device))
+    throw verbs_failure("ibv_query_device", error);
+  std::vector<std::string> reasons;
+  for (unsigned number = 1; number <= port.device.phys_port_cnt; ++number) {
+    if (wish.port.value_or(number) != number) continue;
+    port.number = static_cast<std::uint8_t>(number);
+    try {
+      port.refresh();
+      port.ports_passed_over = joined(reasons, ", ");
+      return port;
+    } catch (const Error& error) {
+      reasons.emplace_back(error.what());
     }
-    if (!is_listed) passed_over.push_back("there is no " + quoted(wish.name) + "; choose from " + others);
   }
-  return ports;
+  pass_over(reasons.empty() ? "it has no port " + std::to_string(wish.port.value_or(1)) : joined(reasons, ", "));
 }
 
 }  // namespace cqpoll::detail

@@ -1,10 +1,9 @@
 #pragma once
 
 #include <string>
-#include <utility>
 #include <vector>
 
-#include "cqpoll/transport.h"
+#include "transport/rdma/driver.h"
 #include "transport/verbs/handles.h"
 
 namespace cqpoll::detail {
@@ -14,7 +13,7 @@ struct ChosenPort {
   ibv_device_attr device{};
   std::uint8_t number = 0;
   std::optional<unsigned> wanted_gid;
-  std::string why_device;
+  std::string ports_passed_over;
 
   // These can change while the device is open.
   ibv_port_attr attributes{};
@@ -25,10 +24,8 @@ struct ChosenPort {
   void refresh();
 };
 
-// Opens the ports that the options ask for, but for those `taken` (a device's name, and a number). Adds a line to
-// `passed_over` for each device that will not do. Throws Error for a list of devices that makes no sense.
-std::vector<ChosenPort> choose_ports(const TransportOptions& options,
-                                     const std::vector<std::pair<std::string, unsigned>>& taken,
-                                     std::vector<std::string>& passed_over);
+// Both throw Error rather than return none.
+std::vector<std::string> verbs_device_names();
+ChosenPort choose_port(const driver::Wish& wish);
 
 }  // namespace cqpoll::detail

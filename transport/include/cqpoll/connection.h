@@ -19,7 +19,7 @@ class Endpoint;
 
 // Empty until the connection has opened.
 struct ConnectionInfo {
-  std::string backend;  // "verbs" or "tcp"
+  std::string backend;  // "verbs", "urma" or "tcp"
   std::string device;
   std::string fallback_reason;  // why it is on TCP, unless both sides asked for that
   std::string peer_data;        // from the peer's hello

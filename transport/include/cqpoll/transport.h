@@ -24,12 +24,12 @@ enum class Backend { automatic, verbs, urma, tcp };
 
 // docs/flags.md gives the range of each.
 struct TransportOptions {
-  // `automatic` takes the best that both ends have and that works. Any other is a requirement.
+  // `automatic` takes the first of verbs, URMA and TCP that both ends have. Any other is a requirement.
   Backend backend = Backend::automatic;
   // "NAME[:PORT[:GID_INDEX]]", several with commas, or "all". Empty: the first with an active port.
   std::string device;
   std::optional<unsigned> port;
-  std::optional<unsigned> gid_index;
+  std::optional<unsigned> gid_index;  // on URMA, of the EID
 
   std::size_t sq_size = 128;       // work requests in flight on one connection
   std::size_t rq_size = 128;       // buffers that one peer may fill before it hears back

@@ -2,17 +2,9 @@
 
 #include <vector>
 
-#include "transport/verbs/local_keys.h"
+#include "transport/rdma/local_keys.h"
 
 namespace cqpoll::detail {
-
-// A failed completion promises little more than its wr_id, so that says what the request was.
-struct WorkId {
-  enum class Kind : std::uint16_t { shared_receive, own_receive, send, marker };
-  std::uint32_t value;  // a shared receive's slot, or a request's number
-  Kind kind;
-  std::uint16_t link;  // tells a link from an earlier one of the same QP number
-};
 
 // The receive buffers of one poller on one device. Receiving never depends on the pool: a message may keep a buffer
 // only if another has been found to take its place, and is copied out otherwise. Made off the poller, and then that
@@ -20,16 +12,16 @@ struct WorkId {
 class ReceiveBuffers {
  public:
   // With `shared_depth` 0 there is no shared queue, but spares for the links' own. Throws Error.
-  ReceiveBuffers(VerbsDevice& device, LocalKeys& keys, std::size_t shared_depth);
+  ReceiveBuffers(Device& device, LocalKeys& keys, driver::CompletionQueue& completions, std::size_t shared_depth);
 
   std::uint32_t buffer_size() const { return buffer_size_; }
-  ibv_srq* srq() const { return srq_.get(); }
+  driver::ReceiveQueue* shared_queue() const { return shared_queue_.get(); }
 
   // A shared receive has completed with `event.value` bytes. Fills in where they are.
   void take_shared(std::uint32_t slot, LinkEvent& event) {
-    empty_slots_.push_back(slot);
-    event.data = slots_[slot]->data;
+    event.data = receives_[slot].data;
     event.keepable = event.value >= keep_from_ ? replace_in_slot(slot) : nullptr;
+    to_post_.push_back(receives_[slot]);
   }
   // The same for one of a link's own. Returns the buffer to post in its place, at once, before any credit is granted
   // for it.
@@ -43,16 +35,16 @@ class ReceiveBuffers {
     if (!lent_.empty() || !given_.empty()) [[unlikely]] {
       take_back();
     }
-    while (empty_slots_.size() >= repost_batch_ && repost()) {
+    while (to_post_.size() >= repost_batch_ && repost()) {
     }
   }
 
-  ibv_sge sge_of(const Block& buffer) {
-    return {reinterpret_cast<std::uintptr_t>(buffer.data), buffer_size_, keys_.of(buffer)};
+  driver::Receive receive_into(const Block& buffer, driver::WorkId id) {
+    return {id, buffer.data, buffer_size_, keys_.of(buffer)};
   }
 
  private:
-  static constexpr std::size_t kRepostBatch = 16;
+  static constexpr std::size_t kRepostBatch = driver::ReceiveQueue::kMaxBatch;
 
   Block* replace(BlockRef& buffer);
   Block* replace_in_slot(std::uint32_t slot);
@@ -67,13 +59,14 @@ class ReceiveBuffers {
   std::size_t repost_batch_ = kRepostBatch;
   std::size_t demand_ = 0;
 
-  std::vector<BlockRef> slots_;  // declared before the queue, which must be destroyed first
-  std::vector<ibv_sge> sges_;    // by slot
-  std::vector<std::uint32_t> empty_slots_;
+  std::vector<BlockRef> slots_;            // declared before the queue, which must be destroyed first
+  std::vector<driver::Receive> receives_;  // by slot
+  std::vector<driver::Receive> to_post_;
   std::vector<BlockRef> spares_;
   std::vector<BlockRef> lent_;   // spares again once the events have been handled
   std::vector<BlockRef> given_;  // replaced, and ours only until then
-  SrqHandle srq_;
+  Error refusal_;
+  std::unique_ptr<driver::ReceiveQueue> shared_queue_;
 };
 
 }  // namespace cqpoll::detail

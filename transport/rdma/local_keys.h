@@ -3,23 +3,23 @@
 #include <optional>
 #include <vector>
 
+#include "transport/rdma/device.h"
 #include "transport/registered_memory.h"
-#include "transport/verbs/verbs_device.h"
 
 namespace cqpoll::detail {
 
 // Which blocks one poller can hand to a device, and under which key. That poller's alone.
 class LocalKeys {
  public:
-  explicit LocalKeys(VerbsDevice& device) : device_(device) {}
+  explicit LocalKeys(Device& device) : device_(device) {}
 
-  std::optional<std::uint32_t> find(const Block& block) {
+  std::optional<MemoryKey> find(const Block& block) {
     if (block.region < keys_.size() && keys_[block.region].state == State::known) return keys_[block.region].key;
     return look_up(block, false);
   }
 
   // For a block that find() has passed, or that the device reserved.
-  std::uint32_t of(const Block& block) {
+  MemoryKey of(const Block& block) {
     if (block.region < keys_.size() && keys_[block.region].state == State::known) return keys_[block.region].key;
     return look_up(block, true).value_or(0);
   }
@@ -31,21 +31,21 @@ class LocalKeys {
   }
 
  private:
-  using State = VerbsDevice::PoolKey::State;
+  using State = Device::PoolKey::State;
 
-  [[gnu::noinline]] std::optional<std::uint32_t> look_up(const Block& block, bool even_if_refused) {
+  [[gnu::noinline]] std::optional<MemoryKey> look_up(const Block& block, bool even_if_refused) {
     if (!block.is_pooled()) {
       const auto& memory = static_cast<const LooseBlock&>(block).memory;
       return memory ? memory->key_on(device_.id()) : std::nullopt;
     }
     if (block.region >= keys_.size()) keys_.resize(block.region + 1);
-    VerbsDevice::PoolKey& key = keys_[block.region];
+    Device::PoolKey& key = keys_[block.region];
     if (key.state != State::refused || even_if_refused) key = device_.pool_key(block.region);
     return key.state == State::known ? std::optional(key.key) : std::nullopt;
   }
 
-  VerbsDevice& device_;
-  std::vector<VerbsDevice::PoolKey> keys_;
+  Device& device_;
+  std::vector<Device::PoolKey> keys_;
 };
 
 }  // namespace cqpoll::detail

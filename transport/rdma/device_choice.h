@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "transport/rdma/driver.h"
+
+namespace cqpoll::detail {
+
+struct OpenedPort {
+  std::string device;
+  std::unique_ptr<driver::Port> port;
+  bool was_named = false;
+};
+
+// The kinds of device that the options allow, the best first.
+std::vector<Backend> kinds_allowed(const TransportOptions& options);
+
+// Opens the ports of that kind that the options ask for. Adds a line to `passed_over` for each device that will not do.
+// Throws Error only for a list of devices that makes no sense.
+std::vector<OpenedPort> open_ports(Backend kind, const TransportOptions& options,
+                                   std::vector<std::string>& passed_over);
+
+}  // namespace cqpoll::detail

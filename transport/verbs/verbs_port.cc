@@ -1,0 +1,150 @@
+#include "transport/verbs/verbs_port.h"
+
+#include <arpa/inet.h>
+
+#include <algorithm>
+
+#include "transport/verbs/verbs_pair.h"
+#include "transport/verbs/verbs_queues.h"
+
+namespace cqpoll::detail {
+namespace {
+
+using driver::News;
+
+class VerbsRegistration final : public driver::Registration {
+ public:
+  VerbsRegistration(ibv_pd* pd, std::span<std::byte> bytes, std::optional<Access> remote)
+      : mr_(made_by("ibv_reg_mr", ibv_reg_mr(pd, bytes.data(), bytes.size(), flags_for(remote)), bytes.size())),
+        is_remote_(remote.has_value()) {}
+
+  MemoryKey key() const noexcept override { return is_remote_ ? mr_->rkey : mr_->lkey; }
+
+ private:
+  static unsigned flags_for(std::optional<Access> remote) {
+    unsigned flags = remote == Access::read ? 0 : IBV_ACCESS_LOCAL_WRITE;
+    if (remote && remote != Access::write) flags |= IBV_ACCESS_REMOTE_READ;
+    if (remote && remote != Access::read) flags |= IBV_ACCESS_REMOTE_WRITE;
+    return flags;
+  }
+
+  const MrHandle mr_;
+  const bool is_remote_;
+};
+
+std::optional<News> news_of(const ibv_async_event& event) {
+  const char* words = ibv_event_type_str(event.event_type);
+  switch (event.event_type) {
+    case IBV_EVENT_QP_FATAL:
+    case IBV_EVENT_QP_REQ_ERR:
+    case IBV_EVENT_QP_ACCESS_ERR:
+      return News{News::Kind::pair_failed, words, event.element.qp->qp_context, event.element.qp->qp_num};
+    case IBV_EVENT_QP_LAST_WQE_REACHED:
+      return News{News::Kind::last_receive, words, event.element.qp->qp_context, event.element.qp->qp_num};
+    case IBV_EVENT_CQ_ERR: return News{News::Kind::queue_failed, words, event.element.cq};
+    case IBV_EVENT_SRQ_ERR: return News{News::Kind::receives_failed, words, event.element.srq};
+    case IBV_EVENT_DEVICE_FATAL: return News{News::Kind::device_died, words};
+    default: return std::nullopt;
+  }
+}
+
+// With the protection domain that all its objects are in.
+class VerbsPort final : public driver::Port {
+ public:
+  explicit VerbsPort(const driver::Wish& wish)
+      : port_(choose_port(wish)), pd_(made_by("ibv_alloc_pd", ibv_alloc_pd(context()))) {
+    make_nonblocking(context()->async_fd);
+  }
+
+  unsigned number() const noexcept override { return port_.number; }
+  std::string sysfs_path() const override { return context()->device->ibdev_path; }
+  const void* device() const noexcept override { return context()->device; }
+
+  driver::PortLimits limits() const noexcept override {
+    const auto size = [](int limit) { return static_cast<std::size_t>(std::max(limit, 0)); };
+    const ibv_device_attr& device = port_.device;
+    return {.completions = size(device.max_cqe),
+            .sends = size(device.max_qp_wr - 1),  // and the marker
+            .own_receives = size(device.max_qp_wr),
+            .shared_receives = device.max_srq != 0 ? size(device.max_srq_wr) : 0,
+            .flushes_receives = true};
+  }
+
+  Error failure_of(int status) const override {
+    const std::string cause = ibv_wc_status_str(static_cast<ibv_wc_status>(status));
+    switch (status) {
+      case IBV_WC_WR_FLUSH_ERR: return {};
+      case IBV_WC_RETRY_EXC_ERR: return {Errc::peer_lost, cause + "; the peer is dead or unreachable"};
+      case IBV_WC_REM_ACCESS_ERR: return {Errc::access_denied, cause + "; has the peer revoked that memory?"};
+      default: return {Errc::device_failure, cause};
+    }
+  }
+
+  std::unique_ptr<driver::Registration> register_memory(std::span<std::byte> bytes,
+                                                        std::optional<Access> remote) override {
+    return std::make_unique<VerbsRegistration>(pd_.get(), bytes, remote);
+  }
+
+  // Before Linux 5.12.
+  bool fears_fork() const noexcept override { return ibv_is_fork_initialized() == IBV_FORK_DISABLED; }
+
+  std::string explain() const override {
+    std::array<char, INET6_ADDRSTRLEN> gid{};
+    ::inet_ntop(AF_INET6, port_.gid.gid.raw, gid.data(), gid.size());
+    return "GID " + std::to_string(port_.gid.gid_index) + " = " + gid.data() + " (" + port_.why_gid + ")" +
+           (port_.ports_passed_over.empty() ? "" : "; " + port_.ports_passed_over);
+  }
+
+  void refresh() override { port_.refresh(); }
+  int affinity(std::string_view peer_address) const override {
+    return VerbsAddress::parse(peer_address).affinity_with(port_);
+  }
+
+  std::unique_ptr<driver::Channel> make_channel() override { return std::make_unique<VerbsChannel>(context()); }
+
+  std::unique_ptr<driver::CompletionQueue> make_completion_queue(driver::Channel& channel, std::size_t size) override {
+    return std::make_unique<VerbsCompletionQueue>(static_cast<VerbsChannel&>(channel), size);
+  }
+
+  std::unique_ptr<driver::ReceiveQueue> make_receive_queue(driver::CompletionQueue& /*first*/,
+                                                           std::size_t depth) override {
+    return std::make_unique<VerbsReceiveQueue>(pd_.get(), depth);
+  }
+
+  std::unique_ptr<driver::Pair> make_pair(const driver::Pair::Parts& parts) override {
+    return std::make_unique<VerbsPair>(port_, pd_.get(), parts);
+  }
+
+  int event_descriptor() const noexcept override { return context()->async_fd; }
+
+  // An object cannot be destroyed while its event is unacknowledged, so it is read first.
+  bool read_news(std::vector<News>& news) override {
+    for (ibv_async_event event{}; ibv_get_async_event(context(), &event) == 0;) {
+      const std::optional<News> item = news_of(event);
+      ibv_ack_async_event(&event);
+      if (item) news.push_back(*item);
+    }
+    return errno == EAGAIN || errno == EINTR;
+  }
+
+ private:
+  ibv_context* context() const { return port_.context.get(); }
+
+  ChosenPort port_;
+  const PdHandle pd_;
+};
+
+class VerbsDriver final : public driver::Driver {
+ public:
+  std::vector<std::string> device_names() override { return verbs_device_names(); }
+  std::unique_ptr<driver::Port> open(const driver::Wish& wish) override { return std::make_unique<VerbsPort>(wish); }
+};
+
+}  // namespace
+
+driver::Driver& verbs_driver() {
+  static constinit VerbsDriver driver;
+  return driver;
+}
+
+}  // namespace cqpoll::detail
