@@ -7,9 +7,9 @@
 namespace cqpoll::mock::urma {
 namespace {
 
-// Statuses beyond those of verbs.
-constexpr std::uint8_t kSuspended = 0xf0;
-constexpr std::uint8_t kFlushed = 0xf1;
+// Statuses beyond those of verbs, yet in the range of their type.
+constexpr std::uint8_t kSuspended = 30;
+constexpr std::uint8_t kFlushed = 31;
 
 // For the fields that mean nothing, where udma leaves stale bytes.
 constexpr std::uint64_t kGarbage = 0xdead'bee7'dead'bee7;

@@ -12,7 +12,9 @@ namespace cqpoll::mock::urma {
 // The one priority whose entry allows the device's kind of path.
 constexpr std::uint8_t priority_of(const DeviceSpec& device) { return device.uses_ctp ? 6 : 2; }
 
-struct Device : urma_device_t, ListedDevice {};
+struct Device : urma_device_t, ListedDevice {
+  Device() : urma_device_t{} {}
+};
 
 struct Jfce : urma_jfce_t, Placed<Jfce, Object::channel> {
   std::optional<EventQueue> engine;

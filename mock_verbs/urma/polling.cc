@@ -18,8 +18,8 @@ bool is_chaotic(OpenDevice& opened) { return opened.node().fabric().settings().c
 
 int poll_records(Jfc& jfc, int most, urma_cr_t* records) {
   const Node& node = jfc.home->node();
-  std::array<std::uint32_t, kLargestBatch>
-      suspended;  // NOLINT(cppcoreguidelines-pro-type-member-init): as far as `stops`
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): filled as far as `stops`
+  std::array<std::uint32_t, kLargestBatch> suspended;
   int count = 0;
   for (bool again = true; again && count == 0;) {
     std::size_t stops = 0;

@@ -116,7 +116,7 @@ Objection post(Jetty& jetty, Send& send) {
 // RM promises no order that a request does not ask for. So that programs notice, one that may overtake does.
 [[gnu::noinline]] bool lets_next_overtake(Jetty& jetty, const urma_jfs_wr_t& wanted, const Send& send) {
   if (wanted.next->flag.bs.place_order == URMA_STRONG_ORDER || wanted.next->flag.bs.comp_order != 0) return false;
-  Send next;
+  Send next;  // NOLINT(cppcoreguidelines-pro-type-member-init): see Send
   return send.leg->free_send_slots() >= 2 && translate(jetty, *wanted.next, next).error == 0 &&
          post(jetty, next).error == 0;
 }
@@ -124,7 +124,7 @@ Objection post(Jetty& jetty, Send& send) {
 // Leaves `wanted` at the request that is refused.
 Objection post_all(Jetty& jetty, urma_jfs_wr_t*& wanted) {
   for (; wanted != nullptr; wanted = wanted->next) {
-    Send send;
+    Send send;  // NOLINT(cppcoreguidelines-pro-type-member-init): see Send
     if (const Objection objection = translate(jetty, *wanted, send); objection.error != 0) return objection;
     const bool is_overtaken = wanted->next != nullptr && jetty.jetty_cfg.jfs_cfg.trans_mode == URMA_TM_RM &&
                               lets_next_overtake(jetty, *wanted, send);

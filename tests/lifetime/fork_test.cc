@@ -130,6 +130,13 @@ TEST_P(Fork, FreshRuntimeInTheChildTalksToTheParent) {
   traffic.expect_progress();
 }
 
+TEST_P(Fork, ChildIsToldWhyItCannotUseUrma) {
+  const AsGiven on_urma{{.backend = Backend::urma}};
+  const Host parent(on_urma);
+  in_child({&parent}, [&] { EXPECT_TRUE(says(error_of([&] { Host{on_urma}; }), Errc::no_device, "fork before")); });
+  EXPECT_EQ(fabric.calls("urma_create_context"), 1U);
+}
+
 // In a child of its own, as fork safety cannot be turned off again.
 TEST_P(Fork, WithForkSafetyTheHeapStaysWholeAndThePoolWorks) {
   in_child({}, [&] {

@@ -1,5 +1,4 @@
 // The transport on URMA devices of each kind, and beside verbs.
-#include "cqpoll/worker.h"
 #include "tests/urma/urma_fixture.h"
 
 namespace cqpoll::test {
@@ -54,14 +53,6 @@ TEST_F(UrmaBackEnd, LeavesTheLibraryToWhoeverInitialisedIt) {
   const Side hosts_own;
   EXPECT_EQ(Host(on_urma()).transport.backend(), "urma");
   EXPECT_EQ(fabric.calls("urma_uninit"), 0U);
-}
-
-TEST_F(UrmaBackEnd, ForkedChildIsToldWhyItCannotUseIt) {
-  const Host parent(on_urma());
-  const Worker child =
-      Worker::start([] { return has(error_of([] { Host{on_urma()}; }).what(), "fork before") ? 0 : 1; });
-  EXPECT_EQ(child.wait().exit_code, 0);
-  EXPECT_EQ(fabric.calls("urma_create_context"), 1U);
 }
 
 TEST_F(UrmaBackEnd, PollerLeavesTheSlowShutDownToAnotherThread) {
@@ -152,8 +143,10 @@ TEST_F(UrmaBackEnd, AbortWithSendsOutstandingTakesBothStepsOfTheFlush) {
 TEST(UrmaMachines, EachModeAndPathCarriesMessagesAndTwoKindsDoNotMix) {
   for (const std::string kind :
        {"jetties = rm", "path = ctp", "jetties = rm\npath = ctp", "max_sge = 1\nmax_inline = 0\nmax_message = 200"}) {
-    const UrmaFabric machine({.machine = "[device a]\napi = urma\n" + kind + "\n[device b]\napi = urma\n" + kind +
-                                         "\n[device c]\napi = urma"});
+    std::string devices;
+    for (const char* name : {"[device a]", "[device b]"})
+      devices.append(name).append("\napi = urma\n").append(kind).append("\n");
+    const UrmaFabric machine({.machine = devices + "[device c]\napi = urma"});
     const Host client(on_urma("a"));
     const Host server(on_urma("b"));
     EXPECT_TRUE(echoes(client, server.echo().address())) << kind;

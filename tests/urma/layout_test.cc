@@ -2,16 +2,19 @@
 #include <gtest/gtest.h>
 #include <urma_api.h>
 
+#include <array>
 #include <cstddef>
 
 namespace {
 
 constexpr std::size_t kLongerMutex = sizeof(pthread_mutex_t) - 40;  // than on x86-64
 
+template <class Field>
+constexpr std::size_t kSizeOf = sizeof(std::array<Field, 1>);
+
 #define SIZE(name, size) EXPECT_EQ(sizeof(urma_##name##_t), size)
-#define AT(name, field, offset, size)                                                                             \
-  EXPECT_EQ(std::pair(offsetof(urma_##name##_t, field), sizeof(decltype(std::declval<urma_##name##_t>().field))), \
-            Place(offset, size))
+#define AT(name, field, offset, size) \
+  EXPECT_EQ(std::pair(offsetof(urma_##name##_t, field), kSizeOf<decltype(urma_##name##_t::field)>), Place(offset, size))
 #define BITS(type, field, first, width)             \
   EXPECT_EQ(([] {                                   \
               type flags{};                         \

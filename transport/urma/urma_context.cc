@@ -87,6 +87,7 @@ UrmaContext::UrmaContext(const UrmaErrors& errors, const driver::Wish& wish)
   });
   if (chosen == known.end()) {
     std::vector<std::string> indexes;
+    indexes.reserve(known.size());
     for (const urma_eid_info_t& each : known) indexes.push_back(std::to_string(each.eid_index));
     throw errors.make(Errc::no_device, known.empty() ? "it has no EID"
                                                      : "it has no EID " + std::to_string(*wish.address_index) +
