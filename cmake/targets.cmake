@@ -32,6 +32,11 @@ function(cqpoll_add_library name)
   set_target_properties(cqpoll_${name} PROPERTIES EXPORT_NAME ${name})
   target_include_directories(cqpoll_${name} PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
   target_compile_options(cqpoll_${name} PRIVATE -fno-semantic-interposition)
+  set_target_properties(cqpoll_${name} PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib
+    INSTALL_RPATH $ORIGIN
+    VERSION ${PROJECT_VERSION}
+    SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 endfunction()
 
 function(cqpoll_add_program name)

@@ -1,10 +1,24 @@
-add_link_options(-fno-lto) # for a shorter build
+# For a shorter build.
+add_link_options(-fno-lto)
 
 cqpoll_add_program(example_echo SOURCES echo.cc LIBRARIES cqpoll::flags)
 cqpoll_add_program(example_lifetimes SOURCES lifetimes.cc LIBRARIES cqpoll::transport)
 cqpoll_add_program(example_one_sided SOURCES one_sided.cc LIBRARIES cqpoll::transport)
 cqpoll_add_program(example_own_cq SOURCES own_cq.cc LIBRARIES cqpoll::verbs_source)
 cqpoll_add_program(example_own_jfc SOURCES own_jfc.cc LIBRARIES cqpoll::urma_source_on_mock)
+
+cqpoll_add_program(example_asio_echo SOURCES asio_echo.cc LIBRARIES cqpoll::asio cqpoll::flags)
+
+if(TARGET cqpoll::protobuf AND CQPOLL_PROTOC)
+  cqpoll_add_generated(echo_proto FROM echo.proto COMMAND ${CQPOLL_PROTOC} --cpp_out=${CQPOLL_GENERATED}
+                       OUTPUT echo.pb.cc echo.pb.h LIBRARIES cqpoll::protobuf)
+  cqpoll_add_program(example_protobuf_echo SOURCES protobuf_echo.cc LIBRARIES echo_proto cqpoll::flags)
+endif()
+if(TARGET cqpoll::thrift AND CQPOLL_THRIFT)
+  cqpoll_add_generated(echo_thrift FROM echo.thrift COMMAND ${CQPOLL_THRIFT} --gen cpp:no_skeleton -out ${CQPOLL_GENERATED}
+                       OUTPUT Mirror.cpp Mirror.h LIBRARIES cqpoll::thrift)
+  cqpoll_add_program(example_thrift_echo SOURCES thrift_echo.cc LIBRARIES echo_thrift cqpoll::flags)
+endif()
 
 if(GTest_FOUND)
   add_subdirectory(lost_wakeup)

@@ -12,12 +12,12 @@ cqpoll_add_library(runtime
   scope.cc
   uninherited_fd.cc
   worker.cc)
-target_link_libraries(cqpoll_runtime PRIVATE PkgConfig::glog Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(cqpoll_runtime PRIVATE PkgConfig::cqpoll_glog Threads::Threads ${CMAKE_DL_LIBS})
 cqpoll_optimise_across_files(cqpoll_runtime)
 
 # Apart, so that the runtime itself needs no RDMA library.
 cqpoll_add_library(verbs_source verbs_source.cc)
-target_link_libraries(cqpoll_verbs_source PUBLIC cqpoll::runtime PkgConfig::verbs)
+target_link_libraries(cqpoll_verbs_source PUBLIC cqpoll::runtime PkgConfig::cqpoll_verbs)
 
 if(TARGET umdk::urma)
   cqpoll_add_library(urma_source urma_source.cc)

@@ -26,6 +26,8 @@ class Category final : public std::error_category {
       case Errc::forked: return "it was made before a fork and belongs to the parent; make a new runtime in the child";
       case Errc::cancelled: return "it was cancelled";
       case Errc::access_denied: return "the exposed memory does not allow that";
+      case Errc::no_such_method: return "the server has no such method";
+      case Errc::call_failed: return "the call failed";
     }
     return "unknown error";
   }

@@ -92,6 +92,8 @@ RunState PollerHandle::state() const noexcept { return core_ ? core_->state() : 
 
 bool PollerHandle::is_current() const noexcept { return core_ && core_.get() == PollerCore::current; }
 
+bool PollerHandle::is_any_current() noexcept { return PollerCore::current != nullptr; }
+
 Poller::Poller(const PollerOptions& options) : core_(std::make_shared<PollerCore>(options)) {
   detail::add_resident(core_);
 }
@@ -113,6 +115,13 @@ std::size_t Poller::poll_once() noexcept {
 bool Poller::prepare_to_sleep() noexcept {
   const Turn turn(*core_);
   return core_->prepare_to_sleep();
+}
+
+bool Poller::run_now(Task& task) noexcept {
+  const Turn turn(*core_);
+  if (core_->is_abandoned() || core_->state() != RunState::running) return false;
+  task.run();
+  return true;
 }
 
 int Poller::descriptor() const noexcept { return core_->descriptor(); }

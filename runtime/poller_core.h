@@ -83,7 +83,7 @@ class PollerCore final : public Resident, public std::enable_shared_from_this<Po
   // turn.
   void begin_turn() noexcept { driver_.store(this_thread() | kInTurn); }
   // Release: whoever sees the turn over sees what it did.
-  void end_turn() noexcept { driver_.store(this_thread(), std::memory_order_release); }
+  void end_turn() noexcept { driver_.store(options_.changes_threads ? 0 : this_thread(), std::memory_order_release); }
   std::size_t poll_once() noexcept {
     std::size_t work = 0;
     if (armed_ || !inbox_.is_quiet()) [[unlikely]] {

@@ -11,8 +11,7 @@ endfunction()
 # cqpoll_test_on_mock(NAME [ON what CQPOLL_TEST_PATH is to say] [OPTIONS launcher options...] COMMAND program arguments...)
 function(cqpoll_test_on_mock name)
   cmake_parse_arguments(PARSE_ARGV 1 test "" "ON" "OPTIONS;COMMAND")
-  list(POP_FRONT test_COMMAND program)
-  add_test(NAME ${name} COMMAND cqpoll mock ${test_OPTIONS} -- $<TARGET_FILE:${program}> ${test_COMMAND})
+  cqpoll_add_mock_test(NAME ${name} OPTIONS ${test_OPTIONS} COMMAND ${test_COMMAND})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT CQPOLL_TEST_PATH=${test_ON})
 endfunction()
 
@@ -32,7 +31,7 @@ cqpoll_add_test_program(conformance_test
     conformance/state_machine_test.cc
     conformance/transfer_test.cc
     conformance/work_queue_test.cc
-  LIBRARIES verbs_fixture PkgConfig::verbs)
+  LIBRARIES verbs_fixture PkgConfig::cqpoll_verbs)
 cqpoll_add_test_program(runtime_test
   SOURCES runtime/poller_group_test.cc runtime/poller_test.cc runtime/scope_test.cc runtime/verbs_source_test.cc
           runtime/worker_test.cc
@@ -40,13 +39,13 @@ cqpoll_add_test_program(runtime_test
 cqpoll_add_test_program(transport_test
   SOURCES transport/ending_test.cc transport/joining_test.cc transport/memory_test.cc transport/message_test.cc
           transport/protocol_test.cc transport/traffic_test.cc
-  LIBRARIES verbs_fixture cqpoll::transport PkgConfig::verbs)
+  LIBRARIES verbs_fixture cqpoll::transport PkgConfig::cqpoll_verbs)
 
 cqpoll_add_test_program(mock_test
   SOURCES mock/chaos_test.cc mock/control_test.cc mock/diagnosis_test.cc mock/fault_test.cc mock/machine_test.cc
   LIBRARIES verbs_fixture cqpoll::mock_control)
-cqpoll_add_test_program(survivor_test SOURCES mock/survivor_test.cc LIBRARIES verbs_fixture PkgConfig::verbs)
-cqpoll_add_program(careless SOURCES mock/careless.cc LIBRARIES PkgConfig::verbs)
+cqpoll_add_test_program(survivor_test SOURCES mock/survivor_test.cc LIBRARIES verbs_fixture PkgConfig::cqpoll_verbs)
+cqpoll_add_program(careless SOURCES mock/careless.cc LIBRARIES PkgConfig::cqpoll_verbs)
 cqpoll_add_program(without_cross_process_copies SOURCES mock/without_cross_process_copies.cc)
 
 cqpoll_add_test_program(transport_faults_test
@@ -58,7 +57,7 @@ target_link_libraries(plugin PRIVATE cqpoll::transport)
 target_link_options(plugin PRIVATE LINKER:--exclude-libs,ALL)
 cqpoll_add_test_program(lifetime_test
   SOURCES lifetime/exit_test.cc lifetime/fork_test.cc lifetime/order_test.cc
-  LIBRARIES verbs_fixture cqpoll::mock_control cqpoll::transport cqpoll::verbs_source PkgConfig::glog)
+  LIBRARIES verbs_fixture cqpoll::mock_control cqpoll::transport cqpoll::verbs_source PkgConfig::cqpoll_glog)
 target_compile_definitions(lifetime_test PRIVATE CQPOLL_PLUGIN="$<TARGET_FILE:plugin>")
 add_dependencies(lifetime_test plugin)
 cqpoll_add_program(random_exit SOURCES lifetime/random_exit.cc LIBRARIES cqpoll::transport)
@@ -117,6 +116,8 @@ if(NOT CQPOLL_SANITIZE)
   cqpoll_test_on_mock(urma.hot_path ON urma COMMAND hot_path_test)
 endif()
 
+include(adapters/adapters.cmake)
+
 cqpoll_test_on_mock(example.echo COMMAND example_echo)
 cqpoll_test_on_mock(example.lifetimes COMMAND example_lifetimes)
 cqpoll_test_on_mock(example.one_sided COMMAND example_one_sided)
@@ -127,7 +128,7 @@ cqpoll_test_on_mock(bench.echo_one_thread COMMAND echo_one_thread 100)
 
 add_test(NAME example.lost_wakeup COMMAND lost_wakeup_test)
 
-foreach(topic docs install instruments mock_command model perf_command random_exits urma_module)
+foreach(topic ${adapter_topics} docs instruments mock_command model perf_command random_exits urma_module)
   add_test(NAME ${topic} COMMAND Python3::Interpreter -B -m unittest test_${topic}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/tools)
   set_tests_properties(${topic} PROPERTIES

@@ -4,7 +4,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 source tools/packages.sh
 
-need_packages "${build_packages[@]}" "${test_packages[@]}" git clang-format clang-tidy shellcheck flake8 mypy
+need_packages "${build_packages[@]}" "${test_packages[@]}" "${grpc_packages[@]}" \
+  git clang-format clang-tidy shellcheck flake8 mypy
 files() { git ls-files --cached --others --exclude-standard -- "$@"; }
 
 files '*.h' '*.cc' | xargs clang-format --dry-run --Werror
@@ -12,7 +13,7 @@ files '*.sh' '.ci/*' tools/rxe-run | xargs shellcheck --external-sources
 files '*.py' | xargs flake8 --max-line-length=120
 files '*.py' ':!tests' | xargs -r mypy --strict --cache-dir=build/mypy
 
-cmake --preset release --log-level=WARNING >/dev/null
+build release generated
 if (($# > 0)); then printf '%s\n' "$@"; else files '*.cc'; fi |
   xargs -P "$(nproc)" -n 1 clang-tidy -p build/release --quiet \
     --extra-arg=-Wno-ignored-optimization-argument --extra-arg=-Wno-sign-conversion --extra-arg=-fno-caret-diagnostics \

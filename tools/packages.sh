@@ -4,7 +4,9 @@
 
 build_packages=(g++ cmake ninja-build pkg-config libibverbs-dev libgflags-dev libgoogle-glog-dev libboost1.81-dev
   libboost-json1.81-dev)
-test_packages=(libgtest-dev python3 ibverbs-utils spin)
+adapter_packages=(libprotobuf-dev protobuf-compiler libthrift-dev thrift-compiler)
+test_packages=("${adapter_packages[@]}" libgtest-dev libssl-dev python3 ibverbs-utils spin)
+grpc_packages=(libgrpc++-dev protobuf-compiler-grpc)
 
 # Installs those of the named packages that are missing, or says which they are.
 need_packages() {

@@ -34,9 +34,16 @@ cqpoll_add_library(transport
   verbs/verbs_port.cc)
 set_source_files_properties(rdma/urma_loader.cc PROPERTIES COMPILE_DEFINITIONS
   "CQPOLL_URMA_MODULE=\"${CQPOLL_URMA_MODULE}.so\";CQPOLL_INSTALL_LIBDIR=\"${CMAKE_INSTALL_PREFIX}/lib\"")
-target_link_libraries(cqpoll_transport PUBLIC cqpoll::runtime PRIVATE PkgConfig::verbs ${CMAKE_DL_LIBS})
+target_link_libraries(cqpoll_transport PUBLIC cqpoll::runtime PRIVATE PkgConfig::cqpoll_verbs ${CMAKE_DL_LIBS})
 
 cqpoll_optimise_across_files(cqpoll_transport)
 
+add_subdirectory(asio)
 add_subdirectory(flags)
+add_subdirectory(stream)
 add_subdirectory(urma)
+foreach(adapter protobuf thrift)
+  if(TARGET PkgConfig::cqpoll_${adapter})
+    add_subdirectory(${adapter})
+  endif()
+endforeach()

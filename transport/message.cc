@@ -88,26 +88,32 @@ void Message::append(const Message& other) {
   }
 }
 
-void Message::append(std::span<const std::byte> bytes) {
-  if (chain_.count != 0 && !bytes.empty()) {
-    if (auto& last = const_cast<Piece&>(pieces()[chain_.count - 1]); last.block->has_one_holder()) {
-      std::byte* end = last.data + last.size;
-      const auto taken =
-          std::min(bytes.size(), static_cast<std::size_t>(last.block->data + last.block->capacity - end));
-      std::memcpy(end, bytes.data(), taken);
+std::span<std::byte> Message::extend(std::size_t wanted) {
+  if (wanted == 0) return {};
+  std::size_t grown = 0;
+  if (chain_.count != 0) {
+    auto& last = const_cast<Piece&>(pieces()[chain_.count - 1]);
+    std::byte* end = last.data + last.size;
+    if (std::byte* limit = last.block->data + last.block->capacity; end < limit && last.block->has_one_holder()) {
+      const std::size_t taken = std::min(wanted, static_cast<std::size_t>(limit - end));
       last.size += taken;
       chain_.size += taken;
-      bytes = bytes.subspan(taken);
+      return {end, taken};
     }
-  }
-  while (!bytes.empty()) {
     // Twice the last piece, so that many small appends make few pieces, and none wastes much more than came before it.
-    const std::size_t grown = chain_.count != 0 ? 2 * pieces()[chain_.count - 1].size : 0;
-    Block* block = detail::allocate_block(std::min(std::max(bytes.size(), grown), kLargestPiece));
-    const std::size_t taken = std::min<std::size_t>(bytes.size(), block->capacity);
-    std::memcpy(block->data, bytes.data(), taken);
-    push({block, block->data, taken});
-    bytes = bytes.subspan(taken);
+    grown = 2 * last.size;
+  }
+  Block* block = detail::allocate_block(std::min(std::max(wanted, grown), kLargestPiece));
+  const std::size_t taken = std::min<std::size_t>(wanted, block->capacity);
+  push({block, block->data, taken});
+  return {block->data, taken};
+}
+
+void Message::append(std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const std::span<std::byte> room = extend(bytes.size());
+    std::memcpy(room.data(), bytes.data(), room.size());
+    bytes = bytes.subspan(room.size());
   }
 }
 

@@ -201,6 +201,10 @@ Exposure Transport::expose(std::span<std::byte> bytes, Access access) const {
   return exposure;
 }
 
+void Transport::call_after(std::chrono::nanoseconds delay, std::function<void()> action) const {
+  core_->call_after(delay, std::move(action));
+}
+
 std::string_view Transport::backend() const noexcept { return detail::name_of(core_->first_backend()); }
 std::string_view Transport::device() const noexcept { return core_->first_device(); }
 std::string Transport::explain() const { return core_->devices().explain(); }

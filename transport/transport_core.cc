@@ -75,11 +75,13 @@ std::string TransportCore::describe_timeout() const { return std::to_string(opti
 
 void TransportCore::call_later(std::chrono::nanoseconds delay, std::weak_ptr<Endpoint> endpoint,
                                std::function<void(Endpoint&)> action) const {
-  auto when_due = [endpoint = std::move(endpoint), action = std::move(action)] {
+  call_after(delay, [endpoint = std::move(endpoint), action = std::move(action)] {
     if (const auto alive = endpoint.lock()) alive->post(action);
-  };
-  background_.post(
-      [reactor = reactor_, delay, when_due = std::move(when_due)] { reactor->call_after(delay, when_due); });
+  });
+}
+
+void TransportCore::call_after(std::chrono::nanoseconds delay, std::function<void()> action) const {
+  background_.post([reactor = reactor_, delay, action = std::move(action)] { reactor->call_after(delay, action); });
 }
 
 void TransportCore::dispose(std::shared_ptr<void> remains) const {

@@ -46,6 +46,8 @@ class TransportCore {
   // Runs `action` on the endpoint's poller after `delay`, if the endpoint is still there.
   void call_later(std::chrono::nanoseconds delay, std::weak_ptr<Endpoint> endpoint,
                   std::function<void(Endpoint&)> action) const;
+  // On the background poller.
+  void call_after(std::chrono::nanoseconds delay, std::function<void()> action) const;
   // Lets go of it on the background poller, as destroying device objects is slow.
   void dispose(std::shared_ptr<void> remains) const;
 

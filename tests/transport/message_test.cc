@@ -67,5 +67,21 @@ TEST(Message, MayDieOnAnotherThreadOrAfterItsThreadsCache) {
   EXPECT_EQ(outlives_thread.to_string(), "late");
 }
 
+TEST(Messages, ExtendGivesRoomAtTheEndButNeverInSharedOrBorrowedBytes) {
+  const std::string borrowed = "borrowed";
+  Message message("own");
+  const Message shared = message.share();
+  std::ranges::fill(message.extend(2), std::byte{'-'});
+  message.append(Message::borrow(std::as_bytes(std::span(borrowed)).first(6)));
+  for (std::size_t left = 200'000; left != 0;) {
+    const std::span<std::byte> room = message.extend(left);
+    std::ranges::fill(room, std::byte{'x'});
+    left -= room.size();
+  }
+  EXPECT_TRUE(message.extend(0).empty());
+  EXPECT_TRUE(message.to_string() == "own--borrow" + std::string(200'000, 'x'));
+  EXPECT_EQ(shared.to_string() + borrowed, "ownborrowed");
+}
+
 }  // namespace
 }  // namespace cqpoll::test

@@ -1,2 +1,2 @@
 cqpoll_add_library(flags flags.cc)
-target_link_libraries(cqpoll_flags PUBLIC cqpoll::transport gflags)
+target_link_libraries(cqpoll_flags PUBLIC cqpoll::transport PkgConfig::cqpoll_gflags)

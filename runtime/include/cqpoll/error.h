@@ -27,6 +27,8 @@ enum class Errc {
   forked,             // the handle was made by the parent of this process
   cancelled,          // the caller withdrew it before it began
   access_denied,      // exposed memory does not allow that, or has been revoked
+  no_such_method,     // the RPC server does not have it
+  call_failed,        // the RPC's handler said so
 };
 
 const std::error_category& error_category() noexcept;

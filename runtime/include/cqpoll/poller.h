@@ -99,6 +99,8 @@ class PollerHandle {
 
   // Whether the caller is one of this poller's callbacks.
   bool is_current() const noexcept;
+  // The same for any poller.
+  static bool is_any_current() noexcept;
 
  private:
   friend class Poller;
@@ -115,6 +117,8 @@ struct PollerOptions {
   std::size_t batch = 32;
   // How long stop, exit and destructors wait for a callback that does not return, before they warn and go on.
   std::chrono::milliseconds stuck_timeout{5000};
+  // It is driven by whichever thread of a pool is free. Between its turns, synchronize() then waits for none.
+  bool changes_threads = false;
 };
 
 // Drains sources and runs tasks. It has no thread: a PollerGroup drives it, or your own event loop does:
@@ -136,6 +140,9 @@ class Poller {
   std::size_t poll_once() noexcept;
   // Returns true if there is no work, and descriptor() will become readable when there is.
   bool prepare_to_sleep() noexcept;
+  // Runs `task` as a callback, so that it can send with no hop; poll_once() must follow before any sleep. Returns
+  // false, and does nothing, unless the poller is running.
+  bool run_now(Task& task) noexcept;
   int descriptor() const noexcept;
 
  private:

@@ -50,6 +50,8 @@ class Message {
   void append(std::string_view text) { append(std::as_bytes(std::span(text))); }
   // Without copying the bytes.
   void append(const Message& other);
+  // Adds from one to `wanted` bytes, for you to fill before the message is read or sent. Call again for the rest.
+  std::span<std::byte> extend(std::size_t wanted);
 
   std::size_t size() const noexcept { return chain_.size; }
   bool empty() const noexcept { return size() == 0; }

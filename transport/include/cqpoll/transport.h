@@ -145,6 +145,10 @@ class Transport {
   [[nodiscard]] Memory register_memory(std::span<std::byte> bytes, std::function<void()> on_release = {}) const;
   [[nodiscard]] Exposure expose(std::span<std::byte> bytes, Access access) const;
 
+  // Runs `action` on the runtime's background poller, no sooner than `delay` from now. If that stops first, or the
+  // transport ends, `action` is only destroyed.
+  void call_after(std::chrono::nanoseconds delay, std::function<void()> action) const;
+
   // Its first choice when it was opened. Connection::info() tells what each connection got.
   std::string_view backend() const noexcept;
   std::string_view device() const noexcept;

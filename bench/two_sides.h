@@ -1,0 +1,105 @@
+#pragma once
+
+// What the benchmarks of the adapters share: PROGRAM VARIANT SECONDS forks a server, pins both sides, and prints one
+// JSON object for 64-byte round trips.
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+#include <map>
+
+#include "cqpoll/transport.h"
+#include "runtime/cpus.h"
+#include "runtime/system.h"
+#include "tools/cqpoll/perf/latencies.h"
+
+namespace cqpoll::bench {
+
+inline constexpr std::size_t kSize = 64;
+
+class Side {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  Side(int pipe, int cpu, double seconds)
+      : pipe_(pipe),
+        cpu_(cpu),
+        length_(std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds))) {}
+
+  PollerGroupOptions poller(bool use_polling = true) const {
+    return {.poller = {.use_polling = use_polling}, .cpus = {cpu_}};
+  }
+
+  // The server's, once it listens on loopback.
+  void announce(int port) const {
+    if (::write(pipe_, &port, sizeof(port)) != sizeof(port)) throw detail::system_failure("cannot reach the client");
+  }
+  void announce(const std::string& address) const { announce(std::stoi(address.substr(address.rfind(':') + 1))); }
+
+  // The rest: the client's.
+  std::uint16_t port() {
+    if (port_ == 0 && ::read(pipe_, &port_, sizeof(port_)) != sizeof(port_))
+      throw std::runtime_error("the server has failed");
+    return static_cast<std::uint16_t>(port_);
+  }
+  std::string address() { return "127.0.0.1:" + std::to_string(port()); }
+
+  // Before each request. Like cqpoll perf, it reads the clock once for each round trip.
+  bool goes_on() {
+    const Clock::time_point before = std::exchange(now_, Clock::now());
+    before == Clock::time_point() ? static_cast<void>(end_ = now_ + length_) : round_trips_.add(now_ - before);
+    return now_ < end_;
+  }
+  void report() const {
+    std::printf(R"({"rtt_p50_us":%.3f,"rtt_p99_us":%.3f})"
+                "\n",
+                round_trips_.quantile_us(0.5), round_trips_.quantile_us(0.99));
+  }
+
+ private:
+  const int pipe_;
+  const int cpu_;
+  const Clock::duration length_;
+  int port_ = 0;
+  Clock::time_point now_;
+  Clock::time_point end_;
+  tool::Latencies round_trips_;
+};
+
+struct Variant {
+  void (*serve)(Side&);  // until it is killed
+  void (*call)(Side&);
+};
+
+inline int run(int argc, char** argv, const std::map<std::string, Variant>& variants) try {
+  const double seconds = argc == 3 ? std::atof(argv[2]) : 0;
+  if (!(seconds > 0 && seconds < 1e6) || !variants.contains(argv[1])) {
+    std::string names;
+    for (const auto& variant : variants) names.append(" ").append(variant.first);
+    throw std::runtime_error("give a variant and a number of seconds; the variants are" + names);
+  }
+  const std::vector<int> cpus = detail::allowed_cpus();
+  std::array<int, 2> pipe{};
+  const pid_t server = ::pipe(pipe.data()) == 0 ? ::fork() : -1;
+  if (server < 0) throw detail::system_failure("cannot start the server");
+  const bool is_server = server == 0;
+  if (is_server) ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  ::close(pipe[is_server ? 0 : 1]);
+  const int cpu = cpus[is_server ? 0 : 1 % cpus.size()];
+  detail::pin_this_thread({cpu});
+
+  Side side(pipe[is_server ? 1 : 0], cpu, seconds);
+  const Variant& variant = variants.at(argv[1]);
+  is_server ? variant.serve(side) : variant.call(side);
+  if (is_server) return 1;
+  side.report();
+  ::kill(server, SIGKILL);
+  return ::waitpid(server, nullptr, 0) == server ? 0 : 1;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s: %s\n", argv[0], error.what());
+  return 1;
+}
+
+}  // namespace cqpoll::bench

@@ -1,0 +1,22 @@
+# Generated code for the examples, tests and benchmarks. It is not ours to lint or to warn about.
+find_program(CQPOLL_PROTOC protoc)
+find_program(CQPOLL_THRIFT thrift)
+set(CQPOLL_GENERATED ${PROJECT_BINARY_DIR}/generated)
+file(MAKE_DIRECTORY ${CQPOLL_GENERATED})
+add_custom_target(generated)
+
+# cqpoll_add_generated(NAME FROM file COMMAND ... OUTPUT files... LIBRARIES ...)
+function(cqpoll_add_generated name)
+  cmake_parse_arguments(PARSE_ARGV 1 code "" "FROM" "COMMAND;OUTPUT;LIBRARIES")
+  list(TRANSFORM code_OUTPUT PREPEND ${CQPOLL_GENERATED}/)
+  add_custom_command(OUTPUT ${code_OUTPUT} COMMAND ${code_COMMAND} ${code_FROM} DEPENDS ${code_FROM}
+                     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+  add_custom_target(${name}_sources DEPENDS ${code_OUTPUT})
+  add_library(${name} STATIC EXCLUDE_FROM_ALL ${code_OUTPUT})
+  add_dependencies(${name} ${name}_sources)
+  add_dependencies(generated ${name}_sources)
+  cqpoll_configure(${name})
+  target_compile_options(${name} PRIVATE -w)
+  target_include_directories(${name} SYSTEM PUBLIC ${CQPOLL_GENERATED})
+  target_link_libraries(${name} PUBLIC ${code_LIBRARIES})
+endfunction()

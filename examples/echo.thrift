@@ -1,0 +1,5 @@
+namespace cpp example
+
+service Mirror {
+  binary reflect(1: binary text)
+}

@@ -1,0 +1,154 @@
+// What our stream does that a socket does not.
+#include <boost/asio/bind_executor.hpp>
+#include <boost/asio/strand.hpp>
+
+#include "tests/adapters/worlds.h"
+#include "tests/support/on_mock.h"
+
+namespace cqpoll::test {
+namespace {
+
+struct Asio : OnMock, testing::WithParamInterface<bool> {
+  Outcome first;
+  Outcome second;
+  std::string room = std::string(16, ' ');
+  OnCqpoll world{Waiting::event, GetParam(), {.send_queue_bytes = 1, .stall_after = std::chrono::milliseconds(400)}};
+  net::io_context& io = *world.io;
+};
+INSTANTIATE_TEST_SUITE_P(By, Asio, testing::Bool(),
+                         [](const auto& way) { return way.param ? "Context" : "PollerThread"; });
+
+// F19
+TEST_P(Asio, DataAndCreditInOneBatchEndBothOperationsOnceOnTheirExecutors) {
+  Observer at_peer;
+  const Host peer(Waiting::event, {.rq_size = 1});
+  const Listener listener = peer.listen(at_peer);
+  asio::Stream stream(io, world.transport);
+  stream.connect(listener.address());
+  const Connection connection = at_peer.opened.take();
+  connection.pause();
+  connection.poller().synchronize();
+
+  const auto reading = net::make_strand(io);
+  const auto writing = net::make_strand(io);
+  const std::string text(20'000, 'x');  // more than the peer has given credit for
+  net::write(stream, net::buffer(text));
+  stream.async_read_some(net::buffer(room), net::bind_executor(reading, [&](ErrorCode error, std::size_t size) {
+                           EXPECT_TRUE(reading.running_in_this_thread());
+                           first.handler()(error, size);
+                         }));
+  stream.async_write_some(net::buffer(text), net::bind_executor(writing, [&](ErrorCode error, std::size_t size) {
+                            EXPECT_TRUE(writing.running_in_this_thread());
+                            second.handler()(error, size);
+                          }));
+  io.run_for(std::chrono::milliseconds(20));
+  ASSERT_EQ(first.calls + second.calls, 0);
+
+  {
+    Blockade together(connection.poller());
+    connection.send("data");
+    connection.resume();
+  }
+  run(io);
+  EXPECT_EQ(std::tuple(first.calls, first.size, second.calls, second.size), std::tuple(1, 4, 1, text.size()));
+}
+
+// F21
+TEST_P(Asio, HandlerThatBlocksHoldsUpNoOtherConnection) {
+  auto slow = connected(world);
+  auto other = connected(world);
+  Signal is_blocking;
+  Signal has_progressed;
+  slow.second.async_read_some(net::buffer(room), [&](ErrorCode, std::size_t) {
+    is_blocking.raise();
+    std::this_thread::sleep_for(std::chrono::milliseconds(500));
+    has_progressed.wait();
+  });
+  char byte = 0;
+  other.second.async_read_some(net::buffer(&byte, 1), [&](ErrorCode, std::size_t) { has_progressed.raise(); });
+  {
+    const std::array<std::jthread, 2> threads{std::jthread([&] { io.run(); }), std::jthread([&] { io.run(); })};
+    slow.first.async_write_some(net::buffer("x", 1), first.handler());
+    is_blocking.wait();
+    other.first.async_write_some(net::buffer("y", 1), second.handler());
+  }
+  EXPECT_EQ(byte, 'y');
+  EXPECT_EQ(world.transport.stalls(), 0U);
+}
+
+TEST_P(Asio, MessagesKeepTheirBoundsAndMixWithBytes) {
+  auto [client, server] = connected(world);
+  for (const std::string& text : {std::string("abcdef"), std::string(), random_text(100'000, 1)})
+    client.send_message(Message(text));
+  EXPECT_EQ(server.read_some(net::buffer(room, 2)), 2U);
+  EXPECT_EQ(server.receive_message().to_string(), "cdef");
+  EXPECT_TRUE(server.receive_message().empty());
+  Message large;
+  server.async_receive_message([&](ErrorCode, Message message) { large = std::move(message); });
+  run(io);
+  EXPECT_TRUE(large.to_string() == random_text(100'000, 1));
+  EXPECT_EQ(server.available(), 0U);
+
+  client.close();
+  ErrorCode error;
+  server.receive_message(error);
+  EXPECT_EQ(error, net::error::eof);
+}
+
+TEST_P(Asio, LostPeerIsAResetAndNoEndOfFile) {
+  Observer at_peer;
+  const Host peer(Waiting::event);
+  const Listener listener = peer.listen(at_peer);
+  asio::Stream stream(io, world.transport);
+  stream.connect(listener.address());
+  stream.async_read_some(net::buffer(room), first.handler());
+  at_peer.opened.take().abort();
+  run(io);
+  EXPECT_EQ(first.error, net::error::connection_reset);
+  EXPECT_TRUE(says(stream.failure(), Errc::peer_lost, listener.address()));
+  stream.write_some(net::buffer(room), second.error);
+  EXPECT_EQ(second.error, net::error::connection_reset);
+}
+
+TEST_P(Asio, BadAddressIsAnErrorCodeWithItsCauseAndTheStreamCanTryAgain) {
+  asio::Stream stream(io, world.transport);
+  stream.async_connect("no port", first.handler());
+  run(io);
+  EXPECT_EQ(first.error, net::error::invalid_argument);
+  EXPECT_TRUE(says(stream.failure(), Errc::invalid_option, "no port"));
+  const asio::Acceptor acceptor = world.listen();
+  stream.connect(acceptor.local_endpoint());
+  stream.connect(acceptor.local_endpoint(), first.error);
+  EXPECT_EQ(first.error, net::error::already_connected);
+  EXPECT_THROW(asio::Acceptor(io, world.transport, acceptor.local_endpoint()), boost::system::system_error);
+}
+
+TEST_P(Asio, WhatWasWrittenArrivesThoughTheProgramEndsAtOnce) {
+  Observer at_peer;
+  const Host peer(Waiting::event, {.rq_size = 1});
+  const Listener listener = peer.listen(at_peer);
+  {
+    OnCqpoll brief(Waiting::event, GetParam());
+    asio::Stream stream(*brief.io, brief.transport);
+    stream.connect(listener.address());
+    stream.send_message(Message(random_text(50'000, 1)));
+  }
+  EXPECT_FALSE(at_peer.closed.take());
+  EXPECT_EQ(at_peer.messages.take().size(), 50'000U);
+}
+
+TEST_P(Asio, RuntimeThatStopsEndsWhatWaits) {
+  auto pair = connected(world);
+  pair.first.async_read_some(net::buffer(room), first.handler());
+  GetParam() ? world.driver.reset() : static_cast<void>(world.runtime.stop());
+  run(io);
+  EXPECT_EQ(first.error, net::error::connection_aborted);
+}
+
+TEST_P(Asio, ContextTakesOnlyOneDriver) {
+  const auto driver = GetParam() ? nullptr : std::make_unique<asio::Driver>(io);
+  EXPECT_TRUE(says(error_of([&] { asio::Driver{io}; }), Errc::invalid_option, "only one"));
+}
+
+}  // namespace
+}  // namespace cqpoll::test

@@ -1,0 +1,171 @@
+#pragma once
+
+// Not for users: an action with a completion handler, and the I/O object that starts it.
+#include <boost/asio/any_io_executor.hpp>
+#include <boost/asio/associated_allocator.hpp>
+#include <boost/asio/associated_cancellation_slot.hpp>
+#include <boost/asio/associated_executor.hpp>
+#include <boost/asio/bind_allocator.hpp>
+#include <boost/asio/dispatch.hpp>
+#include <boost/asio/executor_work_guard.hpp>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/recycling_allocator.hpp>
+#include <optional>
+
+#include "cqpoll/detail/asio_actions.h"
+
+namespace cqpoll::detail {
+
+class Waitlist;
+
+class AsyncOperation {
+ public:
+  // Each frees it. complete() then calls the handler; it is called on the I/O object's executor.
+  virtual void complete() = 0;
+  virtual void abandon() noexcept = 0;
+  virtual Action& action() noexcept = 0;
+
+  AsyncOperation* next = nullptr;
+  const void* canceller = nullptr;
+  // Outstanding work on the I/O object's executor: the first if that is a plain io_context's.
+  std::optional<boost::asio::executor_work_guard<boost::asio::io_context::executor_type>> context_work;
+  boost::asio::any_io_executor other_work;
+  // For its place in an io_context's queue, so that a poller hands it over without an allocation.
+  alignas(std::max_align_t) std::array<std::byte, 64> queue_node{};
+
+ protected:
+  ~AsyncOperation() = default;
+};
+
+template <class SomeAction, class Handler>
+class HandledAction final : public AsyncOperation {
+ public:
+  static HandledAction& make(SomeAction&& action, Handler&& handler) {
+    Allocator allocator = allocator_of(handler);
+    const auto free = [&](HandledAction* memory) { Traits::deallocate(allocator, memory, 1); };
+    std::unique_ptr<HandledAction, decltype(free)> memory(Traits::allocate(allocator, 1), free);
+    new (memory.get()) HandledAction(std::move(action), std::move(handler));
+    return *memory.release();
+  }
+
+  void complete() override {
+    auto outcome = action_.outcome();
+    [[maybe_unused]] const Work work = std::move(work_);
+    Handler handler = take_handler_and_free();
+    if constexpr (kHasExecutor) {
+      const Allocator allocator = allocator_of(handler);
+      boost::asio::dispatch(work.get_executor(),
+                            boost::asio::bind_allocator(
+                                allocator, [handler = std::move(handler), outcome = std::move(outcome)]() mutable {
+                                  std::apply(std::move(handler), std::move(outcome));
+                                }));
+    } else {
+      std::apply(std::move(handler), std::move(outcome));
+    }
+  }
+  void abandon() noexcept override { take_handler_and_free(); }
+  Action& action() noexcept override { return action_; }
+
+ private:
+  using Executor = boost::asio::associated_executor_t<Handler>;
+  static constexpr bool kHasExecutor = !std::is_same_v<Executor, boost::asio::system_executor>;
+  using Work = std::conditional_t<kHasExecutor, boost::asio::executor_work_guard<Executor>, Executor>;
+  using Associated = boost::asio::associated_allocator_t<Handler>;
+  static constexpr bool kHasAllocator = !std::is_same_v<Associated, std::allocator<void>>;
+  using Proto = std::conditional_t<kHasAllocator, Associated, boost::asio::recycling_allocator<void>>;
+  using Allocator = typename std::allocator_traits<Proto>::template rebind_alloc<HandledAction>;
+  using Traits = std::allocator_traits<Allocator>;
+
+  HandledAction(SomeAction&& action, Handler&& handler)
+      : action_(std::move(action)),
+        work_(boost::asio::get_associated_executor(handler)),
+        handler_(std::move(handler)) {}
+
+  static Allocator allocator_of(const Handler& handler) {
+    if constexpr (kHasAllocator)
+      return Allocator(boost::asio::get_associated_allocator(handler));
+    else
+      return Allocator();
+  }
+
+  // The handler may own the memory, so it goes last.
+  Handler take_handler_and_free() noexcept {
+    Allocator allocator = allocator_of(handler_);
+    Handler handler = std::move(handler_);
+    this->~HandledAction();
+    Traits::deallocate(allocator, this, 1);
+    return handler;
+  }
+
+  SomeAction action_;
+  Work work_;
+  Handler handler_;
+};
+
+// What a stream and an acceptor have in common.
+class IoObject {
+ public:
+  using executor_type = boost::asio::any_io_executor;
+
+  executor_type get_executor() const noexcept { return executor_; }
+  bool is_open() const noexcept { return waitlist_ != nullptr; }
+  // Pending operations end with operation_aborted.
+  void cancel() noexcept;
+  void cancel(boost::system::error_code& error) noexcept;
+  // The same, and a stream goes on to deliver what was written.
+  void close() noexcept;
+  void close(boost::system::error_code& error) noexcept;
+
+ protected:
+  IoObject(executor_type executor, const Transport& transport)
+      : executor_(std::move(executor)), transport_(transport) {}
+  IoObject(IoObject&& other) noexcept;
+  IoObject& operator=(IoObject&& other) noexcept;
+  ~IoObject() { close(); }
+
+  const Transport& transport() const { return transport_; }
+  // Null unless it is open.
+  Monitor* monitor() const;
+  void open(std::shared_ptr<Monitor> monitor);
+
+  // Blocks. With no `error` to set, it throws boost::system::system_error.
+  void perform(Action& action, boost::system::error_code* error);
+
+  template <class Signature, class SomeAction, class Token>
+  auto launch(SomeAction action, Token&& token) {
+    return boost::asio::async_initiate<Token, Signature>(Initiation{this}, token, std::move(action));
+  }
+
+ private:
+  struct Initiation {
+    template <class Handler, class SomeAction>
+    void operator()(Handler handler, SomeAction action) const {
+      action.begin(*object);
+      const auto slot = boost::asio::get_associated_cancellation_slot(handler);
+      object->start(HandledAction<SomeAction, Handler>::make(std::move(action), std::move(handler)), slot);
+    }
+
+    IoObject* object;
+  };
+
+  // Nothing is consumed until an operation ends, so every type of cancellation is honoured.
+  struct Canceller {
+    explicit Canceller(std::weak_ptr<Waitlist> of) : waitlist(std::move(of)) {}
+    void operator()(boost::asio::cancellation_type type) const;
+
+    std::weak_ptr<Waitlist> waitlist;
+  };
+
+  template <class Slot>
+  void start(AsyncOperation& operation, Slot slot) {
+    if (slot.is_connected()) operation.canceller = &slot.template emplace<Canceller>(waitlist_);
+    start(operation);
+  }
+  void start(AsyncOperation& operation);
+
+  executor_type executor_;
+  Transport transport_;
+  std::shared_ptr<Waitlist> waitlist_;
+};
+
+}  // namespace cqpoll::detail
