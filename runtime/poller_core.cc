@@ -253,9 +253,13 @@ bool PollerCore::synchronize() noexcept {
   std::unique_lock lock(mutex_);
   const auto is_through = [&] { return barrier->passed || state() == RunState::stopped; };
   // One timeout is enough, however many objects are destroyed behind the same stuck callback.
-  if (progress_.wait_for(lock, options_.stuck_timeout, [&] { return is_through() || stuck_; })) {
-    return is_through() && !abandoned_.load();
-  }
+  const auto deadline = std::chrono::steady_clock::now() + options_.stuck_timeout;
+  const auto slice = options_.changes_threads ? std::chrono::milliseconds(1) : options_.stuck_timeout;
+  do {
+    if (progress_.wait_for(lock, slice, [&] { return is_through() || stuck_; }))
+      return is_through() && !abandoned_.load();
+    if (driver_.load() == 0) return false;  // the turn is over, and there may never be another
+  } while (std::chrono::steady_clock::now() < deadline);
   stuck_ = true;
   progress_.notify_all();
   log_warning("a poller has not answered for " + std::to_string(options_.stuck_timeout.count()) +

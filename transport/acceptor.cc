@@ -44,7 +44,11 @@ void Acceptor::start() {
   }
 }
 
-bool Acceptor::is_open() const { return listener_alive_.load() && core_->background().state() == RunState::running; }
+bool Acceptor::is_open() const {
+  const auto is_running = [](const auto& shard) { return shard->poller().state() == RunState::running; };
+  return listener_alive_.load() && core_->background().state() == RunState::running &&
+         std::ranges::any_of(core_->shards(), is_running);
+}
 
 void Acceptor::watch() {
   // When the reactor drops this, at its stop, callers are refused at once instead of left waiting in the backlog.

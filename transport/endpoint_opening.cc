@@ -34,6 +34,7 @@ void Endpoint::attach(Path path) {
   peer_device_ = path.peer.link ? path.peer.link->device_id : 0;
   sender_.start(path.peer, link_->limits());
   admission_.limit_message_size(path.peer.max_message_size);
+  info_.max_message_size = admission_.max_message_size();
   if (sender_.has_message_above(path.peer.max_message_size)) return fail(too_large());
 
   // The accepting side's link is ready first, so the connecting side speaks first.

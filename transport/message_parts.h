@@ -20,8 +20,8 @@ struct MessageParts {
   static Message borrow(std::span<const std::byte> bytes, std::shared_ptr<const RegisteredMemory> memory,
                         std::function<void()> on_release);
 
-  static bool is_operation(const Message& message) { return message.chain_.is_operation; }
-  static void mark_as_operation(Message& message) { message.chain_.is_operation = true; }
+  static bool is_operation(const Message& message) { return message.chain_.is_operation != 0; }
+  static void mark_as_operation(Message& message) { message.chain_.is_operation = 1; }
 
   // Message(bytes) for bytes that fit in one block, inline for the receive path.
   static Message copy_of(std::span<const std::byte> bytes) {

@@ -95,6 +95,20 @@ TEST_P(Asio, MessagesKeepTheirBoundsAndMixWithBytes) {
   EXPECT_EQ(error, net::error::eof);
 }
 
+TEST_P(Asio, BytesFitThemselvesToThePeersLargestMessage) {
+  const Host peer(Waiting::event, {.max_message_size = 1000});
+  const Listener listener = peer.echo();
+  asio::Stream stream(io, world.transport);
+  stream.connect(listener.address());
+  std::string text = random_text(5000, 1);
+  net::write(stream, net::buffer(text));
+  text.assign(text.size(), ' ');
+  net::read(stream, net::buffer(text));
+  EXPECT_TRUE(text == random_text(5000, 1));
+  stream.send_message(Message(text), first.error);
+  EXPECT_EQ(first.error, net::error::message_size);
+}
+
 TEST_P(Asio, LostPeerIsAResetAndNoEndOfFile) {
   Observer at_peer;
   const Host peer(Waiting::event);
@@ -132,6 +146,10 @@ TEST_P(Asio, WhatWasWrittenArrivesThoughTheProgramEndsAtOnce) {
     asio::Stream stream(*brief.io, brief.transport);
     stream.connect(listener.address());
     stream.send_message(Message(random_text(50'000, 1)));
+    if (!GetParam()) {  // a driver stops before the context destroys handlers
+      const auto owned = std::make_shared<asio::Stream>(std::move(stream));
+      owned->async_wait(net::socket_base::wait_read, [owned](ErrorCode) {});
+    }
   }
   EXPECT_FALSE(at_peer.closed.take());
   EXPECT_EQ(at_peer.messages.take().size(), 50'000U);
@@ -140,9 +158,12 @@ TEST_P(Asio, WhatWasWrittenArrivesThoughTheProgramEndsAtOnce) {
 TEST_P(Asio, RuntimeThatStopsEndsWhatWaits) {
   auto pair = connected(world);
   pair.first.async_read_some(net::buffer(room), first.handler());
+  asio::Acceptor acceptor = world.listen();
+  acceptor.async_accept([&](ErrorCode error, asio::Stream) { second.error = error; });
   GetParam() ? world.driver.reset() : static_cast<void>(world.runtime.stop());
   run(io);
   EXPECT_EQ(first.error, net::error::connection_aborted);
+  EXPECT_EQ(second.error, net::error::operation_aborted);
 }
 
 TEST_P(Asio, ContextTakesOnlyOneDriver) {

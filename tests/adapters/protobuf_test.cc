@@ -136,6 +136,35 @@ TEST_F(Rpc, DeadlineOrCancellationEndsTheCallOnceAndTellsTheHandler) {
   }
 }
 
+TEST_F(Rpc, ControllerOutlastsTheCallbackThatIsToldOfACancellation) {
+  struct Finisher final : Closure {
+    void Run() override {
+      request.done->Run();
+      was_cancelled.put(request.controller->IsCanceled());
+    }
+    Puppet::Request request{};
+    Mailbox<bool> was_cancelled;
+  } finisher;
+  serve();
+  rpc::Channel channel = connect();
+  Call call(channel, "wait");
+  finisher.request = service.waiting.take();
+  finisher.request.controller->NotifyOnCancel(&finisher);
+  call.controller.StartCancel();
+  EXPECT_TRUE(finisher.was_cancelled.take());
+}
+
+TEST_F(Rpc, ServerHoldsOnlySoManyBytesForAConnection) {
+  serve(by_hand(), {.max_bytes = 1000});
+  rpc::Channel channel = connect();
+  for (int round = 0; round < 2; ++round) {
+    Call large(channel, std::string(2000, 'x'));
+    EXPECT_TRUE(says(Call(channel, "x").outcome(), Errc::would_block, "max_bytes"));
+    tasks.take()();
+    EXPECT_FALSE(large.outcome());
+  }
+}
+
 TEST_F(Rpc, CallThatExpiresOrIsDroppedInTheExecutorNeverRuns) {
   serve(by_hand());
   rpc::Channel channel = connect();

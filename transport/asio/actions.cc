@@ -24,28 +24,28 @@ bool try_send(Pipe& pipe, Message&& message, boost::system::error_code& error) {
 
 }  // namespace
 
-bool ReadAction::attempt(Monitor& monitor) {
+bool attempt_transfer(Monitor& monitor, std::span<const boost::asio::mutable_buffer> buffers, std::size_t& read,
+                      boost::system::error_code& error) {
   Pipe& pipe = as_pipe(monitor);
-  if (buffers().empty()) return true;
   if (!pipe.is_readable()) return false;
-  for (const boost::asio::mutable_buffer& buffer : buffers())
-    transferred += pipe.read({static_cast<std::byte*>(buffer.data()), buffer.size()});
-  if (transferred == 0) error = end_of(pipe);
+  for (const boost::asio::mutable_buffer& buffer : buffers)
+    read += pipe.read({static_cast<std::byte*>(buffer.data()), buffer.size()});
+  if (read == 0) error = end_of(pipe);
   return true;
 }
 
-bool WriteAction::attempt(Monitor& monitor) try {
+bool attempt_transfer(Monitor& monitor, std::span<const boost::asio::const_buffer> buffers, std::size_t& written,
+                      boost::system::error_code& error) try {
   Pipe& pipe = as_pipe(monitor);
-  if (buffers().empty()) return true;
   if (!pipe.is_writable()) return false;
   Message message;
-  for (const boost::asio::const_buffer& buffer : buffers()) {
+  for (const boost::asio::const_buffer& buffer : buffers) {
     message.append(
-        {static_cast<const std::byte*>(buffer.data()), std::min(buffer.size(), Pipe::kLargestWrite - message.size())});
+        {static_cast<const std::byte*>(buffer.data()), std::min(buffer.size(), pipe.largest_write() - message.size())});
   }
   const std::size_t size = message.size();
   if (!try_send(pipe, std::move(message), error)) return false;
-  transferred = error ? 0 : size;
+  written = error ? 0 : size;
   return true;
 } catch (const std::bad_alloc&) {
   error = boost::asio::error::no_memory;
@@ -91,9 +91,10 @@ bool ConnectAction::attempt(Monitor& monitor) {
 void ClosePipe::operator()(Pipe* unwanted) const { unwanted->close(unwanted->lock()); }
 
 bool AcceptAction::attempt(Monitor& monitor) {
-  const std::shared_ptr<Pipe> pipe = static_cast<Backlog&>(monitor).take();
-  if (pipe) accepted = AcceptedPipe(pipe.get(), {pipe});
-  return pipe != nullptr;
+  auto& backlog = static_cast<Backlog&>(monitor);
+  if (const std::shared_ptr<Pipe> pipe = backlog.take()) accepted = AcceptedPipe(pipe.get(), {pipe});
+  if (backlog.is_closed()) error = boost::asio::error::operation_aborted;
+  return accepted || error;
 }
 
 }  // namespace cqpoll::detail

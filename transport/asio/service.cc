@@ -47,14 +47,16 @@ void Service::linger() {
   }
 }
 
+// Handlers may own streams, so they go first.
 void Service::shutdown() {
   is_shut_down_.store(true);
-  linger();
-  OperationQueue abandoned;
-  std::unique_lock lock(mutex_);
-  for (Waitlist* waitlist : waitlists_) waitlist->move_all_to(abandoned);
-  lock.unlock();
+  {
+    OperationQueue abandoned;
+    const std::lock_guard lock(mutex_);
+    for (Waitlist* waitlist : waitlists_) waitlist->move_all_to(abandoned);
+  }
   while (handovers_.load() != 0) std::this_thread::yield();
+  linger();
 }
 
 }  // namespace cqpoll::detail

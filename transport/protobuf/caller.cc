@@ -97,8 +97,14 @@ void Caller::fail_calls(Lock lock, const Error& error, Condition condition) {
   for (Call& call : slots_) {
     if (call.is_live && condition(call)) failed.push_back(withdraw(call));
   }
+  const std::shared_ptr<Caller> self = shared_from_this();  // a `done` may destroy the channel
+  const int counts = PollerHandle::is_any_current() ? 1 : 0;
+  pollers_failing_ += counts;
   lock.unlock();
   for (const Ended& call : failed) fail(call.client, error, call.was_sent);
+  lock.lock();
+  pollers_failing_ -= counts;
+  has_failed_calls_.notify_all();
 }
 
 // Returns an error only if the call can never be sent.
@@ -209,8 +215,9 @@ void Caller::on_message(const Connection& connection, const Message& message) {
 void Caller::watch_deadline(Clock::time_point deadline) {
   if (deadline >= watched_deadline_) return;
   watched_deadline_ = deadline;
-  // Not much oftener than this, as each time looks at every call.
-  const auto delay = std::max<Clock::duration>(deadline - Clock::now(), std::chrono::milliseconds(1));
+  // Not too often, as each time looks at every call; nor too far ahead, as a timer that is replaced stays until then.
+  const auto delay =
+      std::clamp<Clock::duration>(deadline - Clock::now(), std::chrono::milliseconds(1), std::chrono::seconds(1));
   transport_.call_after(delay, [weak = weak_from_this(), deadline] {
     if (const auto self = weak.lock()) self->on_deadline(deadline);
   });
@@ -302,6 +309,7 @@ void Caller::close() {
   Lock lock(mutex_);
   phase_ = Phase::closed;
   ended = std::move(connection_);
+  if (!PollerHandle::is_any_current()) has_failed_calls_.wait(lock, [this] { return pollers_failing_ == 0; });
   fail_calls(std::move(lock), cancellation(), [](const Call&) { return true; });
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <condition_variable>
 #include <deque>
 #include <random>
 
@@ -75,6 +76,8 @@ class Caller : public std::enable_shared_from_this<Caller> {
   const rpc::ChannelOptions options_;
 
   mutable std::mutex mutex_;
+  std::condition_variable has_failed_calls_;
+  int pollers_failing_ = 0;  // they are telling calls that are no longer in a slot
   Phase phase_ = Phase::connecting;
   std::uint64_t attempts_ = 0;
   Connection connection_;

@@ -4,9 +4,9 @@
 namespace cqpoll::detail {
 
 ServerCore::ServerCore(const std::vector<google::protobuf::Service*>& services, rpc::Executor handlers_on,
-                       std::size_t most_calls)
-    : executor(std::move(handlers_on)), max_calls(most_calls) {
-  if (max_calls == 0) throw Error(Errc::invalid_option, "max_calls must be at least 1");
+                       const rpc::ServerOptions& options)
+    : executor(std::move(handlers_on)), max_calls(options.max_calls), max_bytes(options.max_bytes) {
+  if (max_calls == 0 || max_bytes == 0) throw Error(Errc::invalid_option, "max_calls and max_bytes must be at least 1");
   for (google::protobuf::Service* service : services) {
     if (service == nullptr) throw Error(Errc::invalid_option, "a server cannot have a null service");
     const google::protobuf::ServiceDescriptor& described = *service->GetDescriptor();
@@ -65,7 +65,7 @@ namespace cqpoll::rpc {
 
 Server::Server(const Transport& transport, std::string_view address,
                const std::vector<google::protobuf::Service*>& services, Executor executor, const ServerOptions& options)
-    : core_(std::make_shared<detail::ServerCore>(services, std::move(executor), options.max_calls)),
+    : core_(std::make_shared<detail::ServerCore>(services, std::move(executor), options)),
       listener_(transport.listen(
           address, [core = core_](Connection& peer) { return core->accept(peer); }, options.listen)) {}
 

@@ -18,7 +18,7 @@ class ServerCore : public std::enable_shared_from_this<ServerCore> {
 
   // Throws Error.
   ServerCore(const std::vector<google::protobuf::Service*>& services, rpc::Executor handlers_on,
-             std::size_t most_calls);
+             const rpc::ServerOptions& options);
 
   const Method* find(std::string_view name) const;
   Handlers accept(const Connection& connection);
@@ -32,6 +32,7 @@ class ServerCore : public std::enable_shared_from_this<ServerCore> {
 
   const rpc::Executor executor;
   const std::size_t max_calls;
+  const std::size_t max_bytes;
 
  private:
   std::unordered_map<std::string_view, Method> methods_;

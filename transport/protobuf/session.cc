@@ -77,13 +77,14 @@ void Session::begin(const Envelope& envelope, Message&& message) {
   if (last_method_ == nullptr)
     return send(error_reply(Kind::refusal, envelope.call, Errc::no_such_method,
                             "the server has no method " + std::string(name)));
-  if (calls_.size() == server_->max_calls)
+  if (calls_.size() == server_->max_calls || bytes_ >= server_->max_bytes)
     return send(error_reply(Kind::refusal, envelope.call, Errc::would_block,
-                            "the server has max_calls unfinished calls of this connection"));
+                            "the server has max_calls or max_bytes of unfinished calls of this connection"));
   if (spare_calls_.empty()) spare_calls_.push_back(std::make_unique<Call>());
   Call& call = *spare_calls_.back().release();
   spare_calls_.pop_back();
   call.id = envelope.call;
+  bytes_ += call.request_bytes = message.size();
   call.controller.state_.is_cancelled = !connection_;
   if (envelope.timeout_ms != 0)
     call.controller.state_.deadline = rpc::Controller::Clock::now() + std::chrono::milliseconds(envelope.timeout_ms);
@@ -93,7 +94,6 @@ void Session::begin(const Envelope& envelope, Message&& message) {
   call.session = shared_from_this();
   call.envelope = envelope;
   call.arrived = std::move(message);
-  call.is_small = call.arrived.size() <= kLargestSpareCall;
   if (std::exchange(call.method, last_method_) != last_method_) call.request.reset();
   if (!server_->executor) return serve(call);
   server_->executor([ticket = std::make_shared<Ticket>(call)] { ticket->redeem(); });
@@ -132,10 +132,12 @@ Message Session::reply_to(const Call& call) try {
 
 void Session::finish(Call& call, Message&& reply) {
   std::unique_ptr<Call> owned(&call);
-  const bool is_kept = call.is_small && reply.size() <= kLargestSpareCall;
+  const bool is_kept = std::max(call.request_bytes, reply.size()) <= kLargestSpareCall;
   std::unique_lock lock(mutex_);
   send(std::move(reply));
   calls_.erase(calls_.iterator_to(call));
+  bytes_ -= call.request_bytes;
+  if (call.is_being_told) return static_cast<void>(owned.release());
   // Nobody else can reach the controller now.
   google::protobuf::Closure* on_cancel = call.controller.state_.on_cancel;
   if (on_cancel == nullptr && is_kept && spare_calls_.size() < kMostSpareCalls) {
@@ -151,7 +153,10 @@ void Session::send(Message&& reply) {
   const std::error_code refusal = unsent_.empty() ? connection_.send(std::move(reply)) : Errc::would_block;
   if (!refusal) return;
   // NOLINTBEGIN(bugprone-use-after-move): a refused message is left as it was
-  if (refusal == Errc::would_block) return unsent_.push(std::move(reply));
+  if (refusal == Errc::would_block) {
+    bytes_ += reply.size();
+    return unsent_.push(std::move(reply));
+  }
   if (refusal != Errc::message_too_large) return;
   const Envelope envelope = *envelope_of(reply);
   // NOLINTEND(bugprone-use-after-move)
@@ -162,23 +167,33 @@ void Session::send(Message&& reply) {
 
 void Session::on_writable(const Connection& connection) {
   const std::lock_guard lock(mutex_);
-  for (Ring<Message> waiting = std::move(unsent_); !waiting.empty(); waiting.pop()) send(std::move(waiting.front()));
+  for (Ring<Message> waiting = std::move(unsent_); !waiting.empty(); waiting.pop()) {
+    bytes_ -= waiting.front().size();
+    send(std::move(waiting.front()));
+  }
   if (unsent_.empty()) connection.resume();
 }
 
 // Nothing stands for all.
 void Session::cancel(std::optional<std::uint64_t> id) {
-  std::vector<google::protobuf::Closure*> callbacks;
+  std::vector<std::pair<Call*, google::protobuf::Closure*>> callbacks;
   std::unique_lock lock(mutex_);
   const auto [first, end] = id ? calls_.equal_range(*id) : std::pair(calls_.begin(), calls_.end());
   for (auto next = first; next != end; ++next) {
     Call& call = *next;
     const std::lock_guard controller_lock(call.controller.mutex_);
     call.controller.state_.is_cancelled = true;
-    if (auto* callback = std::exchange(call.controller.state_.on_cancel, nullptr)) callbacks.push_back(callback);
+    if (call.controller.state_.on_cancel == nullptr) continue;
+    callbacks.emplace_back(&call, std::exchange(call.controller.state_.on_cancel, nullptr));
+    call.is_being_told = true;
   }
   lock.unlock();
-  for (google::protobuf::Closure* callback : callbacks) callback->Run();
+  for (const auto& [call, callback] : callbacks) {
+    callback->Run();
+    const std::lock_guard again(mutex_);
+    call->is_being_told = false;
+    if (!call->is_linked()) delete call;  // it has finished meanwhile
+  }
 }
 
 }  // namespace cqpoll::detail

@@ -30,7 +30,8 @@ class Session : public std::enable_shared_from_this<Session> {
     rpc::Controller controller;
     Message arrived;
     Envelope envelope;
-    bool is_small = true;
+    std::size_t request_bytes = 0;
+    bool is_being_told = false;  // under the lock: while its NotifyOnCancel() callback runs, it stays
   };
   struct IdOf {
     using type = std::uint64_t;
@@ -57,6 +58,7 @@ class Session : public std::enable_shared_from_this<Session> {
   boost::intrusive::multiset<Call, boost::intrusive::key_of_value<IdOf>> calls_;
   std::vector<std::unique_ptr<Call>> spare_calls_;
   Ring<Message> unsent_;
+  std::size_t bytes_ = 0;  // of those, and of the calls' requests
 };
 
 }  // namespace cqpoll::detail

@@ -3,7 +3,7 @@
 namespace cqpoll::detail {
 
 std::shared_ptr<Backlog> Backlog::listen(const Transport& transport, std::string_view address, ListenOptions options) {
-  auto backlog = std::make_shared<Backlog>();
+  auto backlog = std::make_shared<Backlog>(transport);
   options.screen = [backlog, screen = std::move(options.screen)](const std::string& peer,
                                                                  std::string_view data) -> std::optional<std::string> {
     if (backlog->is_full()) return "too many connections wait to be accepted";
@@ -13,7 +13,21 @@ std::shared_ptr<Backlog> Backlog::listen(const Transport& transport, std::string
   backlog->listener_ = transport.listen(
       address, [backlog](Connection& peer) { return backlog->admit(peer); }, std::move(options));
   backlog->address_ = backlog->listener_.address();
+  backlog->watch();
   return backlog;
+}
+
+// A listener tells nobody of its end. This looks when the timer is destroyed, which a stop does too.
+void Backlog::watch() {
+  std::shared_ptr<void> look(nullptr, [weak = weak_from_this()](void*) {
+    const std::shared_ptr<Backlog> self = weak.lock();
+    if (!self) return;
+    Lock held = self->lock();
+    if (!self->listener_.is_open()) return self->close(std::move(held));
+    held.unlock();
+    self->watch();
+  });
+  transport_.call_after(std::chrono::milliseconds(250), [look = std::move(look)] {});
 }
 
 bool Backlog::is_full() {

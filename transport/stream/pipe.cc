@@ -43,6 +43,7 @@ void Pipe::on_open(const Connection& connection) {
   if (!connection_) connection_ = connection;
   info_ = connection.info();
   peer_address_ = connection.peer_address();
+  largest_write_ = std::clamp<std::size_t>(info_.max_message_size, 1, largest_write_);
   has_opened_ = true;
   announce_change(std::move(held));
 }

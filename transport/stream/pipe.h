@@ -10,9 +10,6 @@ namespace cqpoll::detail {
 // peer will send no more. It lives at least until the connection has ended.
 class Pipe final : public Monitor, public std::enable_shared_from_this<Pipe> {
  public:
-  // The most bytes that should go in one message, so that the reader can begin while the writer goes on.
-  static constexpr std::size_t kLargestWrite = 256 * 1024;
-
   // These three: without the lock. A failure to connect, even a bad address, is how the pipe ends.
   static std::shared_ptr<Pipe> connect(const Transport& transport, std::string_view address,
                                        const ConnectOptions& options);
@@ -34,12 +31,15 @@ class Pipe final : public Monitor, public std::enable_shared_from_this<Pipe> {
   // What is left of the next message.
   std::optional<Message> receive();
 
-  bool is_writable() const { return !is_full_ || is_over_ || has_written_end_; }
+  bool is_writable() const { return (has_opened_ && !is_full_) || is_over_ || has_written_end_; }
+  // The most bytes of a stream that should go in one message.
+  std::size_t largest_write() const { return largest_write_; }
   // As Connection::send().
   std::error_code send(Message&& message);
 
   void end_reading();
   void end_writing();
+  void abort() const { connection_.abort(); }
   void close(Lock lock) override;
 
  private:
@@ -57,6 +57,7 @@ class Pipe final : public Monitor, public std::enable_shared_from_this<Pipe> {
   std::size_t piece_offset_ = 0;
   std::size_t offset_ = 0;
   std::size_t available_ = 0;
+  std::size_t largest_write_ = 256 * 1024;  // so that the reader can begin while the writer goes on
   bool has_opened_ = false;
   bool is_over_ = false;
   bool is_paused_ = false;

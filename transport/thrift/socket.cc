@@ -38,12 +38,18 @@ void Socket::open() {
 void Socket::close() {
   const std::shared_ptr<detail::Pipe> pipe = std::move(pipe_);
   if (!pipe) return;
+  const Monitor::Deadline deadline = after(std::chrono::seconds(1));
+  Message rest = std::move(unsent_);
   Monitor::Lock lock = pipe->lock();
-  if (!unsent_.empty()) pipe->send(std::exchange(unsent_, {}));
+  // NOLINTNEXTLINE(bugprone-use-after-move): a refused message is left as it was
+  const auto is_rest_gone = [&] {
+    return rest.empty() || (pipe->is_writable() && pipe->send(std::move(rest)) != Errc::would_block);
+  };
+  if (!pipe->wait(lock, is_rest_gone, deadline)) pipe->abort();  // or the peer would see a proper end
   pipe->close(std::move(lock));
   lock = pipe->lock();
   pipe->wait(
-      lock, [&] { return pipe->is_over(); }, after(std::chrono::seconds(1)));
+      lock, [&] { return pipe->is_over(); }, deadline);
 }
 
 // Returns false if it was interrupted.
@@ -75,12 +81,12 @@ std::uint32_t Socket::read(std::uint8_t* bytes, std::uint32_t most) {
 }
 
 void Socket::write(const std::uint8_t* bytes, std::uint32_t size) {
-  pipe();
+  const std::size_t most = pipe().largest_write();  // fixed once it has opened
   for (auto rest = std::as_bytes(std::span(bytes, size)); !rest.empty();) {
-    const std::size_t length = std::min(rest.size(), detail::Pipe::kLargestWrite - unsent_.size());
+    const std::size_t length = std::min(rest.size(), most - unsent_.size());
     unsent_.append(rest.first(length));
     rest = rest.subspan(length);
-    if (unsent_.size() == detail::Pipe::kLargestWrite) flush();
+    if (unsent_.size() == most) flush();
   }
 }
 

@@ -21,8 +21,9 @@ class Endpoint;
 struct ConnectionInfo {
   std::string backend;  // "verbs", "urma" or "tcp"
   std::string device;
-  std::string fallback_reason;  // why it is on TCP, unless both sides asked for that
-  std::string peer_data;        // from the peer's hello
+  std::string fallback_reason;       // why it is on TCP, unless both sides asked for that
+  std::string peer_data;             // from the peer's hello
+  std::size_t max_message_size = 0;  // the smaller of the two sides'
 };
 
 // Reliable, ordered messages to and from one peer. Copies share the connection; every call is safe on any thread.

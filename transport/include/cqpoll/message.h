@@ -31,8 +31,9 @@ class Message {
   explicit Message(std::string_view text) : Message(std::as_bytes(std::span(text))) {}
   Message(Message&& other) noexcept : chain_(std::exchange(other.chain_, {})) {}
   Message& operator=(Message&& other) noexcept {
-    Message replaced(std::move(other));
-    std::swap(chain_, replaced.chain_);
+    if (this == &other) return *this;
+    if (chain_.count != 0) release();
+    chain_ = std::exchange(other.chain_, {});
     return *this;
   }
   ~Message() {
@@ -73,7 +74,7 @@ class Message {
     detail::Piece first;  // the only piece; or, if there are more, the block that holds the list of them
     std::size_t size = 0;
     std::uint32_t count = 0;
-    bool is_operation = false;  // the transport's own, for a read or write
+    std::uint32_t is_operation = 0;  // the transport's own, for a read or write; a bool's padding makes moves slow
   };
 
   const detail::Piece* pieces() const noexcept {

@@ -54,28 +54,28 @@ class Stream : public detail::IoObject {
 
   template <class Buffers>
   std::size_t read_some(const Buffers& buffers) {
-    return run(detail::ReadAction(buffers), nullptr).transferred;
+    return run(detail::ReadAction<Buffers>(buffers), nullptr).transferred;
   }
   template <class Buffers>
   std::size_t read_some(const Buffers& buffers, ErrorCode& error) {
-    return run(detail::ReadAction(buffers), &error).transferred;
+    return run(detail::ReadAction<Buffers>(buffers), &error).transferred;
   }
   template <class Buffers, class Token>
   auto async_read_some(const Buffers& buffers, Token&& token) {
-    return launch<void(ErrorCode, std::size_t)>(detail::ReadAction(buffers), std::forward<Token>(token));
+    return launch<void(ErrorCode, std::size_t)>(detail::ReadAction<Buffers>(buffers), std::forward<Token>(token));
   }
 
   template <class Buffers>
   std::size_t write_some(const Buffers& buffers) {
-    return run(detail::WriteAction(buffers), nullptr).transferred;
+    return run(detail::WriteAction<Buffers>(buffers), nullptr).transferred;
   }
   template <class Buffers>
   std::size_t write_some(const Buffers& buffers, ErrorCode& error) {
-    return run(detail::WriteAction(buffers), &error).transferred;
+    return run(detail::WriteAction<Buffers>(buffers), &error).transferred;
   }
   template <class Buffers, class Token>
   auto async_write_some(const Buffers& buffers, Token&& token) {
-    return launch<void(ErrorCode, std::size_t)>(detail::WriteAction(buffers), std::forward<Token>(token));
+    return launch<void(ErrorCode, std::size_t)>(detail::WriteAction<Buffers>(buffers), std::forward<Token>(token));
   }
 
   // Whole messages, with no copy. Each write is one, and shutting down the sending side is an empty one.
@@ -186,14 +186,16 @@ class Acceptor : public detail::IoObject {
 
 // A poller that an io_context drives, so that data reaches its handlers with no other thread and no hop. It is no
 // outstanding work of its own: run() returns as it would without it. Its connections are served only while the context
-// runs, or a blocking call is made on one of that context's streams or acceptors.
+// runs, or a blocking call is made on one of that context's streams or acceptors. While it spins it always has a
+// handler ready, so use poll_one() or run_for() in place of poll().
 class Driver {
  public:
   // Of the options it heeds `poller`, `spin_for` and `yield`. Throws Error if the context has a driver already.
   explicit Driver(boost::asio::io_context& context, const PollerGroupOptions& options = {});
   Driver(const Driver&) = delete;
   Driver& operator=(const Driver&) = delete;
-  // Gives closed streams up to a second to deliver, and then stops the poller. Not in a callback of that poller.
+  // Gives closed streams up to a second to deliver, and then stops the poller, which aborts the rest. Not in a callback
+  // of that poller.
   ~Driver();
 
   // For a Transport.

@@ -76,11 +76,12 @@ class Channel final : public google::protobuf::RpcChannel {
  public:
   // Begins to connect. Throws Error for a bad address or option.
   Channel(const Transport& transport, std::string address, const ChannelOptions& options = {});
-  // Unfinished calls end with Errc::cancelled.
+  // Unfinished calls end with Errc::cancelled. Unless this is a callback, every `done` has then returned.
   ~Channel() override;
 
   // `done` runs once, and must not block: on a poller, or on the thread whose call ended this one, which may be this
-  // very call. Without it, this blocks until the call has ended. `request` is not needed once this has returned.
+  // very call. Without it, this blocks until the call has ended, which is not for the thread that has to drive the
+  // poller. `request` is not needed once this has returned.
   void CallMethod(const google::protobuf::MethodDescriptor* method, google::protobuf::RpcController* controller,
                   const google::protobuf::Message* request, google::protobuf::Message* response,
                   google::protobuf::Closure* done) override;
@@ -100,6 +101,8 @@ inline constexpr std::nullptr_t kInline = nullptr;
 struct ServerOptions {
   // Unfinished calls of one connection. Further ones are refused with Errc::would_block.
   std::size_t max_calls = 65'536;
+  // The same for the bytes of their requests, and of the replies that wait for the client to read.
+  std::size_t max_bytes = std::size_t{1} << 30;
   ListenOptions listen;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// Apache Thrift on cqpoll. Calls block, so they are not for a poller's callbacks. They throw TTransportException.
+// Apache Thrift on cqpoll. Calls block, so they are not for a poller's callbacks, nor for a thread that has to drive
+// the poller. They throw TTransportException.
 #include <thrift/transport/TServerTransport.h>
 #include <thrift/transport/TVirtualTransport.h>
 

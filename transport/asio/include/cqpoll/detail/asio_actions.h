@@ -35,40 +35,40 @@ class Action {
   ~Action() = default;
 };
 
+// Each returns whether it has ended.
+bool attempt_transfer(Monitor& monitor, std::span<const boost::asio::mutable_buffer> buffers, std::size_t& read,
+                      boost::system::error_code& error);
+bool attempt_transfer(Monitor& monitor, std::span<const boost::asio::const_buffer> buffers, std::size_t& written,
+                      boost::system::error_code& error);
+
 // A read or a write may be partial, so it takes only the first few buffers.
-template <class Buffer>
-class ByteAction : public Action {
+template <class Buffer, class Sequence>
+class TransferAction final : public Action {
  public:
-  template <class Sequence>
-  explicit ByteAction(const Sequence& sequence)
+  explicit TransferAction(const Sequence& sequence)
       : Action(std::is_same_v<Buffer, boost::asio::const_buffer> ? Lane::out : Lane::in) {
     const auto end = boost::asio::buffer_sequence_end(sequence);
     for (auto next = boost::asio::buffer_sequence_begin(sequence); next != end && count_ < buffers_.size(); ++next) {
       if (const Buffer buffer(*next); buffer.size() != 0) buffers_[count_++] = buffer;
     }
   }
+  bool attempt(Monitor& monitor) override {
+    return count_ == 0 ||
+           attempt_transfer(monitor, std::span<const Buffer>(buffers_.data(), count_), transferred, error);
+  }
   auto outcome() const { return std::tuple(error, transferred); }
 
   std::size_t transferred = 0;
 
- protected:
-  ~ByteAction() = default;
-  std::span<const Buffer> buffers() const { return {buffers_.data(), count_}; }
-
  private:
-  std::array<Buffer, 16> buffers_;
+  std::array<Buffer, std::is_convertible_v<Sequence, Buffer> ? 1 : 16> buffers_;
   std::size_t count_ = 0;
 };
 
-struct ReadAction final : ByteAction<boost::asio::mutable_buffer> {
-  using ByteAction::ByteAction;
-  bool attempt(Monitor& monitor) override;
-};
-
-struct WriteAction final : ByteAction<boost::asio::const_buffer> {
-  using ByteAction::ByteAction;
-  bool attempt(Monitor& monitor) override;
-};
+template <class Sequence>
+using ReadAction = TransferAction<boost::asio::mutable_buffer, Sequence>;
+template <class Sequence>
+using WriteAction = TransferAction<boost::asio::const_buffer, Sequence>;
 
 struct ReceiveAction final : Action {
   ReceiveAction() : Action(Lane::in) {}

@@ -132,8 +132,8 @@ class IoObject {
   void perform(Action& action, boost::system::error_code* error);
 
   template <class Signature, class SomeAction, class Token>
-  auto launch(SomeAction action, Token&& token) {
-    return boost::asio::async_initiate<Token, Signature>(Initiation{this}, token, std::move(action));
+  auto launch(SomeAction&& action, Token&& token) {
+    return boost::asio::async_initiate<Token, Signature>(Initiation{this}, token, std::forward<SomeAction>(action));
   }
 
  private:
