@@ -2,18 +2,27 @@ cqpoll_add_program(raw_verbs_echo SOURCES raw_verbs_echo.cc LIBRARIES cqpoll::tr
 cqpoll_add_program(echo_one_thread SOURCES echo_one_thread.cc LIBRARIES cqpoll::transport)
 cqpoll_add_program(idle_connections SOURCES idle_connections.cc LIBRARIES cqpoll::transport)
 
-# Built only when they are named, as bench/adapters.sh does.
-function(cqpoll_add_adapter_benchmark name)
+# The rest are built only for this target, which bench/compare asks for.
+add_custom_target(benchmarks)
+add_dependencies(benchmarks raw_verbs_echo echo_one_thread)
+function(cqpoll_add_benchmark name)
   cqpoll_add_program(${name} SOURCES ${name}.cc LIBRARIES cqpoll::transport ${ARGN})
   set_target_properties(${name} PROPERTIES EXCLUDE_FROM_ALL ON)
+  add_dependencies(benchmarks ${name})
 endfunction()
 
-cqpoll_add_adapter_benchmark(asio_echo cqpoll::asio)
+cqpoll_add_benchmark(floors)
+cqpoll_find_module(benchmark benchmark)
+if(TARGET PkgConfig::cqpoll_benchmark)
+  cqpoll_add_benchmark(parts PkgConfig::cqpoll_benchmark)
+endif()
+
+cqpoll_add_benchmark(asio_echo cqpoll::asio)
 if(TARGET echo_proto)
-  cqpoll_add_adapter_benchmark(protobuf_echo echo_proto)
+  cqpoll_add_benchmark(protobuf_echo echo_proto)
 endif()
 if(TARGET echo_thrift)
-  cqpoll_add_adapter_benchmark(thrift_echo echo_thrift)
+  cqpoll_add_benchmark(thrift_echo echo_thrift)
 endif()
 
 find_program(CQPOLL_GRPC_PLUGIN grpc_cpp_plugin)
@@ -25,5 +34,5 @@ if(TARGET PkgConfig::cqpoll_grpc)
     COMMAND ${CQPOLL_PROTOC} --cpp_out=${CQPOLL_GENERATED} --grpc_out=${CQPOLL_GENERATED} --plugin=protoc-gen-grpc=${CQPOLL_GRPC_PLUGIN}
     OUTPUT grpc_echo.pb.cc grpc_echo.pb.h grpc_echo.grpc.pb.cc grpc_echo.grpc.pb.h
     LIBRARIES PkgConfig::cqpoll_grpc PkgConfig::cqpoll_protobuf)
-  cqpoll_add_adapter_benchmark(grpc_echo grpc_proto)
+  cqpoll_add_benchmark(grpc_echo grpc_proto)
 endif()

@@ -1,7 +1,7 @@
 // A 64-byte echo with both ends on one hand-driven poller. Nothing spins or waits, so the instructions that it takes
-// are the same on every run; bench/instructions.sh counts them.
+// are the same on every run; bench/costs.py counts them.
 //
-//   echo_one_thread ROUND_TRIPS
+//   echo_one_thread ROUND_TRIPS [DEPTH]
 #include <array>
 #include <cstdio>
 #include <cstdlib>
@@ -19,8 +19,9 @@ namespace {
 
 int main(int argc, char** argv) try {
   using namespace cqpoll;
-  const long wanted = argc == 2 ? std::atol(argv[1]) : 0;
-  if (wanted <= 0) throw std::runtime_error("usage: echo_one_thread ROUND_TRIPS");
+  const long wanted = argc == 2 || argc == 3 ? std::atol(argv[1]) : 0;
+  const long depth = argc == 3 ? std::atol(argv[2]) : 1;
+  if (wanted <= 0 || depth <= 0) throw std::runtime_error("usage: echo_one_thread ROUND_TRIPS [DEPTH]");
 
   const Runtime runtime({.groups = {}});
   Poller poller({.use_polling = true});
@@ -41,7 +42,7 @@ int main(int argc, char** argv) try {
     left = 0;
   };
   const Connection client = transport.start_connect(server.address(), {.on_message = send_next, .on_close = give_up});
-  client.send(Message(request));
+  for (long sent = 0; sent < depth; ++sent) client.send(Message(request));
   while (left > 0) poller.poll_once();
   left = failure ? 0 : wanted;
   measured_echoes(poller, left);

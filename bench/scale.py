@@ -1,8 +1,7 @@
 #!/usr/bin/env python3
-"""What idle connections cost on the mock: round-trip time, memory, descriptors, set-up time and CPU."""
+"""What idle connections cost on the mock: memory, descriptors, set-up time and CPU."""
 import json
 import re
-import statistics
 import subprocess
 
 BIN = "build/release/bin/"
@@ -16,16 +15,7 @@ def on_mock(*command: object, options: tuple[str, ...] = ()) -> tuple[dict[str, 
     return json.loads(result.stdout), result.stderr
 
 
-def round_trip(idle: int) -> float:
-    return on_mock(BIN + "cqpoll", "perf", "--json", "--seconds=0.5", "--urma_use_polling", "--urma_backend=verbs",
-                   f"--idle_connections={idle}")[0]["rtt_p50_us"]
-
-
 def main() -> None:
-    ratios = sorted(round_trip(MANY) / round_trip(0) for _ in range(5))
-    print(f"round trip with {MANY} idle connections / with none: {statistics.median(ratios):.2f} "
-          f"({ratios[0]:.2f} to {ratios[-1]:.2f})")
-
     # Both ends are in one process, so half as many connections make as many ends.
     for count in (MANY // 8, MANY // 4, MANY // 2):
         figures, _ = on_mock(BIN + "idle_connections", count, 0.01)

@@ -4,12 +4,12 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 source tools/packages.sh
 
-need_packages "${build_packages[@]}" "${test_packages[@]}" "${grpc_packages[@]}" \
+need_packages "${build_packages[@]}" "${test_packages[@]}" "${bench_packages[@]}" \
   git clang-format clang-tidy shellcheck flake8 mypy
 files() { git ls-files --cached --others --exclude-standard -- "$@"; }
 
 files '*.h' '*.cc' | xargs clang-format --dry-run --Werror
-files '*.sh' '.ci/*' tools/rxe-run | xargs shellcheck --external-sources
+files '*.sh' '.ci/*' tools/rxe-run bench/compare | xargs shellcheck --external-sources
 files '*.py' | xargs flake8 --max-line-length=120
 files '*.py' ':!tests' | xargs -r mypy --strict --cache-dir=build/mypy
 

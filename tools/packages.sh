@@ -6,7 +6,7 @@ build_packages=(g++ cmake ninja-build pkg-config libibverbs-dev libgflags-dev li
   libboost-json1.81-dev)
 adapter_packages=(libprotobuf-dev protobuf-compiler libthrift-dev thrift-compiler)
 test_packages=("${adapter_packages[@]}" libgtest-dev libssl-dev python3 ibverbs-utils spin)
-grpc_packages=(libgrpc++-dev protobuf-compiler-grpc)
+bench_packages=(libbenchmark-dev libgrpc++-dev protobuf-compiler-grpc)
 
 # Installs those of the named packages that are missing, or says which they are.
 need_packages() {

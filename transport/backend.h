@@ -58,8 +58,9 @@ class Link {
   // Makes room for up to that many packets more than kFirstWindow and what it has returned before. Returns how many.
   virtual std::uint32_t widen_window(std::uint32_t packets) noexcept = 0;
 
-  // At most Packet::kMaxBatch. Both return false on failure.
+  // At most Packet::kMaxBatch. All return false on failure.
   virtual bool post(std::span<const Packet> packets) noexcept = 0;
+  virtual bool post_small(const SmallPacket& packet) noexcept = 0;
   virtual bool post_transfer(const Transfer& /*transfer*/) noexcept { return false; }
 
   // Stops the device from touching the link's buffers. `drained` follows, unless the device has died.

@@ -74,12 +74,12 @@ class Endpoint final : public Resource, public std::enable_shared_from_this<Endp
   void cancel_opening();
   void on_hang_up();
   void on_handshake_deadline(std::chrono::milliseconds waited);
-  void fail(const Error& error);
+  [[gnu::cold]] void fail(const Error& error);
 
   // What the shard reports.
   void on_packet(const LinkEvent& packet);
   void on_sent(std::uint32_t packet_number);
-  void on_link_failure();
+  [[gnu::cold]] void on_link_failure();
   void on_flushed();
   void on_drained();
   void flush();
@@ -96,21 +96,23 @@ class Endpoint final : public Resource, public std::enable_shared_from_this<Endp
 
   // endpoint_data.cc
   std::error_code refusal_for(std::size_t size);
-  std::error_code send_slowly(Message&& message);
+  void send_alone(Message&& message);
+  [[gnu::noinline]] std::error_code send_slowly(Message&& message);
   void take_from_afar(Message&& message);
   Violation take_packet(const LinkEvent& packet);
-  Violation take_flags(std::uint8_t flags, bool has_frames);
-  Violation attend_to_window();
-  Violation take_operation(const Message& message);
+  [[gnu::noinline]] Violation take_flags(std::uint8_t flags, bool has_frames);
+  [[gnu::noinline]] Violation attend_to_window();
+  [[gnu::noinline]] Violation take_operation(const Message& message);
   void enqueue(Message&& message);
   void request_flush();
+  [[gnu::noinline]] void post_early();
   bool post_packets();
   void apply_pause();
   void after_flush();
   void watch_for_room();
   bool is_abandoned() const;
   template <class Handler, class... Arguments>
-  void call(const Handler& handler, Arguments&&... arguments) {
+  [[gnu::always_inline]] void call(const Handler& handler, Arguments&&... arguments) {
     Connection lent(*this);
     if (handler && !is_abandoned()) handler(lent, std::forward<Arguments>(arguments)...);
   }

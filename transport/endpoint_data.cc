@@ -37,16 +37,19 @@ class Endpoint::SendTask final : public Task {
 };
 
 std::error_code Endpoint::send(Message&& message) {
-  if (!poller_.is_current() || !admission_.is_clear_for(message.size())) return send_slowly(std::move(message));
-  if (sender_.can_send_alone(message) && shard_.take_head_start()) {
-    LonePacket lone;  // NOLINT(cppcoreguidelines-pro-type-member-init): filled in on the next line
-    sender_.make_lone_packet(message, lone);
-    if (!link_->post({&lone.packet, 1})) on_link_failure();
-    const Message sent = std::move(message);
-  } else {
-    enqueue(std::move(message));
+  if (!poller_.is_current() || !admission_.is_clear_for(message.size())) [[unlikely]] {
+    return send_slowly(std::move(message));
   }
+  shard_.has_head_start() && sender_.can_send_alone(message) ? send_alone(std::move(message))
+                                                             : enqueue(std::move(message));
   return {};
+}
+
+void Endpoint::send_alone(Message&& message) {
+  shard_.take_head_start();
+  LoneHeaders headers;
+  if (!link_->post_small(sender_.make_lone_packet(message, headers))) on_link_failure();
+  message = {};
 }
 
 std::error_code Endpoint::refusal_for(std::size_t size) {
@@ -75,8 +78,19 @@ std::error_code Endpoint::send_slowly(Message&& message) {
 void Endpoint::enqueue(Message&& message) {
   if (phase_ != Phase::live) return;
   sender_.push(std::move(message));
-  admission_.note_backlog(sender_.backlog_bytes());
   request_flush();
+  if (sender_.fills_a_packet()) [[unlikely]] {
+    post_early();
+  }
+  admission_.note_backlog(sender_.backlog_bytes());
+}
+
+// The peer can begin on it, and its messages' blocks are free again while they are still in the cache.
+void Endpoint::post_early() try {
+  const std::span<const Packet> packets = sender_.make_packets(*queue_, 1);
+  if (!packets.empty() && !link_->post(packets)) on_link_failure();
+} catch (const std::bad_alloc&) {
+  fail(out_of_memory());
 }
 
 void Endpoint::watch_for_room() {
@@ -160,7 +174,7 @@ void Endpoint::flush() try {
 // Returns false if it could not post all that is ready.
 bool Endpoint::post_packets() {
   while (sender_.has_packet_ready()) {
-    const std::span<const Packet> packets = sender_.make_packets(*queue_);
+    const std::span<const Packet> packets = sender_.make_packets(*queue_, Packet::kMaxBatch);
     if (packets.empty()) [[unlikely]] {
       flush_requested_ = true;
       shard_.flush_when_fed(*this);

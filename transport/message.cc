@@ -28,6 +28,13 @@ void release_list(Piece list) {
   delete[] list.data;
 }
 
+[[gnu::noinline]] void release_all(std::span<const Piece> pieces, Piece list) {
+  for (const Piece& piece : pieces) {
+    if (piece.block != nullptr) detail::release_block(piece.block);  // in a forked child the list may read as zeros
+  }
+  release_list(list);
+}
+
 }  // namespace
 
 // Takes over the piece's reference, even if it throws.
@@ -52,11 +59,7 @@ void Message::grow_list() {
 }
 
 void Message::release() noexcept {
-  if (chain_.count == 1) return detail::release_block(chain_.first.block);
-  for (const Piece& piece : std::span(pieces(), chain_.count)) {
-    if (piece.block != nullptr) detail::release_block(piece.block);  // in a forked child the list may read as zeros
-  }
-  release_list(chain_.first);
+  chain_.count == 1 ? detail::release_block(chain_.first.block) : release_all({pieces(), chain_.count}, chain_.first);
 }
 
 Message Message::borrow(std::span<const std::byte> bytes, std::function<void()> on_release) {
@@ -107,6 +110,15 @@ std::span<std::byte> Message::extend(std::size_t wanted) {
   const std::size_t taken = std::min<std::size_t>(wanted, block->capacity);
   push({block, block->data, taken});
   return {block->data, taken};
+}
+
+// Most messages are made in one go, and fit one block.
+Message::Message(std::span<const std::byte> bytes) : Message() {
+  if (bytes.size() > kLargestPiece) [[unlikely]] {
+    append(bytes);
+  } else {
+    detail::MessageParts::copy_into(*this, bytes);
+  }
 }
 
 void Message::append(std::span<const std::byte> bytes) {

@@ -23,13 +23,17 @@ struct MessageParts {
   static bool is_operation(const Message& message) { return message.chain_.is_operation != 0; }
   static void mark_as_operation(Message& message) { message.chain_.is_operation = 1; }
 
-  // Message(bytes) for bytes that fit in one block, inline for the receive path.
+  // For an empty message, and bytes that fit in one block.
+  static void copy_into(Message& message, std::span<const std::byte> bytes) {
+    if (bytes.empty()) return;
+    Block* block = allocate_block(bytes.size());
+    message.chain_ = {{block, block->data, bytes.size()}, bytes.size(), 1};
+    std::memcpy(block->data, bytes.data(), bytes.size());
+  }
+  // Message(bytes) for those, inline for the receive path.
   static Message copy_of(std::span<const std::byte> bytes) {
     Message message;
-    if (bytes.empty()) return message;
-    Block* block = allocate_block(bytes.size());
-    std::memcpy(block->data, bytes.data(), bytes.size());
-    message.chain_ = {{block, block->data, bytes.size()}, bytes.size(), 1};
+    copy_into(message, bytes);
     return message;
   }
 };

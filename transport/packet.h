@@ -31,6 +31,14 @@ struct Packet {
   bool signal;           // asks for a `sent` event, which covers all earlier requests too
 };
 
+// The commonest packet, which has a way of its own: two runs of bytes, inline.
+struct SmallPacket {
+  std::span<const std::byte> head;
+  std::span<const std::byte> body;
+  std::uint32_t number;
+  bool signal;
+};
+
 // What a peer has exposed.
 struct RemoteRegion {
   std::uint64_t address = 0;

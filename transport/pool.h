@@ -59,9 +59,9 @@ struct BlockCache {
 inline constinit thread_local std::array<BlockCache, kSizeClasses + 1> block_caches{};
 
 // What happens when the cache is empty, or full.
-Block* take_from_pool(std::size_t size_class);
-Block* make_heap_block(std::size_t bytes);
-void return_to_pool(Block* block) noexcept;
+[[gnu::noinline]] Block* take_from_pool(std::size_t size_class);
+[[gnu::noinline]] Block* make_heap_block(std::size_t bytes);
+[[gnu::noinline]] void return_to_pool(Block* block) noexcept;
 
 constexpr std::size_t size_class_of(std::size_t bytes) {
   return bytes <= kSmallestBlock ? 0 : std::bit_width((bytes - 1) / kSmallestBlock);

@@ -101,7 +101,7 @@ bool Sender::has_message_above(std::size_t size) {
   return false;
 }
 
-std::span<const Packet> Sender::make_packets(Queue& queue) {
+std::span<const Packet> Sender::make_packets(Queue& queue, std::size_t most) {
   Workbench& bench = queue.bench;
   const auto has_scratch = [&] { return bench.scratch->capacity - bench.scratch_used >= packet_bytes_; };
   if (!bench.scratch || !has_scratch()) [[unlikely]] {
@@ -114,7 +114,7 @@ std::span<const Packet> Sender::make_packets(Queue& queue) {
   std::size_t count = 0;
   do {
     make_packet(queue, bench.packets[count++]);
-  } while (has_packet_ready() && count < bench.packets.size() && has_scratch());
+  } while (has_packet_ready() && count < most && has_scratch());
 
   // Otherwise a connection that falls idle here would keep those blocks for ever.
   if (std::exchange(holds_unsignalled_, false)) {

@@ -14,11 +14,10 @@
 
 namespace cqpoll::detail {
 
-// A packet for one small message, which needs neither the backlog nor the scratch block.
-struct LonePacket {  // NOLINT(cppcoreguidelines-pro-type-member-init): make_lone_packet() fills in what is read
-  PacketHeader header;
+// What goes before a small message that has a packet to itself, and so needs neither the backlog nor the scratch block.
+struct LoneHeaders {
+  PacketHeader packet;
   FrameHeader frame;
-  Packet packet;
 };
 
 // The sending half of a connection: it cuts and packs queued messages into packets, as far as the peer's credits and
@@ -70,25 +69,27 @@ class Sender {
   bool has_packet_ready() const {
     return ((has_frames() && credits_ != 0) || window_.is_grant_due() || flags_ != 0) && has_free_slot();
   }
+  // Whether so many small messages wait that nothing is gained by waiting for more.
+  bool fills_a_packet() const {
+    constexpr std::size_t kManyMessages = 64;
+    return backlog_.size() >= kManyMessages && credits_ != 0 && has_free_slot() &&
+           backlog_bytes_ - backlog_.size() * (sizeof(Message) - sizeof(FrameHeader)) >= packet_bytes_;
+  }
   // Whether the message could go out now, inline, with nothing ahead of it. If so, make_lone_packet() may take it.
   bool can_send_alone(const Message& message) const {
     return message.size() <= largest_lone_message_ && message.piece_count() == 1 && backlog_.empty() && credits_ != 0 &&
            has_free_slot();
   }
-  // The message and `lone` must last until the packet is posted.
-  void make_lone_packet(const Message& message, LonePacket& lone) {
+  // The message and `headers` must last until the packet is posted.
+  SmallPacket make_lone_packet(const Message& message, LoneHeaders& headers) {
     --credits_;
-    lone.header = next_header(0);
-    lone.frame = FrameHeader(FrameKind::last, message.size());
-    lone.packet.segments[0] = {reinterpret_cast<const std::byte*>(&lone), kLoneOverhead, 0};
-    lone.packet.segments[1] = {message.piece(0).data(), static_cast<std::uint32_t>(message.size()), 0};
-    lone.packet.segment_count = 2;
-    lone.packet.is_inline = true;
-    number(lone.packet);
+    headers = {next_header(0), FrameHeader(FrameKind::last, message.size())};
+    SmallPacket packet{std::as_bytes(std::span(&headers, 1)), message.piece(0)};
+    number(packet);
+    return packet;
   }
-
   // Valid until the next call on this queue. None if the queue has no scratch block for now. Throws std::bad_alloc.
-  std::span<const Packet> make_packets(Queue& queue);
+  std::span<const Packet> make_packets(Queue& queue, std::size_t most);
 
   std::size_t backlog_bytes() const { return backlog_bytes_; }
   std::uint32_t packets_made() const { return sequence_; }
@@ -107,13 +108,14 @@ class Sender {
   };
 
   static constexpr std::uint8_t kEarlyGrant = 0x80;  // among the flags, but never sent
-  static constexpr std::uint32_t kLoneOverhead = sizeof(PacketHeader) + sizeof(FrameHeader);
+  static constexpr std::uint32_t kLoneOverhead = sizeof(LoneHeaders);
 
   PacketHeader next_header(std::uint8_t flags) {
     return {.flags = flags, .credits = window_.grant(), .sequence = sequence_++};
   }
   // The interval is no longer than the queue, so a full queue always holds a request that will bring slots back.
-  void number(Packet& packet) {
+  template <class AnyPacket>
+  void number(AnyPacket& packet) {
     packet.number = packets_posted_++;
     packet.signal = ++unsignalled_ >= signal_interval_;
     if (packet.signal) unsignalled_ = 0;

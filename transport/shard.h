@@ -37,7 +37,8 @@ class Shard final : public Source {
   // Until its queue has a scratch block again, it is flushed in each turn, ahead of the others.
   void flush_when_fed(Endpoint& endpoint);
   // True once a turn. The first message need not wait for the turn's end; the rest are packed and posted together.
-  bool take_head_start() { return std::exchange(head_start_, false); }
+  bool has_head_start() const { return head_start_; }
+  void take_head_start() { head_start_ = false; }
   std::size_t& reassembly_room() { return reassembly_room_; }
   void close_abandoned_endpoints();
 

@@ -55,6 +55,7 @@ LaneReader* CompletionQueue::earliest_lane() {
 bool CompletionQueue::take(Completion& completion) {
   while (LaneReader* lane = earliest_lane()) {
     const Cell& cell = *lane->front();
+    __builtin_prefetch(&cell.payload.back());
     if (!precedes(cell.ticket, next_ticket_)) next_ticket_ = cell.ticket + 1;
     const bool counts = resolve(cell, lane->payload_of(cell), completion);
     lane->pop();
@@ -216,7 +217,8 @@ Offset CompletionQueue::open_lane(std::uint32_t slot, std::uint32_t life) {
 
   // One more cell than there is ever room for, as the entry of a writer that stalled can be overtaken.
   const std::uint32_t cell_count = capacity_ + CqRecord::kMaxAllowance + 1;
-  const std::uint32_t spill_bytes = std::bit_ceil(std::clamp(capacity_ * 512, 64U << 10, 1U << 20));
+  // Larger than a core's own cache where it can be: writing is slowest to lines that the reader still has.
+  const std::uint32_t spill_bytes = std::bit_ceil(std::clamp(capacity_ * 2048, 64U << 10, 4U << 20));
   Heap& heap = node_.heap();
   OpenLane lane{{},
                 slot,

@@ -142,6 +142,8 @@ class LaneWriter : Lane {
   }
 
  private:
+  static constexpr std::uint32_t kLargestSpilled = 128 * 1024;
+
   bool has_room_for(std::uint32_t ticket) {
     // Tickets wrap, so a limit that seems further ahead than the lane is long is an old one.
     if (record_->known_ticket_limit - ticket - 1 >= shape_.cell_count) {
@@ -153,7 +155,7 @@ class LaneWriter : Lane {
 
   bool spill(const Gather& payload, std::uint64_t& position) {
     const std::uint64_t size = spill_size(payload.size());
-    if (size > shape_.spill_bytes / 8) return false;
+    if (size > std::min(shape_.spill_bytes / 8, kLargestSpilled)) return false;
     position = record_->spill_written;
     const std::uint64_t before_wrap = shape_.spill_bytes - (position & (shape_.spill_bytes - 1));
     if (size > before_wrap) position += before_wrap;

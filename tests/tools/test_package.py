@@ -1,4 +1,4 @@
-"""Outside projects, built on the .deb of the release build, and on a copy of the source. tools/test-package.sh runs it."""
+"""Outside projects on the release build's .deb, and on a copy of the source. tools/test-package.sh runs it."""
 import concurrent.futures
 import json
 import os
@@ -111,7 +111,8 @@ class Subproject(Outside):
         folder = self.build("outside", f"-DCQPOLL_URL=file://{repository}", "-DBUILD_SHARED_LIBS=ON",
                             "-DCQPOLL_INSTALL=ON", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON")
         self.assert_echoes(folder)
-        commands = {each["file"]: each["command"] for each in json.loads((folder / "compile_commands.json").read_text())}
+        compiled = json.loads((folder / "compile_commands.json").read_text())
+        commands = {each["file"]: each["command"] for each in compiled}
         self.assertEqual([file for file in commands if "/tests/" in file or "/bench/" in file], [])
         self.assertNotRegex(commands[str(SOURCE / "examples/asio_echo.cc")], r" -(W|O|f|DNDEBUG)")
 
@@ -127,4 +128,5 @@ class Subproject(Outside):
             if(TARGET cqpoll::thrift OR NOT TARGET cqpoll::protobuf)
               message(FATAL_ERROR "the wrong adapters")
             endif()"""
-        self.assertIn("Leaving out cqpoll::thrift", self.assert_succeeds(self.configure(lines, env=self.without_thrift())))
+        said = self.assert_succeeds(self.configure(lines, env=self.without_thrift()))
+        self.assertIn("Leaving out cqpoll::thrift", said)

@@ -71,6 +71,24 @@ class Perf(CommandTest):
     def test_many_connections_and_pollers(self):
         self.measure("--verify", "--connections=5", "--idle_connections=50", "--depth=7", "--urma_poller_num=3")
 
+    def test_sizes_are_measured_in_turn(self):
+        lines = self.assert_succeeds(run(perf("--json", "--verify", "--size=1, 4K ,1M"))).splitlines()
+        self.assertEqual([json.loads(line)["size"] for line in lines], [1, 4096, 1048576])
+        self.assert_fails_in_one_line(run(perf("--size=64,")), "--size")
+
+    def test_open_loop_never_runs_ahead_of_its_schedule(self):
+        for flag in MODES.values():
+            for pattern in ("echo", "stream"):
+                with self.subTest(flag=flag, pattern=pattern):
+                    result = self.measure("--verify", "--rate=500", "--connections=2", f"--pattern={pattern}", flag)
+                    self.assertLessEqual(result["messages"], 500 * result["seconds"] + 2)
+                    self.assertLessEqual(result["rtt_p99_us"], result["rtt_p999_us"])
+
+    def test_open_loop_counts_the_wait_of_a_message_that_could_not_be_sent(self):
+        # All are due at once and go one at a time, so the slowest have waited for as long as many round trips take.
+        result = self.measure("--rate=1e9", "--depth=1", options=["--fault=delay:1ms"])
+        self.assertGreater(result["rtt_p999_us"], 0.9 * 2000 * result["messages"])
+
     def test_table(self):
         self.assertRegex(self.assert_succeeds(run(perf())), r"(?s)mock0.*p50 [\d.]+ us.*\d+ messages/s")
 

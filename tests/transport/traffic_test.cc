@@ -238,5 +238,26 @@ TEST(Messages, KeptMessagesAreNotOverwrittenAndOutliveTheRuntime) {
   for (std::uint32_t i = 0; i < 400; ++i) ASSERT_TRUE(kept[i].to_string() == random_text(900, i));
 }
 
+// A TCP link that has had all the traffic is read without asking epoll.
+TEST_P(Traffic, QuietConnectionIsHeardAfterAnotherHasHadAllTheTraffic) {
+  Observer at_busy;
+  Observer at_quiet;
+  const Host server(GetParam());
+  const Host client(GetParam());
+  const Listener listener = server.echo();
+  const Connection busy = client.transport.connect(listener.address(), at_busy.handlers());
+  const Connection quiet = client.transport.connect(listener.address(), at_quiet.handlers());
+  for (const std::size_t size : {1U, 8U << 20, 1U}) {
+    for (int i = 0; i < 100; ++i) {
+      busy.send("ping");
+      ASSERT_EQ(at_busy.next_text(), "ping");
+    }
+    if (size == 1) quiet.send("x");
+    ASSERT_TRUE(size != 1 || at_quiet.next_text() == "x");
+    busy.send(std::string(size, 'y'));
+    ASSERT_EQ(at_busy.messages.take().size(), size);
+  }
+}
+
 }  // namespace
 }  // namespace cqpoll::test

@@ -42,8 +42,9 @@ void keep_off(const std::vector<int>& taken, const PollerGroupOptions& group) {
 
 int run_perf(int argc, char** argv) {
   FLAGS_logtostderr = true;
-  std::optional<PerfSettings> settings = parse_perf_settings(argc, argv);
-  if (!settings) return 0;
+  std::vector<PerfSettings> runs = parse_perf_settings(argc, argv);
+  if (runs.empty()) return 0;
+  PerfSettings* settings = &runs.front();
   google::InitGoogleLogging("cqpoll");
   raise_descriptor_limit();
 
@@ -58,9 +59,14 @@ int run_perf(int argc, char** argv) {
     keep_off(server->cpus(), settings->runtime.groups.front());
   }
   try {
-    const PerfResult result = measure(*settings);
-    print_report(*settings, result);
-    if (result.errors != 0) throw std::runtime_error(result.first_error);
+    for (PerfSettings& run : runs) {
+      run.connect = settings->connect;
+      run.runtime = settings->runtime;
+      const PerfResult result = measure(run);
+      print_report(run, result);
+      if (result.errors != 0) throw std::runtime_error(result.first_error);
+      if (result.was_interrupted) break;
+    }
   } catch (const std::runtime_error&) {
     if (const auto death = server ? server->cause_of_death() : std::nullopt)
       throw std::runtime_error("the server died: " + *death);

@@ -135,6 +135,7 @@ class Pair {
 
   // The rest: on the poller. If a post returns false, refusal() says why.
   virtual bool post(std::span<const Packet> packets) noexcept = 0;
+  virtual bool post_small(const SmallPacket& packet) noexcept = 0;
   virtual bool post_transfer(const Transfer& transfer) noexcept = 0;
   virtual bool post_receive(const Receive& receive) noexcept = 0;
   virtual Error refusal() const = 0;

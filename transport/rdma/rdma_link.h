@@ -21,6 +21,7 @@ class RdmaLink final : public Link {
   void detach() noexcept override;
   std::uint32_t widen_window(std::uint32_t packets) noexcept override;
   bool post(std::span<const Packet> packets) noexcept override { return pair_->post(packets); }
+  bool post_small(const SmallPacket& packet) noexcept override { return pair_->post_small(packet); }
   bool post_transfer(const Transfer& transfer) noexcept override { return pair_->post_transfer(transfer); }
   void shut_down() noexcept override;
   bool is_settled() const noexcept override { return flush_ != Flush::under_way; }
@@ -34,7 +35,7 @@ class RdmaLink final : public Link {
   driver::CompletionQueue* cq() const { return room_->cq.get(); }
   Endpoint* owner() const { return owner_; }
   // Any completion but a shared receive that succeeded. Returns false if the owner need not hear of it.
-  bool translate(const driver::Completion& completion, LinkEvent& event);
+  [[gnu::noinline]] bool translate(const driver::Completion& completion, LinkEvent& event);
   void hear(driver::News::Kind kind, const Error& error);
   void fail(const Error& error);
   // No completion of this link will be seen again.

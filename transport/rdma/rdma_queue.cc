@@ -158,7 +158,7 @@ std::size_t RdmaQueue::take_reports(std::span<LinkEvent> events) {
   return count;
 }
 
-void RdmaQueue::replenish() noexcept try { buffers_.replenish(); } catch (const Error& error) {
+void RdmaQueue::repost() noexcept try { buffers_.replenish(); } catch (const Error& error) {
   spend();
   for (const auto& [number, link] : links_) link->fail(error);
 }

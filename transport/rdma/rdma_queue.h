@@ -33,7 +33,9 @@ class RdmaQueue final : public Queue, public std::enable_shared_from_this<RdmaQu
   RdmaQueue(std::shared_ptr<Device> device, PollerHandle poller);
 
   std::size_t poll(std::span<LinkEvent> events) noexcept override;
-  void replenish() noexcept override;
+  void replenish() noexcept override {
+    if (buffers_.needs_replenishing()) repost();
+  }
   int descriptor() const noexcept override { return channel_->descriptor(); }
   bool arm() noexcept override;
   void consume_events() noexcept override;
@@ -64,11 +66,12 @@ class RdmaQueue final : public Queue, public std::enable_shared_from_this<RdmaQu
   Completions& add_completions();
   RdmaLink* find_link(std::uint32_t number);
   std::size_t poll_one(driver::CompletionQueue& cq, std::span<LinkEvent> events);
-  std::size_t poll_several(std::span<LinkEvent> events);
+  [[gnu::noinline]] std::size_t poll_several(std::span<LinkEvent> events);
   bool translate(const driver::Completion& completion, LinkEvent& event);
   std::size_t take_reports(std::span<LinkEvent> events);
   void hear(const driver::News& news);
-  void give_up_on(const driver::CompletionQueue* only, const std::string& why);
+  [[gnu::noinline]] void repost() noexcept;
+  [[gnu::cold]] void give_up_on(const driver::CompletionQueue* only, const std::string& why);
 
   const std::shared_ptr<Device> device_;
   const PollerHandle poller_;

@@ -30,6 +30,7 @@ class ReceiveBuffers {
   // The shared queue follows the sum of the windows that its links have grown by, as far as the pool allows.
   void change_demand(std::ptrdiff_t packets);
 
+  bool needs_replenishing() const { return to_post_.size() >= repost_batch_ || !given_.empty() || !lent_.empty(); }
   // Once the events have been handled. Throws Error if the shared queue is left with no buffer at all.
   void replenish() {
     if (!lent_.empty() || !given_.empty()) [[unlikely]] {
@@ -47,7 +48,7 @@ class ReceiveBuffers {
   static constexpr std::size_t kRepostBatch = driver::ReceiveQueue::kMaxBatch;
 
   Block* replace(BlockRef& buffer);
-  Block* replace_in_slot(std::uint32_t slot);
+  [[gnu::noinline]] Block* replace_in_slot(std::uint32_t slot);
   void add_slot(BlockRef buffer);
   void take_back();
   bool repost();

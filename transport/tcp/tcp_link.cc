@@ -28,7 +28,7 @@ TcpLink::TcpLink(std::shared_ptr<TcpQueue> queue, UninheritedFd socket, const Tr
 }
 
 LinkLimits TcpLink::limits() const {
-  return {.max_inline = 256,
+  return {.max_inline = kMaxInline,
           .max_segments = Packet::kMaxSegments,
           .send_depth = send_depth_,
           .packet_bytes = kRecordBytes - sizeof(Length)};
@@ -46,6 +46,11 @@ void TcpLink::detach() noexcept {
   socket_ = {};
 }
 
+void TcpLink::set_watched(bool is_watched) noexcept {
+  const std::uint32_t events = unsent_.empty() ? EPOLLIN : EPOLLIN | EPOLLOUT;
+  queue_->watch(EPOLL_CTL_MOD, socket_.get(), is_watched ? events : 0, *this);
+}
+
 void TcpLink::schedule() {
   if (!std::exchange(is_scheduled_, true)) queue_->schedule(*this);
 }
@@ -56,43 +61,61 @@ void TcpLink::fail(const Error& error) {
   schedule();
 }
 
-bool TcpLink::post(std::span<const Packet> packets) noexcept try {
+bool TcpLink::post(std::span<const Packet> packets) noexcept {
   // NOLINTBEGIN(cppcoreguidelines-pro-type-member-init): filled as far as they are used
   std::array<Length, Packet::kMaxBatch> lengths;
   std::array<iovec, Packet::kMaxBatch*(Packet::kMaxSegments + 1)> pieces;
   // NOLINTEND(cppcoreguidelines-pro-type-member-init)
-  msghdr message{.msg_iov = pieces.data()};
+  std::size_t count = 0;
   Length* length = lengths.data();
   for (const Packet& packet : packets) {
     *length = 0;
-    pieces[message.msg_iovlen++] = {length, sizeof(Length)};
+    pieces[count++] = {length, sizeof(Length)};
     for (const Segment& segment : std::span(packet.segments.data(), packet.segment_count)) {
-      pieces[message.msg_iovlen++] = {const_cast<std::byte*>(segment.data), segment.length};
+      pieces[count++] = {const_cast<std::byte*>(segment.data), segment.length};
       *length += segment.length;
     }
     ++length;
     if (packet.signal) signalled_ = packet.number;
   }
 
+  return write({pieces.data(), count});
+}
+
+bool TcpLink::write(std::span<iovec> pieces) noexcept try {
+  const msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
   const bool was_clear = unsent_.empty();
-  const ssize_t result = was_clear ? ::sendmsg(socket_.get(), &message, MSG_NOSIGNAL) : 0;
+  const ssize_t result = !was_clear ? 0
+                         : pieces.size() == 1
+                             ? ::send(socket_.get(), pieces[0].iov_base, pieces[0].iov_len, MSG_NOSIGNAL)
+                             : ::sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
   if (result < 0 && errno != EAGAIN) {
     fail(lost(errno));
     return false;
   }
   auto written = static_cast<std::size_t>(std::max<ssize_t>(result, 0));
-  for (const iovec& piece : std::span(pieces.data(), message.msg_iovlen)) {
+  for (const iovec& piece : pieces) {
     const std::size_t skipped = std::min(written, piece.iov_len);
     written -= skipped;
     if (skipped != piece.iov_len)
       unsent_.append(static_cast<const char*>(piece.iov_base) + skipped, piece.iov_len - skipped);
   }
-  if (was_clear && !unsent_.empty()) queue_->watch(EPOLL_CTL_MOD, socket_.get(), EPOLLIN | EPOLLOUT, *this);
+  if (was_clear && !unsent_.empty()) set_watched(true);
   if (unsent_.empty() && signalled_) schedule();
   return true;
 } catch (const std::bad_alloc&) {
   failure_ = system_failure("cannot queue a packet", ENOMEM);
   return false;
+}
+
+bool TcpLink::post_small(const SmallPacket& packet) noexcept {
+  std::array<std::byte, sizeof(Length) + kMaxInline>
+      record;  // NOLINT(cppcoreguidelines-pro-type-member-init): filled here
+  store(record.data(), static_cast<Length>(packet.head.size() + packet.body.size()));
+  std::byte* end = std::ranges::copy(packet.body, std::ranges::copy(packet.head, &record[sizeof(Length)]).out).out;
+  if (packet.signal) signalled_ = packet.number;
+  iovec whole{record.data(), static_cast<std::size_t>(end - record.data())};
+  return write({&whole, 1});
 }
 
 void TcpLink::write_unsent() {
@@ -102,7 +125,7 @@ void TcpLink::write_unsent() {
   if (unsent_start_ != unsent_.size()) return;
   std::string().swap(unsent_);
   unsent_start_ = 0;
-  queue_->watch(EPOLL_CTL_MOD, socket_.get(), EPOLLIN, *this);
+  set_watched(true);
 }
 
 void TcpLink::on_ready(std::uint32_t epoll_events) noexcept {

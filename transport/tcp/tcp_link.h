@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/uio.h>
+
 #include <string>
 
 #include "runtime/uninherited_fd.h"
@@ -23,20 +25,24 @@ class TcpLink final : public Link {
   void detach() noexcept override;
   std::uint32_t widen_window(std::uint32_t packets) noexcept override { return packets; }
   bool post(std::span<const Packet> packets) noexcept override;
+  bool post_small(const SmallPacket& packet) noexcept override;
   void shut_down() noexcept override;
   bool is_settled() const noexcept override { return true; }
   Error failure() const override { return failure_; }
 
   // For the queue.
+  void set_watched(bool is_watched) noexcept;
   void on_ready(std::uint32_t epoll_events) noexcept;
   // Returns how many it filled in, and schedules itself again if there are more.
   std::size_t report(std::span<LinkEvent> events) noexcept;
 
  private:
   using Length = std::uint32_t;
+  static constexpr std::uint32_t kMaxInline = 256;
 
   void schedule();
   void fail(const Error& error);
+  bool write(std::span<iovec> pieces) noexcept;
   void write_unsent();
   void read();
   bool has_whole_record();

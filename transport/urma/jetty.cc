@@ -128,6 +128,18 @@ bool Jetty::post(std::span<const Packet> packets) noexcept {
   return post_requests(requests.data());
 }
 
+bool Jetty::post_small(const SmallPacket& packet) noexcept {
+  std::array pieces{piece_of(packet.head.data(), packet.head.size(), 0),
+                    piece_of(packet.body.data(), packet.body.size(), 0)};
+  urma_jfs_wr_t request;  // NOLINT(cppcoreguidelines-pro-type-member-init): as above
+  begin_request(request, URMA_OPC_SEND, packet.number);
+  request.flag.bs.complete_enable = packet.signal;
+  request.flag.bs.inline_flag = 1;
+  request.send = {.src = {pieces.data(), pieces.size()}};
+  request.next = nullptr;
+  return post_requests(&request);
+}
+
 bool Jetty::post_transfer(const Transfer& transfer) noexcept try {
   urma_sge_t near = piece_of(transfer.local.data(), transfer.local.size(), transfer.local_key);
   urma_sge_t far{.addr = transfer.region.address + transfer.offset,

@@ -20,6 +20,7 @@ class Jetty final : public driver::Pair {
   std::string address() const override;
   LinkLimits connect(std::string_view peer_address) override;
   bool post(std::span<const Packet> packets) noexcept override;
+  bool post_small(const SmallPacket& packet) noexcept override;
   bool post_transfer(const Transfer& transfer) noexcept override;
   bool post_receive(const driver::Receive& receive) noexcept override {
     return receives_.post({&receive, 1}, refusal_) == 1;

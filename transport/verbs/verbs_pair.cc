@@ -137,6 +137,14 @@ std::uint64_t VerbsPair::work_id(WorkId::Kind kind, std::uint32_t value) const {
   return std::bit_cast<std::uint64_t>(WorkId{value, kind, serial_});
 }
 
+void VerbsPair::begin_send(ibv_send_wr& request, std::uint32_t number, unsigned flags, std::span<ibv_sge> sges) const {
+  request.wr_id = work_id(WorkId::Kind::send, number);
+  request.sg_list = sges.data();
+  request.num_sge = static_cast<int>(sges.size());
+  request.opcode = IBV_WR_SEND;
+  request.send_flags = flags;
+}
+
 bool VerbsPair::post(std::span<const Packet> packets) noexcept {
   // NOLINTBEGIN(cppcoreguidelines-pro-type-member-init): only what a SEND needs is filled in, as this is the hot path
   std::array<ibv_send_wr, Packet::kMaxBatch> requests;
@@ -145,12 +153,9 @@ bool VerbsPair::post(std::span<const Packet> packets) noexcept {
   ibv_send_wr* request = requests.data();
   ibv_sge* sge = sges.data();
   for (const Packet& packet : packets) {
-    request->wr_id = work_id(WorkId::Kind::send, packet.number);
+    const unsigned flags = (packet.is_inline ? IBV_SEND_INLINE : 0) | (packet.signal ? IBV_SEND_SIGNALED : 0);
+    begin_send(*request, packet.number, flags, {sge, packet.segment_count});
     request->next = request + 1;
-    request->sg_list = sge;
-    request->num_sge = static_cast<int>(packet.segment_count);
-    request->opcode = IBV_WR_SEND;
-    request->send_flags = (packet.is_inline ? IBV_SEND_INLINE : 0) | (packet.signal ? IBV_SEND_SIGNALED : 0);
     ++request;
     for (const Segment& segment : std::span(packet.segments.data(), packet.segment_count)) {
       *sge++ = sge_of(segment.data, segment.length, segment.key);
@@ -158,6 +163,14 @@ bool VerbsPair::post(std::span<const Packet> packets) noexcept {
   }
   requests[packets.size() - 1].next = nullptr;
   return post_requests(requests.data());
+}
+
+bool VerbsPair::post_small(const SmallPacket& packet) noexcept {
+  std::array sges{sge_of(packet.head.data(), packet.head.size(), 0), sge_of(packet.body.data(), packet.body.size(), 0)};
+  ibv_send_wr request;  // NOLINT(cppcoreguidelines-pro-type-member-init): as above
+  begin_send(request, packet.number, IBV_SEND_INLINE | (packet.signal ? IBV_SEND_SIGNALED : 0), sges);
+  request.next = nullptr;
+  return post_requests(&request);
 }
 
 bool VerbsPair::post_transfer(const Transfer& transfer) noexcept {
@@ -185,7 +198,7 @@ bool VerbsPair::post_requests(ibv_send_wr* requests) noexcept {
   return error == 0 || note_refusal("ibv_post_send", error);
 }
 
-[[gnu::cold]] bool VerbsPair::note_refusal(const char* call, int error) noexcept {
+[[gnu::cold, gnu::noinline]] bool VerbsPair::note_refusal(const char* call, int error) noexcept {
   if (!refusal_) refusal_ = verbs_failure(call, error);
   return false;
 }

@@ -33,6 +33,7 @@ class VerbsPair final : public driver::Pair {
   std::string address() const override;
   LinkLimits connect(std::string_view peer_address) override;
   bool post(std::span<const Packet> packets) noexcept override;
+  bool post_small(const SmallPacket& packet) noexcept override;
   bool post_transfer(const Transfer& transfer) noexcept override;
   bool post_receive(const driver::Receive& receive) noexcept override;
   Error refusal() const override { return refusal_; }
@@ -43,6 +44,7 @@ class VerbsPair final : public driver::Pair {
  private:
   std::uint64_t work_id(driver::WorkId::Kind kind, std::uint32_t value = 0) const;
   void modify(ibv_qp_attr attributes, int mask);
+  void begin_send(ibv_send_wr& request, std::uint32_t number, unsigned flags, std::span<ibv_sge> sges) const;
   bool post_requests(ibv_send_wr* requests) noexcept;
   bool note_refusal(const char* call, int error) noexcept;
   bool post_marker() noexcept;

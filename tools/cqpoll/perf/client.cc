@@ -1,4 +1,5 @@
 #include "tools/cqpoll/perf/client.h"
+#include "tools/cqpoll/perf/pacer.h"
 
 #include <atomic>
 #include <condition_variable>
@@ -15,6 +16,7 @@ using Clock = std::chrono::steady_clock;
 using std::chrono::milliseconds;
 
 std::atomic<bool> time_is_up{false};
+std::atomic<bool> was_signalled{false};
 
 // What the flows, on their pollers, tell the main thread.
 class Scoreboard {
@@ -60,11 +62,15 @@ class Scoreboard {
   std::string first_error_;
 };
 
-// Keeps one connection's window of bursts full. On its poller, but for confirmed().
+// Keeps one connection's window of bursts full, or sends when a pacer says. On its poller, but for confirmed().
 class Flow {
  public:
   Flow(const PerfSettings& settings, Scoreboard& board)
-      : workload_(settings.workload), board_(board), payloads_(workload_), sent_at_(settings.depth / workload_.burst) {}
+      : workload_(settings.workload),
+        is_paced_(settings.rate != 0),
+        board_(board),
+        payloads_(workload_),
+        sent_at_(settings.depth / workload_.burst) {}
 
   void on_open(const Connection& server) {
     latencies_ = &board_.latencies_of_this_thread();
@@ -78,6 +84,18 @@ class Flow {
     }
   }
 
+  // A message is timed from when it was due, so that a stall counts against all that it held up.
+  bool send_due(const Connection& server, Clock::time_point due) {
+    if (sent_ != 0 && time_is_up.load()) {
+      finish_if_confirmed();
+      return false;
+    }
+    if (sent_ - confirmed_.load() == sent_at_.size()) return false;
+    sent_at_[sent_ % sent_at_.size()] = due;
+    send_burst(server);
+    return true;
+  }
+
   void on_reply(const Connection& server, const Message& reply) {
     const Clock::time_point now = Clock::now();
     const std::uint64_t confirmed = confirmed_.load();
@@ -85,15 +103,20 @@ class Flow {
       board_.note_error("a message arrived changed", wrong);
     const Clock::time_point sent_at = std::exchange(sent_at_[oldest_], now);
     oldest_ = oldest_ + 1 < sent_at_.size() ? oldest_ + 1 : 0;
-    if (!time_is_up.load()) send_burst(server);
+    const bool goes_on = !time_is_up.load();
+    if (goes_on && !is_paced_) send_burst(server);
     latencies_->add(now - sent_at);
     confirmed_.store(confirmed + workload_.burst, std::memory_order_relaxed);  // relaxed: a figure for display
-    if (confirmed + workload_.burst == sent_) board_.note_finished();
+    if (!goes_on) finish_if_confirmed();
   }
 
   std::uint64_t confirmed() const { return confirmed_.load(); }
 
  private:
+  void finish_if_confirmed() {
+    if (confirmed_.load() == sent_ && !std::exchange(has_finished_, true)) board_.note_finished();
+  }
+
   std::uint32_t count_wrong(const Message& reply, std::uint64_t number) {
     if (workload_.pattern == Workload::Pattern::stream) return value_of<std::uint32_t>(reply).value_or(1);
     return payloads_.is_right(reply, number) ? 0 : 1;
@@ -110,11 +133,13 @@ class Flow {
   }
 
   const Workload workload_;
+  const bool is_paced_;
   Scoreboard& board_;
   Payloads payloads_;
   std::vector<Clock::time_point> sent_at_;  // of each burst in flight
   std::size_t oldest_ = 0;
   std::uint64_t sent_ = 0;
+  bool has_finished_ = false;
   std::atomic<std::uint64_t> confirmed_{0};
   Latencies* latencies_ = nullptr;
 };
@@ -128,7 +153,10 @@ std::uint64_t count_confirmed(const std::deque<Flow>& flows) {
 // The first signal ends the measurement early; a second one ends the process.
 void finish_on_signals() {
   struct sigaction action {};
-  action.sa_handler = [](int) { time_is_up.store(true); };
+  action.sa_handler = [](int) {
+    was_signalled.store(true);
+    time_is_up.store(true);
+  };
   action.sa_flags = static_cast<int>(SA_RESETHAND);
   for (const int signal : {SIGINT, SIGTERM}) ::sigaction(signal, &action, nullptr);
 }
@@ -186,13 +214,26 @@ PerfResult measure(const PerfSettings& settings) {
 
   finish_on_signals();
   const Clock::time_point start = Clock::now();
+  time_is_up.store(false);
+  if (was_signalled.load()) time_is_up.store(true);
+  std::vector<Registration> pacers;
   for (std::size_t i = 0; i < flows.size(); ++i) {
-    connections[i].poller().post([&flow = flows[i], &server = connections[i]] { flow.start(server); });
+    if (settings.rate == 0) {
+      connections[i].poller().post([&flow = flows[i], &server = connections[i]] { flow.start(server); });
+      continue;
+    }
+    const Pacer::Interval gap = std::chrono::duration<double>(1 / settings.rate);
+    const auto send = [&flow = flows[i], &server = connections[i]](Clock::time_point due) {
+      return flow.send_due(server, due);
+    };
+    pacers.push_back(connections[i].poller().add(std::make_shared<Pacer>(
+        start + std::chrono::duration_cast<Clock::duration>(gap * i), gap * flows.size(), send)));
   }
   watch(settings, flows, board, start);
 
   PerfResult result{connections[0].info().backend, connections[0].info().device};
   result.seconds = std::chrono::duration<double>(Clock::now() - start).count();
+  result.was_interrupted = was_signalled.load();
   runtime.stop();
   show_progress("");
   result.messages = count_confirmed(flows);

@@ -25,6 +25,7 @@ void print_report(const PerfSettings& settings, const PerfResult& result) {
   const double p50 = result.round_trips.quantile_us(0.5);
   const double p99 = result.round_trips.quantile_us(0.99);
 
+  const double p999 = result.round_trips.quantile_us(0.999);
   if (settings.json) {
     const boost::json::object object{{"backend", result.backend},
                                      {"device", result.device},
@@ -38,6 +39,8 @@ void print_report(const PerfSettings& settings, const PerfResult& result) {
                                      {"errors", result.errors},
                                      {"rtt_p50_us", p50},
                                      {"rtt_p99_us", p99},
+                                     {"rtt_p999_us", p999},
+                                     {"rate", settings.rate},
                                      {"messages_per_s", rate},
                                      {"bytes_per_s", rate * size}};
     std::puts(boost::json::serialize(object).c_str());
@@ -48,7 +51,8 @@ void print_report(const PerfSettings& settings, const PerfResult& result) {
               settings.connections, settings.workload.verify != 0 ? ", every byte checked" : "");
   std::printf("messages     %" PRIu64 " in %.2f s\n", result.messages, result.seconds);
   std::printf("errors       %" PRIu64 "\n", result.errors);
-  std::printf("round trip   p50 %.2f us, p99 %.2f us\n", p50, p99);
+  std::printf("round trip   p50 %.2f us, p99 %.2f us, p99.9 %.2f us%s\n", p50, p99, p999,
+              settings.rate != 0 ? ", from when each was due" : "");
   std::printf("rate         %.0f messages/s, %.1f MB/s\n", rate, rate * size / 1e6);
 }
 

@@ -15,6 +15,7 @@ struct PerfResult {
   std::uint64_t errors = 0;    // wrong messages and failed connections
   std::string first_error;
   double seconds = 0;
+  bool was_interrupted = false;
   Latencies round_trips;
 };
 

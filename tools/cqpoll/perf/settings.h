@@ -18,13 +18,14 @@ struct PerfSettings {
   std::size_t depth = 1;
   std::size_t connections = 1;
   std::size_t idle_connections = 0;
+  double rate = 0;  // messages a second, of all connections; 0 is a closed loop
   std::chrono::duration<double> duration{};
   bool json = false;
   RuntimeOptions runtime;
   TransportOptions transport;
 };
 
-// Empty if the help was asked for, and has been printed. Throws Error.
-std::optional<PerfSettings> parse_perf_settings(int argc, char** argv);
+// One for each size. None if the help was asked for, and has been printed. Throws Error.
+std::vector<PerfSettings> parse_perf_settings(int argc, char** argv);
 
 }  // namespace cqpoll::tool

@@ -27,7 +27,7 @@ struct Piece {
 class Message {
  public:
   Message() noexcept = default;
-  explicit Message(std::span<const std::byte> bytes) : Message() { append(bytes); }
+  explicit Message(std::span<const std::byte> bytes);
   explicit Message(std::string_view text) : Message(std::as_bytes(std::span(text))) {}
   Message(Message&& other) noexcept : chain_(std::exchange(other.chain_, {})) {}
   Message& operator=(Message&& other) noexcept {

@@ -1,0 +1,43 @@
+"""What one 64-byte message costs to send and receive, in terms that hold on any device."""
+import collections
+import re
+import subprocess
+import tempfile
+
+from runs import PROGRAMS, Figures, output_of
+
+ROUND_TRIPS = 10_000
+MESSAGES = 2 * ROUND_TRIPS
+
+
+def profile(depth: int) -> Figures:
+    """The provider is left out with all that it calls; the program's own handlers are counted."""
+    with tempfile.NamedTemporaryFile("r") as report:
+        output_of(PROGRAMS / "cqpoll", "mock", "--", "valgrind", "-q", "--tool=callgrind", "--fair-sched=yes",
+                  f"--callgrind-out-file={report.name}", "--toggle-collect=*measured_echoes*", "--collect-systime=yes",
+                  "--compress-strings=no", "--compress-pos=no", PROGRAMS / "echo_one_thread", ROUND_TRIPS, depth)
+        text = report.read()
+    instructions, system_calls, *_ = [*map(int, re.findall(r"^totals: (.*)", text, re.M)[0].split()), 0]
+    in_provider = allocations = 0
+    for caller, calls in re.findall(r"^fn=([^\n]*)\n(.*?)(?=^fn=|\Z)", text, re.M | re.S):
+        for callee, count, cost in re.findall(r"^cfn=(.*)\ncalls=(\d+).*\n\d+ (\d+)", calls, re.M):
+            if callee.startswith("cqpoll::mock::verbs::") and "cqpoll::mock::" not in caller:
+                in_provider += int(cost)
+            if callee in ("malloc", "calloc", "realloc", "aligned_alloc") and int(cost) != 0:
+                allocations += int(count)
+    return {"instructions": (instructions - in_provider) / MESSAGES, "instructions in the mock": in_provider / MESSAGES,
+            "allocations": allocations / MESSAGES, "system calls": system_calls / MESSAGES}
+
+
+def traced(round_trips: int, depth: int) -> collections.Counter[str]:
+    command = [PROGRAMS / "cqpoll", "mock", "--trace", "--", PROGRAMS / "echo_one_thread", round_trips, depth]
+    trace = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stderr
+    return collections.Counter({"send doorbells": trace.count(": ibv_post_send "),
+                                "receive doorbells": trace.count(": ibv_post_srq_recv "),
+                                "CQEs": trace.count(", SUCCESS")})
+
+
+def costs(depth: int) -> Figures:
+    """Set-up drops out of the difference between a long trace and a short one."""
+    long, short = traced(2 * ROUND_TRIPS, depth), traced(ROUND_TRIPS, depth)
+    return profile(depth) | {name: (long[name] - short[name]) / MESSAGES for name in long}
