@@ -48,7 +48,9 @@ endif()
 # The mock's libibverbs is in a folder that no loader searches.
 install(TARGETS cqpoll EXPORT cqpoll_mock RUNTIME DESTINATION bin)
 install(TARGETS cqpoll_mock EXPORT cqpoll_mock LIBRARY DESTINATION ${CQPOLL_MOCK_DIRECTORY})
-install(TARGETS cqpoll_urma_on_mock LIBRARY DESTINATION ${CQPOLL_MOCK_DIRECTORY})
+install(TARGETS cqpoll_urma_on_mock cqpoll_device_nodes LIBRARY DESTINATION ${CQPOLL_MOCK_DIRECTORY})
+install(FILES ${PROJECT_BINARY_DIR}/${CQPOLL_MOCK_DIRECTORY}/librdmacm.so ${PROJECT_BINARY_DIR}/${CQPOLL_MOCK_DIRECTORY}/librdmacm.so.1
+        DESTINATION ${CQPOLL_MOCK_DIRECTORY})
 install(TARGETS cqpoll_mock_control EXPORT cqpoll_mock ARCHIVE DESTINATION lib INCLUDES DESTINATION include)
 install(DIRECTORY mock_verbs/include/ DESTINATION include)
 install(EXPORT cqpoll_mock NAMESPACE cqpoll:: FILE mock-targets.cmake DESTINATION ${package_folder})

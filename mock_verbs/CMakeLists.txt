@@ -16,10 +16,23 @@ cqpoll_configure(cqpoll_mock_launcher)
 target_link_libraries(cqpoll_mock_launcher PRIVATE cqpoll_mock_fabric)
 
 add_library(cqpoll_mock SHARED
+  cm/addressing.cc
+  cm/connecting.cc
+  cm/endpoints.cc
+  cm/events.cc
+  cm/ids.cc
+  cm/library.cc
+  cm/queues.cc
+  cm/unsupported.cc
   engine/agent.cc
   engine/backlog.cc
+  engine/cm_addresses.cc
+  engine/cm_exchange.cc
+  engine/cm_id.cc
+  engine/cm_ports.cc
   engine/completion_queue.cc
   engine/context.cc
+  engine/datagrams.cc
   engine/door.cc
   engine/errand.cc
   engine/event_queue.cc
@@ -31,9 +44,11 @@ add_library(cqpoll_mock SHARED
   engine/region_table.cc
   engine/remote_memory.cc
   engine/requester.cc
+  engine/route_header.cc
   engine/send_audit.cc
   engine/send_queue.cc
   engine/transitions.cc
+  engine/windows.cc
   front/call.cc
   front/registry.cc
   front/tracked.cc
@@ -44,22 +59,29 @@ add_library(cqpoll_mock SHARED
   urma/posting.cc
   urma/queues.cc
   urma/segment.cc
+  verbs/address_handle.cc
   verbs/completion.cc
   verbs/data_path.cc
   verbs/device.cc
   verbs/events.cc
+  verbs/extended_polling.cc
+  verbs/extended_posting.cc
+  verbs/kernel_structures.cc
   verbs/memory.cc
   verbs/names.cc
   verbs/query.cc
   verbs/queue_pair.cc
+  verbs/rates.cc
   verbs/shared_receive_queue.cc
-  verbs/watched_data_path.cc)
+  verbs/unsupported.cc
+  verbs/watched_data_path.cc
+  verbs/windows.cc)
 add_library(cqpoll::mock ALIAS cqpoll_mock)
 cqpoll_configure(cqpoll_mock)
 target_link_libraries(cqpoll_mock PRIVATE cqpoll_mock_fabric Threads::Threads)
 target_compile_options(cqpoll_mock PRIVATE -fno-semantic-interposition)
 
-# URMA is in the same library, so that a process has one presence on the fabric.
+# librdmacm and URMA are in the same library, so that a process has one presence on the fabric.
 target_include_directories(cqpoll_mock SYSTEM PRIVATE urma/include)
 add_library(cqpoll_mock_urma INTERFACE)
 target_include_directories(cqpoll_mock_urma SYSTEM INTERFACE urma/include)
@@ -67,8 +89,11 @@ target_link_libraries(cqpoll_mock_urma INTERFACE cqpoll_mock)
 # Of two libraries with one soname the linker heeds the first, so -libverbs has to find this one too.
 target_link_directories(cqpoll_mock_urma INTERFACE ${PROJECT_BINARY_DIR}/${CQPOLL_MOCK_DIRECTORY})
 
+include(symbols.cmake)
+target_include_directories(cqpoll_mock PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+
 # nodelete: the agent thread and the fork handlers must outlast a dlclose.
-set(symbols ${CMAKE_CURRENT_SOURCE_DIR}/verbs/libibverbs.map)
+set(symbols ${CMAKE_CURRENT_BINARY_DIR}/generated/symbols.map)
 target_link_options(cqpoll_mock PRIVATE LINKER:--version-script=${symbols} LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
 
 # In a folder of its own, so that nothing finds it in place of the system's library unless asked to.
@@ -79,6 +104,20 @@ set_target_properties(cqpoll_mock PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CQPOLL_MOCK_DIRECTORY}
   LINK_DEPENDS ${symbols})
 cqpoll_optimise_across_files(cqpoll_mock)
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/${CQPOLL_MOCK_DIRECTORY})
+foreach(name librdmacm.so librdmacm.so.1)
+  file(CREATE_LINK libibverbs.so.1 ${PROJECT_BINARY_DIR}/${CQPOLL_MOCK_DIRECTORY}/${name} SYMBOLIC)
+endforeach()
+
+# Every program of a launch loads it, so it is never sanitized and needs only the C library.
+add_library(cqpoll_device_nodes MODULE launcher/device_nodes.cc)
+block()
+  set(CQPOLL_SANITIZE "")
+  cqpoll_configure(cqpoll_device_nodes)
+endblock()
+target_link_options(cqpoll_device_nodes PRIVATE LINKER:--as-needed)
+set_target_properties(cqpoll_device_nodes PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CQPOLL_MOCK_DIRECTORY})
+add_dependencies(cqpoll_mock cqpoll_device_nodes)
 
 # Linking this also makes a test load the mock in place of libibverbs, with no launcher.
 cqpoll_add_library(mock_control STATIC control/test_fabric.cc $<TARGET_OBJECTS:cqpoll_mock_fabric>)

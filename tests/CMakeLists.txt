@@ -22,7 +22,9 @@ target_link_libraries(verbs_fixture PUBLIC GTest::gtest)
 
 cqpoll_add_test_program(conformance_test
   SOURCES
+    conformance/cm_test.cc
     conformance/events_test.cc
+    conformance/extended_test.cc
     conformance/process_test.cc
     conformance/protection_test.cc
     conformance/resources_test.cc
@@ -30,8 +32,10 @@ cqpoll_add_test_program(conformance_test
     conformance/srq_test.cc
     conformance/state_machine_test.cc
     conformance/transfer_test.cc
+    conformance/unreliable_test.cc
+    conformance/windows_test.cc
     conformance/work_queue_test.cc
-  LIBRARIES verbs_fixture PkgConfig::cqpoll_verbs)
+  LIBRARIES verbs_fixture PkgConfig::cqpoll_rdmacm PkgConfig::cqpoll_verbs)
 cqpoll_add_test_program(runtime_test
   SOURCES runtime/poller_group_test.cc runtime/poller_test.cc runtime/scope_test.cc runtime/verbs_source_test.cc
           runtime/worker_test.cc
@@ -44,6 +48,8 @@ cqpoll_add_test_program(transport_test
 cqpoll_add_test_program(mock_test
   SOURCES mock/chaos_test.cc mock/control_test.cc mock/diagnosis_test.cc mock/fault_test.cc mock/machine_test.cc
   LIBRARIES verbs_fixture cqpoll::mock_control)
+cqpoll_add_test_program(cm_faults_test SOURCES mock/cm_faults_test.cc LIBRARIES verbs_fixture cqpoll::mock_control)
+add_test(NAME cm_faults COMMAND cm_faults_test)
 cqpoll_add_test_program(survivor_test SOURCES mock/survivor_test.cc LIBRARIES verbs_fixture PkgConfig::cqpoll_verbs)
 cqpoll_add_program(careless SOURCES mock/careless.cc LIBRARIES PkgConfig::cqpoll_verbs)
 cqpoll_add_program(without_cross_process_copies SOURCES mock/without_cross_process_copies.cc)
@@ -128,7 +134,10 @@ cqpoll_test_on_mock(bench.echo_one_thread COMMAND echo_one_thread 100)
 
 add_test(NAME example.lost_wakeup COMMAND lost_wakeup_test)
 
-foreach(topic ${adapter_topics} docs instruments mock_command model perf_command random_exits urma_module)
+if(NOT CQPOLL_SANITIZE) # they cannot load a sanitized mock
+  set(topics_of_others other_programs pyverbs)
+endif()
+foreach(topic ${adapter_topics} ${topics_of_others} docs instruments mock_command model perf_command random_exits urma_module)
   add_test(NAME ${topic} COMMAND Python3::Interpreter -B -m unittest test_${topic}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/tools)
   set_tests_properties(${topic} PROPERTIES

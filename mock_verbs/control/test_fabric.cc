@@ -136,8 +136,9 @@ LiveObjects TestFabric::live() const {
     }
     return total;
   };
-  return {count(Object::context), count(Object::pd),  count(Object::mr), count(Object::channel),
-          count(Object::cq),      count(Object::srq), count(Object::qp), count(Object::import)};
+  return {count(Object::context), count(Object::pd),  count(Object::mr),         count(Object::channel),
+          count(Object::cq),      count(Object::srq), count(Object::qp),         count(Object::import),
+          count(Object::ah),      count(Object::mw),  count(Object::cm_channel), count(Object::cm_id)};
 }
 
 std::uint64_t TestFabric::calls(std::string_view verb) const {

@@ -6,6 +6,8 @@
 #include <cstdint>
 
 #include "mock_verbs/engine/door.h"
+#include "mock_verbs/engine/letters.h"
+#include "mock_verbs/engine/mailboxes.h"
 #include "mock_verbs/engine/region_record.h"
 #include "mock_verbs/fabric/fabric.h"
 
@@ -22,12 +24,12 @@ constexpr std::uint32_t index_of(std::uint32_t qpn) { return qpn & ((1U << kQpIn
 
 // What a requester must know about the responder. Written before the door opens; read only from inside.
 struct Listing {
+  ibv_qp_type type = IBV_QPT_RC;
   std::uint32_t device = 0;
   std::uint32_t port = 0;
   std::uint32_t pd = 0;
   std::uint32_t mtu_bytes = 0;
   std::uint32_t first_psn = 0;
-  std::uint32_t peer_life = 0;  // tells the peer's process from a later one in the same slot
   Offset receive_ring = 0;
   Offset lane = 0;
 };
@@ -53,6 +55,7 @@ struct QpRecord {
   alignas(kCacheLine) Door door;
   std::atomic<std::uint32_t> claim{0};  // 1 + the receive slot that the peer is taking or filling; 0 for none
   alignas(kCacheLine) Listing listing;
+  std::atomic<std::uint32_t> peer_life{0};  // tells the peer's process from a later one in the same slot
   std::atomic<std::uint32_t> access{0};
   std::atomic<std::uint32_t> min_rnr_timer{0};
   alignas(kCacheLine) Errand errand;
@@ -66,6 +69,8 @@ struct Arena {
   std::array<QpRecord, Limits{}.max_qp> queue_pairs;
   RegionRecords regions;
   alignas(kCacheLine) std::atomic<std::uint64_t> atomics_holder;
+  Mailboxes<Datagram> datagrams;
+  Mailboxes<CmMessage> cm_messages;
 
   template <class T>
   T* at(Offset offset) {

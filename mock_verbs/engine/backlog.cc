@@ -36,10 +36,12 @@ void Backlog::scramble_undefined_fields(Completion& completion) {
   ibv_wc& wc = completion.wc;
   const bool failed = wc.status != IBV_WC_SUCCESS;
   const std::uint32_t noise = garbage();
-  wc.src_qp = noise;
-  wc.pkey_index = wc.slid = static_cast<std::uint16_t>(noise);
-  wc.sl = wc.dlid_path_bits = static_cast<std::uint8_t>(noise);
-  if (failed || (wc.wc_flags & IBV_WC_WITH_IMM) == 0) wc.imm_data = garbage();
+  if (failed || !completion.is_datagram) {
+    wc.src_qp = noise;
+    wc.pkey_index = wc.slid = static_cast<std::uint16_t>(noise);
+    wc.sl = wc.dlid_path_bits = static_cast<std::uint8_t>(noise);
+  }
+  if (failed || (wc.wc_flags & (IBV_WC_WITH_IMM | IBV_WC_WITH_INV)) == 0) wc.imm_data = garbage();
   if (failed || wc.opcode == IBV_WC_SEND || wc.opcode == IBV_WC_RDMA_WRITE) wc.byte_len = garbage();
   if (!failed) return;
   wc.opcode = static_cast<ibv_wc_opcode>(completion.is_receive ? garbage() % 8 : IBV_WC_RECV | garbage() % 2);

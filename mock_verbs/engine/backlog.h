@@ -16,6 +16,7 @@ struct Completion {
   ibv_wc wc{};
   bool is_receive = false;
   bool is_solicited = false;
+  bool is_datagram = false;
   bool retires_sends = false;
   std::uint32_t sends_retired = 0;
 };

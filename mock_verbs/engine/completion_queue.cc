@@ -12,19 +12,32 @@ using Arming = CqRecord::Arming;
 
 bool precedes(std::uint32_t ticket, std::uint32_t other) { return static_cast<std::int32_t>(ticket - other) < 0; }
 
+// One more cell than there is ever room for, as the entry of a writer that stalled can be overtaken.
+std::uint32_t cells_for(std::uint32_t capacity) { return capacity + CqRecord::kMaxAllowance + 1; }
+
+void name_sender(const std::byte* payload, Completion& completion) {
+  Origin origin{};
+  std::memcpy(&origin, payload, sizeof(origin));
+  completion.is_datagram = true;
+  completion.wc.src_qp = origin.qpn;
+  completion.wc.slid = origin.lid;
+  completion.wc.sl = origin.service_level;
+  if (origin.has_grh) completion.wc.wc_flags |= IBV_WC_GRH;
+}
+
 }  // namespace
 
 CompletionQueue::CompletionQueue(Context& context, std::uint32_t capacity, EventQueue* channel, void* subject,
                                  std::string name)
     : context_(context),
       node_(context.node()),
-      capacity_(capacity),
       channel_(channel),
       subject_(subject),
       watched_(node_.fabric().settings().watched),
       name_(std::move(name)),
       record_block_(node_.heap().allocate(sizeof(CqRecord))),
       record_(*node_.arena().at<CqRecord>(record_block_.offset())),
+      capacity_(capacity),
       backlog_(node_.fabric().instruments(), node_.new_chaos()) {
   publish_room();
   own_lane_ = LaneWriter(node_.arena(), open_lane(node_.slot(), node_.fabric().slot(node_.slot()).life.load()));
@@ -38,12 +51,24 @@ CompletionQueue::~CompletionQueue() {
   context_.forget(subject_);
 }
 
+const Cell* CompletionQueue::follow_writer(OpenLane& lane) {
+  for (auto ring = lane.rings_ahead.begin(); ring != lane.rings_ahead.end(); ++ring) {
+    if (!lane.reader.move_to(*ring)) continue;
+    lane.rings_ahead.erase(lane.rings_ahead.begin(), ring + 1);
+    return lane.reader.front();
+  }
+  return nullptr;
+}
+
 LaneReader* CompletionQueue::earliest_lane() {
   // An entry can appear in a lane just passed, ahead of the one found. So look again, until a pass changes nothing.
   LaneReader* earliest = nullptr;
   for (LaneReader* before = nullptr;; before = earliest) {
     for (OpenLane& lane : lanes_) {
       const Cell* cell = lane.reader.front();
+      if (cell == nullptr && !lane.rings_ahead.empty()) [[unlikely]] {
+        cell = follow_writer(lane);
+      }
       if (cell == nullptr) continue;
       if (cell->ticket == next_ticket_) return &lane.reader;
       if (earliest == nullptr || precedes(cell->ticket, earliest->front()->ticket)) earliest = &lane.reader;
@@ -78,6 +103,11 @@ bool CompletionQueue::resolve(const Cell& cell, const std::byte* payload, Comple
   wc.qp_num = entry.qpn;
   wc.imm_data = entry.immediate;
   wc.wc_flags = (entry.flags & Entry::with_immediate) != 0 ? IBV_WC_WITH_IMM : 0;
+  completion.is_datagram = false;
+  if ((entry.flags & (Entry::datagram | Entry::invalidates)) != 0) [[unlikely]] {
+    if ((entry.flags & Entry::datagram) != 0) name_sender(payload, completion);
+    if ((entry.flags & Entry::invalidates) != 0) wc.wc_flags |= IBV_WC_WITH_INV;
+  }
   completion.is_receive = entry.is_receive();
   completion.is_solicited = (entry.flags & Entry::solicited) != 0;
   completion.retires_sends = !entry.is_receive() && (entry.flags & Entry::marker) == 0;
@@ -195,9 +225,9 @@ void CompletionQueue::attend() {
 void CompletionQueue::mourn() {
   {
     const std::lock_guard lock(lock_);
-    for (const OpenLane& lane : lanes_) {
+    for (OpenLane& lane : lanes_) {
       const bool is_dead = node_.fabric().slot(lane.slot).life.load() != lane.life;
-      if (is_dead && lane.reader.front() != nullptr) record_.fire(false);
+      if (is_dead && (lane.reader.front() != nullptr || follow_writer(lane) != nullptr)) record_.fire(false);
     }
   }
   attend();
@@ -205,6 +235,25 @@ void CompletionQueue::mourn() {
 
 std::vector<CompletionQueue::OpenLane>::iterator CompletionQueue::find_lane(Offset lane) {
   return std::find_if(lanes_.begin(), lanes_.end(), [=](const OpenLane& open) { return open.record.offset() == lane; });
+}
+
+CellRing CompletionQueue::add_ring(OpenLane& lane, std::uint32_t cell_count) {
+  const Offset cells = lane.blocks.emplace_back(node_.heap().allocate(cell_count * sizeof(Cell))).offset();
+  const CellRing ring{static_cast<std::uint32_t>(cells), cell_count};
+  node_.arena().at<LaneRecord>(lane.record.offset())->newest_ring.store(ring);
+  return ring;
+}
+
+void CompletionQueue::resize(std::uint32_t capacity) {
+  const std::lock_guard lock(lock_);
+  settle_locked();
+  if (backlog_.size() > capacity) refuse(EINVAL, "more completions wait in it than the new size holds");
+  for (OpenLane& lane : lanes_) {
+    const std::uint32_t has = lane.rings_ahead.empty() ? lane.reader.cell_count() : lane.rings_ahead.back().count;
+    if (has < cells_for(capacity)) lane.rings_ahead.push_back(add_ring(lane, std::bit_ceil(cells_for(capacity))));
+  }
+  capacity_ = capacity;
+  publish_room();
 }
 
 Offset CompletionQueue::open_lane(std::uint32_t slot, std::uint32_t life) {
@@ -215,22 +264,16 @@ Offset CompletionQueue::open_lane(std::uint32_t slot, std::uint32_t life) {
     return lane.record.offset();
   }
 
-  // One more cell than there is ever room for, as the entry of a writer that stalled can be overtaken.
-  const std::uint32_t cell_count = capacity_ + CqRecord::kMaxAllowance + 1;
   // Larger than a core's own cache where it can be: writing is slowest to lines that the reader still has.
   const std::uint32_t spill_bytes = std::bit_ceil(std::clamp(capacity_ * 2048, 64U << 10, 4U << 20));
-  Heap& heap = node_.heap();
-  OpenLane lane{{},
-                slot,
-                life,
-                1,
-                heap.allocate(sizeof(LaneRecord)),
-                heap.allocate(cell_count * sizeof(Cell)),
-                heap.allocate(spill_bytes)};
+  OpenLane lane{.slot = slot, .life = life, .users = 1, .record = node_.heap().allocate(sizeof(LaneRecord))};
   const Offset offset = lane.record.offset();
+  const Offset spill = lane.blocks.emplace_back(node_.heap().allocate(spill_bytes)).offset();
   auto& record = *node_.arena().at<LaneRecord>(offset);
-  record.shape = {record_block_.offset(), lane.cells.offset(), lane.spill.offset(), cell_count, spill_bytes};
+  record.shape = {record_block_.offset(), spill, spill_bytes};
+  record.ring = add_ring(lane, cells_for(capacity_));
   lane.reader = LaneReader(node_.arena(), offset);
+  lane.reader.move_to(record.ring);
   lanes_.push_back(std::move(lane));
   return offset;
 }
@@ -244,7 +287,9 @@ void CompletionQueue::close_lane(Offset lane) {
 void CompletionQueue::abandon_lane(Offset lane) {
   const std::lock_guard lock(lock_);
   const auto open = find_lane(lane);
-  for (Heap::Block* block : {&record_block_, &open->record, &open->cells, &open->spill}) block->abandon();
+  record_block_.abandon();
+  open->record.abandon();
+  for (Heap::Block& block : open->blocks) block.abandon();
 }
 
 }  // namespace cqpoll::mock

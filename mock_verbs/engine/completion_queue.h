@@ -22,6 +22,9 @@ class CompletionQueue final : Agent::Client {
   // Any thread. `take(completion)` is called with this queue's lock held.
   template <class Take>
   void poll(std::size_t most, Take take) {
+    if (takes_datagrams_.load()) [[unlikely]] {
+      node_.datagrams().collect();
+    }
     const std::lock_guard lock(lock_);
     std::size_t count = 0;
     const auto hand_over = [&](const Completion& completion) {
@@ -38,6 +41,7 @@ class CompletionQueue final : Agent::Client {
     if (count != 0) publish_room();
   }
 
+  void expect_datagrams() { takes_datagrams_.store(true); }
   bool is_empty();
   void arm(bool solicited_only);
   void write(const Entry& entry, const Gather& payload);
@@ -56,6 +60,9 @@ class CompletionQueue final : Agent::Client {
   // For a ticket that a dead or stopped writer may hold.
   void allow_for_lost_ticket();
 
+  // With the control lock held. Throws if more completions wait than would fit.
+  void resize(std::uint32_t capacity);
+
   // With the control lock held. A lane lasts while some queue pair has it open.
   Offset open_lane(std::uint32_t slot, std::uint32_t life);
   void close_lane(Offset lane);
@@ -68,14 +75,16 @@ class CompletionQueue final : Agent::Client {
     std::uint32_t slot = 0;
     std::uint32_t life = 0;
     std::uint32_t users = 0;
+    std::vector<CellRing> rings_ahead;  // where the writer may have gone since a resize
     Heap::Block record;
-    Heap::Block cells;
-    Heap::Block spill;
+    std::vector<Heap::Block> blocks;
   };
 
   void attend() override;
   void mourn() override;
 
+  CellRing add_ring(OpenLane& lane, std::uint32_t cell_count);
+  static const Cell* follow_writer(OpenLane& lane);
   LaneReader* earliest_lane();
   bool take(Completion& completion);
   bool resolve(const Cell& cell, const std::byte* payload, Completion& completion);
@@ -87,7 +96,6 @@ class CompletionQueue final : Agent::Client {
 
   Context& context_;
   Node& node_;
-  const std::uint32_t capacity_;
   EventQueue* const channel_;
   void* const subject_;
   const bool watched_;  // every completion passes through the backlog
@@ -96,8 +104,10 @@ class CompletionQueue final : Agent::Client {
   CqRecord& record_;
   LaneWriter own_lane_;
   std::atomic<bool> overrun_reported_{false};
+  std::atomic<bool> takes_datagrams_{false};
 
   SpinLock lock_;
+  std::uint32_t capacity_;
   std::vector<OpenLane> lanes_;
   std::uint32_t next_ticket_ = 0;
   std::uint32_t allowance_ = 0;

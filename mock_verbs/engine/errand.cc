@@ -43,6 +43,7 @@ bool serve_errand(Node& node, Errand& errand, Heap::Block& buffer) {
     return finish(Errand::State::done);
   }
 
+  const auto windows = node.windows().hold();
   const RegionRecord* region = node.arena().regions.find(errand.key, errand.iova, errand.length);
   if (region == nullptr) return finish(Errand::State::failed);
   [[maybe_unused]] const AsDma unseen;
@@ -72,7 +73,7 @@ AtomicsTurn::AtomicsTurn(Node& node, Arena& target, std::uint64_t name) : holder
     // Once that visit is over, one way or another, a turn that still bears its name is free to take.
     const auto qpn = static_cast<std::uint32_t>(holder >> 32);
     QpRecord& record = target.queue_pairs[index_of(qpn)];
-    record.door.wait_out(node.fabric(), node.slot(), holder & 0xffff, record.listing.peer_life);
+    record.door.wait_out(node.fabric(), node.slot(), holder & 0xffff, record.peer_life.load());
   }
   held_ = true;
 }

@@ -18,10 +18,8 @@ QpRecord& record_of(Node& node, std::uint32_t qpn) { return node.arena_of(slot_o
 
 std::uint32_t introduce(Node& node, Caller caller, std::uint32_t public_qpn) {
   if (slot_of(public_qpn) == 0 || slot_of(public_qpn) >= kProcessSlots) return 0;
-  std::unique_lock control(node.control());
   std::atomic<std::uint64_t>& place = record_of(node, public_qpn).caller;
   std::atomic<std::uint32_t>& answer = record_of(node, caller.qpn).answer;
-  control.unlock();
 
   ProcessSlot& process = node.fabric().slot(slot_of(public_qpn));
   const auto deadline = Clock::now() + kPatience;

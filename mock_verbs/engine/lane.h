@@ -15,7 +15,14 @@
 namespace cqpoll::mock {
 
 struct Entry {
-  enum Flag : std::uint8_t { with_immediate = 1, staged = 2, solicited = 4, marker = 8 };  // a marker is no request's
+  enum Flag : std::uint8_t {
+    with_immediate = 1,
+    staged = 2,
+    solicited = 4,
+    marker = 8,        // it is no request's
+    datagram = 16,     // the payload is its Origin
+    invalidates = 32,  // `immediate` is the key
+  };
 
   std::uint32_t qpn = 0;
   std::uint32_t length = 0;
@@ -62,18 +69,27 @@ struct CqRecord {
   }
 };
 
+struct alignas(8) CellRing {
+  std::uint32_t offset;
+  std::uint32_t count;
+
+  std::uint32_t after(std::uint32_t cell) const { return cell + 1 < count ? cell + 1 : 0; }
+};
+static_assert(kArenaBytes - 1 <= ~std::uint32_t{0});
+
 struct LaneShape {
   Offset queue = 0;
-  Offset cells = 0;
   Offset spill = 0;  // a ring of bytes for messages that are too long for a cell
-  std::uint32_t cell_count = 0;
   std::uint32_t spill_bytes = 0;
 };
 
 struct LaneRecord {
   LaneShape shape;
+  // A larger one is put here before the queue admits more entries. The writer moves over when it hears of that room.
+  std::atomic<CellRing> newest_ring;
   // The writing process's.
   alignas(kCacheLine) SpinLock lock;
+  CellRing ring;
   std::uint32_t next_cell;
   std::uint32_t written;
   std::uint32_t known_ticket_limit;
@@ -88,22 +104,21 @@ class Lane {
  public:
   Lane() = default;
   Lane(Arena& arena, Offset lane)
-      : record_(arena.at<LaneRecord>(lane)),
+      : arena_(&arena),
+        record_(arena.at<LaneRecord>(lane)),
         shape_(record_->shape),
         queue_(arena.at<CqRecord>(shape_.queue)),
-        cells_(arena.at<Cell>(shape_.cells)),
         spill_(arena.at<std::byte>(shape_.spill)) {}
 
  protected:
   // Whole cache lines, so that the reader and the writer never share one.
   static std::uint64_t spill_size(std::size_t bytes) { return (bytes + kCacheLine - 1) & ~(kCacheLine - 1); }
   std::byte* spill_at(std::uint64_t position) const { return spill_ + (position & (shape_.spill_bytes - 1)); }
-  std::uint32_t after(std::uint32_t cell) const { return cell + 1 < shape_.cell_count ? cell + 1 : 0; }
 
+  Arena* arena_ = nullptr;
   LaneRecord* record_ = nullptr;
   LaneShape shape_;
   CqRecord* queue_ = nullptr;
-  Cell* cells_ = nullptr;
   std::byte* spill_ = nullptr;
 };
 
@@ -125,7 +140,8 @@ class LaneWriter : Lane {
       return Result::tell_owner;
     }
 
-    Cell& cell = cells_[record_->next_cell];
+    Cell* const cells = arena_->at<Cell>(record_->ring.offset);
+    Cell& cell = cells[record_->next_cell];
     if (spills) {
       std::memcpy(cell.payload.data(), &position, sizeof(position));
     } else {
@@ -135,8 +151,8 @@ class LaneWriter : Lane {
     cell.entry = entry;
     // Sequentially consistent, as is arming: either the reader's next poll finds the entry, or fire() finds it armed.
     cell.sequence.store(++record_->written);
-    record_->next_cell = after(record_->next_cell);
-    __builtin_prefetch(&cells_[record_->next_cell].payload.back(), 1);
+    record_->next_cell = record_->ring.after(record_->next_cell);
+    __builtin_prefetch(&cells[record_->next_cell].payload.back(), 1);
     const bool urgent = (entry.flags & Entry::solicited) != 0 || entry.status != IBV_WC_SUCCESS;
     return queue_->fire(urgent) ? Result::tell_owner : Result::written;
   }
@@ -146,8 +162,12 @@ class LaneWriter : Lane {
 
   bool has_room_for(std::uint32_t ticket) {
     // Tickets wrap, so a limit that seems further ahead than the lane is long is an old one.
-    if (record_->known_ticket_limit - ticket - 1 >= shape_.cell_count) {
+    if (record_->known_ticket_limit - ticket - 1 >= record_->ring.count) {
       record_->known_ticket_limit = queue_->ticket_limit.load();
+      if (const CellRing newest = record_->newest_ring.load(); newest.count != record_->ring.count) {
+        record_->ring = newest;
+        record_->next_cell = 0;
+      }
       if (static_cast<std::int32_t>(record_->known_ticket_limit - ticket) <= 0) return false;
     }
     return !queue_->overrun.load();
@@ -173,6 +193,17 @@ class LaneReader : Lane {
  public:
   using Lane::Lane;
 
+  // Goes on in `ring` if the lane's next entry is the first there, or if it has no ring yet.
+  bool move_to(CellRing ring) {
+    Cell* const cells = arena_->at<Cell>(ring.offset);
+    if (cells_ != nullptr && cells->sequence.load() != read_ + 1) return false;
+    ring_ = ring;
+    cells_ = cells;
+    next_cell_ = 0;
+    return true;
+  }
+  std::uint32_t cell_count() const { return ring_.count; }
+
   // Null if the lane is empty.
   const Cell* front() const {
     const Cell& cell = cells_[next_cell_];
@@ -189,8 +220,8 @@ class LaneReader : Lane {
       record_->spill_read.store(position_of(cell) + spill_size(cell.entry.length), std::memory_order_release);
     }
     ++read_;
-    next_cell_ = after(next_cell_);
-    __builtin_prefetch(&cells_[after(next_cell_)]);
+    next_cell_ = ring_.after(next_cell_);
+    __builtin_prefetch(&cells_[ring_.after(next_cell_)]);
   }
 
  private:
@@ -203,6 +234,8 @@ class LaneReader : Lane {
     return position;
   }
 
+  CellRing ring_{};
+  Cell* cells_ = nullptr;
   std::uint32_t next_cell_ = 0;
   std::uint32_t read_ = 0;
 };

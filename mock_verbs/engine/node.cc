@@ -24,6 +24,7 @@ Node::~Node() { agent_.reset(); }
 bool Node::is_inherited() const { return ::getpid() != pid_; }
 
 Arena& Node::arena_of(std::uint32_t slot) {
+  const std::lock_guard lock(arenas_mutex_);
   if (!arenas_[slot]) arenas_[slot] = fabric_->map_arena(slot);
   return *static_cast<Arena*>(arenas_[slot].get());
 }
@@ -54,10 +55,27 @@ void Node::remove_queue_pair(std::uint32_t qpn, bool reuse_number) {
   if (reuse_number) free_indexes_.push_back(index_of(qpn));
 }
 
-void Node::deregister(std::uint32_t key, Dialect dialect) {
-  regions_.revoke(key);
-  for_each_queue_pair([](QueuePair& queue_pair) { queue_pair.wait_out_peer(); });
+void Node::wait_out_visitors() {
+  for (QpRecord& record : std::span(arena_.queue_pairs).first(indexes_used_.load())) {
+    record.door.wait_out(*fabric_, slot_, record.door.state().visits(), record.peer_life.load());
+  }
+}
+
+void Node::close_region(std::uint32_t key) {
+  datagrams_.collect();  // those that have arrived
+  windows_.revoke_region(key);
+  datagrams_.collect();  // outlasts a delivery that has just found the region
+  wait_out_visitors();
   for (CompletionQueue* queue : completion_queues_) queue->settle();
+}
+
+void Node::reregister(std::uint32_t key, const Region& region) {
+  close_region(key);
+  regions_.publish(key, region);
+}
+
+void Node::deregister(std::uint32_t key, Dialect dialect) {
+  close_region(key);
   if (fabric_->settings().strict) report_users_of(key, dialect);
   regions_.remove(key);
 }

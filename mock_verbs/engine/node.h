@@ -13,8 +13,10 @@
 #include "mock_verbs/engine/agent.h"
 #include "mock_verbs/engine/arena.h"
 #include "mock_verbs/engine/chaos.h"
+#include "mock_verbs/engine/datagrams.h"
 #include "mock_verbs/engine/heap.h"
 #include "mock_verbs/engine/region_table.h"
+#include "mock_verbs/engine/windows.h"
 
 namespace cqpoll::mock {
 
@@ -25,7 +27,8 @@ class ReceiveQueue;
 // This process's presence on one fabric, shared by all its contexts there.
 //
 // Locks, outermost first: the control lock (making, changing and destroying objects, and all that the agent does),
-// a queue pair's, a completion queue's, then the leaves. Posting and polling never take the control lock.
+// a queue pair's, the windows' or the datagrams', a completion queue's, then the leaves. Posting and polling never take
+// the control lock.
 class Node {
  public:
   explicit Node(std::shared_ptr<Fabric> fabric);
@@ -36,6 +39,11 @@ class Node {
   Arena& arena() const { return arena_; }
   Agent& agent() { return *agent_; }
   std::mutex& control() { return control_; }
+  Arena& arena_of(std::uint32_t slot);
+  Datagrams& datagrams() { return datagrams_; }
+  Windows& windows() { return windows_; }
+  // Returns once each peer has finished with the memory that it was reading or writing at the call.
+  void wait_out_visitors();
   // In a forked child, where the arena is still the parent's and the agent does not exist.
   bool is_inherited() const;
 
@@ -45,7 +53,6 @@ class Node {
   // All below: with the control lock held.
   Heap& heap() { return heap_; }
   RegionTable& regions() { return regions_; }
-  Arena& arena_of(std::uint32_t slot);
   std::uint32_t new_number() { return ++numbers_used_; }
   std::optional<Chaos> new_chaos();
   // Counts memory that a real device would pin. Locking throws ENOMEM above a cap.
@@ -65,8 +72,11 @@ class Node {
 
   // Revokes the key. On return nothing is written to or read from the region any more.
   void deregister(std::uint32_t key, Dialect dialect);
+  // The key stays the same.
+  void reregister(std::uint32_t key, const Region& region);
 
  private:
+  void close_region(std::uint32_t key);
   void report_users_of(std::uint32_t key, Dialect dialect);
 
   std::shared_ptr<Fabric> fabric_;
@@ -74,6 +84,7 @@ class Node {
   std::mutex control_;
   std::unique_ptr<Agent> agent_;
   const std::uint32_t slot_;
+  std::mutex arenas_mutex_;
   std::array<Mapping, kProcessSlots> arenas_;
   Arena& arena_;
   Heap heap_;
@@ -82,10 +93,12 @@ class Node {
   std::uint64_t chaotic_objects_ = 0;
   std::uint64_t locked_bytes_ = 0;
   std::vector<std::atomic<QueuePair*>> queue_pairs_;
-  std::uint32_t indexes_used_ = 0;
+  std::atomic<std::uint32_t> indexes_used_{0};
   std::deque<std::uint32_t> free_indexes_;
   std::set<CompletionQueue*> completion_queues_;
   std::set<ReceiveQueue*> receive_queues_;
+  Windows windows_{*this};
+  Datagrams datagrams_{*this};
 };
 
 }  // namespace cqpoll::mock

@@ -12,7 +12,8 @@ QueuePair::QueuePair(Context& context, const Parts& parts)
       receives_(parts.shared_receives != nullptr ? *parts.shared_receives
                                                  : own_receives_.emplace(context, parts.pd, parts.capacity.max_recv_wr,
                                                                          parts.capacity.max_recv_sge, nullptr)),
-      sends_(context, parts.pd, *parts.send_completions, parts.capacity, parts.signal_all, parts.carries_on),
+      sends_(context, parts.pd, parts.type, *parts.send_completions, parts.capacity, parts.signal_all,
+             parts.carries_on),
       qpn_(node_.add_queue_pair(*this)),
       record_(node_.arena().queue_pairs[index_of(qpn_)]) {
   attributes_.cap = parts.capacity;
@@ -33,14 +34,24 @@ QueuePair::~QueuePair() {
 void QueuePair::modify(const ibv_qp_attr& change, int mask) {
   const std::lock_guard lock(lock_);
   notice_offence();
-  const ibv_qp_attr next = attributes_after(attributes_, change, mask, context_.spec());
+  const ibv_qp_attr next = attributes_after(parts_.type, attributes_, change, mask, context_.spec());
   record_.access.store(next.qp_access_flags);
   record_.min_rnr_timer.store(next.min_rnr_timer);
+  const bool is_ready = next.qp_state == IBV_QPS_RTR || next.qp_state == IBV_QPS_RTS;
+  if (parts_.type == IBV_QPT_UD && is_ready) take_datagrams(next);
   if (next.qp_state != state()) {
     switch (next.qp_state) {
-      case IBV_QPS_RESET: reset(); break;
-      case IBV_QPS_RTR: open_door(next); break;
-      case IBV_QPS_RTS: sends_.start(qpn_, next); break;
+      case IBV_QPS_RESET:
+        reset();
+        if (dialect() != Dialect::verbs) break;
+        // As on ConnectX. Programs that reuse a queue pair count on it.
+        parts_.send_completions->drop(qpn_);
+        parts_.receive_completions->drop(qpn_);
+        break;
+      case IBV_QPS_RTR:
+        if (parts_.type != IBV_QPT_UD) open_door(next);
+        break;
+      case IBV_QPS_RTS: state() == IBV_QPS_SQE ? sends_.recover() : sends_.start(qpn_, next); break;
       case IBV_QPS_ERR: enter_error(); break;
       default: break;
     }
@@ -56,7 +67,17 @@ ibv_qp_attr QueuePair::query() {
 
 int QueuePair::post_send(ibv_send_wr* request, ibv_send_wr** refused) {
   const std::lock_guard lock(lock_);
-  if (state() != IBV_QPS_RTS && state() != IBV_QPS_ERR) [[unlikely]] {
+  return post_locked(request, refused);
+}
+
+int QueuePair::post_all_or_none(ibv_send_wr* request, ibv_send_wr** refused) {
+  const std::lock_guard lock(lock_);
+  const int error = sends_.check(request, refused);
+  return error != 0 ? error : post_locked(request, refused);
+}
+
+int QueuePair::post_locked(ibv_send_wr* request, ibv_send_wr** refused) {
+  if (state() < IBV_QPS_RTS) [[unlikely]] {
     *refused = request;
     return context_.is_removed() ? EIO : EINVAL;
   }
@@ -98,7 +119,11 @@ void QueuePair::attend() {
 }
 
 void QueuePair::follow_sends() {
-  if (sends_.has_failed() && state() != IBV_QPS_ERR) enter_error();
+  if (sends_.has_failed() && state() == IBV_QPS_RTS) {
+    // Without a reliable connection, the receive queue outlives the send queue's failure.
+    attributes_.qp_state = attributes_.cur_qp_state = IBV_QPS_SQE;
+    if (parts_.type == IBV_QPT_RC) enter_error();
+  }
   if (sends_.is_waiting()) node_.agent().wake_at(*this, sends_.resume_at());
 }
 
@@ -141,27 +166,37 @@ void QueuePair::open_door(const ibv_qp_attr& attributes) {
   if (!ProcessSlot::is_alive(peer_life)) return;  // nobody will ever knock
   lane_ = parts_.receive_completions->open_lane(peer_slot, peer_life);
   node_.agent().watch(peer_slot, peer_life);
-  record_.listing = {.device = context_.device(),
+  record_.peer_life.store(peer_life);
+  record_.listing = {.type = parts_.type,
+                     .device = context_.device(),
                      .port = attributes.port_num,
                      .pd = parts_.pd,
                      .mtu_bytes = bytes_of(attributes.path_mtu),
                      .first_psn = attributes.rq_psn,
-                     .peer_life = peer_life,
                      .receive_ring = receives_.offset(),
                      .lane = lane_};
   record_.errand.state.store(Errand::State::idle);
   record_.door.open(attributes.dest_qp_num);
 }
 
-void QueuePair::wait_out_peer() {
-  record_.door.wait_out(node_.fabric(), node_.slot(), record_.door.state().visits(), record_.listing.peer_life);
+// Nobody comes through the door. It is open so that a bad receive can slam it.
+void QueuePair::take_datagrams(const ibv_qp_attr& attributes) {
+  if (state() == IBV_QPS_INIT) {
+    record_.listing = {.type = IBV_QPT_UD};
+    record_.door.open(0);
+    receives_.expect_datagrams();
+    parts_.receive_completions->expect_datagrams();
+  }
+  sends_.set_qkey(attributes.qkey);
+  node_.datagrams().open({&context_, qpn_, attributes.port_num, attributes.qkey}, *this);
 }
 
 // Returns the entry that flushes a receive which the peer had begun on, if there is one.
 std::optional<Entry> QueuePair::shut_door() {
   Door& door = record_.door;
+  if (parts_.type == IBV_QPT_UD) node_.datagrams().close(qpn_);
   door.shut();
-  const auto visitor = door.wait_out(node_.fabric(), node_.slot(), door.state().visits(), record_.listing.peer_life);
+  const auto visitor = door.wait_out(node_.fabric(), node_.slot(), door.state().visits(), record_.peer_life.load());
   if (visitor != Door::Visitor::left) parts_.receive_completions->allow_for_lost_ticket();
   if (visitor == Door::Visitor::dead) door.remove_dead_visitor();
   visitor_stalled_ = visitor_stalled_ || visitor == Door::Visitor::stalled;

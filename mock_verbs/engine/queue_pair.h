@@ -11,10 +11,11 @@
 
 namespace cqpoll::mock {
 
-// A reliable connected queue pair: its state, and the door through which its peer reaches it.
+// A queue pair: its state, and the door through which its peer reaches it.
 class QueuePair final : Agent::Client {
  public:
   struct Parts {
+    ibv_qp_type type = IBV_QPT_RC;
     std::uint32_t pd = 0;
     CompletionQueue* send_completions = nullptr;
     CompletionQueue* receive_completions = nullptr;
@@ -37,11 +38,10 @@ class QueuePair final : Agent::Client {
   void unplug_if_on(const Context& removed);
   // In strict mode: the wr_id of a send that may still read or write the region.
   std::optional<std::uint64_t> forget_sends_using(std::uint32_t key);
-  // Returns once the peer has finished with the memory that it was reading or writing at the call.
-  void wait_out_peer();
 
   // Any thread.
   int post_send(ibv_send_wr* request, ibv_send_wr** refused);
+  int post_all_or_none(ibv_send_wr* request, ibv_send_wr** refused);
   int post_receive(ibv_recv_wr* request, ibv_recv_wr** refused);
   void retire_sends(std::uint32_t count, bool succeeded) { sends_.retire(count, succeeded); }
 
@@ -60,6 +60,8 @@ class QueuePair final : Agent::Client {
 
   // All with lock_ held.
   ibv_qp_state state() const { return attributes_.qp_state; }
+  int post_locked(ibv_send_wr* request, ibv_send_wr** refused);
+  void take_datagrams(const ibv_qp_attr& attributes);
   void open_door(const ibv_qp_attr& attributes);
   std::optional<Entry> shut_door();
   void raise(ibv_event_type type);

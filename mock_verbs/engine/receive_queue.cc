@@ -24,6 +24,9 @@ ReceiveQueue::~ReceiveQueue() {
 }
 
 int ReceiveQueue::post(ibv_recv_wr* request, ibv_recv_wr** refused) {
+  if (takes_datagrams_.load()) [[unlikely]] {
+    context_.node().datagrams().collect();
+  }
   const std::lock_guard lock(post_lock_);
   for (; request != nullptr; request = request->next) {
     if (const int error = post_one(*request); error != 0) [[unlikely]] {
@@ -101,6 +104,27 @@ std::optional<Entry> ReceiveQueue::flush_next(std::uint32_t qpn) {
   const std::uint32_t index = ring_.claim(qpn, [](std::uint32_t) { return true; });
   if (index == ReceiveRing::kNone) return std::nullopt;
   return flush_entry(qpn, index);
+}
+
+std::optional<Entry> ReceiveQueue::fill_next(std::uint32_t qpn, std::span<const std::byte> bytes) {
+  std::optional<Entry> entry = flush_next(qpn);
+  if (!entry) return entry;
+  if (ring_.check_limit()) context_.node().agent().wake_at(*this, Clock::now());
+  entry->length = static_cast<std::uint32_t>(bytes.size());
+  ReceiveSlot& slot = ring_.slot(entry->slot);
+  for (const ibv_sge& sge : std::span(slot.sges(), slot.sge_count)) {
+    const std::size_t length = std::min<std::size_t>(bytes.size(), sge.length);
+    if (length == 0) continue;
+    const RegionRecord* region = regions_.find(sge.lkey, sge.addr, length);
+    if (region == nullptr || !region->allows(ring_.shape().pd, IBV_ACCESS_LOCAL_WRITE)) {
+      entry->status = IBV_WC_LOC_PROT_ERR;
+      return entry;
+    }
+    std::memcpy(region->translate(sge.addr), bytes.data(), length);
+    bytes = bytes.subspan(length);
+  }
+  entry->status = bytes.empty() ? IBV_WC_SUCCESS : IBV_WC_LOC_LEN_ERR;
+  return entry;
 }
 
 // The peer may have been just about to claim the slot; taking it here makes that attempt fail. It may also have

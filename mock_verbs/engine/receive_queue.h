@@ -33,6 +33,11 @@ class ReceiveQueue final : Agent::Client {
   // The wr_id of a receive that is still posted and names `key`.
   std::optional<std::uint64_t> find_user_of(std::uint32_t key);
 
+  // Copies `bytes` into the oldest receive, if there is one, and returns its entry.
+  std::optional<Entry> fill_next(std::uint32_t qpn, std::span<const std::byte> bytes);
+  // From then on, what was sent before a post cannot land in it.
+  void expect_datagrams() { takes_datagrams_.store(true); }
+
   // Each takes a receive for `qpn` and returns the entry that flushes it: the oldest, or one that a peer had begun on.
   std::optional<Entry> flush_next(std::uint32_t qpn);
   std::optional<Entry> flush_claimed(std::uint32_t qpn, std::uint32_t index);
@@ -62,6 +67,8 @@ class ReceiveQueue final : Agent::Client {
   Heap::Block block_;
   ReceiveRing ring_;
   std::vector<Posted> posted_;
+
+  std::atomic<bool> takes_datagrams_{false};
 
   SpinLock post_lock_;
   std::uint64_t next_position_ = 0;

@@ -34,11 +34,19 @@ void check_pages(void* address, std::uint64_t length, bool writable) {
 
 }  // namespace
 
-std::uint32_t RegionTable::add(std::uint32_t pd, void* address, std::uint64_t length, std::uint64_t iova,
-                               std::uint32_t access) {
-  check_access(access);
-  check_pages(address, length, (access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)) != 0);
+void check_region(const Region& region) {
+  check_access(region.access);
+  check_pages(region.address, region.length, (region.access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)) != 0);
+}
 
+std::uint32_t RegionTable::add(const Region& region) {
+  check_region(region);
+  const std::uint32_t key = reserve();
+  publish(key, region);
+  return key;
+}
+
+std::uint32_t RegionTable::reserve() {
   constexpr std::uint32_t kGenerations = (1U << kKeyGenerationBits) - 1;  // from 1, so that no key is 0
   constexpr std::size_t kRestingRecords = 256;
   std::uint32_t key = 0;
@@ -51,16 +59,19 @@ std::uint32_t RegionTable::add(std::uint32_t pd, void* address, std::uint64_t le
   } else {
     refuse(ENOMEM, "no memory key is free");
   }
+  return key;
+}
 
+void RegionTable::publish(std::uint32_t key, const Region& region) {
   RegionRecord& record = records_.place_of(key);
-  record.pd = pd;
-  record.access = access;
-  record.iova = iova;
-  record.length = length;
-  record.address = reinterpret_cast<std::uintptr_t>(address);
+  record.pd = region.pd;
+  record.access = region.access | kLocalRead;
+  record.iova = region.iova;
+  record.length = region.length;
+  record.address = reinterpret_cast<std::uintptr_t>(region.address);
+  record.qpn = 0;
   record.placing_key.store(key);
   record.key.store(key);
-  return key;
 }
 
 void RegionTable::revoke(std::uint32_t key) { records_.place_of(key).key.store(0); }

@@ -1,6 +1,7 @@
 #include "mock_verbs/engine/requester.h"
 
 #include "mock_verbs/engine/completion_queue.h"
+#include "mock_verbs/engine/opcodes.h"
 #include "mock_verbs/engine/queue_pair.h"
 #include "mock_verbs/fabric/text.h"
 
@@ -10,11 +11,7 @@ namespace {
 using Kind = Outcome::Kind;
 using Range = RemoteMemory::Range;
 
-constexpr std::uint32_t kRemoteRights = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
-
 Outcome failure(ibv_wc_status status) { return {Kind::finished, static_cast<std::uint8_t>(status)}; }
-
-bool fills_local_memory(ibv_wr_opcode opcode) { return opcode >= IBV_WR_RDMA_READ; }
 
 }  // namespace
 
@@ -24,7 +21,7 @@ void Requester::connect(std::uint32_t own_qpn, const ibv_qp_attr& attributes) {
   port_ = attributes.port_num;
   mtu_bytes_ = bytes_of(attributes.path_mtu);
   first_psn_ = attributes.sq_psn;
-  max_message_ = context_.limits().max_message;
+  max_message_ = type_ == IBV_QPT_UD ? bytes_of(context_.spec().port(port_)->mtu) : context_.limits().max_message;
   address_ = attributes.ah_attr;
   route_ = {};
   arena_ = slot_of(peer_qpn_) != 0 ? &node_.arena_of(slot_of(peer_qpn_)) : nullptr;
@@ -35,8 +32,26 @@ void Requester::connect(std::uint32_t own_qpn, const ibv_qp_attr& attributes) {
 }
 
 Outcome Requester::execute(const ibv_send_wr& request, std::uint8_t receive_status) {
+  if (is_among(request.opcode, kWindowChanges)) [[unlikely]] {
+    return {Kind::finished, static_cast<std::uint8_t>(node_.windows().execute(request, pd_, own_qpn_))};
+  }
   Gather local;
   if (const ibv_wc_status status = gather(request, local); status != IBV_WC_SUCCESS) return failure(status);
+  if (type_ == IBV_QPT_UD) [[unlikely]] {
+    return send_datagram(request, local, receive_status);
+  }
+  const Outcome outcome = call_on_peer(request, local, receive_status);
+  // UC has no acknowledgements, so its sender never learns what became of a request.
+  return type_ == IBV_QPT_RC || outcome.kind == Kind::pending ? outcome : Outcome{};
+}
+
+Outcome Requester::send_datagram(const ibv_send_wr& request, const Gather& local, std::uint8_t receive_status) {
+  if (request.wr.ud.ah->handle != pd_) return failure(IBV_WC_LOC_QP_OP_ERR);
+  const bool is_sent = node_.datagrams().send({&context_, own_qpn_, port_, qkey_}, request, local, receive_status);
+  return {is_sent ? Kind::finished : Kind::pending};
+}
+
+Outcome Requester::call_on_peer(const ibv_send_wr& request, const Gather& local, std::uint8_t receive_status) {
   for (;;) {
     if (!enter()) return {Kind::unanswered};
     Outcome outcome = visit(request, local, receive_status);
@@ -47,7 +62,7 @@ Outcome Requester::execute(const ibv_send_wr& request, std::uint8_t receive_stat
 }
 
 ibv_wc_status Requester::gather(const ibv_send_wr& request, Gather& local) const {
-  const std::uint32_t rights = fills_local_memory(request.opcode) ? IBV_ACCESS_LOCAL_WRITE : 0;
+  const std::uint32_t rights = is_among(request.opcode, kFetches) ? std::uint32_t{IBV_ACCESS_LOCAL_WRITE} : kLocalRead;
   for (const ibv_sge& sge : std::span(request.sg_list, static_cast<std::size_t>(request.num_sge))) {
     if (sge.length == 0) continue;
     if ((request.send_flags & IBV_SEND_INLINE) != 0) {
@@ -99,8 +114,9 @@ bool Requester::learn_route(Door::State door, std::uint32_t life) {
   if (context_.dialect() != node_.fabric().machine().devices[listing.device].dialect) return false;
   if (!weather_.carries_packets(context_.device(), port_) || !weather_.carries_packets(listing.device, listing.port))
     return false;
-  if (!far->answers_to(address_) || listing.first_psn != first_psn_) return false;
-  if (listing.peer_life != node_.fabric().slot(node_.slot()).life.load()) return false;
+  if (!far->answers_to(address_) || listing.type != type_) return false;
+  if (type_ == IBV_QPT_RC && listing.first_psn != first_psn_) return false;  // UC takes up any sequence
+  if (record_->peer_life.load() != node_.fabric().slot(node_.slot()).life.load()) return false;
 
   // With two path MTUs, only a message that is one packet to both ends gets through.
   const std::uint32_t largest = listing.mtu_bytes == mtu_bytes_ ? ~0U : std::min(listing.mtu_bytes, mtu_bytes_);
@@ -114,6 +130,7 @@ Outcome Requester::visit(const ibv_send_wr& request, const Gather& local, std::u
   if (local.size() > route_.largest_message) return offend(Offence::bad_request, IBV_WC_REM_INV_REQ_ERR);
   switch (request.opcode) {
     case IBV_WR_SEND:
+    case IBV_WR_SEND_WITH_INV:
     case IBV_WR_SEND_WITH_IMM: return send(request, local, receive_status);
     case IBV_WR_ATOMIC_CMP_AND_SWP:
     case IBV_WR_ATOMIC_FETCH_AND_ADD: return apply_atomic(request, local);
@@ -127,11 +144,16 @@ Outcome Requester::send(const ibv_send_wr& request, const Gather& local, std::ui
   if (receive_status != IBV_WC_SUCCESS)
     return fail_receive(entry, static_cast<ibv_wc_status>(receive_status), IBV_WC_REM_OP_ERR);
   ReceiveSlot& slot = route_.receives.slot(entry.slot);
+  if (request.opcode == IBV_WR_SEND_WITH_INV) [[unlikely]] {
+    if (!may_invalidate(request.invalidate_rkey)) return fail_receive(entry, IBV_WC_MW_BIND_ERR, IBV_WC_REM_ACCESS_ERR);
+    entry.flags = static_cast<std::uint8_t>((entry.flags & Entry::solicited) | Entry::invalidates);
+    return send_directly(entry, slot, local);
+  }
   if (const ibv_sge& first = slot.sges()[0]; may_stage_ && slot.sge_count != 0 && local.size() <= first.length) {
     // Memory that peers can also READ or WRITE is never filled late, as they could see the difference.
     const RegionRecord* region = arena_->regions.find(first.lkey, first.addr, local.size());
     if (region != nullptr && region->allows(route_.receives.shape().pd, IBV_ACCESS_LOCAL_WRITE) &&
-        (region->access & kRemoteRights) == 0 && memory_.is_idle()) {
+        (region->access & (kRemoteRights | IBV_ACCESS_MW_BIND)) == 0 && memory_.is_idle()) {
       Entry staged = entry;
       staged.flags |= Entry::staged;
       if (complete_receive(staged, local)) return {};
@@ -157,8 +179,25 @@ Outcome Requester::send_directly(Entry entry, ReceiveSlot& slot, const Gather& l
   if (left != 0) return fail_receive(entry, IBV_WC_LOC_LEN_ERR, IBV_WC_REM_INV_REQ_ERR);
 
   const RemoteMemory::Result result = memory_.copy(Errand::Kind::write, {ranges.data(), count}, local);
-  if (result == RemoteMemory::Result::done) complete_receive(entry, Gather());
-  return outcome_of(result);
+  if (result != RemoteMemory::Result::done) return outcome_of(result);
+  if (std::uint32_t key = entry.immediate; (entry.flags & Entry::invalidates) != 0)
+    arena_->regions.place_of(key).key.compare_exchange_strong(key, 0);
+  complete_receive(entry, Gather());
+  return {};
+}
+
+// Null unless the peer's queue pair, and the region or window, both give that right to those bytes.
+const RegionRecord* Requester::find_remote(std::uint32_t key, std::uint64_t iova, std::uint64_t length,
+                                           std::uint32_t right) const {
+  const RegionRecord* region = arena_->regions.find(key, iova, length);
+  const bool is_allowed = (record_->access.load() & right) != 0 && region != nullptr &&
+                          region->allows(route_.pd, right) && region->is_reached_through(peer_qpn_);
+  return is_allowed ? region : nullptr;
+}
+
+bool Requester::may_invalidate(std::uint32_t key) const {
+  const RegionRecord& window = arena_->regions.place_of(key);
+  return key != 0 && window.key.load() == key && window.qpn == peer_qpn_;
 }
 
 Outcome Requester::transfer(const ibv_send_wr& request, const Gather& local) {
@@ -169,9 +208,8 @@ Outcome Requester::transfer(const ibv_send_wr& request, const Gather& local) {
   // A request for no bytes names no memory, so its key is not looked at.
   Range range{request.wr.rdma.rkey, request.wr.rdma.remote_addr, nullptr, local.size()};
   if (range.length != 0) {
-    const RegionRecord* region = arena_->regions.find(range.key, range.iova, range.length);
-    if (region == nullptr || !region->allows(route_.pd, right))
-      return offend(Offence::bad_access, IBV_WC_REM_ACCESS_ERR);
+    const RegionRecord* region = find_remote(range.key, range.iova, range.length, right);
+    if (region == nullptr) return offend(Offence::bad_access, IBV_WC_REM_ACCESS_ERR);
     range.address = region->translate(range.iova);
   }
 
@@ -187,11 +225,8 @@ Outcome Requester::apply_atomic(const ibv_send_wr& request, const Gather& local)
   const auto& atomic = request.wr.atomic;
   if (local.size() != sizeof(std::uint64_t)) return failure(IBV_WC_LOC_LEN_ERR);
   if (atomic.remote_addr % local.size() != 0) return offend(Offence::bad_request, IBV_WC_REM_INV_REQ_ERR);
-  const RegionRecord* region = arena_->regions.find(atomic.rkey, atomic.remote_addr, local.size());
-  if ((record_->access.load() & IBV_ACCESS_REMOTE_ATOMIC) == 0 || region == nullptr ||
-      !region->allows(route_.pd, IBV_ACCESS_REMOTE_ATOMIC)) {
-    return offend(Offence::bad_access, IBV_WC_REM_ACCESS_ERR);
-  }
+  const RegionRecord* region = find_remote(atomic.rkey, atomic.remote_addr, local.size(), IBV_ACCESS_REMOTE_ATOMIC);
+  if (region == nullptr) return offend(Offence::bad_access, IBV_WC_REM_ACCESS_ERR);
   const auto kind = request.opcode == IBV_WR_ATOMIC_CMP_AND_SWP ? Errand::Kind::compare_swap : Errand::Kind::fetch_add;
   const Range word{atomic.rkey, atomic.remote_addr, region->translate(atomic.remote_addr), local.size()};
   return outcome_of(memory_.apply(kind, word, atomic.compare_add, atomic.swap, local));
@@ -250,6 +285,7 @@ Outcome Requester::fail_receive(Entry entry, ibv_wc_status theirs, ibv_wc_status
 }
 
 Outcome Requester::offend(Offence offence, ibv_wc_status status) {
+  if (type_ == IBV_QPT_UC && offence != Offence::bad_receive) return failure(status);  // dropped in silence
   record_->door.slam(offence);
   process_->ring(Topic::queue_pairs);
   return failure(status);

@@ -16,7 +16,7 @@ struct Outcome {
     finished,    // with `status`
     not_ready,   // the peer has no receive posted, and asks for a pause of `rnr_timer`
     unanswered,  // nobody is there
-    pending,     // under way on the peer's agent
+    pending,     // waiting for the peer's agent
     evicted,     // never leaves the requester, which starts again
   };
 
@@ -30,15 +30,18 @@ struct Outcome {
 // and writes the peer's completion. When and how often to call it is up to the send queue, whose lock guards it.
 class Requester {
  public:
-  Requester(Context& context, std::uint32_t pd)
+  Requester(Context& context, std::uint32_t pd, ibv_qp_type type)
       : context_(context),
         node_(context.node()),
         weather_(node_.fabric().weather()),
         pd_(pd),
+        type_(type),
         may_stage_(node_.fabric().settings().copy_path == CopyPath::automatic) {}
 
   // With the control lock held too.
   void connect(std::uint32_t own_qpn, const ibv_qp_attr& attributes);
+
+  void set_qkey(std::uint32_t qkey) { qkey_ = qkey; }
 
   // A SEND whose `receive_status` is an error fails the receive that it takes with that.
   Outcome execute(const ibv_send_wr& request, std::uint8_t receive_status);
@@ -57,6 +60,8 @@ class Requester {
 
   ibv_wc_status gather(const ibv_send_wr& request, Gather& local) const;
   [[gnu::cold]] void report_bad_key(const ibv_send_wr& request, const ibv_sge& sge) const;
+  Outcome send_datagram(const ibv_send_wr& request, const Gather& local, std::uint8_t receive_status);
+  Outcome call_on_peer(const ibv_send_wr& request, const Gather& local, std::uint8_t receive_status);
   bool enter();
   bool learn_route(Door::State door, std::uint32_t life);
   Outcome visit(const ibv_send_wr& request, const Gather& local, std::uint8_t receive_status);
@@ -66,6 +71,9 @@ class Requester {
   Outcome transfer(const ibv_send_wr& request, const Gather& local);
   Outcome apply_atomic(const ibv_send_wr& request, const Gather& local);
 
+  const RegionRecord* find_remote(std::uint32_t key, std::uint64_t iova, std::uint64_t length,
+                                  std::uint32_t right) const;
+  bool may_invalidate(std::uint32_t key) const;
   bool claim_receive(const ibv_send_wr& request, std::size_t length, Entry& entry);
   Outcome no_receive() const;
   bool complete_receive(const Entry& entry, const Gather& payload);
@@ -77,11 +85,13 @@ class Requester {
   Node& node_;
   const Weather& weather_;
   const std::uint32_t pd_;
+  const ibv_qp_type type_;
   const bool may_stage_;
 
   std::uint32_t own_qpn_ = 0;
   std::uint32_t peer_qpn_ = 0;
   std::uint32_t port_ = 0;
+  std::uint32_t qkey_ = 0;
   std::uint32_t mtu_bytes_ = 0;
   std::uint32_t first_psn_ = 0;
   std::uint32_t max_message_ = 0;
@@ -92,7 +102,5 @@ class Requester {
   Route route_;
   RemoteMemory memory_;
 };
-
-constexpr std::uint32_t bytes_of(ibv_mtu mtu) { return 128U << mtu; }
 
 }  // namespace cqpoll::mock

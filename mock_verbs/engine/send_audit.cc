@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string_view>
 
+#include "mock_verbs/engine/opcodes.h"
 #include "mock_verbs/fabric/text.h"
 
 namespace cqpoll::mock {
@@ -20,10 +21,10 @@ std::optional<std::size_t> SendAudit::digest_of(const std::vector<ibv_sge>& sges
 }
 
 void SendAudit::on_post(const ibv_send_wr& request, std::uint32_t count) {
-  if ((request.send_flags & IBV_SEND_INLINE) != 0) return;
+  if ((request.send_flags & IBV_SEND_INLINE) != 0 || is_among(request.opcode, kWindowChanges)) return;
   Posted posted{count, request.wr_id, {request.sg_list, request.sg_list + request.num_sge}, {}};
   std::erase_if(posted.sges, [](const ibv_sge& sge) { return sge.length == 0; });
-  if (request.opcode < IBV_WR_RDMA_READ) posted.digest = digest_of(posted.sges);
+  if (!is_among(request.opcode, kFetches)) posted.digest = digest_of(posted.sges);
   const std::lock_guard lock(mutex_);
   posted_.push_back(std::move(posted));
 }

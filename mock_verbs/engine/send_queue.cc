@@ -1,5 +1,6 @@
 #include "mock_verbs/engine/send_queue.h"
 
+#include "mock_verbs/engine/opcodes.h"
 #include "mock_verbs/fabric/text.h"
 
 namespace cqpoll::mock {
@@ -17,30 +18,21 @@ std::chrono::microseconds rnr_delay(unsigned code) {
   return std::chrono::microseconds((code % 2 == 0 ? 10 : 15) << (code / 2));
 }
 
-ibv_wc_opcode completion_opcode(ibv_wr_opcode opcode) {
-  switch (opcode) {
-    case IBV_WR_RDMA_WRITE:
-    case IBV_WR_RDMA_WRITE_WITH_IMM: return IBV_WC_RDMA_WRITE;
-    case IBV_WR_RDMA_READ: return IBV_WC_RDMA_READ;
-    case IBV_WR_ATOMIC_CMP_AND_SWP: return IBV_WC_COMP_SWAP;
-    case IBV_WR_ATOMIC_FETCH_AND_ADD: return IBV_WC_FETCH_ADD;
-    default: return IBV_WC_SEND;
-  }
-}
-
 }  // namespace
 
-SendQueue::SendQueue(Context& context, std::uint32_t pd, CompletionQueue& completions, const ibv_qp_cap& capacity,
-                     bool signal_all, bool carries_on)
+SendQueue::SendQueue(Context& context, std::uint32_t pd, ibv_qp_type type, CompletionQueue& completions,
+                     const ibv_qp_cap& capacity, bool signal_all, bool carries_on)
     : fabric_(context.node().fabric()),
       watched_(fabric_.settings().watched),
       chaos_(context.node().new_chaos()),
       audit_(fabric_.settings().strict ? std::make_unique<SendAudit>(context) : nullptr),
       completions_(completions),
+      type_(type),
+      opcodes_(opcodes_of(type)),
       capacity_(capacity),
       forced_flags_(signal_all ? IBV_SEND_SIGNALED : 0),
       carries_on_(carries_on),
-      requester_(context, pd) {}
+      requester_(context, pd, type) {}
 
 void SendQueue::start(std::uint32_t qpn, const ibv_qp_attr& attributes) {
   requester_.connect(qpn, attributes);
@@ -61,7 +53,7 @@ void SendQueue::reset() {
 
 int SendQueue::post(ibv_send_wr* request, ibv_send_wr** refused) {
   for (; request != nullptr; request = request->next) {
-    if (const int error = admit(*request); error != 0) [[unlikely]] {
+    if (const int error = free_slots() == 0 ? ENOMEM : admit(*request); error != 0) [[unlikely]] {
       *refused = request;
       return error;
     }
@@ -75,10 +67,17 @@ int SendQueue::post(ibv_send_wr* request, ibv_send_wr** refused) {
   return 0;
 }
 
+int SendQueue::check(ibv_send_wr* request, ibv_send_wr** refused) const {
+  for (std::uint32_t room = free_slots(); request != nullptr; request = request->next, --room) {
+    *refused = request;
+    if (const int error = room == 0 ? ENOMEM : admit(*request); error != 0) return error;
+  }
+  return 0;
+}
+
 void SendQueue::post_watched(const ibv_send_wr& request) {
   if (audit_) audit_->on_post(request, posted_);
-  const bool is_message = request.opcode == IBV_WR_SEND || request.opcode == IBV_WR_SEND_WITH_IMM;
-  Mischief mischief = failed_ ? Mischief{} : mischief_for_request(fabric_, is_message);
+  Mischief mischief = failed_ ? Mischief{} : mischief_for_request(fabric_, is_among(request.opcode, kMessages));
   if (const auto delay = chaos_ ? chaos_->delay() : std::chrono::microseconds(); delay.count() != 0) {
     mischief.delay += delay;
     fabric_.instruments().trace("chaos defers request " + std::to_string(posted_) + " of QP " + hex(qpn_) + " by " +
@@ -92,13 +91,16 @@ void SendQueue::post_watched(const ibv_send_wr& request) {
 }
 
 int SendQueue::admit(const ibv_send_wr& request) const {
-  if (free_slots() == 0) return ENOMEM;
   if (static_cast<std::uint32_t>(request.num_sge) > capacity_.max_send_sge) return EINVAL;
-  if (static_cast<unsigned>(request.opcode) > IBV_WR_ATOMIC_FETCH_AND_ADD) return EINVAL;
+  if (!is_among(request.opcode, opcodes_) || (type_ == IBV_QPT_UD && request.wr.ud.ah == nullptr)) return EINVAL;
+  if (request.opcode == IBV_WR_BIND_MW) [[unlikely]] {
+    const ibv_mw_bind_info& wanted = request.bind_mw.bind_info;
+    if (request.bind_mw.mw == nullptr || (wanted.mr == nullptr && wanted.length != 0)) return EINVAL;
+  }
   if ((request.send_flags & IBV_SEND_INLINE) == 0) return 0;
   std::uint64_t length = 0;
   for (int i = 0; i < request.num_sge; ++i) length += request.sg_list[i].length;
-  return length <= capacity_.max_inline_data && request.opcode < IBV_WR_RDMA_READ ? 0 : EINVAL;
+  return length <= capacity_.max_inline_data && !is_among(request.opcode, kFetches) ? 0 : EINVAL;
 }
 
 SendQueue::Parked& SendQueue::park(const ibv_send_wr& request) {
@@ -116,6 +118,13 @@ SendQueue::Parked& SendQueue::park(const ibv_send_wr& request) {
   parked.request.next = nullptr;
   parked.request.sg_list = parked.sges.data();
   parked.request.num_sge = static_cast<int>(parked.sges.size());
+  Handles& handles = parked.handles;
+  if (type_ == IBV_QPT_UD)
+    parked.request.wr.ud.ah = &(handles.address = static_cast<AddressHandle&>(*request.wr.ud.ah));
+  if (auto& bind = parked.request.bind_mw; request.opcode == IBV_WR_BIND_MW) {
+    bind.mw = &(handles.window = *bind.mw);
+    if (bind.bind_info.mr != nullptr) bind.bind_info.mr = &(handles.region = *bind.bind_info.mr);
+  }
   return parked;
 }
 

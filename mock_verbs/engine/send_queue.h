@@ -21,14 +21,20 @@ namespace cqpoll::mock {
 // once, as most do, is never copied. The queue pair's lock guards all but retire().
 class SendQueue {
  public:
-  SendQueue(Context& context, std::uint32_t pd, CompletionQueue& completions, const ibv_qp_cap& capacity,
-            bool signal_all, bool carries_on);
+  SendQueue(Context& context, std::uint32_t pd, ibv_qp_type type, CompletionQueue& completions,
+            const ibv_qp_cap& capacity, bool signal_all, bool carries_on);
 
   // With the control lock held too.
   void start(std::uint32_t qpn, const ibv_qp_attr& attributes);
   void reset();
 
+  void set_qkey(std::uint32_t qkey) { requester_.set_qkey(qkey); }
+  // Takes requests again after a failure.
+  void recover() { failed_ = false; }
+
   int post(ibv_send_wr* request, ibv_send_wr** refused);
+  // The error that post() would return, with nothing posted.
+  int check(ibv_send_wr* request, ibv_send_wr** refused) const;
   // Goes on with the requests that could not finish at once, if it is time.
   void resume();
   // Completes what is left, and all that is posted later, as flushed.
@@ -48,10 +54,17 @@ class SendQueue {
   SendAudit* audit() const { return audit_.get(); }
 
  private:
+  // Copies of what a request points to, as the program may destroy it meanwhile.
+  struct Handles {
+    AddressHandle address{};
+    ibv_mw window{};
+    ibv_mr region{};
+  };
   struct Parked {
     ibv_send_wr request{};
     std::vector<ibv_sge> sges;
     std::vector<std::byte> inline_bytes;
+    Handles handles;
     Mischief mischief;
     Clock::time_point not_before;
   };
@@ -68,6 +81,8 @@ class SendQueue {
   std::optional<Chaos> chaos_;
   const std::unique_ptr<SendAudit> audit_;
   CompletionQueue& completions_;
+  const ibv_qp_type type_;
+  const std::uint32_t opcodes_;
   const ibv_qp_cap capacity_;
   const unsigned forced_flags_;
   const bool carries_on_;

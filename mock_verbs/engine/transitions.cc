@@ -15,20 +15,26 @@ struct Transition {
   int optional;
 };
 
-constexpr int kPortAttributes = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
-constexpr int kLiveAttributes =
-    IBV_QP_CUR_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_MIN_RNR_TIMER | IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE;
+constexpr int kPort = IBV_QP_PKEY_INDEX | IBV_QP_PORT;
+constexpr int kPath = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
+constexpr int kReliability = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
 
-constexpr std::array<Transition, 5> kTransitions{{
-    {IBV_QPS_RESET, IBV_QPS_INIT, kPortAttributes, 0},
-    {IBV_QPS_INIT, IBV_QPS_INIT, 0, kPortAttributes},
-    {IBV_QPS_INIT, IBV_QPS_RTR,
-     IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
-     IBV_QP_ALT_PATH | IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX},
-    {IBV_QPS_RTR, IBV_QPS_RTS,
-     IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC, kLiveAttributes},
-    {IBV_QPS_RTS, IBV_QPS_RTS, 0, kLiveAttributes},
-}};
+std::array<Transition, 6> transitions_of(ibv_qp_type type) {
+  const auto if_reliable = [type](int mask) { return type == IBV_QPT_RC ? mask : 0; };
+  const auto if_connected = [type](int mask) { return type != IBV_QPT_UD ? mask : 0; };
+  const int protection = type == IBV_QPT_UD ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS;
+  const int live = IBV_QP_CUR_STATE | protection | if_reliable(IBV_QP_MIN_RNR_TIMER) |
+                   if_connected(IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE);
+  return {{
+      {IBV_QPS_RESET, IBV_QPS_INIT, kPort | protection, 0},
+      {IBV_QPS_INIT, IBV_QPS_INIT, 0, kPort | protection},
+      {IBV_QPS_INIT, IBV_QPS_RTR, if_connected(kPath) | if_reliable(IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER),
+       IBV_QP_PKEY_INDEX | protection | if_connected(IBV_QP_ALT_PATH)},
+      {IBV_QPS_RTR, IBV_QPS_RTS, IBV_QP_SQ_PSN | if_reliable(kReliability), live},
+      {IBV_QPS_RTS, IBV_QPS_RTS, 0, live},
+      {IBV_QPS_SQE, IBV_QPS_RTS, 0, IBV_QP_CUR_STATE | protection},
+  }};
+}
 
 std::string names_of(int mask) {
   static constexpr std::array kNames{"STATE",
@@ -61,10 +67,10 @@ std::string names_of(int mask) {
   return names;
 }
 
-Transition find_transition(ibv_qp_state from, ibv_qp_state to) {
+Transition find_transition(ibv_qp_type type, ibv_qp_state from, ibv_qp_state to) {
   if (to == IBV_QPS_RESET || (to == IBV_QPS_ERR && from != IBV_QPS_RESET)) return {from, to, 0, 0};
   if (from == IBV_QPS_RTS && to == IBV_QPS_SQD) refuse(EOPNOTSUPP, "the SQD state is not supported");
-  for (const Transition& transition : kTransitions) {
+  for (const Transition& transition : transitions_of(type)) {
     if (transition.from == from && transition.to == to) return transition;
   }
   refuse(EINVAL, std::string("a queue pair cannot go from ") + name_of(from) + " to " + name_of(to));
@@ -84,13 +90,9 @@ void require(bool holds, const char* rule) {
 }
 
 void check_path(const ibv_qp_attr& attributes, const DeviceSpec& device) {
-  const ibv_ah_attr& address = attributes.ah_attr;
-  const PortSpec* port = device.port(address.port_num);
-  require(port != nullptr && address.port_num == attributes.port_num, "ah_attr.port_num is not the queue pair's port");
-  require(address.is_global != 0 || !port->ethernet, "a RoCE port needs ah_attr.is_global and a GID");
-  require(address.is_global == 0 || (address.grh.sgid_index < kMaxGids && port->gids[address.grh.sgid_index].present()),
-          "ah_attr.grh.sgid_index names no GID of this port");
-  require(attributes.path_mtu >= IBV_MTU_256 && attributes.path_mtu <= port->mtu, "path_mtu is above the port's MTU");
+  require(attributes.ah_attr.port_num == attributes.port_num, "ah_attr.port_num is not the queue pair's port");
+  const PortSpec& port = check_address(attributes.ah_attr, device);
+  require(attributes.path_mtu >= IBV_MTU_256 && attributes.path_mtu <= port.mtu, "path_mtu is above the port's MTU");
 }
 
 void check_values(const ibv_qp_attr& attributes, int mask, const DeviceSpec& device) {
@@ -111,11 +113,20 @@ const char* name_of(ibv_qp_state state) {
   return static_cast<std::size_t>(state) < kNames.size() ? kNames[state] : "an unknown state";
 }
 
-ibv_qp_attr attributes_after(const ibv_qp_attr& current, const ibv_qp_attr& change, int mask,
+const PortSpec& check_address(const ibv_ah_attr& address, const DeviceSpec& device) {
+  const PortSpec* port = device.port(address.port_num);
+  if (port == nullptr) refuse(EINVAL, "ah_attr.port_num names no port of the device");
+  require(address.is_global != 0 || !port->ethernet, "a RoCE port needs ah_attr.is_global and a GID");
+  require(address.is_global == 0 || (address.grh.sgid_index < kMaxGids && port->gids[address.grh.sgid_index].present()),
+          "ah_attr.grh.sgid_index names no GID of this port");
+  return *port;
+}
+
+ibv_qp_attr attributes_after(ibv_qp_type type, const ibv_qp_attr& current, const ibv_qp_attr& change, int mask,
                              const DeviceSpec& device) {
   const auto has = [mask](int attribute) { return (mask & attribute) != 0; };
   const ibv_qp_state to = has(IBV_QP_STATE) ? change.qp_state : current.qp_state;
-  check_mask(find_transition(current.qp_state, to), mask);
+  check_mask(find_transition(type, current.qp_state, to), mask);
   require(!has(IBV_QP_CUR_STATE) || change.cur_qp_state == current.qp_state, "cur_qp_state is not the current state");
 
   constexpr std::uint32_t k24Bits = 0xff'ffff;
@@ -124,6 +135,7 @@ ibv_qp_attr attributes_after(const ibv_qp_attr& current, const ibv_qp_attr& chan
   next.cap = current.cap;
   if (has(IBV_QP_ACCESS_FLAGS)) next.qp_access_flags = change.qp_access_flags;
   if (has(IBV_QP_PKEY_INDEX)) next.pkey_index = change.pkey_index;
+  if (has(IBV_QP_QKEY)) next.qkey = change.qkey;
   if (has(IBV_QP_PORT)) next.port_num = change.port_num;
   if (has(IBV_QP_AV)) next.ah_attr = change.ah_attr;
   if (has(IBV_QP_PATH_MTU)) next.path_mtu = change.path_mtu;

@@ -24,7 +24,7 @@ inline constexpr std::size_t kArenaBytes = std::size_t{4} << 30;
 
 struct FabricHeader {
   // Raise the low byte with any change to a structure in shared memory.
-  static constexpr std::uint64_t kMagic = 0x6371'6d6f'636b'0004;
+  static constexpr std::uint64_t kMagic = 0x6371'6d6f'636b'0005;
 
   std::uint64_t magic = kMagic;
   Machine machine;
@@ -56,6 +56,8 @@ class Fabric {
 
   Mapping map_arena(std::uint32_t slot) const { return file_.map(off_t{slot} * off_t{kArenaBytes}, kArenaBytes); }
   void wipe_arena(std::uint32_t slot) const { file_.wipe(off_t{slot} * off_t{kArenaBytes}, kArenaBytes); }
+  // Zeros at first, and common to all processes. It lies behind the header, in the place of slot 0's arena.
+  Mapping map_commons(std::size_t bytes) const { return file_.map(kArenaBytes / 2, bytes); }
   void ring_everyone(Topic topic) const;
 
  private:

@@ -107,8 +107,8 @@ void read_failure(Fault& fault, std::string_view verb, Options& options) {
   fault.verb = parse_verb(verb);
   const std::string name = name_of(fault.verb, Dialect::verbs);
   if (name.starts_with("ibv_ack")) refuse(EINVAL, name + " has no way to fail");
-  const bool needs_memory = name.starts_with("ibv_create") || name.starts_with("ibv_post") ||
-                            fault.verb == Verb::alloc_pd || fault.verb == Verb::reg_mr;
+  const bool needs_memory = name.find("_create_") != std::string::npos || name.starts_with("ibv_post") ||
+                            name.starts_with("ibv_alloc") || fault.verb == Verb::reg_mr;
   fault.value = parse_errno(options.take("errno").value_or(needs_memory ? "ENOMEM" : "EIO"));
   read_count(fault, options);
 }

@@ -7,6 +7,18 @@
 
 namespace cqpoll::mock {
 
+Gid gid_of_ipv4(std::uint32_t address) {
+  Gid gid{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
+  std::memcpy(&gid[12], &address, sizeof(address));
+  return gid;
+}
+
+std::uint32_t ipv4_of(const Gid& gid) {
+  std::uint32_t address = 0;
+  std::memcpy(&address, &gid[12], sizeof(address));
+  return address;
+}
+
 bool PortSpec::answers_to(const ibv_ah_attr& address) const {
   if (!ethernet && address.dlid != lid) return false;
   if (address.is_global == 0) return !ethernet;
@@ -25,7 +37,7 @@ void fill_default_gids(DeviceSpec& device, std::uint32_t port_number) {
   port.gids[0] = {{0xfe, 0x80}, type};
   std::memcpy(&port.gids[0].gid[8], &interface_id, sizeof(interface_id));
   if (device.dialect == Dialect::urma) return std::swap(port.gids[0], port.gids[2]);
-  if (port.ethernet) port.gids[1] = {{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 127, 0, 0, 1}, type};
+  if (port.ethernet) port.gids[1] = {gid_of_ipv4(htobe32(0x7f00'0001)), type};
 }
 
 Machine default_machine() {

@@ -17,6 +17,11 @@ inline constexpr std::uint32_t kMaxSge = 32;
 
 using Gid = std::array<std::uint8_t, 16>;
 
+// IPv4 addresses, in network order, are mapped into IPv6.
+Gid gid_of_ipv4(std::uint32_t address);
+std::uint32_t ipv4_of(const Gid& gid);
+inline bool is_ipv4(const Gid& gid) { return gid == gid_of_ipv4(ipv4_of(gid)); }
+
 struct GidEntry {
   Gid gid{};  // all zero: a gap in the table
   ibv_gid_type type = IBV_GID_TYPE_ROCE_V2;
@@ -24,6 +29,8 @@ struct GidEntry {
   bool present() const { return gid != Gid{}; }
   bool operator==(const GidEntry&) const = default;
 };
+
+constexpr std::uint32_t bytes_of(ibv_mtu mtu) { return 128U << mtu; }
 
 struct PortSpec {
   bool active = true;

@@ -15,8 +15,8 @@ namespace cqpoll::mock {
 inline constexpr std::size_t kCacheLine = 64;
 
 // The kinds of object that a process's agent can be asked to look at.
-enum class Topic : std::uint8_t { completion_queues, shared_receive_queues, queue_pairs, contexts };
-inline constexpr std::size_t kTopicCount = 4;
+enum class Topic : std::uint8_t { completion_queues, shared_receive_queues, queue_pairs, contexts, mail };
+inline constexpr std::size_t kTopicCount = 5;
 
 // What every process on a fabric may know about another. Lives in shared memory.
 struct ProcessSlot {

@@ -12,9 +12,9 @@ namespace cqpoll::mock {
 // The library through which a device is reached.
 enum class Dialect : std::uint8_t { verbs, urma };
 
-// BOTH(a call of verbs, URMA's for the same job); VERBS and URMA have no counterpart.
+// BOTH(a call of verbs, URMA's for the same job); VERBS, URMA and CM, which is librdmacm, have no counterpart.
 // clang-format off
-#define CQPOLL_MOCK_CALLS(BOTH, VERBS, URMA)                                                                 \
+#define CQPOLL_MOCK_CALLS(BOTH, VERBS, URMA, CM)                                                             \
   BOTH(open_device, create_context) BOTH(close_device, delete_context) BOTH(query_device, query_device)      \
   VERBS(query_port) BOTH(query_gid, get_eid_list) VERBS(query_pkey) VERBS(alloc_pd) VERBS(dealloc_pd)        \
   BOTH(reg_mr, register_seg) BOTH(dereg_mr, unregister_seg)                                                  \
@@ -26,10 +26,17 @@ enum class Dialect : std::uint8_t { verbs, urma };
   BOTH(poll_cq, poll_jfc) BOTH(req_notify_cq, rearm_jfc) BOTH(get_cq_event, wait_jfc)                        \
   BOTH(ack_cq_events, ack_jfc) BOTH(get_async_event, get_async_event) BOTH(ack_async_event, ack_async_event) \
   URMA(init) URMA(uninit) URMA(get_device_list) URMA(import_jetty) URMA(unimport_jetty) URMA(bind_jetty)     \
-  URMA(unbind_jetty) URMA(flush_jetty) URMA(import_seg) URMA(unimport_seg)
+  URMA(unbind_jetty) URMA(flush_jetty) URMA(import_seg) URMA(unimport_seg)                                \
+  VERBS(rereg_mr) VERBS(alloc_mw) VERBS(dealloc_mw) VERBS(create_ah) VERBS(destroy_ah)                       \
+  CM(create_event_channel) CM(destroy_event_channel) CM(get_cm_event) CM(ack_cm_event) CM(create_id)         \
+  CM(destroy_id) CM(migrate_id) CM(set_option) CM(bind_addr) CM(resolve_addr) CM(resolve_route) CM(listen)   \
+  CM(connect) CM(accept) CM(reject) CM(establish) CM(disconnect) CM(init_qp_attr) CM(create_qp)              \
+  CM(create_srq) CM(get_request)
 // clang-format on
 #define CQPOLL_MOCK_ENUMERATOR(name, ...) name,
 #define CQPOLL_MOCK_PLAIN_ENUMERATOR(name) name,
+#define CQPOLL_MOCK_CM_ENUMERATOR(name) cm_##name,
+#define CQPOLL_MOCK_CM_NAME(name) Names{"rdma_" #name, ""},
 #define CQPOLL_MOCK_BOTH_NAMES(verbs, urma) Names{"ibv_" #verbs, "urma_" #urma},
 #define CQPOLL_MOCK_VERBS_NAME(name) Names{"ibv_" #name, ""},
 #define CQPOLL_MOCK_URMA_NAME(name) Names{"", "urma_" #name},
@@ -39,10 +46,11 @@ using Names = std::array<const char*, 2>;
 
 // The calls that are counted, traced and open to faults. Variants, such as ibv_reg_mr_iova, count as the plain call.
 enum class Verb : std::uint8_t {
-  CQPOLL_MOCK_CALLS(CQPOLL_MOCK_ENUMERATOR, CQPOLL_MOCK_PLAIN_ENUMERATOR, CQPOLL_MOCK_PLAIN_ENUMERATOR)
+  CQPOLL_MOCK_CALLS(CQPOLL_MOCK_ENUMERATOR, CQPOLL_MOCK_PLAIN_ENUMERATOR, CQPOLL_MOCK_PLAIN_ENUMERATOR,
+                    CQPOLL_MOCK_CM_ENUMERATOR)
 };
 inline constexpr std::array kVerbNames{
-    CQPOLL_MOCK_CALLS(CQPOLL_MOCK_BOTH_NAMES, CQPOLL_MOCK_VERBS_NAME, CQPOLL_MOCK_URMA_NAME)};
+    CQPOLL_MOCK_CALLS(CQPOLL_MOCK_BOTH_NAMES, CQPOLL_MOCK_VERBS_NAME, CQPOLL_MOCK_URMA_NAME, CQPOLL_MOCK_CM_NAME)};
 
 inline std::string name_of(Verb verb, Dialect dialect) {
   return kVerbNames[static_cast<std::size_t>(verb)][static_cast<std::size_t>(dialect)];
@@ -51,10 +59,19 @@ inline std::string name_of(Verb verb, Dialect dialect) {
 // In either dialect, with or without its prefix. Throws, listing the names.
 Verb parse_verb(std::string_view name);
 
-enum class Object : std::uint8_t { context, pd, mr, channel, cq, srq, qp, import };
-inline constexpr std::array kObjectNames{Names{"context", "context"}, Names{"PD", "PD"},        Names{"MR", "segment"},
-                                         Names{"channel", "JFCE"},    Names{"CQ", "JFC"},       Names{"SRQ", "JFR"},
-                                         Names{"QP", "jetty"},        Names{"import", "import"}};
+enum class Object : std::uint8_t { context, pd, mr, channel, cq, srq, qp, import, ah, mw, cm_channel, cm_id };
+inline constexpr std::array kObjectNames{Names{"context", "context"},
+                                         Names{"PD", "PD"},
+                                         Names{"MR", "segment"},
+                                         Names{"channel", "JFCE"},
+                                         Names{"CQ", "JFC"},
+                                         Names{"SRQ", "JFR"},
+                                         Names{"QP", "jetty"},
+                                         Names{"import", "import"},
+                                         Names{"AH", "AH"},
+                                         Names{"MW", "MW"},
+                                         Names{"CM channel", "CM channel"},
+                                         Names{"CM id", "CM id"}};
 
 inline std::string name_of(Object kind, Dialect dialect) {
   return kObjectNames[static_cast<std::size_t>(kind)][static_cast<std::size_t>(dialect)];

@@ -18,10 +18,10 @@ class Call {
   Call(Verb verb, Dialect dialect, std::shared_ptr<Fabric> fabric, std::string subject);
   Call(Verb verb, const Tracked& subject);
 
-  // Runs `body` unless the call is to be refused, and lets no exception out. Returns 0, or the error, which is also
-  // left in errno.
+  // Runs `body` unless the call is to be refused, and lets out no exception but a thread's cancellation. Returns 0, or
+  // the error, which is also left in errno.
   template <class Body>
-  int run(Body body) noexcept {
+  int run(Body body) {
     try {
       admit();
       body();

@@ -52,6 +52,7 @@ void run_exit_hook() {
       if (count != 0)
         leaks.push_back(std::to_string(count) + " " + name_of(static_cast<Object>(kind), registry().dialect));
     }
+    if (leaks.empty()) continue;
     node->fabric().instruments().warn("the process exits with objects that it never destroyed, which is legal: " +
                                       listed(leaks));
   }

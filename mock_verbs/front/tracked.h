@@ -66,24 +66,30 @@ class Owned {
     object.home = &home;
     object.place = added.begin();
     object.locked_bytes = locked_bytes;
-    node.lock_memory(locked_bytes);
-    try {
-      build(object);
-    } catch (...) {
-      node.unlock_memory(locked_bytes);
-      throw;
-    }
+    with_locked(node, locked_bytes, [&] { build(object); });
     objects_.splice(objects_.end(), added);
     ++node.fabric().slot(node.slot()).live_objects[kIndex];
     return &object;
   }
 
+  // Like a device, this has both amounts locked while `rebuild()` runs.
+  template <class Rebuild>
+  void change(Node& node, Type& object, std::uint64_t locked_bytes, Rebuild rebuild) {
+    with_locked(node, locked_bytes, rebuild);
+    node.unlock_memory(std::exchange(object.locked_bytes, locked_bytes));
+  }
+
   void remove(Node& node, Type& object) {
+    retire(node, object);
+    if (!node.fabric().settings().strict) remains_.erase(object.place);
+  }
+
+  // Keeps its memory.
+  void retire(Node& node, Type& object) {
     node.unlock_memory(object.locked_bytes);
     --node.fabric().slot(node.slot()).live_objects[kIndex];
     object.destroyed.store(true);
     remains_.splice(remains_.end(), objects_, object.place);
-    if (!node.fabric().settings().strict) remains_.clear();
   }
 
   template <class Destroy>
@@ -96,6 +102,17 @@ class Owned {
 
  private:
   static constexpr auto kIndex = static_cast<std::size_t>(Type::kKind);
+
+  template <class Step>
+  static void with_locked(Node& node, std::uint64_t bytes, Step step) {
+    node.lock_memory(bytes);
+    try {
+      step();
+    } catch (...) {
+      node.unlock_memory(bytes);
+      throw;
+    }
+  }
 
   std::list<Type> objects_;
   std::list<Type> remains_;

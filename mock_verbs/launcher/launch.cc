@@ -31,15 +31,22 @@ sigset_t signals_to_take() {
   return signals;
 }
 
+void put_in_front(const char* variable, const std::string& value) {
+  const char* before = std::getenv(variable);
+  ::setenv(variable, (before != nullptr && *before != '\0' ? value + ":" + before : value).c_str(), 1);
+}
+
 void set_environment(const Launch& launch, const Fabric& fabric) {
-  std::string path = launch.library_directory.string();
+  const std::string path = launch.library_directory.string();
   if (path.find_first_of(":;") != std::string::npos) {
     refuse(EINVAL, "LD_LIBRARY_PATH cannot hold " + path + "; move cqpoll to a path without ':' or ';'");
   }
-  if (const char* before = std::getenv("LD_LIBRARY_PATH"); before != nullptr && *before != '\0') {
-    path += std::string(":") + before;
+  put_in_front("LD_LIBRARY_PATH", path);
+  if (launch.shows_device_nodes) {
+    // LD_PRELOAD cannot hold a space, so then the loader has to search.
+    put_in_front("LD_PRELOAD", (path.find(' ') == std::string::npos ? path + "/" : "") + "libcqpoll_device_nodes.so");
+    put_in_front("ASAN_OPTIONS", "verify_asan_link_order=0");  // which otherwise refuses to run behind any preload
   }
-  ::setenv("LD_LIBRARY_PATH", path.c_str(), 1);
   ::setenv(kFabricVariable, fabric.locator().c_str(), 1);
 }
 

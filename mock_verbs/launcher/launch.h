@@ -14,6 +14,7 @@ struct Launch {
   std::filesystem::path library_directory;  // holds the mock's libibverbs.so.1
   std::string fabric_name;                  // empty: a private fabric
   std::optional<std::string> machine_file;
+  bool shows_device_nodes = true;
   Settings settings;
   std::vector<std::string> faults;
 };

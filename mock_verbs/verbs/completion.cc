@@ -43,8 +43,15 @@ ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context, ibv_comp_
   });
 }
 
-int ibv_resize_cq(ibv_cq* cq, int /*cqe*/) {
-  return control(Verb::resize_cq, cq, [](Opened&) { refuse(EOPNOTSUPP, "completion queues cannot be resized"); });
+int ibv_resize_cq(ibv_cq* cq, int cqe) {
+  return control(Verb::resize_cq, cq, [&](Opened& opened) {
+    const auto capacity = static_cast<std::uint32_t>(cqe);
+    require(capacity >= 1 && capacity <= opened.engine->limits().max_cqe, EINVAL,
+            "cqe must be from 1 to the device's max_cqe");
+    opened.cqs.change(opened.node(), own(cq), capacity * kLockedBytesPerEntry,
+                      [&] { own(cq).engine->resize(capacity); });
+    cq->cqe = cqe;
+  });
 }
 
 int ibv_destroy_cq(ibv_cq* cq) {

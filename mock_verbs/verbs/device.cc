@@ -1,5 +1,6 @@
 // Finding, opening and closing devices.
 #include <endian.h>
+#include <fcntl.h>
 
 #include "mock_verbs/verbs/objects.h"
 
@@ -22,7 +23,7 @@ void destroy_what_is_left(Opened& opened) {
   Node& node = opened.node();
   const std::lock_guard lock(node.control());
   const std::size_t left = opened.qps.size() + opened.srqs.size() + opened.cqs.size() + opened.channels.size() +
-                           opened.mrs.size() + opened.pds.size();
+                           opened.mws.size() + opened.ahs.size() + opened.mrs.size() + opened.pds.size();
   if (left != 0 && !opened.engine->is_removed()) {
     node.fabric().instruments().warn("ibv_close_device on " + opened.name + ": " + std::to_string(left) +
                                      " object(s) made on it were never destroyed");
@@ -32,6 +33,8 @@ void destroy_what_is_left(Opened& opened) {
   opened.srqs.remove_all(node, stop_engine);
   opened.cqs.remove_all(node, stop_engine);
   opened.channels.remove_all(node, stop_engine);
+  opened.ahs.remove_all(node, [](Ah&) {});
+  opened.mws.remove_all(node, [&](Mw& mw) { node.windows().remove(mw.handle); });
   opened.mrs.remove_all(node, [&](Mr& mr) { node.deregister(mr.lkey, Dialect::verbs); });
   opened.pds.remove_all(node, [](Pd&) {});
 }
@@ -67,11 +70,16 @@ ibv_context* ibv_open_device(ibv_device* device) {
     opened->open(own(device), device->name);
     opened->sz = sizeof(verbs_context);
     opened->context.device = device;
-    opened->context.cmd_fd = -1;
-    opened->context.async_fd = opened->engine->events().descriptor();
+    // There is no command channel, but programs duplicate its descriptor before they learn that nothing can be
+    // imported.
+    opened->context.cmd_fd = opened->context.async_fd = opened->engine->events().descriptor();
     opened->context.num_comp_vectors = 1;
     opened->context.abi_compat = __VERBS_ABI_IS_EXTENDED;
     (opened->watched ? install_watched_data_path : install_data_path)(opened->context.ops);
+    install_windows(opened->context.ops);
+    opened->create_cq_ex = create_cq_ex;
+    opened->create_qp_ex = create_qp_ex;
+    opened->query_device_ex = query_device_ex;
 
     context = &opened.release()->context;
   });
@@ -91,10 +99,17 @@ int ibv_close_device(ibv_context* context) {
   return error != 0 ? -1 : 0;
 }
 
-// The devices have no entry in sysfs.
-extern "C" int ibv_read_sysfs_file(const char* /*directory*/, const char* /*file*/, char* /*buffer*/, size_t /*size*/) {
-  errno = ENOENT;
-  return -1;
+extern "C" const char* ibv_get_sysfs_path() { return "/sys"; }
+
+// Returns the length of the text, which is left without its line end. A device has a folder only if it is described so.
+extern "C" int ibv_read_sysfs_file(const char* directory, const char* file, char* buffer, size_t size) {
+  const Descriptor folder(::open(directory, O_PATH | O_CLOEXEC));
+  const Descriptor source(folder ? ::openat(folder.get(), file, O_RDONLY | O_CLOEXEC) : -1);
+  ssize_t length = source ? ::read(source.get(), buffer, size) : -1;
+  if (length > 0 && buffer[length - 1] == '\n') --length;
+  if (length < 0 || static_cast<std::size_t>(length) == size) return -1;
+  buffer[length] = '\0';
+  return static_cast<int>(length);
 }
 
 // Lets the control API tell this library from the real one.

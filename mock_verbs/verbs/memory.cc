@@ -25,7 +25,7 @@ struct Pages {
     start = reinterpret_cast<std::uintptr_t>(address) & ~mask;
     bytes = length != 0 ? ((reinterpret_cast<std::uintptr_t>(address) + length + mask) & ~mask) - start : 0;
   }
-  void advise(int advice) const { ::madvise(reinterpret_cast<void*>(start), bytes, advice); }
+  int advise(int advice) const { return ::madvise(reinterpret_cast<void*>(start), bytes, advice); }
   bool overlap(const Pages& other) const { return start < other.start + other.bytes && other.start < start + bytes; }
 
   std::uintptr_t start;
@@ -49,6 +49,13 @@ int ibv_fork_init() {
 
 ibv_fork_status ibv_is_fork_initialized() { return is_fork_safe() ? IBV_FORK_ENABLED : IBV_FORK_UNNEEDED; }
 
+extern "C" int ibv_dontfork_range(void* base, std::size_t size) {
+  return is_fork_safe() ? Pages(base, size).advise(MADV_DONTFORK) : 0;
+}
+extern "C" int ibv_dofork_range(void* base, std::size_t size) {
+  return is_fork_safe() ? Pages(base, size).advise(MADV_DOFORK) : 0;
+}
+
 ibv_pd* ibv_alloc_pd(ibv_context* context) {
   return create(Verb::alloc_pd, context, [&](Opened& opened, Call&) {
     require(opened.pds.size() < opened.engine->limits().max_pd, ENOMEM, "the device's max_pd is reached");
@@ -61,7 +68,7 @@ ibv_pd* ibv_alloc_pd(ibv_context* context) {
 
 int ibv_dealloc_pd(ibv_pd* pd) {
   return control(Verb::dealloc_pd, pd, [&](Opened& opened) {
-    require(own(pd).users == 0, EBUSY, "memory regions or queues still belong to it");
+    require(own(pd).users == 0, EBUSY, "memory regions, windows, address handles or queues still belong to it");
     opened.pds.remove(opened.node(), own(pd));
   });
 }
@@ -72,7 +79,8 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, std::size_t length, std::uint64
     require(opened.mrs.size() < opened.engine->limits().max_mr, ENOMEM, "the device's max_mr is reached");
     const Pages pages(addr, length);
     return opened.mrs.add(opened, pages.bytes, [&](Mr& mr) {
-      mr.lkey = mr.rkey = mr.handle = opened.node().regions().add(pd->handle, addr, length, iova, access);
+      mr.region = {pd->handle, addr, length, iova, access};
+      mr.lkey = mr.rkey = mr.handle = opened.node().regions().add(mr.region);
       mr.name = "MR " + hex(mr.lkey);
       mr.context = pd->context;
       mr.pd = pd;
@@ -90,6 +98,41 @@ ibv_mr* ibv_reg_mr_iova(ibv_pd* pd, void* addr, std::size_t length, std::uint64_
 
 ibv_mr* ibv_reg_mr(ibv_pd* pd, void* addr, std::size_t length, int access) {
   return ibv_reg_mr_iova(pd, addr, length, reinterpret_cast<std::uintptr_t>(addr), access);
+}
+
+int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, std::size_t length, int access) {
+  const auto changes = [flags](int what) { return (flags & what) != 0; };
+  if (flags == 0 || flags > IBV_REREG_MR_FLAGS_SUPPORTED || (changes(IBV_REREG_MR_CHANGE_PD) && pd == nullptr) ||
+      (changes(IBV_REREG_MR_CHANGE_TRANSLATION) && (addr == nullptr || length == 0)) ||
+      (!changes(IBV_REREG_MR_CHANGE_ACCESS) && access != 0)) {
+    errno = EINVAL;
+    return IBV_REREG_MR_ERR_INPUT;
+  }
+  Call call(Verb::rereg_mr, own(mr));
+  const int error = control<Opened>(call, own(mr), [&](Opened& opened) {
+    ibv_pd* const domain = changes(IBV_REREG_MR_CHANGE_PD) ? pd : mr->pd;
+    call.require_alive(own(domain));
+    require(domain->context == mr->context, EINVAL, "the PD belongs to another context");
+    Region region = own(mr).region;
+    if (changes(IBV_REREG_MR_CHANGE_TRANSLATION))
+      region = {0, addr, length, reinterpret_cast<std::uintptr_t>(addr), region.access};
+    if (changes(IBV_REREG_MR_CHANGE_ACCESS)) region.access = static_cast<std::uint32_t>(access);
+    region.pd = domain->handle;
+    check_region(region);
+
+    const Pages before(mr->addr, mr->length);
+    const Pages after(region.address, region.length);
+    opened.mrs.change(opened.node(), own(mr), after.bytes, [&] { opened.node().reregister(mr->handle, region); });
+    ++own(domain).users;
+    --own(std::exchange(mr->pd, domain)).users;
+    own(mr).region = region;
+    mr->addr = region.address;
+    mr->length = region.length;
+    if (!is_fork_safe()) return;
+    after.advise(MADV_DONTFORK);
+    return_to_children(before, opened);
+  });
+  return error != 0 ? IBV_REREG_MR_ERR_CMD : 0;
 }
 
 int ibv_dereg_mr(ibv_mr* mr) {

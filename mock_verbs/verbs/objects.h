@@ -4,10 +4,12 @@
 
 #include <array>
 #include <cstddef>
+#include <mutex>
 #include <optional>
 
 #include "mock_verbs/engine/queue_pair.h"
 #include "mock_verbs/front/call.h"
+#include "mock_verbs/verbs/request_batch.h"
 
 // The header's macros of these names call the functions that this library defines.
 #undef ibv_query_port
@@ -23,30 +25,49 @@ struct ProviderData {
 
 struct Device : ibv_device, ProviderData, ListedDevice {};
 
+// The extended structures begin with the plain ones, and the header casts between the two.
+template <class Plain, class Extended>
+struct Extensible : Plain {
+  Extended& extended() { return *reinterpret_cast<Extended*>(this); }
+
+  std::array<std::byte, sizeof(Extended) - sizeof(Plain)> extension{};
+};
+
 struct Pd : ibv_pd, Placed<Pd, Object::pd> {};
-struct Mr : ibv_mr, Placed<Mr, Object::mr> {};
+struct Mw : ibv_mw, Placed<Mw, Object::mw> {};
+struct Ah : AddressHandle, Placed<Ah, Object::ah> {};
+
+struct Mr : ibv_mr, Placed<Mr, Object::mr> {
+  Region region;
+};
 
 struct Channel : ibv_comp_channel, Placed<Channel, Object::channel> {
   std::optional<EventQueue> engine;
 };
 
-struct Cq : ibv_cq, Placed<Cq, Object::cq> {
+struct Cq : Extensible<ibv_cq, ibv_cq_ex>, Placed<Cq, Object::cq> {
   std::optional<CompletionQueue> engine;
+  std::uint64_t readable_fields = 0;
+  std::mutex polling;  // from ibv_start_poll to ibv_end_poll
+  ibv_wc current{};
 };
 
 struct Srq : ibv_srq, Placed<Srq, Object::srq> {
   std::optional<ReceiveQueue> engine;
 };
 
-struct Qp : ibv_qp, Placed<Qp, Object::qp> {
+struct Qp : Extensible<ibv_qp, ibv_qp_ex>, Placed<Qp, Object::qp> {
   bool signal_all = false;
   std::optional<QueuePair> engine;
+  std::unique_ptr<RequestBatch> batch;  // null unless it was made for ibv_wr_*
 };
 
 // What is left on it when it closes is destroyed, as by the kernel.
 struct Opened : verbs_context, OpenDevice {
   Owned<Pd> pds;
   Owned<Mr> mrs;
+  Owned<Mw> mws;
+  Owned<Ah> ahs;
   Owned<Channel> channels;
   Owned<Cq> cqs;
   Owned<Srq> srqs;
@@ -57,6 +78,8 @@ inline Device& own(ibv_device* device) { return static_cast<Device&>(*device); }
 inline Opened& own(ibv_context* context) { return static_cast<Opened&>(*verbs_get_ctx(context)); }
 inline Pd& own(ibv_pd* pd) { return static_cast<Pd&>(*pd); }
 inline Mr& own(ibv_mr* mr) { return static_cast<Mr&>(*mr); }
+inline Mw& own(ibv_mw* mw) { return static_cast<Mw&>(*mw); }
+inline Ah& own(ibv_ah* ah) { return static_cast<Ah&>(*ah); }
 inline Channel& own(ibv_comp_channel* channel) { return static_cast<Channel&>(*channel); }
 inline Cq& own(ibv_cq* cq) { return static_cast<Cq&>(*cq); }
 inline Srq& own(ibv_srq* srq) { return static_cast<Srq&>(*srq); }
@@ -80,8 +103,17 @@ inline int poll_into(CompletionQueue& queue, int most, ibv_wc* completions) {
   return static_cast<int>(next - completions);
 }
 
-// Each fills in the calls that the header makes through the context.
+// Posts all of the list or none of it.
+int post_whole_list(ibv_qp* qp, ibv_send_wr* first) noexcept;
+
+// The calls that the header makes through the context, or through the object.
 void install_data_path(ibv_context_ops& ops);
 void install_watched_data_path(ibv_context_ops& ops);
+void install_windows(ibv_context_ops& ops);
+void install_builders(ibv_qp_ex& ops);
+ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* wanted) noexcept;
+ibv_qp* create_qp_ex(ibv_context* context, ibv_qp_init_attr_ex* wanted) noexcept;
+int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input, ibv_device_attr_ex* attributes,
+                    std::size_t size) noexcept;
 
 }  // namespace cqpoll::mock::verbs

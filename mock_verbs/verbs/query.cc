@@ -3,6 +3,7 @@
 
 #include <cstdio>
 #include <cstring>
+#include <limits>
 
 #include "mock_verbs/verbs/objects.h"
 
@@ -46,13 +47,15 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* attributes) {
     out.page_size_cap = ~std::uint64_t{0xfff};
     out.vendor_id = static_cast<std::uint32_t>(spec.guid >> 40);
     out.vendor_part_id = spec.part_id;
-    out.device_cap_flags = IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID;
+    out.device_cap_flags = IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID |
+                           IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
     out.max_qp = limit(&Limits::max_qp);
     out.max_qp_wr = limit(&Limits::max_qp_wr);
     out.max_sge = out.max_sge_rd = out.max_srq_sge = limit(&Limits::max_sge);
     out.max_cq = limit(&Limits::max_cq);
     out.max_cqe = limit(&Limits::max_cqe);
-    out.max_mr = limit(&Limits::max_mr);
+    out.max_ah = std::numeric_limits<int>::max();
+    out.max_mr = out.max_mw = limit(&Limits::max_mr);
     out.max_pd = limit(&Limits::max_pd);
     out.max_srq = limit(&Limits::max_srq);
     out.max_srq_wr = limit(&Limits::max_srq_wr);
@@ -62,6 +65,18 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* attributes) {
     out.max_pkeys = 1;
     out.phys_port_cnt = static_cast<std::uint8_t>(spec.port_count);
   });
+}
+
+// `size` is that of the caller's structure, which may be older or newer than this library's.
+int verbs::query_device_ex(ibv_context* context, const ibv_query_device_ex_input* /*input*/,
+                           ibv_device_attr_ex* attributes, std::size_t size) noexcept {
+  ibv_device_attr_ex out{};
+  if (const int error = ibv_query_device(context, &out.orig_attr); error != 0) return error;
+  out.device_cap_flags_ex = out.orig_attr.device_cap_flags;
+  out.phys_port_cnt_ex = out.orig_attr.phys_port_cnt;
+  std::memset(attributes, 0, size);
+  std::memcpy(attributes, &out, std::min(size, sizeof(out)));
+  return 0;
 }
 
 int ibv_query_port(ibv_context* context, std::uint8_t port_num, _compat_ibv_port_attr* attributes) {

@@ -1,3 +1,4 @@
+#include "mock_verbs/engine/opcodes.h"
 #include "mock_verbs/engine/transitions.h"
 #include "mock_verbs/fabric/text.h"
 #include "mock_verbs/verbs/objects.h"
@@ -8,8 +9,9 @@ using namespace cqpoll::mock::verbs;
 namespace {
 
 void check_wishes(const ibv_qp_init_attr& wanted, const ibv_context* context, const Limits& limits) {
-  require(wanted.qp_type == IBV_QPT_RC, EOPNOTSUPP, "only IBV_QPT_RC is supported");
-  require(wanted.send_cq != nullptr && wanted.recv_cq != nullptr, EINVAL, "send_cq and recv_cq are both needed");
+  require(wanted.qp_type == IBV_QPT_RC || wanted.qp_type == IBV_QPT_UC || wanted.qp_type == IBV_QPT_UD, EOPNOTSUPP,
+          "only RC, UC and UD queue pairs are supported");
+  if (wanted.send_cq == nullptr || wanted.recv_cq == nullptr) refuse(EINVAL, "send_cq and recv_cq are both needed");
   require(wanted.send_cq->context == context && wanted.recv_cq->context == context &&
               (wanted.srq == nullptr || wanted.srq->context == context),
           EINVAL, "its queues belong to another context");
@@ -41,7 +43,8 @@ ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
     const std::uint64_t entries = wanted.cap.max_send_wr + wanted.cap.max_recv_wr;
     return opened.qps.add(opened, entries * kLockedBytesPerEntry, [&](Qp& qp) {
       qp.signal_all = wanted.sq_sig_all != 0;
-      const QueuePair::Parts parts{.pd = pd->handle,
+      const QueuePair::Parts parts{.type = wanted.qp_type,
+                                   .pd = pd->handle,
                                    .send_completions = &*own(wanted.send_cq).engine,
                                    .receive_completions = &*own(wanted.recv_cq).engine,
                                    .shared_receives = wanted.srq != nullptr ? &*own(wanted.srq).engine : nullptr,
@@ -60,6 +63,34 @@ ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
       count_as_user(qp, [](std::size_t& users) { ++users; });
     });
   });
+}
+
+ibv_qp* verbs::create_qp_ex(ibv_context* context, ibv_qp_init_attr_ex* wanted) noexcept {
+  const auto has = [wanted](std::uint32_t field) { return (wanted->comp_mask & field) != 0; };
+  constexpr std::uint32_t kKnown = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS |
+                                   IBV_QP_INIT_ATTR_MAX_TSO_HEADER | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+  const bool builds = has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
+  const bool is_supported = !has(~kKnown) && (!has(IBV_QP_INIT_ATTR_CREATE_FLAGS) || wanted->create_flags == 0) &&
+                            (!has(IBV_QP_INIT_ATTR_MAX_TSO_HEADER) || wanted->max_tso_header == 0) &&
+                            (!builds || (wanted->send_ops_flags & ~std::uint64_t{opcodes_of(wanted->qp_type)}) == 0);
+  if (!is_supported || !has(IBV_QP_INIT_ATTR_PD) || wanted->pd == nullptr) {
+    Call(Verb::create_qp, own(context)).run([&] {
+      require(is_supported, EOPNOTSUPP, "it asks for a flag, a field or an operation that its type does not have here");
+      refuse(EINVAL, "a PD is needed");
+    });
+    return nullptr;
+  }
+  ibv_qp_init_attr plain{wanted->qp_context, wanted->send_cq, wanted->recv_cq,   wanted->srq,
+                         wanted->cap,        wanted->qp_type, wanted->sq_sig_all};
+  ibv_qp* qp = ibv_create_qp(wanted->pd, &plain);
+  if (qp == nullptr) return nullptr;
+  wanted->cap = plain.cap;
+  if (builds) {
+    own(qp).batch = std::make_unique<RequestBatch>();
+    own(qp).batch->opcodes = wanted->send_ops_flags;
+    install_builders(own(qp).extended());
+  }
+  return qp;
 }
 
 int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
@@ -94,5 +125,7 @@ int ibv_destroy_qp(ibv_qp* qp) {
   });
 }
 
-// No queue pair here is made with the extended posting interface.
-ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* /*qp*/) { return nullptr; }
+ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* qp) { return own(qp).batch ? &own(qp).extended() : nullptr; }
+
+// Only the last byte of a write is known to arrive last.
+int ibv_query_qp_data_in_order(ibv_qp* /*qp*/, ibv_wr_opcode /*op*/, std::uint32_t /*flags*/) { return 0; }

@@ -15,8 +15,9 @@ std::string describe(const Request& request) {
   for (int i = 0; i < request.num_sge; ++i) bytes += request.sg_list[i].length;
   std::string text = "[wr_id " + std::to_string(request.wr_id) + ", " + std::to_string(bytes) + " bytes";
   if constexpr (std::is_same_v<Request, ibv_send_wr>) {
-    static constexpr std::array kOpcodes{"WRITE", "WRITE_WITH_IMM", "SEND",         "SEND_WITH_IMM",
-                                         "READ",  "CMP_AND_SWP",    "FETCH_AND_ADD"};
+    static constexpr std::array kOpcodes{"WRITE",   "WRITE_WITH_IMM", "SEND",          "SEND_WITH_IMM",
+                                         "READ",    "CMP_AND_SWP",    "FETCH_AND_ADD", "LOCAL_INV",
+                                         "BIND_MW", "SEND_WITH_INV"};
     text += std::string(", ") + (request.opcode < kOpcodes.size() ? kOpcodes[request.opcode] : "unknown opcode");
     if ((request.send_flags & IBV_SEND_SIGNALED) != 0) text += ", signalled";
     if ((request.send_flags & IBV_SEND_INLINE) != 0) text += ", inline";
@@ -30,6 +31,14 @@ std::string describe(const ibv_wc& wc) {
          (received ? ", received " + std::to_string(wc.byte_len) + " bytes]" : "]");
 }
 
+void check_handles(Call& call, const ibv_qp& qp, const ibv_send_wr* request) {
+  for (; request != nullptr; request = request->next) {
+    if (qp.qp_type == IBV_QPT_UD && request->wr.ud.ah != nullptr) call.require_alive(own(request->wr.ud.ah));
+    if (request->opcode == IBV_WR_BIND_MW && request->bind_mw.mw != nullptr)
+      call.require_alive(own(request->bind_mw.mw));
+  }
+}
+
 // `rule(error)` says what a refusal by the engine means.
 template <class Handle, class Request, class Post, class Rule>
 int post(Verb verb, Handle* handle, Request* request, Request** refused, Post post_to_engine, Rule rule) {
@@ -38,6 +47,9 @@ int post(Verb verb, Handle* handle, Request* request, Request** refused, Post po
   const int error = call.run([&] {
     for (const Request* each = request; each != nullptr && call.is_traced(); each = each->next)
       call.note(describe(*each));
+    if constexpr (std::is_same_v<Request, ibv_send_wr>) {
+      if (call.is_strict()) check_handles(call, *handle, request);
+    }
     const int refusal = post_to_engine(request, &first_refused);
     if (refusal != 0)
       refuse(refusal, "wr_id " + std::to_string(first_refused->wr_id) + " is refused: " + rule(refusal));
@@ -63,8 +75,9 @@ std::string rule_for(ibv_qp* qp, int error, bool sending) {
     return "the send queue overflows its max_send_wr of " + std::to_string(cap.max_send_wr) +
            "; a request keeps its slot until its completion, or a later one, has been polled";
   }
-  return "it needs an RC opcode, at most " + std::to_string(cap.max_send_sge) +
-         " pieces and, if inline, to be a SEND or WRITE of at most " + std::to_string(cap.max_inline_data) + " bytes";
+  return "it needs an opcode of the queue pair's type, its address handle or window if any, at most " +
+         std::to_string(cap.max_send_sge) + " pieces and, if inline, to be a SEND or WRITE of at most " +
+         std::to_string(cap.max_inline_data) + " bytes";
 }
 
 int post_send(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** refused) noexcept {
@@ -108,6 +121,13 @@ int req_notify_cq(ibv_cq* cq, int solicited_only) noexcept {
 }
 
 }  // namespace
+
+int post_whole_list(ibv_qp* qp, ibv_send_wr* first) noexcept {
+  ibv_send_wr* refused = nullptr;
+  return post(
+      Verb::post_send, qp, first, &refused, [&](auto... both) { return own(qp).engine->post_all_or_none(both...); },
+      [&](int error) { return rule_for(qp, error, true); });
+}
 
 void install_watched_data_path(ibv_context_ops& ops) {
   ops.poll_cq = poll_cq;

@@ -42,8 +42,11 @@ ibv_send_wr to_work_request(Send& request) {
   wr.opcode = request.opcode;
   wr.send_flags = request.flags;
   wr.imm_data = request.immediate;
+  wr.bind_mw = request.bind;
   if (request.opcode == IBV_WR_ATOMIC_CMP_AND_SWP || request.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
     wr.wr.atomic = {request.remote.address, request.compare_add, request.swap, request.remote.rkey};
+  } else if (request.to.ah != nullptr) {
+    wr.wr.ud = request.to;
   } else {
     wr.wr.rdma = {request.remote.address, request.remote.rkey};
   }
@@ -149,6 +152,14 @@ Cq Device::make_cq(int depth, ibv_comp_channel* channel, void* cq_context) const
   return Cq(created(ibv_create_cq(context(), depth, cq_context, channel, 0), "ibv_create_cq"));
 }
 
+Ah Device::make_ah() const {
+  ibv_ah_attr address{.grh = {.dgid = gid(), .sgid_index = kGidIndex, .hop_limit = 1},
+                      .dlid = port().lid,
+                      .is_global = 1,
+                      .port_num = kPort};
+  return Ah(created(ibv_create_ah(pd(), &address), "ibv_create_ah"));
+}
+
 Srq Device::make_srq(std::uint32_t depth, std::uint32_t max_sge) const {
   ibv_srq_init_attr init{};
   init.attr.max_wr = depth;
@@ -247,14 +258,17 @@ Endpoint::Endpoint(const Device& device, const QpOptions& options) : options_(op
     own_recv_cq_ = make_cq(options.cap.max_recv_wr);
     options_.recv_cq = own_recv_cq_.get();
   }
-  ibv_qp_init_attr init{};
+  ibv_qp_init_attr_ex init{};
   init.send_cq = send_cq();
   init.recv_cq = recv_cq();
   init.srq = options.srq;
   init.cap = options.cap;
-  init.qp_type = IBV_QPT_RC;
+  init.qp_type = options.type;
+  init.pd = options.pd != nullptr ? options.pd : device.pd();
+  init.send_ops_flags = options.builders;
+  init.comp_mask = IBV_QP_INIT_ATTR_PD | (options.builders != 0 ? IBV_QP_INIT_ATTR_SEND_OPS_FLAGS : 0);
   init.sq_sig_all = options.signal_all ? 1 : 0;
-  qp_.reset(created(ibv_create_qp(options.pd != nullptr ? options.pd : device.pd(), &init), "ibv_create_qp"));
+  qp_.reset(created(ibv_create_qp_ex(device.context(), &init), "ibv_create_qp"));
   options_.cap = init.cap;
   address_ = {device.gid(), device.port().lid, qp_->qp_num, options.first_psn};
 }
@@ -296,6 +310,11 @@ Transition Endpoint::transition(ibv_qp_state state, const Address& peer) const {
     attributes.rnr_retry = options_.rnr_retry;
     attributes.max_rd_atomic = options_.reads_in_flight;
   }
+  constexpr int kOfUd = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_SQ_PSN;
+  constexpr int kOfUc = kOfUd | IBV_QP_ACCESS_FLAGS | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
+  attributes.qkey = kQkey;
+  if (options_.type == IBV_QPT_UC) step.mask &= kOfUc;
+  if (options_.type == IBV_QPT_UD) step.mask = (step.mask & kOfUd) | (state == IBV_QPS_INIT ? IBV_QP_QKEY : 0);
   return step;
 }
 

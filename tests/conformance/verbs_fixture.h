@@ -23,6 +23,7 @@ namespace cqpoll::test {
 
 inline constexpr std::uint8_t kPort = 1;
 inline constexpr std::uint8_t kGidIndex = 1;
+inline constexpr std::uint32_t kQkey = 0x1234'5678;
 inline constexpr unsigned kRemoteAccess = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
 inline constexpr unsigned kFullAccess = IBV_ACCESS_LOCAL_WRITE | kRemoteAccess;
 
@@ -44,6 +45,7 @@ using Mr = Handle<ibv_mr, ibv_dereg_mr>;
 using Channel = Handle<ibv_comp_channel, ibv_destroy_comp_channel>;
 using Cq = Handle<ibv_cq, ibv_destroy_cq>;
 using Srq = Handle<ibv_srq, ibv_destroy_srq>;
+using Ah = Handle<ibv_ah, ibv_destroy_ah>;
 using Qp = Handle<ibv_qp, ibv_destroy_qp>;
 
 using Bytes = std::vector<std::uint8_t>;
@@ -123,6 +125,8 @@ class Device {
 
   Channel make_channel() const;
   Cq make_cq(int depth, ibv_comp_channel* channel = nullptr, void* cq_context = nullptr) const;
+  // To this device's own port.
+  Ah make_ah() const;
   Srq make_srq(std::uint32_t depth, std::uint32_t max_sge = 1) const;
 
   // The next async event of this type, already acknowledged. Events of other types are dropped on the way.
@@ -143,6 +147,8 @@ struct Send {
   std::uint32_t immediate = 0;
   std::uint64_t compare_add = 0;
   std::uint64_t swap = 0;
+  decltype(ibv_send_wr{}.wr.ud) to{};
+  decltype(ibv_send_wr::bind_mw) bind{};
 };
 
 struct Receive {
@@ -188,6 +194,8 @@ struct QpOptions {
   std::uint8_t min_rnr_timer = 12;  // 0.64 ms
   std::uint8_t reads_in_flight = 4;
   std::uint32_t first_psn = 0xfffff0;  // wraps within the first few messages
+  ibv_qp_type type = IBV_QPT_RC;
+  std::uint64_t builders = 0;  // send_ops_flags
 };
 
 // Gives up on a silent peer within milliseconds.
@@ -206,7 +214,7 @@ struct Transition {
   int mask = 0;
 };
 
-// An RC queue pair and its CQs. It starts in RESET.
+// A queue pair and its CQs. It starts in RESET.
 class Endpoint {
  public:
   explicit Endpoint(const Device& device, const QpOptions& options = {});

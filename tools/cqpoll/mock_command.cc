@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::string_view kUsage = R"(usage: cqpoll mock [OPTIONS] -- COMMAND...
 
-Runs COMMAND, and its children, with a mock RDMA device in place of libibverbs.
+Runs COMMAND, and its children, with a mock RDMA device in place of libibverbs and librdmacm.
 Signals are passed on to it, and its exit status is passed back.
 
   --strict         explain each misuse of verbs, and fail if there was any
@@ -24,21 +24,23 @@ Signals are passed on to it, and its exit status is passed back.
   --machine=FILE   take the devices, ports and limits from this file
   --copy=PATH      auto, kernel or agent: how bytes reach another process
   --fabric=NAME    share the fabric with other launches of that name
+  --no-preload     leave LD_PRELOAD alone; /dev/infiniband then seems empty
 
 A SPEC is one of:
 )";
 
-enum Letter : int { strict = 1, trace, chaos, fault, machine, copy, fabric, help = 'h' };
+enum Letter : int { strict = 1, trace, chaos, fault, machine, copy, fabric, no_preload, help = 'h' };
 
-constexpr std::array<option, 9> kOptions{{{"strict", no_argument, nullptr, strict},
-                                          {"trace", no_argument, nullptr, trace},
-                                          {"chaos", required_argument, nullptr, chaos},
-                                          {"fault", required_argument, nullptr, fault},
-                                          {"machine", required_argument, nullptr, machine},
-                                          {"copy", required_argument, nullptr, copy},
-                                          {"fabric", required_argument, nullptr, fabric},
-                                          {"help", no_argument, nullptr, help},
-                                          {}}};
+constexpr std::array<option, 10> kOptions{{{"strict", no_argument, nullptr, strict},
+                                           {"trace", no_argument, nullptr, trace},
+                                           {"chaos", required_argument, nullptr, chaos},
+                                           {"fault", required_argument, nullptr, fault},
+                                           {"machine", required_argument, nullptr, machine},
+                                           {"copy", required_argument, nullptr, copy},
+                                           {"fabric", required_argument, nullptr, fabric},
+                                           {"no-preload", no_argument, nullptr, no_preload},
+                                           {"help", no_argument, nullptr, help},
+                                           {}}};
 
 [[noreturn]] void misused(const std::string& problem) {
   throw Error(Errc::invalid_option, problem + "; see `cqpoll mock --help`");
@@ -69,6 +71,7 @@ void apply(int letter, const char* word, mock::Launch& launch) {
     case machine: launch.machine_file = value; break;
     case copy: launch.settings.copy_path = parse_copy_path(value); break;
     case fabric: launch.fabric_name = value; break;
+    case no_preload: launch.shows_device_nodes = false; break;
     default: misused(detail::quoted(word) + " is not an option");
   }
 }

@@ -34,6 +34,10 @@ struct LiveObjects {
   std::size_t srqs = 0;
   std::size_t qps = 0;
   std::size_t imports = 0;  // URMA's; its other objects count as their counterparts above
+  std::size_t ahs = 0;
+  std::size_t mws = 0;
+  std::size_t cm_channels = 0;
+  std::size_t cm_ids = 0;
 
   bool operator==(const LiveObjects&) const = default;
 };

@@ -1,0 +1,119 @@
+// Connecting, accepting, rejecting and disconnecting.
+#include <cstring>
+
+#include "mock_verbs/cm/objects.h"
+#include "mock_verbs/verbs/objects.h"
+
+using namespace cqpoll::mock;
+using namespace cqpoll::mock::cm;
+
+namespace {
+
+// What InfiniBand's messages leave for the program. The peer is given all of it, padded with zeros.
+struct DataLimit {
+  std::uint8_t connected;
+  std::uint8_t datagram;
+};
+constexpr DataLimit kInRequest{56, 180};
+constexpr DataLimit kInReply{196, 136};
+constexpr DataLimit kInRejection{148, 136};
+
+CmTerms with_data(const Id& id, const void* data, std::uint8_t length, DataLimit limit) {
+  CmTerms terms{.data_length = is_for_datagrams(id) ? limit.datagram : limit.connected};
+  if (length > terms.data_length)
+    refuse(EINVAL, "this message carries at most " + std::to_string(terms.data_length) + " bytes of private data");
+  if (data != nullptr) std::memcpy(terms.data.data(), data, length);
+  return terms;
+}
+
+// Records the program's wishes in the id, and returns what the peer is to be told.
+CmTerms settle_terms(Id& id, const rdma_conn_param* given, DataLimit limit, bool is_caller) {
+  if (id.verbs == nullptr) refuse(EINVAL, "it has no address yet");
+  constexpr rdma_conn_param kDefault{nullptr, 0, RDMA_MAX_RESP_RES, RDMA_MAX_INIT_DEPTH, 0, 7, 7, 0, 0};
+  const rdma_conn_param& wanted = given != nullptr ? *given : kDefault;
+  require(id.qp != nullptr || given != nullptr, EINVAL, "it has no queue pair, and no conn_param names one");
+  CmTerms terms = with_data(id, wanted.private_data, wanted.private_data_len, limit);
+  const auto most = static_cast<std::uint8_t>(verbs::own(id.verbs).engine->limits().max_rd_atomic);
+  const auto depth = [&](std::uint8_t asked, std::uint8_t offered) {
+    if (is_for_datagrams(id)) return std::uint8_t{0};
+    if (asked == RDMA_MAX_RESP_RES) return is_caller ? most : std::min(offered, most);
+    require(asked <= most, EINVAL, "responder_resources or initiator_depth is above the device's limit");
+    return asked;
+  };
+  terms.responder_resources = depth(wanted.responder_resources, id.responder_resources);
+  terms.initiator_depth = depth(wanted.initiator_depth, id.initiator_depth);
+  terms.qpn = id.qp != nullptr ? id.qp->qp_num : wanted.qp_num;
+  terms.srq = id.qp != nullptr ? static_cast<std::uint8_t>(id.qp->srq != nullptr) : wanted.srq;
+  terms.psn = id.engine->first_psn();
+  terms.flow_control = wanted.flow_control;
+  terms.rnr_retry_count = std::min<std::uint8_t>(wanted.rnr_retry_count, 7);
+  if (is_caller) id.retry_count = terms.retry_count = std::min<std::uint8_t>(wanted.retry_count, 7);
+  id.responder_resources = terms.responder_resources;
+  id.initiator_depth = terms.initiator_depth;
+  return terms;
+}
+
+int reject(rdma_cm_id* id, const void* data, std::uint8_t length, int reason) {
+  return call_on(Verb::cm_reject, own(id), [&] {
+    const auto lock = own(id).library->lock();
+    own(id).engine->reject(with_data(own(id), data, length, kInRejection), reason);
+  });
+}
+
+}  // namespace
+
+int rdma_connect(rdma_cm_id* id, rdma_conn_param* conn_param) {
+  return call_on(Verb::cm_connect, own(id), [&] {
+    rdma_conn_param no_wishes{};
+    const bool needs_none = conn_param == nullptr && is_for_datagrams(*id);
+    const CmTerms terms = settle_terms(own(id), needs_none ? &no_wishes : conn_param, kInRequest, true);
+    begin(own(id), [&](CmId& engine) { engine.connect(terms); });
+  });
+}
+
+int rdma_accept(rdma_cm_id* id, rdma_conn_param* conn_param) {
+  return call_on(Verb::cm_accept, own(id), [&] {
+    const CmTerms terms = settle_terms(own(id), conn_param, kInReply, false);
+    if (is_for_datagrams(*id)) {
+      const auto lock = own(id).library->lock();
+      return own(id).engine->accept(terms);
+    }
+    move_queue_pair(own(id), IBV_QPS_RTS);
+    begin(own(id), [&](CmId& engine) { engine.accept(terms); });
+  });
+}
+
+int rdma_reject(rdma_cm_id* id, const void* private_data, std::uint8_t private_data_len) {
+  return reject(id, private_data, private_data_len, kRejectedByProgram);
+}
+
+int rdma_reject_ece(rdma_cm_id* id, const void* private_data, std::uint8_t private_data_len) {
+  return reject(id, private_data, private_data_len, kRejectedForVendorOption);
+}
+
+int rdma_establish(rdma_cm_id* id) {
+  return call_on(Verb::cm_establish, own(id), [&] {
+    require(id->qp == nullptr, EINVAL, "an id with a queue pair of its own establishes by itself");
+    const auto lock = own(id).library->lock();
+    own(id).engine->establish();
+  });
+}
+
+// No message is lost for good, so the ESTABLISHED that this stands in for comes by itself.
+int rdma_notify(rdma_cm_id* /*id*/, ibv_event_type event) {
+  if (event == IBV_EVENT_COMM_EST) return 0;
+  errno = EINVAL;
+  return -1;
+}
+
+int rdma_disconnect(rdma_cm_id* id) {
+  return call_on(Verb::cm_disconnect, own(id), [&] {
+    Id& self = own(id);
+    move_queue_pair(self, IBV_QPS_ERR);
+    std::unique_lock lock = self.library->lock();
+    const bool event_follows = self.engine->disconnect() || !self.engine->unread_events().empty();
+    const bool waits = self.is_synchronous && event_follows;
+    lock.unlock();
+    if (waits) await_event(self);
+  });
+}

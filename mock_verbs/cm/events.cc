@@ -1,0 +1,170 @@
+// Event channels, and reading and acknowledging events.
+#include "mock_verbs/cm/objects.h"
+#include "mock_verbs/engine/cm_addresses.h"
+
+using namespace cqpoll::mock;
+using namespace cqpoll::mock::cm;
+
+namespace {
+
+struct HandedEvent : rdma_cm_event {
+  CmTerms terms;
+  Id* owed_by = nullptr;  // a request counts against its listener
+  EventQueue* queue = nullptr;
+};
+
+void fill_parameters(HandedEvent& event) {
+  Id& id = own(event.id);
+  const CmTerms& terms = event.terms;
+  const void* data = terms.data_length != 0 ? terms.data.data() : nullptr;
+  if (!is_for_datagrams(id)) {
+    // What the peer may initiate is what this end has to respond to.
+    event.param.conn = {data,
+                        terms.data_length,
+                        terms.initiator_depth,
+                        terms.responder_resources,
+                        terms.flow_control,
+                        terms.retry_count,
+                        terms.rnr_retry_count,
+                        terms.srq,
+                        terms.qpn};
+    return;
+  }
+  event.param.ud = {data, terms.data_length};
+  if (event.event != RDMA_CM_EVENT_ESTABLISHED) return;
+  const auto lock = id.library->lock();
+  event.param.ud.ah_attr = path_between(id.library->exchange->fabric(), id.engine->source(), id.engine->destination());
+  event.param.ud.qp_num = terms.qpn;
+  event.param.ud.qkey = RDMA_UDP_QKEY;
+}
+
+void take_caller(HandedEvent& event, CmId& engine) {
+  Id& listener = own(event.id);
+  Id& caller = add_id(*listener.library, listener.is_synchronous ? nullptr : listener.channel, listener.context,
+                      listener.ps, &engine);
+  caller.type_of_service = listener.type_of_service;
+  caller.ack_timeout = listener.ack_timeout;
+  caller.retry_count = event.terms.retry_count;
+  caller.responder_resources = event.terms.initiator_depth;
+  caller.initiator_depth = event.terms.responder_resources;
+  event.listen_id = std::exchange(event.id, &caller);
+  publish_addresses(caller);
+}
+
+// An id without a queue pair of its own leaves the rest to the program, and rdma_establish.
+void answer_reply(HandedEvent& event) {
+  Id& id = own(event.id);
+  id.responder_resources = event.terms.initiator_depth;
+  id.initiator_depth = event.terms.responder_resources;
+  if (id.qp == nullptr) return;
+  move_queue_pair(id, IBV_QPS_RTS);
+  const auto lock = id.library->lock();
+  id.engine->establish();
+  event.event = RDMA_CM_EVENT_ESTABLISHED;
+}
+
+// Does what the library does before the program sees an event. Where that fails, the event becomes its error.
+void follow_up(HandedEvent& event, CmId* caller) try {
+  switch (event.event) {
+    case RDMA_CM_EVENT_ADDR_RESOLVED:
+    case RDMA_CM_EVENT_ROUTE_RESOLVED: return publish_addresses(own(event.id));
+    case RDMA_CM_EVENT_CONNECT_REQUEST: return take_caller(event, *caller);
+    case RDMA_CM_EVENT_CONNECT_RESPONSE: return answer_reply(event);
+    case RDMA_CM_EVENT_REJECTED: return move_queue_pair(own(event.id), IBV_QPS_ERR);
+    default: return;
+  }
+} catch (const std::system_error& error) {
+  if (event.event == RDMA_CM_EVENT_REJECTED) return;
+  event.status = -error.code().value();
+  event.event = event.event == RDMA_CM_EVENT_ADDR_RESOLVED    ? RDMA_CM_EVENT_ADDR_ERROR
+                : event.event == RDMA_CM_EVENT_ROUTE_RESOLVED ? RDMA_CM_EVENT_ROUTE_ERROR
+                                                              : RDMA_CM_EVENT_CONNECT_ERROR;
+}
+
+}  // namespace
+
+rdma_event_channel* rdma_create_event_channel() {
+  Library* library = nullptr;
+  if (Call(Verb::cm_create_event_channel, Dialect::verbs, nullptr, "").run([&] { library = &Library::current(); }) != 0)
+    return nullptr;
+  Channel* made = nullptr;
+  call_on(Verb::cm_create_event_channel, library->home(), [&] {
+    const auto lock = library->lock();
+    made = library->channels.add(library->home(), 0, [&](Channel& channel) {
+      channel.library = library;
+      channel.fd = channel.engine.emplace().descriptor();
+    });
+  });
+  return made;
+}
+
+void rdma_destroy_event_channel(rdma_event_channel* channel) {
+  call_on(Verb::cm_destroy_event_channel, own(channel), [&] {
+    Library& library = *own(channel).library;
+    const auto lock = library.lock();
+    require(own(channel).users == 0, EBUSY, "ids still use it; destroy them first");
+    // A thread may still sleep in rdma_get_cm_event, which the kernel would leave asleep.
+    if (own(channel).readers.load() != 0) return library.channels.retire(library.home().node(), own(channel));
+    own(channel).engine.reset();
+    library.channels.remove(library.home().node(), own(channel));
+  });
+}
+
+int rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** event) {
+  int empty = 0;
+  Call call(Verb::cm_get_cm_event, own(channel));
+  const int error = call.run([&] {
+    EventQueue& queue = *own(channel).engine;
+    Event announcement;
+    ++own(channel).readers;
+    if (!queue.pop(announcement)) empty = errno;
+    --own(channel).readers;
+    if (empty != 0) return call.leave_out_of_trace();
+
+    Id& id = *static_cast<Id*>(announcement.subject);
+    std::unique_lock lock = id.library->lock();
+    const CmId::Event next = id.engine->take_event();
+    lock.unlock();
+    auto handed =
+        std::make_unique<HandedEvent>(HandedEvent{{&id, nullptr, next.type, next.status}, next.terms, &id, &queue});
+    follow_up(*handed, next.caller);
+    fill_parameters(*handed);
+    call.note(std::string("gives ") + rdma_event_str(handed->event) + " for " + own(handed->id).name);
+    *event = handed.release();
+  });
+  if (empty != 0) errno = empty;
+  return error != 0 || empty != 0 ? -1 : 0;
+}
+
+int rdma_ack_cm_event(rdma_cm_event* event) {
+  if (event == nullptr) {
+    errno = EINVAL;
+    return -1;
+  }
+  auto* handed = static_cast<HandedEvent*>(event);
+  return call_on(Verb::cm_ack_cm_event, *handed->owed_by, [&] {
+    const std::unique_ptr<HandedEvent> owned(handed);
+    owned->queue->acknowledge(owned->owed_by, 1);
+  });
+}
+
+void cm::await_event(Id& id) {
+  if (id.event != nullptr) rdma_ack_cm_event(std::exchange(id.event, nullptr));
+  if (rdma_get_cm_event(id.channel, &id.event) != 0) refuse_for_errno("rdma_get_cm_event");
+  if (const int status = id.event->status; status != 0) {
+    refuse(id.event->event == RDMA_CM_EVENT_REJECTED ? ECONNREFUSED : std::abs(status),
+           rdma_event_str(id.event->event));
+  }
+}
+
+const char* rdma_event_str(rdma_cm_event_type event) {
+#define CQPOLL_NAME(name) "RDMA_CM_EVENT_" #name
+  static constexpr std::array kNames{
+      CQPOLL_NAME(ADDR_RESOLVED),  CQPOLL_NAME(ADDR_ERROR),      CQPOLL_NAME(ROUTE_RESOLVED),
+      CQPOLL_NAME(ROUTE_ERROR),    CQPOLL_NAME(CONNECT_REQUEST), CQPOLL_NAME(CONNECT_RESPONSE),
+      CQPOLL_NAME(CONNECT_ERROR),  CQPOLL_NAME(UNREACHABLE),     CQPOLL_NAME(REJECTED),
+      CQPOLL_NAME(ESTABLISHED),    CQPOLL_NAME(DISCONNECTED),    CQPOLL_NAME(DEVICE_REMOVAL),
+      CQPOLL_NAME(MULTICAST_JOIN), CQPOLL_NAME(MULTICAST_ERROR), CQPOLL_NAME(ADDR_CHANGE),
+      CQPOLL_NAME(TIMEWAIT_EXIT)};
+  return static_cast<std::size_t>(event) < kNames.size() ? kNames[event] : "UNKNOWN EVENT";
+}

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include "mock_verbs/engine/letters.h"
+#include "mock_verbs/fabric/fabric.h"
+
+// Which device an IP address stands for. The fabric is one machine, so only this machine's addresses lead anywhere.
+namespace cqpoll::mock {
+
+// Throws EAFNOSUPPORT unless it is IPv4 or IPv6.
+CmAddress cm_address_of(const sockaddr& address);
+sockaddr_storage socket_address_of(const CmAddress& address);
+
+inline bool is_any(const CmAddress& address) { return address.ip == Gid{}; }
+Gid loopback_of(sa_family_t family);
+
+// Fills in the port that has the address as a GID or, for another address of this machine, the first active one.
+bool find_device(const Fabric& fabric, CmAddress& address);
+
+const PortSpec& port_at(const Fabric& fabric, const CmAddress& address);
+bool is_up(const Fabric& fabric, const CmAddress& address);
+ibv_ah_attr path_between(const Fabric& fabric, const CmAddress& own, const CmAddress& peer);
+
+}  // namespace cqpoll::mock

@@ -1,0 +1,103 @@
+#include "mock_verbs/engine/cm_exchange.h"
+
+#include <set>
+
+#include "mock_verbs/engine/cm_addresses.h"
+
+namespace cqpoll::mock {
+namespace {
+
+using Kind = CmMessage::Kind;
+
+constexpr std::chrono::milliseconds kRetryInterval{20};
+constexpr std::chrono::seconds kMessageLifetime{10};
+
+}  // namespace
+
+CmExchange::CmExchange(Node& node) : node_(node), ports_(node.fabric(), node.slot()) {
+  for (const Topic topic : {Topic::mail, Topic::contexts}) node_.agent().serve(topic, *this);
+}
+
+CmExchange::~CmExchange() {
+  for (const Topic topic : {Topic::mail, Topic::contexts}) node_.agent().dismiss(topic, *this);
+}
+
+CmId& CmExchange::add(bool for_datagrams) {
+  const std::uint32_t number = node_.new_number();
+  return ids_.try_emplace(number, *this, number, for_datagrams).first->second;
+}
+
+void CmExchange::remove(CmId& id) {
+  for (const CmId::Event& event : id.unread_events()) {
+    if (event.caller != nullptr) remove(*event.caller);
+  }
+  id.abandon();
+  ids_.erase(id.number());
+}
+
+void CmExchange::send(CmMessage message) {
+  message.from = {own_name().slot, own_name().life, message.from.number};
+  node_.agent().watch(message.to.slot, message.to.life);
+  outgoing_.push_back({message, Clock::now() + kMessageLifetime});
+  send_what_can_go();
+}
+
+void CmExchange::turn_away(const CmMessage& message, int reason) {
+  send({Kind::reject, message.for_datagrams, reason, message.to, message.from, message.destination, message.source});
+}
+
+void CmExchange::send_what_can_go() {
+  using Result = Mailboxes<CmMessage>::Result;
+  std::set<std::uint32_t> held_up;  // ids whose later messages must not overtake
+  std::erase_if(outgoing_, [&](const Outgoing& each) {
+    const CmMessage& message = each.message;
+    ProcessSlot& process = node_.fabric().slot(message.to.slot);
+    if (process.life.load() != message.to.life || Clock::now() > each.expires) return true;
+    const bool can_go = !held_up.contains(message.from.number) && is_up(fabric(), message.source) &&
+                        is_up(fabric(), message.destination);
+    const auto write = [&](CmMessage& letter) { letter = message; };
+    if (!can_go ||
+        node_.arena_of(message.to.slot).cm_messages.post(node_.slot(), message.to.life, write) == Result::full) {
+      held_up.insert(message.from.number);
+      return false;
+    }
+    process.ring(Topic::mail);
+    return true;
+  });
+  if (!outgoing_.empty()) wake_at(Clock::now() + kRetryInterval);
+}
+
+void CmExchange::dispatch(const CmMessage& message) {
+  if (message.kind == Kind::request) {
+    const auto listener = std::ranges::find_if(ids_, [&](const auto& each) { return each.second.listens_to(message); });
+    if (listener == ids_.end()) return turn_away(message, kRejectedForNoListener);
+    if (!listener->second.has_room_for_caller()) return turn_away(message, kRejectedByProgram);
+    node_.agent().watch(message.from.slot, message.from.life);
+    return listener->second.introduce(add(message.for_datagrams), message);
+  }
+  // A caller that gives up has not yet learnt which id took its request.
+  const auto id =
+      message.to.number != 0
+          ? ids_.find(message.to.number)
+          : std::ranges::find_if(ids_, [&](const auto& each) { return each.second.talks_to(message.from); });
+  if (id != ids_.end()) return id->second.receive(message);
+  if (message.kind == Kind::reply || message.kind == Kind::disconnect) turn_away(message, kRejectedForTimeout);
+}
+
+void CmExchange::attend() {
+  for (std::uint32_t slot = 0; slot < kProcessSlots; ++slot) lives_[slot] = fabric().slot(slot).life.load();
+  const auto receive = [this](const CmMessage& message) {
+    if (ProcessSlot::is_alive(fabric().slot(message.from.slot).life.load())) {
+      lives_[message.from.slot] = fabric().slot(message.from.slot).life.load();  // it may have joined meanwhile
+    }
+    dispatch(message);
+  };
+  node_.arena().cm_messages.collect(own_name().life, receive,
+                                    [](std::uint32_t) {});  // every post rings, and retries by itself
+  send_what_can_go();
+  Clock::time_point next = Clock::time_point::max();
+  for (auto& [number, id] : ids_) next = std::min(next, id.tend());
+  wake_at(next);
+}
+
+}  // namespace cqpoll::mock

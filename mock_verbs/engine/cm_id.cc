@@ -1,0 +1,211 @@
+#include "mock_verbs/engine/cm_id.h"
+
+#include "mock_verbs/engine/cm_addresses.h"
+#include "mock_verbs/engine/cm_exchange.h"
+
+namespace cqpoll::mock {
+namespace {
+
+using Kind = CmMessage::Kind;
+
+constexpr std::chrono::seconds kAnswerTimeout{10};  // Linux waits about a minute, which is too long for a test
+constexpr std::chrono::seconds kTimeWait{4};
+constexpr std::size_t kLargestBacklog = 1024;
+
+// The statuses with which a datagram service's lookup fails.
+constexpr int kNoSuchService = 1;
+constexpr int kLookupRejected = 2;
+
+}  // namespace
+
+CmId::CmId(CmExchange& exchange, std::uint32_t number, bool for_datagrams)
+    : exchange_(exchange), fabric_(exchange.fabric()), number_(number), for_datagrams_(for_datagrams) {}
+
+void CmId::expect(bool holds, const char* rule) const {
+  if (!holds) refuse(EINVAL, state_ == State::closed ? "its connection has ended; make a new id" : rule);
+}
+
+void CmId::enter(State state, std::optional<Clock::duration> patience) {
+  state_ = state;
+  deadline_ = patience ? Clock::now() + *patience : Clock::time_point::max();
+  exchange_.wake_at(deadline_);
+}
+
+void CmId::send(Kind kind, const CmTerms& terms, int reason) {
+  exchange_.send({kind, for_datagrams_, reason, {.number = number_}, peer_, source_, destination_, terms});
+}
+
+void CmId::raise(rdma_cm_event_type type, int status, const CmTerms& terms, CmId* caller) {
+  events_.push_back({type, status, terms, caller});
+  if (queue_ != nullptr) queue_->push({subject_});
+}
+
+void CmId::announce_on(EventQueue* queue, void* subject) {
+  queue_ = queue;
+  subject_ = subject;
+  for (std::size_t left = queue != nullptr ? events_.size() : 0; left > 0; --left) queue->push({subject});
+}
+
+CmId::Event CmId::take_event() {
+  const Event event = events_.front();
+  events_.pop_front();
+  return event;
+}
+
+void CmId::bind(const CmAddress& address) {
+  expect(state_ == State::idle, "it is bound already");
+  CmAddress source = address;
+  if (!is_any(source) && !find_device(fabric_, source)) refuse(EADDRNOTAVAIL, "that is no address of this machine");
+  if (source.port == 0 || !options_.shares_port)
+    port_ = exchange_.ports().claim(for_datagrams_, source, options_.ipv6_only);
+  source_ = source;
+  if (!is_any(source)) removals_at_binding_ = fabric_.weather().devices[source.device].removed.changes.load();
+  enter(State::bound);
+}
+
+void CmId::resolve_address(const std::optional<CmAddress>& source, const CmAddress& destination) {
+  if (state_ == State::idle) bind(source.value_or(CmAddress{destination.family}));
+  expect(state_ == State::bound, "it listens, or its address is resolved already");
+  expect(source_.family == destination.family, "the two addresses are of different families");
+  CmAddress found = destination;
+  if (is_any(found)) found.ip = loopback_of(found.family);
+  if (!find_device(fabric_, found)) return raise(RDMA_CM_EVENT_ADDR_ERROR, -EHOSTUNREACH);
+  if (!is_up(fabric_, found) || (!is_any(source_) && !is_up(fabric_, source_)))
+    return raise(RDMA_CM_EVENT_ADDR_ERROR, -ETIMEDOUT);
+  destination_ = found;
+  if (is_any(source_)) {
+    found.port = source_.port;
+    source_ = found;
+    removals_at_binding_ = fabric_.weather().devices[found.device].removed.changes.load();
+  }
+  enter(State::resolved);
+  raise(RDMA_CM_EVENT_ADDR_RESOLVED);
+}
+
+void CmId::resolve_route() {
+  expect(state_ == State::resolved, "its address has to be resolved first, and its route only once");
+  enter(State::routed);
+  raise(RDMA_CM_EVENT_ROUTE_RESOLVED);
+}
+
+void CmId::listen(int backlog) {
+  if (state_ == State::idle) bind({AF_INET});
+  expect(state_ == State::bound || state_ == State::listening, "an id that has a destination cannot listen");
+  if (!port_) port_ = exchange_.ports().claim(for_datagrams_, source_, options_.ipv6_only);
+  backlog_ = backlog > 0 ? std::min(static_cast<std::size_t>(backlog), kLargestBacklog) : kLargestBacklog;
+  enter(State::listening);
+}
+
+bool CmId::listens_to(const CmMessage& request) const {
+  const CmAddress& wanted = request.destination;
+  if (state_ != State::listening || for_datagrams_ != request.for_datagrams || source_.port != wanted.port)
+    return false;
+  if (!is_any(source_)) return source_.ip == wanted.ip;
+  return is_ipv4(wanted.ip) ? source_.family == AF_INET || !options_.ipv6_only : source_.family == AF_INET6;
+}
+
+void CmId::connect(const CmTerms& terms) {
+  expect(state_ == State::routed, "its route has to be resolved first, and it connects only once");
+  enter(State::connecting, kAnswerTimeout);
+  // With no holder, this process's own exchange refuses it.
+  peer_ = exchange_.ports().holder_of(for_datagrams_, destination_).value_or(exchange_.own_name());
+  send(Kind::request, terms);
+}
+
+void CmId::introduce(CmId& caller, const CmMessage& request) {
+  caller.source_ = request.destination;
+  caller.destination_ = request.source;
+  caller.removals_at_binding_ = fabric_.weather().devices[request.destination.device].removed.changes.load();
+  caller.peer_ = request.from;
+  caller.peer_terms_ = request.terms;
+  caller.enter(State::requested);
+  raise(RDMA_CM_EVENT_CONNECT_REQUEST, 0, request.terms, &caller);
+}
+
+void CmId::accept(const CmTerms& terms) {
+  expect(state_ == State::requested, "only the new id of a connection request can accept, and only once");
+  for_datagrams_ ? enter(State::closed) : enter(State::accepted, kAnswerTimeout);
+  send(Kind::reply, terms);
+}
+
+void CmId::reject(const CmTerms& terms, int reason) {
+  expect(state_ == State::requested || state_ == State::replied, "it has no request or reply to reject");
+  enter(State::closed);
+  send(Kind::reject, terms, reason);
+}
+
+void CmId::establish() {
+  expect(state_ == State::replied, "it has had no CONNECT_RESPONSE");
+  enter(State::connected);
+  send(Kind::ready);
+}
+
+bool CmId::disconnect() {
+  expect(!for_datagrams_ && state_ >= State::connecting, "it has no connection");
+  if (state_ != State::connected && state_ != State::accepted) return false;
+  enter(State::disconnecting, kAnswerTimeout);
+  send(Kind::disconnect);
+  return true;
+}
+
+void CmId::abandon() {
+  if (is_connecting()) send(Kind::reject, {}, state_ == State::connecting ? kRejectedForTimeout : kRejectedByProgram);
+  if (state_ == State::connected) send(Kind::disconnect);
+  enter(State::closed);
+  port_.reset();
+}
+
+void CmId::receive(const CmMessage& message) {
+  switch (message.kind) {
+    case Kind::reply:
+      if (state_ != State::connecting) return exchange_.turn_away(message, kRejectedForTimeout);
+      peer_ = message.from;
+      peer_terms_ = message.terms;
+      enter(for_datagrams_ ? State::closed : State::replied);
+      return raise(for_datagrams_ ? RDMA_CM_EVENT_ESTABLISHED : RDMA_CM_EVENT_CONNECT_RESPONSE, 0, message.terms);
+    case Kind::ready:
+      if (state_ != State::accepted) return;
+      enter(State::connected);
+      return raise(RDMA_CM_EVENT_ESTABLISHED);
+    case Kind::reject: return on_reject(message.reason, message.terms);
+    case Kind::disconnect: send(Kind::disconnected); return on_disconnect(0);
+    case Kind::disconnected: return on_disconnect(0);
+    case Kind::request: return;
+  }
+}
+
+void CmId::on_reject(int reason, const CmTerms& terms) {
+  if (!is_connecting()) return on_disconnect(0);
+  const bool had_asked = state_ == State::connecting;
+  enter(State::closed);
+  if (!for_datagrams_) return raise(RDMA_CM_EVENT_REJECTED, reason, terms);
+  if (had_asked)
+    raise(RDMA_CM_EVENT_UNREACHABLE, reason == kRejectedForNoListener ? kNoSuchService : kLookupRejected, terms);
+}
+
+void CmId::on_disconnect(int status) {
+  if (state_ < State::replied || state_ > State::disconnecting) return;
+  enter(State::time_wait, kTimeWait);
+  raise(RDMA_CM_EVENT_DISCONNECTED, status);
+}
+
+void CmId::on_timeout() {
+  if (state_ == State::disconnecting) return on_disconnect(-ETIMEDOUT);
+  const bool was_connecting = is_connecting();
+  abandon();
+  was_connecting ? raise(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT) : raise(RDMA_CM_EVENT_TIMEWAIT_EXIT);
+}
+
+Clock::time_point CmId::tend() {
+  const bool has_device = state_ != State::closed && source_.device != CmAddress::kAnyDevice;
+  if (has_device && fabric_.weather().devices[source_.device].removed.changes.load() != removals_at_binding_) {
+    abandon();
+    raise(RDMA_CM_EVENT_DEVICE_REMOVAL);
+  }
+  // A dead process's kernel would have closed its ids.
+  if (peer_.life != 0 && exchange_.has_died(peer_)) on_reject(kRejectedByProgram, {});
+  if (Clock::now() >= deadline_) on_timeout();
+  return deadline_;
+}
+
+}  // namespace cqpoll::mock

@@ -1,0 +1,121 @@
+#pragma once
+
+#include <rdma/rdma_cma.h>
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+
+#include "mock_verbs/engine/cm_ports.h"
+#include "mock_verbs/engine/event_queue.h"
+
+namespace cqpoll::mock {
+
+class CmExchange;
+
+// One end of a connection, or a listener, as the kernel's connection manager keeps it. It touches no queue pair: that
+// is the library's job. The node's control lock guards it. A call in the wrong state throws EINVAL.
+class CmId {
+ public:
+  struct Event {
+    rdma_cm_event_type type{};
+    int status = 0;
+    CmTerms terms;
+    CmId* caller = nullptr;  // the new id of a CONNECT_REQUEST
+  };
+  struct Options {
+    bool shares_port = false;
+    bool ipv6_only = false;
+  };
+
+  CmId(CmExchange& exchange, std::uint32_t number, bool for_datagrams);
+
+  void bind(const CmAddress& address);
+  void resolve_address(const std::optional<CmAddress>& source, const CmAddress& destination);
+  void resolve_route();
+  void listen(int backlog);
+  void connect(const CmTerms& terms);
+  void accept(const CmTerms& terms);
+  void reject(const CmTerms& terms, int reason);
+  void establish();
+  // Returns false if the connection has ended already, so that no event will follow.
+  bool disconnect();
+  // Tells the peer, as the id is being destroyed.
+  void abandon();
+
+  // Each event is announced on `queue`, with `subject`. While that is null they wait here.
+  void announce_on(EventQueue* queue, void* subject);
+  // The oldest, once its announcement has been read.
+  Event take_event();
+  const std::deque<Event>& unread_events() const { return events_; }
+
+  std::uint32_t number() const { return number_; }
+  const CmAddress& source() const { return source_; }
+  const CmAddress& destination() const { return destination_; }
+  bool has_route() const { return state_ >= State::routed; }
+  std::uint32_t first_psn() const { return number_ * 0x9e37'79b1 >> 8; }
+  // Null until the peer's request or reply has come.
+  const std::optional<CmTerms>& peer_terms() const { return peer_terms_; }
+  Options& options() { return options_; }
+
+  // For the exchange.
+  bool listens_to(const CmMessage& request) const;
+  bool has_room_for_caller() const { return events_.size() < backlog_; }
+  void introduce(CmId& caller, const CmMessage& request);
+  bool talks_to(const CmName& name) const { return peer_ == name; }
+  void receive(const CmMessage& message);
+  // Acts on time, deaths and removals. Returns when to call again.
+  Clock::time_point tend();
+
+ private:
+  enum class State : std::uint8_t {
+    idle,
+    bound,
+    listening,
+    resolved,
+    routed,
+    connecting,
+    replied,  // the caller's
+    requested,
+    accepted,  // the callee's
+    connected,
+    disconnecting,
+    time_wait,
+    closed,
+  };
+
+  void expect(bool holds, const char* rule) const;
+  void enter(State state, std::optional<Clock::duration> patience = {});
+  void send(CmMessage::Kind kind, const CmTerms& terms = {}, int reason = 0);
+  void raise(rdma_cm_event_type type, int status = 0, const CmTerms& terms = {}, CmId* caller = nullptr);
+  void on_reject(int reason, const CmTerms& terms);
+  void on_disconnect(int status);
+  void on_timeout();
+  bool is_connecting() const { return state_ >= State::connecting && state_ <= State::accepted; }
+
+  CmExchange& exchange_;
+  const Fabric& fabric_;
+  const std::uint32_t number_;
+  const bool for_datagrams_;
+  Options options_;
+  State state_ = State::idle;
+  Clock::time_point deadline_ = Clock::time_point::max();
+  CmAddress source_;
+  CmAddress destination_;
+  std::uint32_t removals_at_binding_ = 0;
+  CmPorts::Lease port_;
+  std::size_t backlog_ = 0;
+  CmName peer_;
+  std::optional<CmTerms> peer_terms_;
+  std::deque<Event> events_;
+  EventQueue* queue_ = nullptr;
+  void* subject_ = nullptr;
+};
+
+// InfiniBand's reasons for a rejection.
+inline constexpr int kRejectedForTimeout = 4;
+inline constexpr int kRejectedForNoListener = 8;
+inline constexpr int kRejectedByProgram = 28;
+inline constexpr int kRejectedForVendorOption = 35;
+
+}  // namespace cqpoll::mock

@@ -1,0 +1,75 @@
+#include "mock_verbs/engine/cm_ports.h"
+
+#include <algorithm>
+#include <string_view>
+
+#include "mock_verbs/engine/cm_addresses.h"
+
+namespace cqpoll::mock {
+namespace {
+
+constexpr std::uint32_t kFirstFreePort = 32768;
+constexpr std::uint32_t kFreePorts = 28232;
+constexpr unsigned kIpv4 = 1;
+constexpr unsigned kIpv6 = 2;
+
+}  // namespace
+
+CmPorts::CmPorts(const Fabric& fabric, std::uint32_t own_slot)
+    : fabric_(fabric),
+      own_slot_(own_slot),
+      memory_(fabric.map_commons(sizeof(Table))),
+      table_(*static_cast<Table*>(memory_.get())) {}
+
+CmPorts::Claim CmPorts::claim_of(const CmAddress& address, bool ipv6_only) const {
+  constexpr std::uint32_t kHashes = (1U << 22) - 1;
+  const std::size_t hash =
+      std::hash<std::string_view>()({reinterpret_cast<const char*>(address.ip.data()), sizeof(Gid)});
+  const bool is_four = address.family == AF_INET || is_ipv4(address.ip);
+  const unsigned families = is_four ? kIpv4 : is_any(address) && !ipv6_only ? kIpv4 | kIpv6 : kIpv6;
+  return {fabric_.slot(own_slot_).life.load(), own_slot_ & 0xff, families & 3,
+          (is_any(address) ? 0 : 1 + hash % kHashes) & kHashes};
+}
+
+bool CmPorts::is_live(Claim claim) const {
+  return claim.life != 0 && fabric_.slot(claim.slot).life.load() == claim.life;
+}
+
+bool CmPorts::overlap(Claim held, Claim wanted) const {
+  return is_live(held) && (held.families & wanted.families) != 0 &&
+         (held.address_hash == wanted.address_hash || held.address_hash == 0 || wanted.address_hash == 0);
+}
+
+// Of two that claim at once, at least one sees the other and gives way.
+CmPorts::Lease CmPorts::try_claim(Claims& claims, Claim wanted) {
+  for (std::atomic<Claim>& place : claims) {
+    if (Claim seen = place.load(); is_live(seen) || !place.compare_exchange_strong(seen, wanted)) continue;
+    Lease lease(&place);
+    const auto is_rival = [&](const std::atomic<Claim>& other) {
+      return &other != &place && overlap(other.load(), wanted);
+    };
+    return std::ranges::any_of(claims, is_rival) ? nullptr : std::move(lease);
+  }
+  return nullptr;
+}
+
+CmPorts::Lease CmPorts::claim(bool for_datagrams, CmAddress& address, bool ipv6_only) {
+  for (std::uint32_t tries = address.port != 0 ? 1 : kFreePorts; tries > 0; --tries) {
+    const std::uint32_t port = address.port != 0 ? address.port : kFirstFreePort + table_.ports_given++ % kFreePorts;
+    if (Lease lease = try_claim(table_.spaces[for_datagrams ? 1 : 0][port], claim_of(address, ipv6_only))) {
+      address.port = static_cast<std::uint16_t>(port);
+      return lease;
+    }
+  }
+  refuse(address.port != 0 ? EADDRINUSE : EADDRNOTAVAIL, "the port is taken on this fabric");
+}
+
+std::optional<CmName> CmPorts::holder_of(bool for_datagrams, const CmAddress& address) const {
+  for (const std::atomic<Claim>& place : table_.spaces[for_datagrams ? 1 : 0][address.port]) {
+    if (const Claim held = place.load(); overlap(held, claim_of(address, true)))
+      return CmName{static_cast<std::uint32_t>(held.slot), static_cast<std::uint32_t>(held.life)};
+  }
+  return std::nullopt;
+}
+
+}  // namespace cqpoll::mock

@@ -1,0 +1,123 @@
+#include "mock_verbs/engine/datagrams.h"
+
+#include "mock_verbs/engine/queue_pair.h"
+#include "mock_verbs/engine/route_header.h"
+
+namespace cqpoll::mock {
+namespace {
+
+// A busy receiver pushes back, as a lossless link does. What is sent to a stopped one is dropped after this.
+constexpr std::chrono::seconds kLongestPause{1};
+constexpr std::uint32_t kUseOwnQkey = 1U << 31;
+
+// RoCE packets have no service level. In its place ConnectX gives their kind, which UCX needs to read the header.
+std::uint8_t kind_of_packet(const GidEntry& source) {
+  constexpr std::uint8_t kInUdp = 8;
+  return source.type != IBV_GID_TYPE_ROCE_V2 ? 0 : is_ipv4(source.gid) ? kInUdp | 2 : kInUdp | 1;
+}
+
+void write(Datagram& datagram, const Datagrams::Socket& from, const ibv_send_wr& request, const Gather& payload) {
+  const PortSpec& port = *from.context->spec().port(from.port);
+  const ibv_ah_attr& address = static_cast<const AddressHandle*>(request.wr.ud.ah)->attributes;
+  datagram.origin = {from.qpn, port.lid, port.ethernet ? kind_of_packet(port.gids[address.grh.sgid_index]) : address.sl,
+                     address.is_global != 0};
+  datagram.address = address;
+  datagram.is_ethernet = port.ethernet;
+  datagram.has_immediate = request.opcode == IBV_WR_SEND_WITH_IMM;
+  datagram.is_solicited = (request.send_flags & IBV_SEND_SOLICITED) != 0;
+  datagram.qpn = request.wr.ud.remote_qpn & 0xff'ffff;
+  datagram.qkey = (request.wr.ud.remote_qkey & kUseOwnQkey) != 0 ? from.qkey : request.wr.ud.remote_qkey;
+  datagram.immediate = datagram.has_immediate ? request.imm_data : 0;
+  datagram.length = static_cast<std::uint32_t>(sizeof(ibv_grh) + payload.size());
+  ibv_grh header{};
+  if (address.is_global != 0) header = route_header(port.gids[address.grh.sgid_index], address.grh, payload.size());
+  std::memcpy(datagram.bytes.data(), &header, sizeof(header));
+  payload.copy_to(datagram.bytes.data() + sizeof(header));
+}
+
+}  // namespace
+
+Datagrams::Datagrams(Node& node) : node_(node) {
+  const std::lock_guard lock(node_.control());
+  node_.agent().serve(Topic::mail, *this);
+}
+
+bool Datagrams::is_up(const Socket& socket) const {
+  return socket.context->spec().port(socket.port)->active &&
+         node_.fabric().weather().carries_packets(socket.context->device(), socket.port);
+}
+
+bool Datagrams::send(const Socket& from, const ibv_send_wr& request, const Gather& payload,
+                     std::uint8_t receive_status) {
+  using Result = Mailboxes<Datagram>::Result;
+  const std::uint32_t slot = slot_of(request.wr.ud.remote_qpn) % kProcessSlots;
+  ProcessSlot& process = node_.fabric().slot(slot);
+  const std::uint32_t life = process.life.load();
+  if (!ProcessSlot::is_alive(life) || !is_up(from)) return true;
+
+  std::unique_lock lock(sending_);
+  const Result result = node_.arena_of(slot).datagrams.post(node_.slot(), life, [&](Datagram& datagram) {
+    write(datagram, from, request, payload);
+    datagram.receive_status = receive_status;
+  });
+  if (result == Result::full) {
+    if (full_since_[slot] == Clock::time_point()) full_since_[slot] = Clock::now();
+    return Clock::now() - full_since_[slot] > kLongestPause;
+  }
+  full_since_[slot] = {};
+  lock.unlock();
+  if (slot == node_.slot()) {
+    collect();
+  } else if (result == Result::tell_reader) {
+    process.ring(Topic::mail);
+  }
+  return true;
+}
+
+void Datagrams::open(const Socket& socket, QueuePair& queue_pair) {
+  collect();
+  const std::lock_guard lock(receiving_);
+  recipients_[socket.qpn] = {socket, &queue_pair};
+}
+
+void Datagrams::close(std::uint32_t qpn) {
+  collect();
+  const std::lock_guard lock(receiving_);
+  recipients_.erase(qpn);
+}
+
+void Datagrams::collect() {
+  const std::lock_guard lock(receiving_);
+  ProcessSlot& own = node_.fabric().slot(node_.slot());
+  const bool has_more = node_.arena().datagrams.collect(
+      own.life.load(), [this](Datagram& datagram) { deliver(datagram); },
+      [this](std::uint32_t slot) { node_.fabric().slot(slot).ring(Topic::queue_pairs); });
+  if (has_more) own.ring(Topic::mail);
+}
+
+void Datagrams::deliver(Datagram& datagram) {
+  const auto found = recipients_.find(datagram.qpn);
+  if (found == recipients_.end()) return;
+  const auto& [socket, queue_pair] = found->second;
+  const PortSpec& port = *socket.context->spec().port(socket.port);
+  Door& door = node_.arena().queue_pairs[index_of(socket.qpn)].door;
+  if (!door.state().is_open() || !is_up(socket) || datagram.qkey != socket.qkey) return;
+  if (port.ethernet != datagram.is_ethernet || !port.answers_to(datagram.address)) return;
+
+  std::optional<Entry> entry =
+      queue_pair->receive_queue().fill_next(socket.qpn, {datagram.bytes.data(), datagram.length});
+  if (!entry) return;
+  if (datagram.receive_status != IBV_WC_SUCCESS) entry->status = datagram.receive_status;
+  entry->immediate = datagram.immediate;
+  entry->flags = static_cast<std::uint8_t>(Entry::datagram | (datagram.has_immediate ? Entry::with_immediate : 0) |
+                                           (datagram.is_solicited ? Entry::solicited : 0));
+  if (entry->status != IBV_WC_SUCCESS) {
+    door.slam(Offence::bad_receive);
+    node_.fabric().slot(node_.slot()).ring(Topic::queue_pairs);
+  }
+  Gather origin;
+  origin.add(&datagram.origin, sizeof(datagram.origin));
+  queue_pair->receive_completions().write(*entry, origin);
+}
+
+}  // namespace cqpoll::mock

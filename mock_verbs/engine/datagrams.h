@@ -1,0 +1,66 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <mutex>
+
+#include "mock_verbs/engine/agent.h"
+#include "mock_verbs/engine/arena.h"
+#include "mock_verbs/engine/gather.h"
+
+namespace cqpoll::mock {
+
+class Context;
+class Node;
+class QueuePair;
+
+// Its `handle` is that of its PD.
+struct AddressHandle : ibv_ah {
+  ibv_ah_attr attributes{};
+};
+
+// A process's UD traffic. A datagram goes to the mailbox of the receiving process, which puts it into a receive when it
+// next polls or posts, or else by its agent. Any thread.
+class Datagrams final : Agent::Client {
+ public:
+  struct Socket {
+    const Context* context = nullptr;
+    std::uint32_t qpn = 0;
+    std::uint32_t port = 0;
+    std::uint32_t qkey = 0;
+  };
+
+  // Takes the control lock. It lasts as long as the agent.
+  explicit Datagrams(Node& node);
+
+  // Returns false if it has to be sent again, as the receiver has yet to make room.
+  bool send(const Socket& from, const ibv_send_wr& request, const Gather& payload, std::uint8_t receive_status);
+
+  // With the queue pair's lock held. Nothing is delivered to it once close() has returned.
+  void open(const Socket& socket, QueuePair& queue_pair);
+  void close(std::uint32_t qpn);
+
+  // On return, all that was sent before the call has been delivered or dropped.
+  void collect();
+
+ private:
+  struct Recipient {
+    Socket socket;
+    QueuePair* queue_pair = nullptr;
+  };
+
+  void attend() override { collect(); }
+  void deliver(Datagram& datagram);
+  bool is_up(const Socket& socket) const;
+
+  Node& node_;
+  std::mutex sending_;
+  std::array<Clock::time_point, kProcessSlots> full_since_{};
+  std::mutex receiving_;
+  std::map<std::uint32_t, Recipient> recipients_;
+};
+
+}  // namespace cqpoll::mock

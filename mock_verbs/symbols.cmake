@@ -1,0 +1,28 @@
+# Writes the mock's version script, and the list of what vendor libraries import from the installed libibverbs.
+find_library(CQPOLL_SYSTEM_VERBS ibverbs HINTS ${cqpoll_verbs_LIBRARY_DIRS} REQUIRED)
+execute_process(COMMAND ${CMAKE_NM} -D --defined-only ${CQPOLL_SYSTEM_VERBS} OUTPUT_VARIABLE exports COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCHALL "[A-Z] [A-Za-z0-9_]+@@IBVERBS_PRIVATE_[0-9]+" exports "${exports}")
+
+set(private_version IBVERBS_PRIVATE_34)
+set(private_names "")
+set(definitions "")
+foreach(export IN LISTS exports)
+  string(REGEX MATCH "^(.) (.+)@@(.+)$" matched "${export}")
+  set(kind ${CMAKE_MATCH_1})
+  set(name ${CMAKE_MATCH_2})
+  set(private_version ${CMAKE_MATCH_3})
+  if(name STREQUAL "ibv_query_gid_type") # rdma-core's own tools need that one to work
+    continue()
+  endif()
+  string(APPEND private_names " ${name};")
+  if(NOT kind STREQUAL "T")
+    string(APPEND definitions "CQPOLL_PRIVATE_DATA(${name})\n")
+  elseif(name MATCHES "alloc_context$|open_device$")
+    string(APPEND definitions "CQPOLL_PRIVATE_MAKER(${name})\n")
+  else()
+    string(APPEND definitions "CQPOLL_PRIVATE_CALL(${name})\n")
+  endif()
+endforeach()
+
+file(CONFIGURE OUTPUT generated/provider_symbols.inc CONTENT "${definitions}")
+configure_file(symbols.map.in generated/symbols.map @ONLY)
