@@ -35,7 +35,7 @@ struct Echo {
 
   net::io_context& io;
   Stream stream;
-  Side* client;
+  Side* client = nullptr;
   std::array<char, kSize> bytes{};
 };
 

@@ -45,8 +45,8 @@ def program(name: str, *variant: str) -> Run:
     return functools.partial(runs.program, name, *variant, SECONDS)
 
 
-def ucx_stream(size: int) -> Run:
-    return functools.partial(runs.ucx_stream, size)
+def ucx_stream(size: int, on_mock: bool = False) -> Run:
+    return functools.partial(runs.ucx_stream, size, on_mock)
 
 
 PLAIN = perf()
@@ -64,6 +64,10 @@ PAIRS = {
         Pair("1 MiB stream", "UCX", stream(1 << 20), ucx_stream(1 << 20), BYTES, 1.5, True),
         Pair("1 MiB stream, 64 KiB buffers", "UCX", TUNED_STREAM, ucx_stream(1 << 20), BYTES, 1.5, True),
         Pair("1 MiB stream, 64 KiB buffers", "memcpy", TUNED_STREAM, FLOORS, BYTES),
+        Pair("64 B round trip", "UCX on the mock", PLAIN, functools.partial(runs.ucx_round_trip, True), RTT, 1.0),
+        Pair("64 B stream", "UCX on the mock", stream(64), ucx_stream(64, True), RATE, 1.0),
+        Pair("1 MiB stream", "UCX on the mock", stream(1 << 20), ucx_stream(1 << 20, True), BYTES, 1.0),
+        Pair("1 MiB stream, 64 KiB buffers", "UCX on the mock", TUNED_STREAM, ucx_stream(1 << 20, True), BYTES, 1.0),
         Pair("Round trip in the default mode", "polling", runs.perf, PLAIN, RTT, 1.1),
         Pair("Round trip with 10,000 idle", "none idle", perf("--idle_connections=10000"), PLAIN, RTT, 1.1),
         Pair("Round trip on URMA", "verbs", perf("--urma_backend=urma"), PLAIN, RTT, 1.2),

@@ -62,9 +62,11 @@ def sockperf(*options: str) -> Figures:
     return {"rtt_p50_us": float(report.partition("percentile 50.000 =")[2].split()[0])}
 
 
-def ucx_test(test: str, size: int, count: int) -> Figures:
+def ucx_test(test: str, size: int, count: int, on_mock: bool) -> Figures:
     port = free_port()
-    command = ["env", "UCX_TLS=posix,cma,self", "ucx_perftest", "-p", port]
+    setting = (["UCX_TLS=rc_verbs,ud_verbs", PROGRAMS / "cqpoll", "mock", f"--fabric=ucx-{port}", "--"] if on_mock else
+               ["UCX_TLS=posix,cma,self"])
+    command = ["env", *setting, "ucx_perftest", "-p", port]
     with serving(port, *command, "-c", SERVER_CPU):
         report = output_of(*command, "-c", CLIENT_CPU, "127.0.0.1", "-t", test, "-s", size, "-n", count,
                            "-w", count // 20, "-f", "-v")
@@ -72,11 +74,13 @@ def ucx_test(test: str, size: int, count: int) -> Figures:
     return {"rtt_p50_us": 2 * columns[1], "messages_per_s": columns[-1], "bytes_per_s": columns[-1] * size}
 
 
-def ucx_round_trip() -> Figures:
+def ucx_round_trip(on_mock: bool = False) -> Figures:
     """The better of its two message APIs, as below. It reports one way."""
-    return min((ucx_test(test, 64, 150_000) for test in ("tag_lat", "ucp_am_lat")), key=lambda run: run["rtt_p50_us"])
+    tests = (ucx_test(test, 64, 20_000 if on_mock else 150_000, on_mock) for test in ("tag_lat", "ucp_am_lat"))
+    return min(tests, key=lambda run: run["rtt_p50_us"])
 
 
-def ucx_stream(size: int) -> Figures:
-    count = min(1_500_000, (1 << 30) // size)
-    return max((ucx_test(test, size, count) for test in ("tag_bw", "ucp_am_bw")), key=lambda run: run["bytes_per_s"])
+def ucx_stream(size: int, on_mock: bool = False) -> Figures:
+    count = min(50_000 if on_mock else 1_500_000, (1 << 30) // size)
+    tests = (ucx_test(test, size, count, on_mock) for test in ("tag_bw", "ucp_am_bw"))
+    return max(tests, key=lambda run: run["bytes_per_s"])

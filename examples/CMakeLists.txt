@@ -9,6 +9,9 @@ cqpoll_add_program(example_own_jfc SOURCES own_jfc.cc LIBRARIES cqpoll::urma_sou
 
 cqpoll_add_program(example_asio_echo SOURCES asio_echo.cc LIBRARIES cqpoll::asio cqpoll::flags)
 
+if(TARGET cqpoll::prometheus)
+  cqpoll_add_program(example_metrics SOURCES metrics.cc LIBRARIES cqpoll::prometheus)
+endif()
 if(TARGET cqpoll::protobuf AND CQPOLL_PROTOC)
   cqpoll_add_generated(echo_proto FROM echo.proto COMMAND ${CQPOLL_PROTOC} --cpp_out=${CQPOLL_GENERATED}
                        OUTPUT echo.pb.cc echo.pb.h LIBRARIES cqpoll::protobuf)

@@ -4,6 +4,7 @@ cqpoll_add_library(runtime
   drive.cc
   error.cc
   log.cc
+  meter.cc
   poller.cc
   poller_core.cc
   poller_group.cc

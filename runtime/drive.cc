@@ -31,9 +31,11 @@ class SpinBudget {
   std::chrono::steady_clock::time_point since_;
 };
 
-void sleep_on(int descriptor) {
-  pollfd wait{descriptor, POLLIN, 0};
+void sleep(PollerCore& poller) {
+  pollfd wait{poller.descriptor(), POLLIN, 0};
+  poller.meter().fall_asleep();
   ::poll(&wait, 1, -1);
+  poller.meter().wake_up();
 }
 
 }  // namespace
@@ -42,15 +44,18 @@ void drive(PollerCore& poller, const PollerGroupOptions& options, std::size_t in
   const auto& on_idle = options.hooks.on_idle;
   const bool may_sleep = !options.poller.use_polling;
   SpinBudget spin(options.spin_for, yield || on_idle);
+  poller.meter().start();
   for (;;) {
-    if (poller.poll_once() != 0) {
+    const bool is_idle = poller.poll_once() == 0;
+    poller.meter().note_turn(is_idle);
+    if (!is_idle) {
       spin.refill();
       continue;
     }
     if (poller.state() == RunState::stopped) return;
     if (on_idle) on_idle(index);
     if (may_sleep && spin.is_spent()) {
-      poller.prepare_to_sleep() ? sleep_on(poller.descriptor()) : spin.refill();
+      poller.prepare_to_sleep() ? sleep(poller) : spin.refill();
     } else if (yield) {
       ::sched_yield();
     }

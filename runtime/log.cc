@@ -12,28 +12,37 @@
 
 namespace cqpoll::detail {
 
-void log_warning(const std::string& line) {
+namespace {
+
+void write(google::LogSeverity severity, const std::string& line) {
   // At exit, glog's statics and the host's sinks may be gone.
   if (const Permit permit; permit && !is_exiting()) {
     // glog reads the time zone under a lock of libc's, which ThreadSanitizer cannot see.
     static constinit std::mutex one_at_a_time;
     const std::lock_guard lock(one_at_a_time);
-    LOG(WARNING) << "cqpoll: " << line;
+    LOG_AT_LEVEL(severity) << "cqpoll: " << line;
   } else {
     ::dprintf(STDERR_FILENO, "cqpoll: %s\n", line.c_str());
   }
 }
 
-void log_sparingly(const std::string& line) {
-  constexpr std::uint64_t kLines = 10;
+template <google::LogSeverity severity, std::uint64_t most>
+void write_sparingly(const std::string& line) {
   static std::atomic<std::int64_t> period{0};
   static std::atomic<std::uint64_t> lines{0};
   const std::int64_t now = std::chrono::steady_clock::now().time_since_epoch() / std::chrono::seconds(10);
-  if (const std::uint64_t before = period.exchange(now) != now ? lines.exchange(0) : 0; before > kLines) {
-    log_warning(std::to_string(before - kLines) + " more warnings were left out");
+  if (const std::uint64_t before = period.exchange(now) != now ? lines.exchange(0) : 0; before > most) {
+    write(severity, std::to_string(before - most) + " more lines were left out");
   }
-  if (lines.fetch_add(1) < kLines) log_warning(line);
+  if (lines.fetch_add(1) < most) write(severity, line);
 }
+
+}  // namespace
+
+void log_warning(const std::string& line) { write_sparingly<google::GLOG_WARNING, 10>(line); }
+
+bool wants_details() { return FLAGS_v >= 1; }
+void log_detail(const std::string& line) { write_sparingly<google::GLOG_INFO, 100>(line); }
 
 std::string quoted(std::string_view text) {
   constexpr std::size_t kLongest = 300;

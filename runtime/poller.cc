@@ -90,6 +90,8 @@ void PollerHandle::request_stop() const noexcept {
 
 RunState PollerHandle::state() const noexcept { return core_ ? core_->state() : RunState::stopped; }
 
+PollerStats PollerHandle::stats() const noexcept { return core_ ? core_->meter().read() : PollerStats(); }
+
 bool PollerHandle::is_current() const noexcept { return core_ && core_.get() == PollerCore::current; }
 
 bool PollerHandle::is_any_current() noexcept { return PollerCore::current != nullptr; }

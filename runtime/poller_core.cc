@@ -175,7 +175,9 @@ bool PollerCore::prepare_to_sleep() noexcept {
     if (!member->removed.load() && !member->source->arm()) return false;
   }
   // A completion queued just before the arming raises no event, so look again before sleeping.
-  return drain_sources() == 0 && inbox_.try_fall_asleep();
+  if (drain_sources() != 0 || !inbox_.try_fall_asleep()) return false;
+  meter_.note_sleep();
+  return true;
 }
 
 std::size_t PollerCore::attend_inbox() noexcept {

@@ -9,6 +9,7 @@
 
 #include "cqpoll/poller.h"
 #include "runtime/inbox.h"
+#include "runtime/meter.h"
 #include "runtime/process.h"
 #include "runtime/resource.h"
 #include "runtime/system.h"
@@ -61,6 +62,8 @@ class PollerCore final : public Resident, public std::enable_shared_from_this<Po
   void request_stop() noexcept;
   RunState state() const noexcept { return inbox_.state(); }
   int descriptor() const noexcept { return epoll_.get(); }
+  Meter& meter() noexcept { return meter_; }
+  static void note_stall(const PollerHandle& poller) noexcept { poller.core_->meter_.note_stall(); }
   // For what has just told the poller to call it no more. Returns true once no such callback is running; or false,
   // having arranged for `hold` to be kept until then.
   static bool wait_or_hold(const PollerHandle& poller, const Resource::Hold& hold) noexcept;
@@ -107,6 +110,7 @@ class PollerCore final : public Resident, public std::enable_shared_from_this<Po
     for (Membership* member : members_) {
       if (!member->removed.load()) work += member->source->drain(options_.batch);
     }
+    if (work != 0) meter_.note_batch(work);
     return work;
   }
   std::size_t attend_inbox() noexcept;
@@ -129,6 +133,7 @@ class PollerCore final : public Resident, public std::enable_shared_from_this<Po
   // The poller's own. Only tasks change the list, so no callback does while it is walked.
   std::vector<Membership*> members_;
   bool armed_ = false;
+  Meter meter_;
 
   // For threads in synchronize().
   std::mutex mutex_;

@@ -37,12 +37,12 @@ cqpoll_add_test_program(conformance_test
     conformance/work_queue_test.cc
   LIBRARIES verbs_fixture PkgConfig::cqpoll_rdmacm PkgConfig::cqpoll_verbs)
 cqpoll_add_test_program(runtime_test
-  SOURCES runtime/poller_group_test.cc runtime/poller_test.cc runtime/scope_test.cc runtime/verbs_source_test.cc
-          runtime/worker_test.cc
+  SOURCES runtime/poller_group_test.cc runtime/poller_test.cc runtime/scope_test.cc runtime/stats_test.cc
+          runtime/verbs_source_test.cc runtime/worker_test.cc
   LIBRARIES verbs_fixture cqpoll::verbs_source)
 cqpoll_add_test_program(transport_test
   SOURCES transport/ending_test.cc transport/joining_test.cc transport/memory_test.cc transport/message_test.cc
-          transport/protocol_test.cc transport/traffic_test.cc
+          transport/protocol_test.cc transport/stats_test.cc transport/traffic_test.cc
   LIBRARIES verbs_fixture cqpoll::transport PkgConfig::cqpoll_verbs)
 
 cqpoll_add_test_program(mock_test
@@ -67,6 +67,8 @@ cqpoll_add_test_program(lifetime_test
 target_compile_definitions(lifetime_test PRIVATE CQPOLL_PLUGIN="$<TARGET_FILE:plugin>")
 add_dependencies(lifetime_test plugin)
 cqpoll_add_program(random_exit SOURCES lifetime/random_exit.cc LIBRARIES cqpoll::transport)
+
+cqpoll_add_program(soak SOURCES soak/peer.cc soak/supervisor.cc LIBRARIES cqpoll::mock_control cqpoll::transport)
 
 cqpoll_add_test_program(urma_test
   SOURCES urma/backend_test.cc urma/layout_test.cc urma/setup_test.cc urma/traffic_test.cc
@@ -137,7 +139,7 @@ add_test(NAME example.lost_wakeup COMMAND lost_wakeup_test)
 if(NOT CQPOLL_SANITIZE) # they cannot load a sanitized mock
   set(topics_of_others other_programs pyverbs)
 endif()
-foreach(topic ${adapter_topics} ${topics_of_others} docs instruments mock_command model perf_command random_exits urma_module)
+foreach(topic ${adapter_topics} ${topics_of_others} command_line docs doctor instruments mock_command model perf_command random_exits urma_module)
   add_test(NAME ${topic} COMMAND Python3::Interpreter -B -m unittest test_${topic}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/tools)
   set_tests_properties(${topic} PROPERTIES

@@ -4,7 +4,7 @@
 
 build_packages=(g++ cmake ninja-build pkg-config libibverbs-dev librdmacm-dev libgflags-dev libgoogle-glog-dev
   libboost1.81-dev libboost-json1.81-dev)
-adapter_packages=(libprotobuf-dev protobuf-compiler libthrift-dev thrift-compiler)
+adapter_packages=(libprotobuf-dev protobuf-compiler libthrift-dev thrift-compiler prometheus-cpp-dev zlib1g-dev)
 test_packages=("${adapter_packages[@]}" libgtest-dev libssl-dev python3 ibverbs-utils spin perftest rdmacm-utils
   ucx-utils rdma-core python3-pyverbs)
 bench_packages=(libbenchmark-dev libgrpc++-dev protobuf-compiler-grpc)

@@ -11,6 +11,7 @@ if [[ -z ${RXE_ADDR:-} ]]; then
 fi
 
 bin=build/release/bin
+$bin/cqpoll doctor --urma_backend=verbs
 for mode in --urma_use_polling --urma_spin_us=0 --urma_spin_us=200; do
   for workload in --size=64 --size=1M "--size=4K --pattern=stream"; do
     # shellcheck disable=SC2086

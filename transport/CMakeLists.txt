@@ -10,6 +10,7 @@ cqpoll_add_library(transport
   endpoint_data.cc
   endpoint_opening.cc
   hello.cc
+  ledger.cc
   message.cc
   one_sided.cc
   pool.cc
@@ -29,7 +30,9 @@ cqpoll_add_library(transport
   rdma/rdma_queue.cc
   rdma/receive_buffers.cc
   rdma/urma_loader.cc
+  verbs/gid_merits.cc
   verbs/port_choice.cc
+  verbs/survey.cc
   verbs/verbs_pair.cc
   verbs/verbs_port.cc)
 set_source_files_properties(rdma/urma_loader.cc PROPERTIES COMPILE_DEFINITIONS
@@ -42,7 +45,7 @@ add_subdirectory(asio)
 add_subdirectory(flags)
 add_subdirectory(stream)
 add_subdirectory(urma)
-foreach(adapter protobuf thrift)
+foreach(adapter prometheus protobuf thrift)
   if(TARGET PkgConfig::cqpoll_${adapter})
     add_subdirectory(${adapter})
   endif()

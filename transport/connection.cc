@@ -74,6 +74,8 @@ void Connection::resume() const {
 
 ConnectionInfo Connection::info() const { return endpoint_ != nullptr ? endpoint_->info() : ConnectionInfo(); }
 
+ConnectionStats Connection::stats() const { return endpoint_ != nullptr ? endpoint_->stats() : ConnectionStats(); }
+
 void Connection::close() const {
   if (endpoint_ != nullptr) endpoint_->close();
 }

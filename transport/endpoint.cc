@@ -16,11 +16,14 @@ namespace {
 // not.
 constexpr std::chrono::seconds kDrainTimeout{1};
 
+constinit std::atomic<std::uint64_t> endpoints_made{0};
+
 }  // namespace
 
 Endpoint::Endpoint(std::shared_ptr<TransportCore> core, Shard& shard, std::string peer_address, Handlers handlers,
                    std::shared_ptr<Acceptor> acceptor)
-    : core_(std::move(core)),
+    : id_(++endpoints_made),
+      core_(std::move(core)),
       shard_(shard),
       poller_(shard.poller()),
       peer_address_(std::move(peer_address)),
@@ -31,6 +34,16 @@ Endpoint::Endpoint(std::shared_ptr<TransportCore> core, Shard& shard, std::strin
       receiver_(core_->options(), shard.reassembly_room()) {}
 
 Endpoint::~Endpoint() = default;
+
+ConnectionStats Endpoint::stats() const {
+  const bool has_opened = opened_.load();
+  return {id_,
+          peer_address_,
+          has_opened ? info_.backend : "",
+          has_opened ? info_.device : "",
+          {bytes_sent_.get(), bytes_received_.get(), credit_waits_.get()},
+          ended_.load() ? first_error_ : Error()};
+}
 
 Connection Endpoint::new_handle() {
   Connection handle(*this);
@@ -210,6 +223,8 @@ void Endpoint::finish(const Error& outcome) {
     if (const auto open_channel = channel.lock()) open_channel->hang_up();
   });
   first_error_ = outcome;
+  ended_.store(true);
+  if (!is_undertaker_) core_->ledger().note_end(*this);
   if (!device_may_use_memory()) end_operations();
   const Handlers handlers = std::exchange(handlers_, {});
   call(handlers.on_close, outcome);

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "cqpoll/connection.h"
+#include "runtime/counter.h"
 #include "runtime/process.h"
 #include "runtime/resource.h"
 #include "transport/admission.h"
@@ -57,6 +58,7 @@ class Endpoint final : public Resource, public std::enable_shared_from_this<Endp
   void abort();
   bool is_open() const { return admission_.is_open() && poller_.state() != RunState::stopped; }
   ConnectionInfo info() const { return opened_.load() ? info_ : ConnectionInfo(); }
+  ConnectionStats stats() const;
   const std::string& peer_address() const { return peer_address_; }
   const PollerHandle& poller() const { return poller_; }
 
@@ -135,6 +137,7 @@ class Endpoint final : public Resource, public std::enable_shared_from_this<Endp
 
   // Set once.
   const Birth birth_;
+  const std::uint64_t id_;
   const std::shared_ptr<TransportCore> core_;
   Shard& shard_;
   const PollerHandle poller_;
@@ -147,6 +150,10 @@ class Endpoint final : public Resource, public std::enable_shared_from_this<Endp
   std::atomic<std::int64_t> handles_{0};  // negative after release()
   std::atomic<bool> room_wanted_{false};
   std::atomic<bool> opened_{false};  // packets have passed both ways; `info_` is fixed from then on
+  std::atomic<bool> ended_{false};   // and so is `first_error_`
+  Counter bytes_sent_;
+  Counter bytes_received_;
+  Counter credit_waits_;
 
   // The poller's.
   Phase phase_ = Phase::live;
@@ -160,6 +167,7 @@ class Endpoint final : public Resource, public std::enable_shared_from_this<Endp
   bool has_answered_end_ = false;
   bool peer_has_seen_end_ = false;
   bool peer_hung_up_ = false;
+  bool is_undertaker_ = false;  // it only drains a link that its connection has given up
   Handlers handlers_;
   Receiver receiver_;
   Sender sender_;

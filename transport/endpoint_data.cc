@@ -49,6 +49,7 @@ void Endpoint::send_alone(Message&& message) {
   shard_.take_head_start();
   LoneHeaders headers;
   if (!link_->post_small(sender_.make_lone_packet(message, headers))) on_link_failure();
+  bytes_sent_.add(message.size());
   message = {};
 }
 
@@ -77,6 +78,7 @@ std::error_code Endpoint::send_slowly(Message&& message) {
 
 void Endpoint::enqueue(Message&& message) {
   if (phase_ != Phase::live) return;
+  bytes_sent_.add(message.size());
   sender_.push(std::move(message));
   request_flush();
   if (sender_.fills_a_packet()) [[unlikely]] {
@@ -164,6 +166,7 @@ void Endpoint::flush() try {
       return on_link_failure();
   }
   admission_.note_backlog(sender_.backlog_bytes());
+  if (sender_.begins_to_wait_for_credit()) credit_waits_.add(1);
   if (closing_ || watching_for_room_) [[unlikely]] {
     after_flush();
   }
@@ -229,7 +232,9 @@ Violation Endpoint::take_packet(const LinkEvent& packet) {
     if (const Violation violation = attend_to_window()) return violation;
   }
   const auto deliver = [this](Message&& message) {
-    if (!discarding_) call(handlers_.on_message, std::move(message));
+    if (discarding_) return;
+    bytes_received_.add(message.size());
+    call(handlers_.on_message, std::move(message));
   };
   return receiver_.read_frames(packet, deliver, [this](const Message& message) { return take_operation(message); });
 }

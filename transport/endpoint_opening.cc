@@ -53,6 +53,7 @@ void Endpoint::retire_link() {
   if (!link_) return;
   link_->detach();
   const auto undertaker = make_guarded<Endpoint>(core_, shard_, peer_address_, Handlers{}, nullptr);
+  undertaker->is_undertaker_ = true;
   undertaker->enlist({});
   undertaker->sender_ = std::exchange(sender_, sender_.take_backlog());
   undertaker->queue_ = queue_;
@@ -83,6 +84,7 @@ void Endpoint::on_link_failure() {
 
 void Endpoint::open() {
   opened_.store(true);
+  core_->ledger().note_opening(shared_from_this(), !acceptor_);
   sender_.window().set_paused(is_paused_);
   sender_.window().open(Link::kFirstWindow, static_cast<std::uint32_t>(core_->options().rq_size));
   if (acceptor_) {
@@ -90,7 +92,6 @@ void Endpoint::open() {
     if (!is_abandoned()) handlers_ = acceptor_->accept(lent);
   } else {
     sender_.raise(PacketHeader::open);
-    if (!info_.fallback_reason.empty()) core_->note_fallback(peer_address_, info_.fallback_reason);
   }
   request_flush();
   call(handlers_.on_open);

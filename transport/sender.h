@@ -56,7 +56,10 @@ class Sender {
 
   Window& window() { return window_; }
   // Returns false if that is more than the peer's window.
-  bool add_credits(std::uint32_t credits) { return (credits_ += credits) <= peer_window_; }
+  bool add_credits(std::uint32_t credits) {
+    credits_granted_ += credits;
+    return (credits_ += credits) <= peer_window_;
+  }
   void on_sent(std::uint32_t packet_number);
 
   // A one-sided transfer takes a place in the send queue, behind every message.
@@ -68,6 +71,11 @@ class Sender {
 
   bool has_packet_ready() const {
     return ((has_frames() && credits_ != 0) || window_.is_grant_due() || flags_ != 0) && has_free_slot();
+  }
+  // True once for each time that the credits have run out with messages left.
+  bool begins_to_wait_for_credit() {
+    return credits_ == 0 && !backlog_.empty() &&
+           std::exchange(spent_at_last_wait_, credits_granted_) != credits_granted_;
   }
   // Whether so many small messages wait that nothing is gained by waiting for more.
   bool fills_a_packet() const {
@@ -148,6 +156,8 @@ class Sender {
   Window window_;
 
   std::uint32_t credits_ = 0;
+  std::uint32_t credits_granted_ = 0;
+  std::uint32_t spent_at_last_wait_ = 0;
   std::uint32_t sequence_ = 0;
   std::uint32_t packets_posted_ = 0;
   std::uint32_t packets_sent_ = 0;

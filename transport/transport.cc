@@ -208,6 +208,6 @@ void Transport::call_after(std::chrono::nanoseconds delay, std::function<void()>
 std::string_view Transport::backend() const noexcept { return detail::name_of(core_->first_backend()); }
 std::string_view Transport::device() const noexcept { return core_->first_device(); }
 std::string Transport::explain() const { return core_->devices().explain(); }
-std::uint64_t Transport::stalls() const noexcept { return core_->stalls(); }
+TransportStats Transport::stats() const { return core_->stats(); }
 
 }  // namespace cqpoll

@@ -1,6 +1,5 @@
 #include "transport/transport_core.h"
 
-#include "runtime/log.h"
 #include "runtime/poller_core.h"
 #include "transport/endpoint.h"
 #include "transport/shard.h"
@@ -50,7 +49,7 @@ TransportCore::TransportCore(PollerHandle background, const std::vector<PollerHa
     shards_.push_back(std::make_shared<Shard>(shards_.size(), poller, options_));
     registrations_.push_back(poller.add(shards_.back()));
   }
-  start_watchdog(*reactor_, shards_, options_, stalls_);
+  start_watchdog(*reactor_, shards_, options_);
   registrations_.push_back(background_.add(reactor_));
 }
 
@@ -59,9 +58,12 @@ std::shared_ptr<TcpQueue> TransportCore::tcp_queue(std::size_t shard) {
   return tcp_queues_[shard];
 }
 
-void TransportCore::note_fallback(const std::string& peer_address, const std::string& reason) {
-  const std::size_t digest = std::hash<std::string>()(reason);
-  if (last_fallback_.exchange(digest) != digest) log_sparingly("using TCP to " + peer_address + ": " + reason);
+TransportStats TransportCore::stats() const {
+  if (birth_.is_inherited()) return {};  // a lock may have been copied while it was held
+  TransportStats stats = ledger_.read();
+  for (const auto& shard : shards_) stats.pollers.push_back(shard->poller().stats());
+  stats.pool = pool_usage();
+  return stats;
 }
 
 void TransportCore::require_running(const char* what) const {

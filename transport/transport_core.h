@@ -7,7 +7,9 @@
 #include <vector>
 
 #include "cqpoll/transport.h"
+#include "runtime/process.h"
 #include "transport/device_set.h"
+#include "transport/ledger.h"
 #include "transport/reactor.h"
 #include "transport/registered_memory.h"
 
@@ -28,7 +30,8 @@ class TransportCore {
   Backend first_backend() const { return first_backend_; }
   const std::string& first_device() const { return first_device_; }
   const std::shared_ptr<ExposureTable>& exposures() const { return exposures_; }
-  std::uint64_t stalls() const { return stalls_->load(); }
+  Ledger& ledger() { return ledger_; }
+  TransportStats stats() const;
 
   // On the background poller only.
   Reactor& reactor() const { return *reactor_; }
@@ -40,8 +43,6 @@ class TransportCore {
   // Throws Error, which begins with `what`, unless every poller is running.
   void require_running(const char* what) const;
   std::string describe_timeout() const;
-  // Logs it, unless the last fallback had the same reason.
-  void note_fallback(const std::string& peer_address, const std::string& reason);
 
   // Runs `action` on the endpoint's poller after `delay`, if the endpoint is still there.
   void call_later(std::chrono::nanoseconds delay, std::weak_ptr<Endpoint> endpoint,
@@ -52,6 +53,7 @@ class TransportCore {
   void dispose(std::shared_ptr<void> remains) const;
 
  private:
+  const Birth birth_;
   const TransportOptions options_;
   const PollerHandle background_;
   const PoolGrower pool_grower_;
@@ -60,11 +62,10 @@ class TransportCore {
   Backend first_backend_ = Backend::tcp;
   std::string first_device_ = "tcp";
   const std::shared_ptr<ExposureTable> exposures_ = std::make_shared<ExposureTable>();
-  const std::shared_ptr<std::atomic<std::uint64_t>> stalls_ = std::make_shared<std::atomic<std::uint64_t>>(0);
+  Ledger ledger_;
   std::vector<std::shared_ptr<TcpQueue>> tcp_queues_;
   std::vector<std::shared_ptr<Shard>> shards_;
   std::atomic<std::size_t> next_shard_{0};
-  std::atomic<std::size_t> last_fallback_{0};
   std::vector<Registration> registrations_;
 };
 

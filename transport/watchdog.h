@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <vector>
 
@@ -12,8 +11,8 @@ namespace cqpoll::detail {
 class Shard;
 
 // Sets the reactor's timers that keep time for the shards, so that their pollers need no clock: one ticks them, and one
-// counts in `stalls` the handlers that keep them too long. They end with the reactor.
+// counts the handlers that keep them too long. They end with the reactor.
 void start_watchdog(Reactor& reactor, const std::vector<std::shared_ptr<Shard>>& shards,
-                    const TransportOptions& options, std::shared_ptr<std::atomic<std::uint64_t>> stalls);
+                    const TransportOptions& options);
 
 }  // namespace cqpoll::detail

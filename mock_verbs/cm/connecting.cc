@@ -78,8 +78,9 @@ int rdma_accept(rdma_cm_id* id, rdma_conn_param* conn_param) {
       const auto lock = own(id).library->lock();
       return own(id).engine->accept(terms);
     }
-    move_queue_pair(own(id), IBV_QPS_RTS);
-    begin(own(id), [&](CmId& engine) { engine.accept(terms); });
+    const bool waits = own(id).is_synchronous;  // otherwise it may be gone when the step returns
+    connect_queue_pair(own(id), [&](CmId& engine) { engine.accept(terms); });
+    if (waits) await_event(own(id));
   });
 }
 

@@ -38,17 +38,30 @@ void fill_parameters(HandedEvent& event) {
   event.param.ud.qkey = RDMA_UDP_QKEY;
 }
 
-void take_caller(HandedEvent& event, CmId& engine) {
+// Returns false, having rejected the caller, if it cannot be given an id.
+bool take_caller(HandedEvent& event, CmId& engine) {
   Id& listener = own(event.id);
-  Id& caller = add_id(*listener.library, listener.is_synchronous ? nullptr : listener.channel, listener.context,
-                      listener.ps, &engine);
-  caller.type_of_service = listener.type_of_service;
-  caller.ack_timeout = listener.ack_timeout;
-  caller.retry_count = event.terms.retry_count;
-  caller.responder_resources = event.terms.initiator_depth;
-  caller.initiator_depth = event.terms.responder_resources;
-  event.listen_id = std::exchange(event.id, &caller);
-  publish_addresses(caller);
+  Id* caller = nullptr;
+  try {
+    caller = &add_id(*listener.library, listener.is_synchronous ? nullptr : listener.channel, listener.context,
+                     listener.ps, &engine);
+    caller->type_of_service = listener.type_of_service;
+    caller->ack_timeout = listener.ack_timeout;
+    caller->retry_count = event.terms.retry_count;
+    caller->responder_resources = event.terms.initiator_depth;
+    caller->initiator_depth = event.terms.responder_resources;
+    publish_addresses(*caller);
+  } catch (const std::system_error&) {
+    if (caller != nullptr) {
+      rdma_destroy_id(caller);
+      return false;
+    }
+    const auto lock = listener.library->lock();
+    listener.library->exchange->remove(engine);
+    return false;
+  }
+  event.listen_id = std::exchange(event.id, caller);
+  return true;
 }
 
 // An id without a queue pair of its own leaves the rest to the program, and rdma_establish.
@@ -57,28 +70,53 @@ void answer_reply(HandedEvent& event) {
   id.responder_resources = event.terms.initiator_depth;
   id.initiator_depth = event.terms.responder_resources;
   if (id.qp == nullptr) return;
-  move_queue_pair(id, IBV_QPS_RTS);
-  const auto lock = id.library->lock();
-  id.engine->establish();
+  connect_queue_pair(id, [](CmId& engine) { engine.establish(); });
   event.event = RDMA_CM_EVENT_ESTABLISHED;
 }
 
 // Does what the library does before the program sees an event. Where that fails, the event becomes its error.
-void follow_up(HandedEvent& event, CmId* caller) try {
+// Returns false if the program is not to see it.
+bool follow_up(HandedEvent& event, CmId* caller) try {
+  Id& id = own(event.id);
   switch (event.event) {
     case RDMA_CM_EVENT_ADDR_RESOLVED:
-    case RDMA_CM_EVENT_ROUTE_RESOLVED: return publish_addresses(own(event.id));
+    case RDMA_CM_EVENT_ROUTE_RESOLVED: publish_addresses(id); return true;
     case RDMA_CM_EVENT_CONNECT_REQUEST: return take_caller(event, *caller);
-    case RDMA_CM_EVENT_CONNECT_RESPONSE: return answer_reply(event);
-    case RDMA_CM_EVENT_REJECTED: return move_queue_pair(own(event.id), IBV_QPS_ERR);
-    default: return;
+    case RDMA_CM_EVENT_CONNECT_RESPONSE: answer_reply(event); return true;
+    case RDMA_CM_EVENT_REJECTED: move_queue_pair(id, IBV_QPS_ERR); [[fallthrough]];
+    case RDMA_CM_EVENT_DISCONNECTED: return !id.had_connect_error.load();
+    default: return true;
   }
 } catch (const std::system_error& error) {
-  if (event.event == RDMA_CM_EVENT_REJECTED) return;
+  if (event.event == RDMA_CM_EVENT_REJECTED) return true;
   event.status = -error.code().value();
+  own(event.id).had_connect_error.store(event.event == RDMA_CM_EVENT_CONNECT_RESPONSE);
   event.event = event.event == RDMA_CM_EVENT_ADDR_RESOLVED    ? RDMA_CM_EVENT_ADDR_ERROR
                 : event.event == RDMA_CM_EVENT_ROUTE_RESOLVED ? RDMA_CM_EVENT_ROUTE_ERROR
                                                               : RDMA_CM_EVENT_CONNECT_ERROR;
+  return true;
+}
+
+// Programs end their event threads by cancelling them, so the count is kept by a destructor.
+bool wait_for_announcement(Channel& channel, Event& announcement) {
+  ++channel.readers;
+  const std::unique_ptr<Channel, void (*)(Channel*)> reading(&channel, [](Channel* each) { --each->readers; });
+  return channel.engine->pop(announcement);
+}
+
+// Null, with errno set, if there is none.
+std::unique_ptr<HandedEvent> next_event(Channel& channel) {
+  for (Event announcement; wait_for_announcement(channel, announcement);) {
+    Id& id = *static_cast<Id*>(announcement.subject);
+    std::unique_lock lock = id.library->lock();
+    const CmId::Event next = id.engine->take_event();
+    lock.unlock();
+    auto event = std::make_unique<HandedEvent>(
+        HandedEvent{{&id, nullptr, next.type, next.status}, next.terms, &id, &*channel.engine});
+    if (follow_up(*event, next.caller)) return event;
+    channel.engine->acknowledge(&id, 1);
+  }
+  return nullptr;
 }
 
 }  // namespace
@@ -114,20 +152,13 @@ int rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** event) {
   int empty = 0;
   Call call(Verb::cm_get_cm_event, own(channel));
   const int error = call.run([&] {
-    EventQueue& queue = *own(channel).engine;
-    Event announcement;
-    ++own(channel).readers;
-    if (!queue.pop(announcement)) empty = errno;
-    --own(channel).readers;
-    if (empty != 0) return call.leave_out_of_trace();
-
-    Id& id = *static_cast<Id*>(announcement.subject);
-    std::unique_lock lock = id.library->lock();
-    const CmId::Event next = id.engine->take_event();
-    lock.unlock();
-    auto handed =
-        std::make_unique<HandedEvent>(HandedEvent{{&id, nullptr, next.type, next.status}, next.terms, &id, &queue});
-    follow_up(*handed, next.caller);
+    require(!own(channel).home->node().is_inherited(), EIO,
+            "the channel was made before a fork, and is still the parent's");
+    std::unique_ptr<HandedEvent> handed = next_event(own(channel));
+    if (!handed) {
+      empty = errno;
+      return call.leave_out_of_trace();
+    }
     fill_parameters(*handed);
     call.note(std::string("gives ") + rdma_event_str(handed->event) + " for " + own(handed->id).name);
     *event = handed.release();

@@ -1,4 +1,6 @@
 // The library's own contexts.
+#include <pthread.h>
+
 #include "mock_verbs/cm/objects.h"
 #include "mock_verbs/verbs/objects.h"
 
@@ -15,9 +17,12 @@ std::atomic<std::uint32_t>& count_of(ibv_context* context, Object kind) {
 
 Library& Library::current() {
   // Never destroyed: programs make calls from their own exit handlers.
-  static auto& mutex = *new std::mutex;
+  static constinit std::mutex mutex;
   static auto& libraries = *new std::list<Library>;
   const std::shared_ptr<Fabric> fabric = current_fabric();
+  // After the registry's, so that a fork takes the two locks in the order in which they are held.
+  [[maybe_unused]] static const int across_forks =
+      ::pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
   const std::lock_guard lock(mutex);
   for (auto each = libraries.begin(); each != libraries.end();) {
     Node& node = each->home().node();

@@ -3,6 +3,7 @@
 #include <rdma/rdma_cma.h>
 
 #include <array>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -24,7 +25,8 @@ struct Channel : rdma_event_channel, Placed<Channel, Object::cm_channel> {
 struct Id : rdma_cm_id, Placed<Id, Object::cm_id> {
   Library* library = nullptr;
   CmId* engine = nullptr;
-  bool is_synchronous = false;  // then its channel is its own
+  bool is_synchronous = false;                 // then its channel is its own
+  std::atomic<bool> had_connect_error{false};  // which is its last event
   ibv_sa_path_rec path{};
   std::uint8_t type_of_service = 0;
   std::uint8_t ack_timeout = 16;
@@ -91,6 +93,8 @@ void publish_addresses(Id& id);
 void await_event(Id& id);
 // Takes the id's queue pair, if it has one, to `state` with the attributes of the connection.
 void move_queue_pair(Id& id, ibv_qp_state state);
+// Takes it to RTS and then runs `step` in the engine. If either fails, so does the queue pair.
+void connect_queue_pair(Id& id, const std::function<void(CmId&)>& step);
 
 // Takes a step that an event will end, and waits for that on a synchronous id. On any other, a second thread may read
 // the event and destroy the id as soon as the lock is released, so nothing may follow this.

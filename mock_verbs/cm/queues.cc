@@ -53,7 +53,10 @@ void make_completion_queue(Id& id, std::uint32_t depth, ibv_comp_channel*& chann
             "ibv_create_cq");
 }
 
+// A program may have put its own there, and the same for both directions.
 void destroy_completion_queues(rdma_cm_id& id) {
+  if (id.send_cq == id.recv_cq) id.send_cq = nullptr;
+  if (id.send_cq_channel == id.recv_cq_channel) id.send_cq_channel = nullptr;
   for (ibv_cq** cq : {&id.send_cq, &id.recv_cq}) {
     if (*cq != nullptr) ibv_destroy_cq(std::exchange(*cq, nullptr));
   }
@@ -77,6 +80,16 @@ void cm::move_queue_pair(Id& id, ibv_qp_state state) {
     const int mask = step != IBV_QPS_ERR ? fill_attributes(id, attributes) : IBV_QP_STATE;
     if (const int error = ibv_modify_qp(id.qp, &attributes, mask); error != 0) refuse(error, "ibv_modify_qp fails");
   }
+}
+
+void cm::connect_queue_pair(Id& id, const std::function<void(CmId&)>& step) try {
+  move_queue_pair(id, IBV_QPS_RTS);
+  const auto lock = id.library->lock();
+  step(*id.engine);
+} catch (const std::system_error&) {
+  ibv_qp_attr failed{.qp_state = IBV_QPS_ERR};
+  if (id.qp != nullptr) ibv_modify_qp(id.qp, &failed, IBV_QP_STATE);
+  throw;
 }
 
 int rdma_init_qp_attr(rdma_cm_id* id, ibv_qp_attr* qp_attr, int* qp_attr_mask) {

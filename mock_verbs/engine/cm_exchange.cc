@@ -71,10 +71,11 @@ void CmExchange::dispatch(const CmMessage& message) {
   if (message.kind == Kind::request) {
     const auto listener = std::ranges::find_if(ids_, [&](const auto& each) { return each.second.listens_to(message); });
     if (listener == ids_.end()) return turn_away(message, kRejectedForNoListener);
-    if (!listener->second.has_room_for_caller()) return turn_away(message, kRejectedByProgram);
+    if (!listener->second.has_room_for_caller()) return beyond_backlog_.push_back(message);
     node_.agent().watch(message.from.slot, message.from.life);
     return listener->second.introduce(add(message.for_datagrams), message);
   }
+  std::erase_if(beyond_backlog_, [&](const CmMessage& request) { return request.from == message.from; });
   // A caller that gives up has not yet learnt which id took its request.
   const auto id =
       message.to.number != 0
@@ -86,6 +87,9 @@ void CmExchange::dispatch(const CmMessage& message) {
 
 void CmExchange::attend() {
   for (std::uint32_t slot = 0; slot < kProcessSlots; ++slot) lives_[slot] = fabric().slot(slot).life.load();
+  for (const CmMessage& request : std::exchange(beyond_backlog_, {})) {
+    if (!has_died(request.from)) dispatch(request);
+  }
   const auto receive = [this](const CmMessage& message) {
     if (ProcessSlot::is_alive(fabric().slot(message.from.slot).life.load())) {
       lives_[message.from.slot] = fabric().slot(message.from.slot).life.load();  // it may have joined meanwhile
@@ -95,7 +99,7 @@ void CmExchange::attend() {
   node_.arena().cm_messages.collect(own_name().life, receive,
                                     [](std::uint32_t) {});  // every post rings, and retries by itself
   send_what_can_go();
-  Clock::time_point next = Clock::time_point::max();
+  Clock::time_point next = beyond_backlog_.empty() ? Clock::time_point::max() : Clock::now() + kRetryInterval;
   for (auto& [number, id] : ids_) next = std::min(next, id.tend());
   wake_at(next);
 }

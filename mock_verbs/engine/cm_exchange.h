@@ -44,6 +44,7 @@ class CmExchange final : Agent::Client {
   CmPorts ports_;
   std::map<std::uint32_t, CmId> ids_;
   std::list<Outgoing> outgoing_;
+  std::list<CmMessage> beyond_backlog_;               // requests, which their senders would repeat
   std::array<std::uint32_t, kProcessSlots> lives_{};  // as they were before the mail was last collected
 };
 

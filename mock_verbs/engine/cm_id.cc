@@ -141,7 +141,7 @@ void CmId::establish() {
 }
 
 bool CmId::disconnect() {
-  expect(!for_datagrams_ && state_ >= State::connecting, "it has no connection");
+  expect(state_ >= State::connecting, "it has no connection");
   if (state_ != State::connected && state_ != State::accepted) return false;
   enter(State::disconnecting, kAnswerTimeout);
   send(Kind::disconnect);
@@ -176,11 +176,12 @@ void CmId::receive(const CmMessage& message) {
 
 void CmId::on_reject(int reason, const CmTerms& terms) {
   if (!is_connecting()) return on_disconnect(0);
-  const bool had_asked = state_ == State::connecting;
+  const bool is_the_programs =
+      state_ != State::requested;  // until it accepts, Linux tells it nothing; the accept fails
   enter(State::closed);
+  if (!is_the_programs) return;
   if (!for_datagrams_) return raise(RDMA_CM_EVENT_REJECTED, reason, terms);
-  if (had_asked)
-    raise(RDMA_CM_EVENT_UNREACHABLE, reason == kRejectedForNoListener ? kNoSuchService : kLookupRejected, terms);
+  raise(RDMA_CM_EVENT_UNREACHABLE, reason == kRejectedForNoListener ? kNoSuchService : kLookupRejected, terms);
 }
 
 void CmId::on_disconnect(int status) {
@@ -197,8 +198,9 @@ void CmId::on_timeout() {
 }
 
 Clock::time_point CmId::tend() {
-  const bool has_device = state_ != State::closed && source_.device != CmAddress::kAnyDevice;
+  const bool has_device = !knows_of_removal_ && source_.device != CmAddress::kAnyDevice;
   if (has_device && fabric_.weather().devices[source_.device].removed.changes.load() != removals_at_binding_) {
+    knows_of_removal_ = true;
     abandon();
     raise(RDMA_CM_EVENT_DEVICE_REMOVAL);
   }

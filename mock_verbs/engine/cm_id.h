@@ -103,6 +103,7 @@ class CmId {
   CmAddress source_;
   CmAddress destination_;
   std::uint32_t removals_at_binding_ = 0;
+  bool knows_of_removal_ = false;
   CmPorts::Lease port_;
   std::size_t backlog_ = 0;
   CmName peer_;

@@ -61,7 +61,14 @@ CmPorts::Lease CmPorts::claim(bool for_datagrams, CmAddress& address, bool ipv6_
       return lease;
     }
   }
-  refuse(address.port != 0 ? EADDRINUSE : EADDRNOTAVAIL, "the port is taken on this fabric");
+  // As in Linux, a clash with a wildcard has an error of its own.
+  const Claim wanted = claim_of(address, ipv6_only);
+  const auto is_the_same = [&](const std::atomic<Claim>& place) {
+    return is_live(place.load()) && place.load().address_hash == wanted.address_hash;
+  };
+  const bool is_in_use =
+      !is_any(address) && std::ranges::any_of(table_.spaces[for_datagrams ? 1 : 0][address.port], is_the_same);
+  refuse(is_in_use ? EADDRINUSE : EADDRNOTAVAIL, "the port is taken on this fabric");
 }
 
 std::optional<CmName> CmPorts::holder_of(bool for_datagrams, const CmAddress& address) const {

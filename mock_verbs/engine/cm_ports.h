@@ -29,7 +29,7 @@ class CmPorts {
 
   CmPorts(const Fabric& fabric, std::uint32_t own_slot);
 
-  // Chooses `address.port` if that is 0. Throws EADDRINUSE.
+  // Chooses `address.port` if that is 0. Throws if it is taken.
   Lease claim(bool for_datagrams, CmAddress& address, bool ipv6_only);
   // The process that has claimed the address, if any.
   std::optional<CmName> holder_of(bool for_datagrams, const CmAddress& address) const;

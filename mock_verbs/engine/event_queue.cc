@@ -7,19 +7,24 @@ namespace cqpoll::mock {
 
 EventQueue::EventQueue() : tokens_(::eventfd(0, EFD_CLOEXEC | EFD_SEMAPHORE), "eventfd") {}
 
+void EventQueue::add_token() {
+  const eventfd_t token = 1;
+  write_uncancelled(tokens_.get(), &token, sizeof(token));
+}
+
 void EventQueue::push(Event event) {
   {
     const std::lock_guard lock(mutex_);
     events_.push_back(event);
   }
-  ::eventfd_write(tokens_.get(), 1);
+  add_token();
 }
 
 bool EventQueue::pop(Event& event) {
   for (eventfd_t token = 0; ::eventfd_read(tokens_.get(), &token) == 0;) {
     const std::lock_guard lock(mutex_);
     if (events_.empty() && hung_up_) {
-      ::eventfd_write(tokens_.get(), 1);
+      add_token();
       errno = EIO;
       return false;
     }
@@ -35,7 +40,7 @@ bool EventQueue::pop(Event& event) {
 void EventQueue::hang_up() {
   const std::lock_guard lock(mutex_);
   hung_up_ = true;
-  ::eventfd_write(tokens_.get(), 1);
+  add_token();
 }
 
 bool EventQueue::acknowledge(void* subject, unsigned count) {

@@ -39,6 +39,8 @@ class EventQueue {
   unsigned wait_for_acknowledgement(void* subject, std::chrono::seconds patience);
 
  private:
+  void add_token();
+
   Descriptor tokens_;
   std::mutex mutex_;
   std::condition_variable acknowledged_;

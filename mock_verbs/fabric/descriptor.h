@@ -1,5 +1,6 @@
 #pragma once
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -27,6 +28,9 @@ class Refusal : public std::system_error {
   const int error = errno;
   refuse(error, what + (": " + std::generic_category().message(error)));
 }
+
+// Unlike write(), no cancellation point: posting and polling are none on hardware, and programs cancel their threads.
+inline void write_uncancelled(int fd, const void* bytes, std::size_t size) { ::syscall(SYS_write, fd, bytes, size); }
 
 class Descriptor {
  public:

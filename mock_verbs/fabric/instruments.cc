@@ -9,7 +9,7 @@ namespace cqpoll::mock {
 void say(const std::string& line) {
   const int error = errno;
   const std::string whole = "cqpoll mock[" + std::to_string(::getpid()) + "]: " + line + "\n";
-  [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, whole.data(), whole.size());
+  write_uncancelled(STDERR_FILENO, whole.data(), whole.size());
   errno = error;
 }
 

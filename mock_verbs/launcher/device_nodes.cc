@@ -37,6 +37,10 @@ int access(const char* path, int mode) { return next_access("access", redirected
 int stat(const char* path, void* status) { return next_stat("stat", redirected(path), status); }
 int stat64(const char* path, void* status) { return next_stat64("stat64", redirected(path), status); }
 
+// What programs call that were built before glibc 2.33. Its 64-bit ports have one layout, so `version` says nothing.
+int __xstat(int /*version*/, const char* path, void* status) { return stat(path, status); }
+int __xstat64(int /*version*/, const char* path, void* status) { return stat64(path, status); }
+
 // For programs whose environment loses the launcher's ASAN_OPTIONS.
 const char* __asan_default_options() { return "verify_asan_link_order=0"; }
 

@@ -23,7 +23,9 @@ struct ProviderData {
   std::array<std::byte, 128> zeros{};  // where vendor libraries look for their own
 };
 
-struct Device : ibv_device, ProviderData, ListedDevice {};
+struct Device : ibv_device, ProviderData, ListedDevice {
+  Device() : ibv_device() {}
+};
 
 // The extended structures begin with the plain ones, and the header casts between the two.
 template <class Plain, class Extended>

@@ -17,6 +17,11 @@ if(TARGET echo_thrift)
   list(APPEND adapter_suites thrift)
 endif()
 
+if(TARGET cqpoll::prometheus)
+  cqpoll_test_on_mock(example.metrics COMMAND example_metrics)
+  list(APPEND adapter_topics metrics)
+endif()
+
 # Beast takes minutes to compile with a sanitizer.
 if(NOT CQPOLL_SANITIZE)
   foreach(suite IN LISTS adapter_suites)
@@ -28,6 +33,6 @@ if(NOT CQPOLL_SANITIZE)
     cqpoll_add_program(framework SOURCES adapters/framework.cc adapters/frameworks_on_asio.cc
                        LIBRARIES cqpoll::asio cqpoll::flags echo_proto echo_thrift OpenSSL::SSL)
     target_compile_options(framework PRIVATE -O0 -g0)
-    set(adapter_topics frameworks)
+    list(APPEND adapter_topics frameworks)
   endif()
 endif()

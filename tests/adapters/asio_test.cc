@@ -73,7 +73,7 @@ TEST_P(Asio, HandlerThatBlocksHoldsUpNoOtherConnection) {
     other.first.async_write_some(net::buffer("y", 1), second.handler());
   }
   EXPECT_EQ(byte, 'y');
-  EXPECT_EQ(world.transport.stalls(), 0U);
+  EXPECT_EQ(world.transport.stats().pollers[0].stalls, 0U);
 }
 
 TEST_P(Asio, MessagesKeepTheirBoundsAndMixWithBytes) {

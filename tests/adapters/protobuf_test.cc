@@ -304,14 +304,14 @@ TEST_F(Rpc, HandlerThatBlocksOnAnExecutorHoldsUpNoOtherConnection) {
   std::this_thread::sleep_for(milliseconds(500));
   service.released.raise();
   EXPECT_EQ(blocked.reply(), "block");
-  EXPECT_EQ(server_host.transport.stalls(), 0U);
+  EXPECT_EQ(server_host.transport.stats().pollers[0].stalls, 0U);
 }
 
 TEST_F(Rpc, HandlerThatBlocksInlineIsCountedAsAStall) {
   serve();
   rpc::Channel channel = connect();
   Call blocked(channel, "block");
-  EXPECT_TRUE(comes_true([&] { return server_host.transport.stalls() != 0; }));
+  EXPECT_TRUE(comes_true([&] { return server_host.transport.stats().pollers[0].stalls != 0; }));
   service.released.raise();
   EXPECT_EQ(blocked.reply(), "block");
 }

@@ -68,17 +68,21 @@ TEST_F(Cm, ListenerThatGoesRejectsItsUnreadRequests) {
   EXPECT_FALSE(readable(server->fd, {}));
 }
 
-TEST_F(Cm, CallerThatGoesWithdrawsItsRequest) {
+TEST_F(Cm, CallerThatGoesBeforeTheAcceptRaisesNoEvent) {
   call();
   take_request();
-  caller.reset();
-  EXPECT_EQ(expect_event(server, RDMA_CM_EVENT_REJECTED).id, callee.get());
+  call();  // in place of the first
+  const CmId forsaken = std::move(callee);
+  take_request();
+  EXPECT_FALSE(readable(server->fd, kBriefly));
 }
 
 TEST_F(Cm, PortIsTakenUntilItsIdGoesButOnlyInItsOwnSpace) {
   const CmId rival = make_id(client);
   sockaddr_in any{AF_INET, address.sin_port};
   EXPECT_EQ(rdma_bind_addr(rival.get(), reinterpret_cast<sockaddr*>(&any)), -1);
+  EXPECT_EQ(errno, EADDRNOTAVAIL);
+  EXPECT_EQ(rdma_bind_addr(rival.get(), where()), -1);
   EXPECT_EQ(errno, EADDRINUSE);
   CmPeers datagrams(RDMA_PS_UDP);
   datagrams.listener.reset();
@@ -104,10 +108,10 @@ TEST_F(Cm, DestroyingAnIdDisconnectsItsPeer) {
 }
 
 TEST_F(Cm, CallsInTheWrongOrderAreInvalid) {
-  const CmId fresh = make_id(client);
-  EXPECT_EQ(rdma_resolve_route(fresh.get(), 100), -1);
+  const CmId id = routed();
+  EXPECT_EQ(rdma_listen(id.get(), 1), -1);
   EXPECT_EQ(errno, EINVAL);
-  EXPECT_EQ(rdma_listen(routed().get(), 1), -1);
+  EXPECT_EQ(rdma_disconnect(id.get()), -1);
 }
 
 TEST_F(Cm, NonBlockingChannelSaysWhenItIsEmpty) {
@@ -163,6 +167,7 @@ TEST(CmDatagrams, LookupGivesTheWayToTheService) {
   EXPECT_TRUE(answer.data.starts_with("me"));
   EXPECT_EQ(answer.param.ud.qkey, unsigned{RDMA_UDP_QKEY});
   EXPECT_EQ(carry(peers.caller.get(), peers.callee.get(), "datagram", &answer.param.ud), "datagram");
+  EXPECT_EQ(rdma_disconnect(peers.caller.get()), 0);
   peers.listener.reset();
   peers.call();
   expect_event(peers.client, RDMA_CM_EVENT_UNREACHABLE);

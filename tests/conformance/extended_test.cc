@@ -22,7 +22,7 @@ TEST_F(Builders, PostInOrderAndCopyInlineDataAtOnce) {
   Bytes bytes = pattern(32, 7);
   ibv_wr_start(qp);
   qp->wr_id = 1;
-  qp->wr_flags = IBV_SEND_SIGNALED;
+  qp->wr_flags = IBV_SEND_SIGNALED | IBV_SEND_INLINE;  // Soft-RoCE needs the flag beside the setter
   ibv_wr_rdma_write(qp, sink.remote().rkey, sink.remote().address);
   ibv_wr_set_inline_data(qp, bytes.data(), bytes.size());
   bytes.assign(32, 0);

@@ -1,4 +1,5 @@
 // librdmacm and datagrams under the instruments, and beside processes that die or stop.
+#include <fcntl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -142,12 +143,27 @@ TEST_F(CmFaults, RemovalIsAnEventAndTheDeviceServesAgainWhenItIsBack) {
   afterwards.connect();
 }
 
-TEST_F(CmFaults, FullBacklogRejects) {
+TEST_F(CmFaults, RequestsBeyondTheBacklogWaitTheirTurn) {
   ASSERT_EQ(rdma_listen(listener.get(), 1), 0);
-  call();
+  call("one");
   const CmId first = std::move(caller);
-  call();
-  EXPECT_EQ(expect_event(client, RDMA_CM_EVENT_REJECTED).id, caller.get());
+  call("two");
+  EXPECT_FALSE(readable(client->fd, kBriefly));
+  EXPECT_TRUE(take_request().data.starts_with("one"));
+  EXPECT_TRUE(take_request().data.starts_with("two"));
+}
+
+TEST_F(CmFaults, CallerThatCannotBeGivenAnIdIsRejected) {
+  ASSERT_EQ(rdma_migrate_id(listener.get(), nullptr), 0);
+  fabric.inject("fail:rdma_create_event_channel");
+  call("one");
+  const CmId first = std::move(caller);
+  call("two");
+  rdma_cm_id* taken = nullptr;
+  ASSERT_EQ(rdma_get_request(listener.get(), &taken), 0);
+  callee.reset(taken);
+  EXPECT_STREQ(static_cast<const char*>(taken->event->param.conn.private_data), "two");
+  EXPECT_EQ(expect_event(client, RDMA_CM_EVENT_REJECTED).id, first.get());
 }
 
 TEST_F(CmFaults, CallsAreCountedFailedAndCheckedLikeVerbs) {
@@ -166,12 +182,17 @@ TEST_F(CmFaults, CallsAreCountedFailedAndCheckedLikeVerbs) {
   EXPECT_TRUE(misuses[1].ends_with("destroy them first"));
 }
 
-TEST_F(CmFaults, QueuePairThatCannotConnectGivesAConnectError) {
+TEST_F(CmFaults, QueuePairThatCannotConnectGivesAConnectErrorAndNothingMore) {
   call();
   take_request();
   accept();
   fabric.inject("fail:modify_qp");
   EXPECT_EQ(expect_event(client, RDMA_CM_EVENT_CONNECT_ERROR).status, -EIO);
+  callee.reset();
+  ASSERT_TRUE(readable(client->fd));
+  ASSERT_EQ(::fcntl(client->fd, F_SETFL, O_NONBLOCK), 0);
+  rdma_cm_event* second = nullptr;
+  EXPECT_EQ(rdma_get_cm_event(client.get(), &second), -1);
 }
 
 using DatagramFaults = mock::MockTest;

@@ -15,15 +15,6 @@ inline std::ptrdiff_t entries_in(const char* folder) {
   return std::distance(std::filesystem::directory_iterator(folder), std::filesystem::directory_iterator());
 }
 
-template <class Condition>
-bool comes_true(Condition condition) {
-  for (const auto deadline = std::chrono::steady_clock::now() + kPatience; !condition();) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-  return true;
-}
-
 // A private, strict fabric, and a check that the test leaves no device object, descriptor or thread behind.
 class OnMock : public mock::MockTest {
  protected:

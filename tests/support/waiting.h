@@ -9,6 +9,7 @@
 #include <deque>
 #include <mutex>
 #include <string>
+#include <thread>
 
 #include "cqpoll/poller_group.h"
 
@@ -80,6 +81,15 @@ class Blockade {
   };
   std::shared_ptr<State> state_ = std::make_shared<State>();
 };
+
+template <class Condition>
+bool comes_true(Condition condition) {
+  for (const auto deadline = std::chrono::steady_clock::now() + kPatience; !condition();) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return true;
+}
 
 enum class Waiting { polling, event, adaptive };
 

@@ -267,9 +267,9 @@ TEST_F(DeviceFaults, StallingHandlerIsCountedOnce) {
   const Host host(Waiting::event, {.stall_after = milliseconds(200)});
   const Listener listener = host.transport.listen(kAnyPort, [&](Connection&, const Message&) { go_on.wait(); });
   const Connection connection = host.transport.connect(listener.address(), {});
-  const std::uint64_t before = host.transport.stalls();
+  const std::uint64_t before = host.transport.stats().pollers[0].stalls;
   connection.send("block");
-  EXPECT_TRUE(comes_true([&] { return host.transport.stalls() == before + 1; }));
+  EXPECT_TRUE(comes_true([&] { return host.transport.stats().pollers[0].stalls == before + 1; }));
   go_on.raise();
 }
 

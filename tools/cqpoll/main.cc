@@ -1,43 +1,70 @@
+#include <algorithm>
+#include <array>
 #include <exception>
+#include <iomanip>
 #include <iostream>
-#include <string_view>
 
 #include "cqpoll/error.h"
 #include "runtime/log.h"
+#include "tools/cqpoll/command_line.h"
 #include "tools/cqpoll/commands.h"
 
+namespace cqpoll::tool {
 namespace {
 
-constexpr std::string_view kUsage = R"(usage: cqpoll COMMAND [OPTIONS]
+struct Command {
+  std::string_view name;
+  int (*run)(int argc, char** argv);
+  std::string_view job;
+};
 
-  mock   run any program on a mock RDMA device
-  perf   measure round trips or throughput between two processes
+constexpr std::array<Command, 3> kCommands{{
+    {"doctor", run_doctor, "tell whether this machine can use RDMA, and how to mend it"},
+    {"mock", run_mock, "run any program on a mock RDMA device"},
+    {"perf", run_perf, "measure round trips or throughput between two processes"},
+}};
 
-`cqpoll COMMAND --help` lists a command's options.
-)";
+void print_usage(std::ostream& out) {
+  out << "usage: cqpoll COMMAND [OPTIONS]\n\n";
+  for (const Command& command : kCommands)
+    out << "  " << std::left << std::setw(8) << command.name << command.job << '\n';
+  out << "\n`cqpoll COMMAND --help` lists a command's options, and `cqpoll --version` gives the version.\n";
+}
+
+int run(const Command& command, int argc, char** argv) try {
+  return command.run(argc, argv);
+} catch (const std::exception& failure) {
+  std::cerr << "cqpoll " << command.name << ": " << failure.what() << '\n';
+  const auto* error = dynamic_cast<const Error*>(&failure);
+  return error != nullptr && error->code() == Errc::invalid_option ? kMisused : kFailed;
+}
+
+int dispatch(int argc, char** argv) {
+  const std::string_view word = argc > 1 ? argv[1] : "";
+  if (word == "help" && argc > 2) {
+    std::string help = "--help";
+    std::array<char*, 4> turned{argv[0], argv[2], help.data(), nullptr};
+    return dispatch(3, turned.data());
+  }
+  if (const auto* command = std::ranges::find(kCommands, word, &Command::name); command != kCommands.end())
+    return run(*command, argc - 1, argv + 1);
+  if (word == "--version") {
+    std::cout << kVersionLine;
+    return 0;
+  }
+  if (word.empty() || word == "--help" || word == "-h" || word == "help") {
+    print_usage(word.empty() ? std::cerr : std::cout);
+    return word.empty() ? kMisused : 0;
+  }
+  std::vector<std::string> names(kCommands.size());
+  std::ranges::transform(kCommands, names.begin(), &Command::name);
+  const std::string hint = suggestion(word, names);
+  std::cerr << "cqpoll: " << detail::quoted(word) << " is not a command"
+            << (hint.empty() ? "; choose from " + detail::joined(names, ", ") : hint) << '\n';
+  return kMisused;
+}
 
 }  // namespace
+}  // namespace cqpoll::tool
 
-int main(int argc, char** argv) {
-  using namespace cqpoll;
-  const std::string_view command = argc > 1 ? argv[1] : "";
-  try {
-    if (command == "mock") return tool::run_mock(argc - 1, argv + 1);
-    if (command == "perf") return tool::run_perf(argc - 1, argv + 1);
-  } catch (const std::exception& failure) {
-    std::cerr << "cqpoll " << command << ": " << failure.what() << '\n';
-    const auto* error = dynamic_cast<const Error*>(&failure);
-    return error != nullptr && error->code() == Errc::invalid_option ? tool::kMisused : tool::kFailed;
-  }
-  if (command == "--version") {
-    std::cout << "cqpoll " CQPOLL_VERSION "\n";
-  } else if (command == "--help" || command == "-h" || command == "help") {
-    std::cout << kUsage;
-  } else if (command.empty()) {
-    std::cerr << kUsage;
-    return tool::kMisused;
-  } else {
-    std::cerr << "cqpoll: " << detail::quoted(command) << " is not a command; choose mock or perf\n";
-    return tool::kMisused;
-  }
-}
+int main(int argc, char** argv) { return cqpoll::tool::dispatch(argc, argv); }

@@ -1,5 +1,6 @@
 #include <getopt.h>
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <iostream>
@@ -7,6 +8,7 @@
 #include "cqpoll/error.h"
 #include "mock_verbs/launcher/launch.h"
 #include "runtime/log.h"
+#include "tools/cqpoll/command_line.h"
 #include "tools/cqpoll/commands.h"
 
 namespace cqpoll::tool {
@@ -29,9 +31,9 @@ Signals are passed on to it, and its exit status is passed back.
 A SPEC is one of:
 )";
 
-enum Letter : int { strict = 1, trace, chaos, fault, machine, copy, fabric, no_preload, help = 'h' };
+enum Letter : int { strict = 1, trace, chaos, fault, machine, copy, fabric, no_preload, version, help = 'h' };
 
-constexpr std::array<option, 10> kOptions{{{"strict", no_argument, nullptr, strict},
+constexpr std::array<option, 11> kOptions{{{"strict", no_argument, nullptr, strict},
                                            {"trace", no_argument, nullptr, trace},
                                            {"chaos", required_argument, nullptr, chaos},
                                            {"fault", required_argument, nullptr, fault},
@@ -39,11 +41,19 @@ constexpr std::array<option, 10> kOptions{{{"strict", no_argument, nullptr, stri
                                            {"copy", required_argument, nullptr, copy},
                                            {"fabric", required_argument, nullptr, fabric},
                                            {"no-preload", no_argument, nullptr, no_preload},
+                                           {"version", no_argument, nullptr, version},
                                            {"help", no_argument, nullptr, help},
                                            {}}};
 
 [[noreturn]] void misused(const std::string& problem) {
-  throw Error(Errc::invalid_option, problem + "; see `cqpoll mock --help`");
+  throw Error(Errc::invalid_option, problem + " (see `cqpoll mock --help`)");
+}
+
+[[noreturn]] void refuse_unknown(std::string_view word) {
+  std::vector<std::string> names(kOptions.size() - 1);
+  std::transform(kOptions.begin(), kOptions.end() - 1, names.begin(),
+                 [](const option& each) { return std::string("--") + each.name; });
+  misused(detail::quoted(word) + " is not an option" + suggestion(word.substr(0, word.find('=')), names));
 }
 
 std::uint64_t parse_seed(std::string_view text) {
@@ -72,7 +82,7 @@ void apply(int letter, const char* word, mock::Launch& launch) {
     case copy: launch.settings.copy_path = parse_copy_path(value); break;
     case fabric: launch.fabric_name = value; break;
     case no_preload: launch.shows_device_nodes = false; break;
-    default: misused(detail::quoted(word) + " is not an option");
+    default: refuse_unknown(word);
   }
 }
 
@@ -84,6 +94,10 @@ int run_mock(int argc, char** argv) {
        word = optind) {
     if (letter == help) {
       std::cout << kUsage << mock::kFaultForms << '\n';
+      return 0;
+    }
+    if (letter == version) {
+      std::cout << kVersionLine;
       return 0;
     }
     apply(letter, argv[word], launch);

@@ -1,4 +1,3 @@
-#include <glog/logging.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -26,6 +25,7 @@ PerfSettings for_local_server(PerfSettings& client) {
   const std::size_t cpus = group.cpus.empty() ? detail::allowed_cpus().size() : group.cpus.size();
   group.yield = group.yield || cpus < 2 * group.pollers;
   PerfSettings server = client;
+  server.metrics.clear();
   std::vector<int>& listed = server.runtime.groups.front().cpus;
   std::reverse(listed.begin(), listed.end());
   return server;
@@ -41,11 +41,9 @@ void keep_off(const std::vector<int>& taken, const PollerGroupOptions& group) {
 }  // namespace
 
 int run_perf(int argc, char** argv) {
-  FLAGS_logtostderr = true;
   std::vector<PerfSettings> runs = parse_perf_settings(argc, argv);
   if (runs.empty()) return 0;
   PerfSettings* settings = &runs.front();
-  google::InitGoogleLogging("cqpoll");
   raise_descriptor_limit();
 
   if (!settings->listen.empty()) {

@@ -61,7 +61,7 @@ Waitlist::Waitlist(std::shared_ptr<Monitor> monitor, const net::any_io_executor&
   monitor_->observe(this);
 }
 
-Waitlist::~Waitlist() {
+Waitlist::~Waitlist() {  // NOLINT(bugprone-exception-escape)
   cancel(nullptr);
   Monitor::Lock lock = monitor_->lock();
   monitor_->observe(nullptr);
@@ -106,7 +106,7 @@ void Waitlist::perform(Action& action) {
   if (drive_) drive_->poll();  // or what it has queued would wait until the context runs
 }
 
-void Waitlist::cancel(const void* canceller) noexcept {
+void Waitlist::cancel(const void* canceller) noexcept {  // NOLINT(bugprone-exception-escape)
   OperationQueue cancelled;
   Monitor::Lock lock = monitor_->lock();
   for (OperationQueue& lane : lanes_) {
@@ -130,7 +130,7 @@ void Waitlist::move_all_to(OperationQueue& abandoned) {
 }
 
 // Without the lock, as an executor that has shut down destroys the handler, and so perhaps this.
-void Waitlist::on_change(Monitor::Lock lock) noexcept {
+void Waitlist::on_change(Monitor::Lock lock) noexcept {  // NOLINT(bugprone-exception-escape)
   OperationQueue ended;
   for (OperationQueue& lane : lanes_) {
     while (!lane.empty() && lane.front().action().attempt(*monitor_)) ended.push(lane.pop());

@@ -15,6 +15,7 @@ class Waitlist final : Monitor::Observer {
   Waitlist(std::shared_ptr<Monitor> monitor, const boost::asio::any_io_executor& executor);
   Waitlist(const Waitlist&) = delete;
   // Closes the monitor.
+  // NOLINTNEXTLINE(bugprone-exception-escape): like the two below, only if an executor is empty, and none is
   ~Waitlist();
 
   Monitor& monitor() const { return *monitor_; }
@@ -24,12 +25,12 @@ class Waitlist final : Monitor::Observer {
   void start(OperationPtr operation, const boost::asio::any_io_executor& executor);
   void perform(Action& action);
   // Null stands for all.
-  void cancel(const void* canceller) noexcept;
+  void cancel(const void* canceller) noexcept;  // NOLINT(bugprone-exception-escape)
   // For the service, on any thread.
   void move_all_to(OperationQueue& abandoned);
 
  private:
-  void on_change(Monitor::Lock lock) noexcept override;
+  void on_change(Monitor::Lock lock) noexcept override;  // NOLINT(bugprone-exception-escape)
   // On the poller if that takes no hop. Returns with the lock, unless it has ended.
   bool attempt_first(Action& action, Monitor::Lock& lock);
   OperationQueue& lane_of(const Action& action) { return lanes_[static_cast<std::size_t>(action.lane)]; }

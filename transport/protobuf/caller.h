@@ -46,7 +46,7 @@ class Caller : public std::enable_shared_from_this<Caller> {
   };
   struct Ended {
     Client client;
-    bool was_sent;
+    bool was_sent = false;
   };
 
   std::chrono::milliseconds timeout_of(const Client& client) const;

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <arpa/inet.h>
 #include <sys/resource.h>
 
+#include <array>
+#include <cstdint>
 #include <string>
 #include <system_error>
 
@@ -16,6 +19,12 @@ struct Destroy {
     destroy(object);
   }
 };
+
+// Of a GID or an EID.
+inline std::string address_text(const std::uint8_t (&raw)[16]) {
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  return ::inet_ntop(AF_INET6, raw, text.data(), text.size());
+}
 
 // Names the call and the cause, and the remedy where that is the locked-memory limit. `bytes` is what the call would
 // have locked, if known.

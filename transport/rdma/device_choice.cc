@@ -46,13 +46,20 @@ std::vector<Backend> kinds_allowed(const TransportOptions& options) {
   return std::vector<Backend>(options.backend != Backend::tcp ? 1 : 0, options.backend);
 }
 
+driver::Driver& driver_of(Backend kind) { return kind == Backend::verbs ? verbs_driver() : load_urma_driver(); }
+
+std::vector<int> cpus_near(const std::string& sysfs_path) {
+  std::string list;
+  return std::ifstream(sysfs_path + "/device/local_cpulist") >> list ? parse_cpu_list(list) : std::vector<int>();
+}
+
 std::vector<OpenedPort> open_ports(Backend kind, const TransportOptions& options,
                                    std::vector<std::string>& passed_over) {
   const std::vector<Wish> wishes = parse_wishes(options);
   driver::Driver* driver = nullptr;
   std::vector<std::string> names;
   try {
-    driver = kind == Backend::verbs ? &verbs_driver() : &load_urma_driver();
+    driver = &driver_of(kind);
     names = driver->device_names();
   } catch (const Error& error) {
     passed_over.emplace_back(error.what());
@@ -85,10 +92,7 @@ std::vector<int> cqpoll::cpus_near_device(const TransportOptions& options) try {
   for (const Backend kind : detail::kinds_allowed(options)) {
     std::vector<std::string> passed_over;
     const std::vector<detail::OpenedPort> ports = detail::open_ports(kind, options, passed_over);
-    if (ports.empty()) continue;
-    std::string list;
-    std::ifstream(ports[0].port->sysfs_path() + "/device/local_cpulist") >> list;
-    return detail::parse_cpu_list(list);
+    if (!ports.empty()) return detail::cpus_near(ports[0].port->sysfs_path());
   }
   return {};
 } catch (const Error&) {

@@ -173,6 +173,7 @@ class Port {
   // Whether a fork would leave the device writing to pages that have become the child's.
   virtual bool fears_fork() const noexcept = 0;
 
+  virtual unsigned address_index() const = 0;
   // The port and address that it uses, and why.
   virtual std::string explain() const = 0;
   // Throws Error unless it can take a new pair now: std::errc::no_such_device or io_error if it never will.
@@ -197,12 +198,37 @@ struct Wish {
   std::optional<unsigned> address_index;  // of a GID or an EID
 };
 
+// What a device says about itself, whether or not it is of use.
+struct Survey {
+  struct Address {
+    unsigned index = 0;
+    std::string text;
+    std::string kind;
+    bool is_link_local = false;  // these three: where that matters, which is on RoCE
+    bool is_foreign = false;
+    bool is_roce_v1 = false;
+  };
+  struct Port {
+    unsigned number = 0;
+    bool is_active = false;
+    std::string link;
+    unsigned mtu = 0;  // like the next, 0 if it is not known
+    unsigned largest_mtu = 0;
+    std::vector<Address> addresses;
+  };
+
+  std::string sysfs_path;
+  std::vector<std::pair<std::string, std::string>> facts;
+  std::vector<Port> ports;
+};
+
 // Lives as long as the process. Any thread.
 class Driver {
  public:
   // Never none: it throws Error, saying why.
   virtual std::vector<std::string> device_names() = 0;
   virtual std::unique_ptr<Port> open(const Wish& wish) = 0;
+  virtual Survey survey(const std::string& name) = 0;
 
  protected:
   ~Driver() = default;

@@ -109,8 +109,8 @@ bool TcpLink::write(std::span<iovec> pieces) noexcept try {
 }
 
 bool TcpLink::post_small(const SmallPacket& packet) noexcept {
-  std::array<std::byte, sizeof(Length) + kMaxInline>
-      record;  // NOLINT(cppcoreguidelines-pro-type-member-init): filled here
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): filled here
+  std::array<std::byte, sizeof(Length) + kMaxInline> record;
   store(record.data(), static_cast<Length>(packet.head.size() + packet.body.size()));
   std::byte* end = std::ranges::copy(packet.body, std::ranges::copy(packet.head, &record[sizeof(Length)]).out).out;
   if (packet.signal) signalled_ = packet.number;

@@ -1,6 +1,5 @@
 #include "transport/urma/urma_context.h"
 
-#include <arpa/inet.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -54,6 +53,19 @@ urma_device_t* find_device(const UrmaErrors& errors, const std::string& name) {
                         (plain.empty() ? "and there is no plain one" : "so use a plain one: " + joined(plain, ", ")));
 }
 
+urma_device_attr_t query(urma_device_t* device) {
+  urma_device_attr_t attributes{};
+  if (urma_query_device(device, &attributes) == URMA_SUCCESS) return attributes;
+  throw Error(std::make_error_code(std::errc::no_such_device),
+              "urma_query_device failed; has the device been removed?");
+}
+
+std::vector<urma_eid_info_t> eids_of(urma_device_t* device) {
+  std::uint32_t count = 0;
+  const UrmaHandle<urma_eid_info_t, urma_free_eid_list> list(urma_get_eid_list(device, &count));
+  return {list.get(), list.get() + (list ? count : 0)};
+}
+
 }  // namespace
 
 UrmaContext::Census::Census(const UrmaErrors& errors) {
@@ -70,18 +82,39 @@ std::vector<std::string> UrmaContext::device_names(const UrmaErrors& errors) {
   return names;
 }
 
+driver::Survey UrmaContext::survey(const UrmaErrors& errors, const std::string& name) {
+  urma_device_t* device = find_device(errors, name);
+  const urma_device_attr_t attributes = query(device);
+  const urma_device_cap_t& caps = attributes.dev_cap;
+  driver::Survey survey{sysfs_path_of(name),
+                        {{"transport_modes", std::to_string(caps.trans_mode)},
+
+                         {"max_jfs_depth", std::to_string(caps.max_jfs_depth)},
+                         {"max_jfr_depth", std::to_string(caps.max_jfr_depth)},
+                         {"max_jfc_depth", std::to_string(caps.max_jfc_depth)}}};
+  std::vector<driver::Survey::Address> addresses;
+  for (const urma_eid_info_t& each : eids_of(device))
+    addresses.push_back({each.eid_index, driver::address_text(each.eid.raw), "EID"});
+  for (unsigned index = 0; index < std::clamp<std::size_t>(attributes.port_cnt, 1, std::size(attributes.port_attr));
+       ++index) {
+    const bool is_active = attributes.port_cnt == 0 || attributes.port_attr[index].state == URMA_PORT_ACTIVE;
+    survey.ports.push_back({.number = index + 1, .is_active = is_active, .link = "UB", .addresses = addresses});
+  }
+  return survey;
+}
+
 UrmaContext::UrmaContext(const UrmaErrors& errors, const driver::Wish& wish)
     : errors_(errors),
       wish_(wish),
       census_(errors),
       device_(find_device(errors, wish.name)),
-      attributes_(query()),
+      attributes_(query(device_)),
       port_(active_port(attributes_)) {
   choose_path();
   if ((caps().trans_mode & mode()) == 0) throw errors.make(Errc::no_device, "it has no reliable jetties");
 
   // Indexes can be sparse, so they come from the list.
-  const std::vector<urma_eid_info_t> known = eids();
+  const std::vector<urma_eid_info_t> known = eids_of(device_);
   const auto chosen = std::ranges::find_if(known, [&](const urma_eid_info_t& each) {
     return wish.address_index.value_or(each.eid_index) == each.eid_index;
   });
@@ -97,19 +130,6 @@ UrmaContext::UrmaContext(const UrmaErrors& errors, const driver::Wish& wish)
       errors.made_by("urma_create_context", [&] { return urma_create_context(device_, chosen->eid_index); }));
   urma_jfc_cfg_t idle{.depth = 1};
   idle_jfc_.reset(errors.made_by("urma_create_jfc", [&] { return urma_create_jfc(get(), &idle); }));
-}
-
-urma_device_attr_t UrmaContext::query() const {
-  urma_device_attr_t attributes{};
-  if (urma_query_device(device_, &attributes) == URMA_SUCCESS) return attributes;
-  throw Error(std::make_error_code(std::errc::no_such_device),
-              "urma_query_device failed; has the device been removed?");
-}
-
-std::vector<urma_eid_info_t> UrmaContext::eids() const {
-  std::uint32_t count = 0;
-  const UrmaHandle<urma_eid_info_t, urma_free_eid_list> list(urma_get_eid_list(device_, &count));
-  return {list.get(), list.get() + (list ? count : 0)};
 }
 
 // A context is tied to no port, and some devices list none. They count from 1, as in verbs.
@@ -137,19 +157,17 @@ void UrmaContext::choose_path() {
 }
 
 void UrmaContext::refresh() const {
-  active_port(query());
+  active_port(query(device_));
   const auto is_ours = [this](const urma_eid_info_t& each) {
     return each.eid_index == context_->eid_index &&
            std::memcmp(each.eid.raw, context_->eid.raw, sizeof(each.eid.raw)) == 0;
   };
-  if (std::ranges::none_of(eids(), is_ours))
+  if (std::ranges::none_of(eids_of(device_), is_ours))
     throw Error(std::make_error_code(std::errc::no_such_device), "its EID has changed");
 }
 
 std::string UrmaContext::explain() const {
-  std::array<char, INET6_ADDRSTRLEN> eid{};
-  ::inet_ntop(AF_INET6, context_->eid.raw, eid.data(), eid.size());
-  return "EID " + std::to_string(context_->eid_index) + " = " + eid.data() +
+  return "EID " + std::to_string(context_->eid_index) + " = " + driver::address_text(context_->eid.raw) +
          (wish_.address_index ? " (as asked), " : " (the first), ") + (mode() == URMA_TM_RC ? "RC" : "RM") +
          " jetties over " + (path_ == URMA_RTP ? "RTP" : "CTP") + " at priority " + std::to_string(priority_);
 }

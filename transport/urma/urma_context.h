@@ -42,6 +42,8 @@ class UrmaContext {
  public:
   // All three throw Error.
   static std::vector<std::string> device_names(const UrmaErrors& errors);
+  static driver::Survey survey(const UrmaErrors& errors, const std::string& name);
+  static std::string sysfs_path_of(const std::string& name) { return "/sys/class/ubcore/" + name; }
   UrmaContext(const UrmaErrors& errors, const driver::Wish& wish);
   // That its port is still up, and its EID still there.
   void refresh() const;
@@ -69,8 +71,6 @@ class UrmaContext {
     ~Census();
   };
 
-  urma_device_attr_t query() const;
-  std::vector<urma_eid_info_t> eids() const;
   unsigned active_port(const urma_device_attr_t& attributes) const;
   void choose_path();
 

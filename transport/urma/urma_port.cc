@@ -42,7 +42,7 @@ class UrmaPort final : public driver::Port {
   }
 
   unsigned number() const noexcept override { return context_.port(); }
-  std::string sysfs_path() const override { return std::string("/sys/class/ubcore/") + context_.get()->dev->name; }
+  std::string sysfs_path() const override { return UrmaContext::sysfs_path_of(context_.get()->dev->name); }
   const void* device() const noexcept override { return context_.get()->dev; }
 
   // On RM anyone with a JFR's token can send to each of its jetties, so there no two peers share one.
@@ -74,6 +74,7 @@ class UrmaPort final : public driver::Port {
   }
 
   bool fears_fork() const noexcept override { return true; }
+  unsigned address_index() const override { return context_.get()->eid_index; }
   std::string explain() const override { return context_.explain(); }
   void refresh() override { context_.refresh(); }
   int affinity(std::string_view peer_address) const override { return Jetty::affinity(context_, peer_address); }
@@ -123,6 +124,7 @@ class UrmaDriver final : public driver::Driver {
   std::unique_ptr<driver::Port> open(const driver::Wish& wish) override {
     return std::make_unique<UrmaPort>(errors_, wish);
   }
+  driver::Survey survey(const std::string& name) override { return UrmaContext::survey(errors_, name); }
 
  private:
   const UrmaErrors errors_;

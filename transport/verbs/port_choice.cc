@@ -1,14 +1,10 @@
 #include "transport/verbs/port_choice.h"
 
-#include <arpa/inet.h>
-#include <ifaddrs.h>
-
 #include <algorithm>
 #include <cstring>
-#include <tuple>
 
 #include "runtime/log.h"
-#include "transport/wire.h"
+#include "transport/verbs/gid_merits.h"
 
 namespace cqpoll::detail {
 namespace {
@@ -17,62 +13,13 @@ using DeviceList = std::unique_ptr<ibv_device*, Destroy<ibv_free_device_list>>;
 
 [[noreturn]] void pass_over(const std::string& reason) { throw Error(Errc::no_device, reason); }
 
-ContextHandle open_device(const std::string& name) {
-  const DeviceList list(ibv_get_device_list(nullptr));
-  for (ibv_device** device = list.get(); device != nullptr && *device != nullptr; ++device) {
-    if (name != ibv_get_device_name(*device)) continue;
-    if ((*device)->transport_type != IBV_TRANSPORT_IB) pass_over("it is neither InfiniBand nor RoCE");
-    return ContextHandle(made_by("ibv_open_device", ibv_open_device(*device)));
-  }
-  pass_over("it has been removed");
-}
-
-// In a container the GID table also holds the addresses of others, which are not this namespace's to use.
-bool is_own_address(const in6_addr& address) {
-  ifaddrs* found = nullptr;
-  if (::getifaddrs(&found) != 0) return false;
-  const std::unique_ptr<ifaddrs, decltype(&::freeifaddrs)> list(found, ::freeifaddrs);
-  for (const ifaddrs* each = found; each != nullptr; each = each->ifa_next) {
-    const int family = each->ifa_addr != nullptr ? each->ifa_addr->sa_family : AF_UNSPEC;
-    if (family == AF_INET && IN6_IS_ADDR_V4MAPPED(&address)) {
-      if (load<sockaddr_in>(each->ifa_addr).sin_addr.s_addr == address.s6_addr32[3]) return true;
-    } else if (family == AF_INET6) {
-      if (const auto own = load<sockaddr_in6>(each->ifa_addr); IN6_ARE_ADDR_EQUAL(&own.sin6_addr, &address))
-        return true;
-    }
-  }
-  return false;
-}
-
-struct Merits {
-  explicit Merits(const ibv_gid_entry& entry) {
-    const auto address = load<in6_addr>(entry.gid.raw);
-    is_v4 = IN6_IS_ADDR_V4MAPPED(&address);
-    is_routable = is_v4 ? entry.gid.raw[12] != 169 || entry.gid.raw[13] != 254 : !IN6_IS_ADDR_LINKLOCAL(&address);
-    is_own = is_routable && is_own_address(address);
-    is_v2 = entry.gid_type == IBV_GID_TYPE_ROCE_V2;
-  }
-  // In order of weight.
-  auto rank() const { return std::tuple(is_routable, is_own, is_v2, is_v4); }
-
-  std::string describe() const {
-    return std::string(is_routable ? "routable" : "link-local") + (is_own ? ", an address of this host" : "") +
-           (is_v2 ? ", RoCE v2" : ", RoCE v1") + (is_v4 ? ", IPv4" : ", IPv6");
-  }
-
-  bool is_routable = false;
-  bool is_own = false;
-  bool is_v2 = false;
-  bool is_v4 = false;
-};
-
 void choose_gid(ChosenPort& port) {
-  std::optional<Merits> best;
+  std::optional<GidMerits> best;
   for (unsigned index = 0; index < static_cast<unsigned>(port.attributes.gid_tbl_len); ++index) {
     ibv_gid_entry entry{};
     if (port.wanted_gid.value_or(index) != index) continue;
     if (ibv_query_gid_ex(port.context.get(), port.number, index, &entry, 0) != 0) continue;
-    if (const Merits merits(entry); !best || merits.rank() > best->rank()) {
+    if (const GidMerits merits(entry); !best || merits.rank() > best->rank()) {
       best = merits;
       port.gid = entry;
     }
@@ -87,6 +34,16 @@ void choose_gid(ChosenPort& port) {
 }
 
 }  // namespace
+
+ContextHandle open_device(const std::string& name) {
+  const DeviceList list(ibv_get_device_list(nullptr));
+  for (ibv_device** device = list.get(); device != nullptr && *device != nullptr; ++device) {
+    if (name != ibv_get_device_name(*device)) continue;
+    if ((*device)->transport_type != IBV_TRANSPORT_IB) pass_over("it is neither InfiniBand nor RoCE");
+    return ContextHandle(made_by("ibv_open_device", ibv_open_device(*device)));
+  }
+  pass_over("it has been removed");
+}
 
 void ChosenPort::refresh() {
   const std::string name = "port " + std::to_string(number);

@@ -24,7 +24,9 @@ struct ChosenPort {
   void refresh();
 };
 
-// Both throw Error rather than return none.
+// All throw Error rather than return none.
+ContextHandle open_device(const std::string& name);
+driver::Survey survey_device(const std::string& name);
 std::vector<std::string> verbs_device_names();
 ChosenPort choose_port(const driver::Wish& wish);
 

@@ -1,7 +1,5 @@
 #include "transport/verbs/verbs_port.h"
 
-#include <arpa/inet.h>
-
 #include <algorithm>
 
 #include "transport/verbs/verbs_pair.h"
@@ -88,11 +86,10 @@ class VerbsPort final : public driver::Port {
   // Before Linux 5.12.
   bool fears_fork() const noexcept override { return ibv_is_fork_initialized() == IBV_FORK_DISABLED; }
 
+  unsigned address_index() const override { return port_.gid.gid_index; }
   std::string explain() const override {
-    std::array<char, INET6_ADDRSTRLEN> gid{};
-    ::inet_ntop(AF_INET6, port_.gid.gid.raw, gid.data(), gid.size());
-    return "GID " + std::to_string(port_.gid.gid_index) + " = " + gid.data() + " (" + port_.why_gid + ")" +
-           (port_.ports_passed_over.empty() ? "" : "; " + port_.ports_passed_over);
+    return "GID " + std::to_string(port_.gid.gid_index) + " = " + driver::address_text(port_.gid.gid.raw) + " (" +
+           port_.why_gid + ")" + (port_.ports_passed_over.empty() ? "" : "; " + port_.ports_passed_over);
   }
 
   void refresh() override { port_.refresh(); }
@@ -138,6 +135,7 @@ class VerbsDriver final : public driver::Driver {
  public:
   std::vector<std::string> device_names() override { return verbs_device_names(); }
   std::unique_ptr<driver::Port> open(const driver::Wish& wish) override { return std::make_unique<VerbsPort>(wish); }
+  driver::Survey survey(const std::string& name) override { return survey_device(name); }
 };
 
 }  // namespace

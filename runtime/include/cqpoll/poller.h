@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <system_error>
@@ -74,6 +76,21 @@ class Registration {
 
 enum class RunState { running, stopping, stopped };
 
+// Since the poller was made. Each figure only grows.
+struct PollerStats {
+  // All three stay zero for a poller that your own loop drives.
+  std::chrono::nanoseconds busy{};
+  std::chrono::nanoseconds spinning{};  // polling, and finding nothing
+  std::chrono::nanoseconds asleep{};
+  std::uint64_t sleeps = 0;
+
+  std::uint64_t completions = 0;
+  // Turns that handled 1 completion, 2, up to 4, and so on to 64; the last counts larger ones.
+  std::array<std::uint64_t, 8> batches{};
+  // How often a transport's handlers have kept it for TransportOptions::stall_after.
+  std::uint64_t stalls = 0;
+};
+
 // How other threads reach a poller. Every call is lock-free unless it says that it waits, and safe on any thread, in
 // any callback, and after the poller is gone. An empty handle acts as one to a stopped poller.
 class PollerHandle {
@@ -96,6 +113,7 @@ class PollerHandle {
   // Refuses new sources and tasks from now on. The poller stops once it has run those that it accepted.
   void request_stop() const noexcept;
   RunState state() const noexcept;
+  PollerStats stats() const noexcept;
 
   // Whether the caller is one of this poller's callbacks.
   bool is_current() const noexcept;

@@ -1,5 +1,4 @@
 #include "tools/cqpoll/perf/client.h"
-#include "tools/cqpoll/perf/pacer.h"
 
 #include <atomic>
 #include <condition_variable>
@@ -8,6 +7,9 @@
 #include <map>
 #include <mutex>
 #include <thread>
+
+#include "tools/cqpoll/perf/metrics.h"
+#include "tools/cqpoll/perf/pacer.h"
 
 namespace cqpoll::tool {
 namespace {
@@ -186,6 +188,7 @@ PerfResult measure(const PerfSettings& settings) {
   std::deque<Flow> flows;
   Runtime runtime(settings.runtime);
   const Transport transport(runtime, settings.transport);
+  const auto metrics = serve_metrics(settings.metrics, transport);
 
   const auto on_close = [&board](Connection&, const Error& error) {
     if (error.code() != Errc::stopped) board.note_error(error ? error.what() : "the server closed the connection", 1);

@@ -3,6 +3,8 @@
 #include <csignal>
 #include <optional>
 
+#include "tools/cqpoll/perf/metrics.h"
+
 namespace cqpoll::tool {
 namespace {
 
@@ -63,6 +65,7 @@ void serve(const PerfSettings& settings,
 
   Runtime runtime(settings.runtime);
   const Transport transport(runtime, settings.transport);
+  const auto metrics = serve_metrics(settings.metrics, transport);
   const Listener listener = transport.listen(settings.listen, [&](Connection&) {
     return Handlers{.on_message = Responder(settings.transport.max_message_size)};
   });

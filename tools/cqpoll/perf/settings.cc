@@ -3,14 +3,12 @@
 #include <gflags/gflags.h>
 
 #include <algorithm>
-#include <charconv>
-#include <iostream>
 #include <sstream>
 
 #include "cqpoll/flags.h"
 #include "runtime/log.h"
+#include "tools/cqpoll/command_line.h"
 
-DECLARE_bool(help);
 DEFINE_string(listen, "", "Run only the server, on HOST:PORT, until it is signalled");
 DEFINE_string(connect, "", "Run only the client, against HOST:PORT");
 DEFINE_string(pattern, "echo", "echo, or stream (one way)");
@@ -23,7 +21,7 @@ DEFINE_int64(connections, 1, "Connections that carry traffic");
 DEFINE_int64(idle_connections, 0, "Further connections that carry none");
 DEFINE_double(seconds, 2, "How long to measure");
 DEFINE_bool(verify, false, "Check every byte");
-DEFINE_bool(json, false, "Print one JSON object in place of the table");
+DEFINE_string(metrics, "", "Serve Prometheus metrics on HOST:PORT while it runs");
 
 namespace cqpoll::tool {
 namespace {
@@ -41,17 +39,12 @@ std::size_t in_range(const char* flag, std::int64_t value, std::int64_t least, s
   return static_cast<std::size_t>(value);
 }
 
-std::uint32_t parse_size(const std::string& text, std::size_t most) {
-  std::size_t count = 0;
-  const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), count);
-  const std::string_view unit(rest);
-  const unsigned shift = unit == "K" || unit == "k" ? 10 : unit == "M" || unit == "m" ? 20 : 0;
-  require(error == std::errc() && (unit.empty() || shift != 0),
-          "--size must be a number of bytes, such as 64 or 4K, not " + detail::quoted(text));
-  require(count <= kMostBytesInFlight / 2 >> shift, "--size must be at most 2 GiB here");
-  require(count <= most >> shift,
+std::uint32_t message_size(const std::string& text, std::size_t most) {
+  const auto size = static_cast<std::size_t>(parse_size("size", text));
+  require(size <= kMostBytesInFlight / 2, "--size must be at most 2 GiB here");
+  require(size <= most,
           "--size must be at most " + std::to_string(most) + "; raise --urma_max_message_size on both sides for more");
-  return static_cast<std::uint32_t>(count << shift);
+  return static_cast<std::uint32_t>(size);
 }
 
 void choose_depth(PerfSettings& settings) {
@@ -66,29 +59,19 @@ void choose_depth(PerfSettings& settings) {
       streams && settings.rate == 0 ? static_cast<std::uint32_t>(std::max<std::size_t>(settings.depth / 8, 1)) : 1;
 }
 
-void print_help() {
-  std::cout << "usage: cqpoll perf [OPTIONS]\n\nStarts a server process and a client, and measures between them.\n"
-               "Without RDMA hardware: cqpoll mock -- cqpoll perf\n\n";
-  std::vector<gflags::CommandLineFlagInfo> flags;
-  gflags::GetAllFlags(&flags);
-  for (const bool own : {true, false}) {
-    for (const auto& flag : flags) {
-      if (own ? flag.filename != __FILE__ : !flag.name.starts_with("urma_")) continue;
-      std::cout << "  --" << flag.name << '=' << flag.default_value << "\n      " << flag.description << '\n';
-    }
-  }
-}
+constexpr std::string_view kUsage = R"(usage: cqpoll perf [OPTIONS]
+
+Starts a server process and a client, and measures between them. Ctrl-C ends it early, with the results so far.
+Without RDMA hardware: cqpoll mock -- cqpoll perf
+)";
 
 }  // namespace
 
 std::vector<PerfSettings> parse_perf_settings(int argc, char** argv) {
-  const bool asks_for_help = std::find(argv, argv + argc, std::string_view("-h")) != argv + argc;
-  if (!asks_for_help) gflags::ParseCommandLineNonHelpFlags(&argc, &argv, true);
-  if (asks_for_help || FLAGS_help) {
-    print_help();
-    return {};
-  }
-  if (argc > 1) require(false, detail::quoted(argv[1]) + " is not an option; write options as --name=value");
+  const Usage usage{kUsage,
+                    {"pattern", "size", "depth", "rate", "connections", "idle_connections", "seconds", "verify", "json",
+                     "listen", "connect", "metrics"}};
+  if (!parse_command_line(argc, argv, usage)) return {};
   require(FLAGS_listen.empty() || FLAGS_connect.empty(), "give --listen or --connect, not both");
   require(FLAGS_pattern == "echo" || FLAGS_pattern == "stream",
           "--pattern must be echo or stream, not " + detail::quoted(FLAGS_pattern));
@@ -99,6 +82,7 @@ std::vector<PerfSettings> parse_perf_settings(int argc, char** argv) {
 
   PerfSettings settings{.listen = FLAGS_listen,
                         .connect = FLAGS_connect,
+                        .metrics = FLAGS_metrics,
                         .connections = in_range("--connections", FLAGS_connections, 1, 1'000'000),
                         .idle_connections = in_range("--idle_connections", FLAGS_idle_connections, 0, 1'000'000),
                         .rate = FLAGS_rate,
@@ -113,8 +97,7 @@ std::vector<PerfSettings> parse_perf_settings(int argc, char** argv) {
   std::vector<PerfSettings> runs;
   std::istringstream sizes(FLAGS_size + ',');
   for (std::string size; std::getline(sizes >> std::ws, size, ',');) {
-    size.erase(size.find_last_not_of(' ') + 1);
-    settings.workload.size = parse_size(size, settings.transport.max_message_size);
+    settings.workload.size = message_size(size, settings.transport.max_message_size);
     choose_depth(runs.emplace_back(settings));
   }
   return runs;

@@ -14,6 +14,7 @@ namespace cqpoll::tool {
 struct PerfSettings {
   std::string listen;
   std::string connect;
+  std::string metrics;
   Workload workload;
   std::size_t depth = 1;
   std::size_t connections = 1;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
@@ -24,6 +25,21 @@ struct ConnectionInfo {
   std::string fallback_reason;       // why it is on TCP, unless both sides asked for that
   std::string peer_data;             // from the peer's hello
   std::size_t max_message_size = 0;  // the smaller of the two sides'
+};
+
+struct Traffic {
+  std::uint64_t bytes_sent = 0;  // of the messages that its poller has taken from send()
+  std::uint64_t bytes_received = 0;
+  std::uint64_t credit_waits = 0;  // times that messages were held back until the peer had room
+};
+
+struct ConnectionStats {
+  std::uint64_t id = 0;  // no other connection of the process has it
+  std::string peer_address;
+  std::string backend;  // empty, like the next, until it has opened
+  std::string device;
+  Traffic traffic;
+  Error first_error;  // what ended it, once it has ended
 };
 
 // Reliable, ordered messages to and from one peer. Copies share the connection; every call is safe on any thread.
@@ -79,6 +95,7 @@ class Connection {
   // "HOST:PORT"
   std::string peer_address() const;
   ConnectionInfo info() const;
+  ConnectionStats stats() const;
   // Where its handlers run.
   PollerHandle poller() const;
 

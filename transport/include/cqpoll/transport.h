@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstddef>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <stop_token>
@@ -108,6 +109,17 @@ class Listener {
   std::shared_ptr<detail::Acceptor> acceptor_;
 };
 
+struct TransportStats {
+  std::vector<PollerStats> pollers;
+  std::vector<ConnectionStats> connections;  // that are open
+  PoolUsage pool;                            // the whole process's
+
+  // These count the connections that have ended too.
+  Traffic traffic;
+  std::map<std::string, std::uint64_t> fallbacks;  // to TCP, by reason; beyond 32 reasons, under "other"
+  std::map<std::string, std::uint64_t> failures;   // by the message of their code
+};
+
 // Devices, with queues on each of a set of pollers, over which it spreads its connections.
 // Copies share it; listeners and connections keep it alive. It is of no more use once its pollers have stopped.
 // Every call is safe on any thread. An address is "HOST:PORT" or "[IPV6]:PORT", and looking up a name blocks.
@@ -154,8 +166,8 @@ class Transport {
   std::string_view device() const noexcept;
   // A line for each device, port and GID that it chose or passed over, with the reason.
   std::string explain() const;
-  // How often handlers have kept a poller for TransportOptions::stall_after.
-  std::uint64_t stalls() const noexcept;
+  // Waits for no poller, so it also works while one is stuck. Empty in a forked child.
+  TransportStats stats() const;
 
  private:
   Listener start(std::optional<std::string_view> address, std::function<Handlers(Connection&)> on_accept,

@@ -18,12 +18,11 @@ class Stream : public detail::IoObject {
   using lowest_layer_type = Stream;
   using endpoint_type = boost::asio::ip::tcp::endpoint;
   using ErrorCode = boost::system::error_code;
-  static constexpr auto shutdown_receive =
-      boost::asio::socket_base::shutdown_receive;  // NOLINT(readability-identifier-naming): Asio's
-  static constexpr auto shutdown_send =
-      boost::asio::socket_base::shutdown_send;  // NOLINT(readability-identifier-naming)
-  static constexpr auto shutdown_both =
-      boost::asio::socket_base::shutdown_both;  // NOLINT(readability-identifier-naming)
+  // NOLINTBEGIN(readability-identifier-naming): Asio's names
+  static constexpr auto shutdown_receive = boost::asio::socket_base::shutdown_receive;
+  static constexpr auto shutdown_send = boost::asio::socket_base::shutdown_send;
+  static constexpr auto shutdown_both = boost::asio::socket_base::shutdown_both;
+  // NOLINTEND(readability-identifier-naming)
 
   // "HOST:PORT", for which looking up a name blocks; or an endpoint.
   struct Address {

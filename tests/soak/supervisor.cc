@@ -1,0 +1,194 @@
+// soak SECONDS SEED: runs the peers under chaos, and kills, ends, freezes and cuts them off. See docs/development.md.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cinttypes>
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+#include <random>
+#include <thread>
+
+#include "cqpoll/mock.h"
+#include "cqpoll/worker.h"
+#include "tests/soak/board.h"
+
+namespace cqpoll::soak {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using std::chrono::milliseconds;
+using std::chrono::seconds;
+
+constexpr std::size_t kElders = 3;  // never ended, so that their growth shows
+constexpr seconds kHang{30};
+
+struct Footprint {
+  double private_mib = 0;
+  double descriptors = 0;
+};
+
+Footprint footprint_of(pid_t pid) {
+  const std::string folder = "/proc/" + std::to_string(pid);
+  Footprint found;
+  std::ifstream status(folder + "/status");
+  for (std::string word; status >> word && word != "RssAnon:";) {
+  }
+  status >> found.private_mib;
+  std::error_code gone;
+  return {found.private_mib / 1024,
+          static_cast<double>(std::distance(std::filesystem::directory_iterator(folder + "/fd", gone), {}))};
+}
+
+class Supervisor {
+ public:
+  Supervisor(seconds length, std::uint64_t seed)
+      : length_(length), seed_(seed), random_(seed), fabric_({.strict = false, .chaos_seed = seed}) {
+    for (std::size_t seat = 0; seat < kPeers; ++seat) start(seat);
+  }
+
+  void run() {
+    // A launch holds 256 faults.
+    const auto between_outages = std::max<Clock::duration>(seconds(5), length_ / 200);
+    auto next_outage = Clock::now() + between_outages / 2;
+    for (const auto end = Clock::now() + length_; Clock::now() < end; std::this_thread::sleep_for(milliseconds(250))) {
+      for (std::size_t seat = 0; seat < kPeers; ++seat) watch(seat);
+      if (random_() % 4 == 0) disturb(random_() % kPeers);
+      if (Clock::now() < next_outage) continue;
+      cut_a_link();
+      next_outage += between_outages;
+    }
+    for (std::size_t seat = 0; seat < kPeers; ++seat) end_in_order(seat);
+    report();
+  }
+
+ private:
+  struct Peer {
+    std::optional<Worker> worker;
+    std::optional<Clock::time_point> frozen_until;
+    std::uint64_t pulse = 0;
+    Clock::time_point last_beat;
+    std::vector<Footprint> footprints;
+  };
+
+  void start(std::size_t seat) {
+    const std::uint64_t life = lives_++;
+    peers_[seat] = {Worker::start([&]() -> int { run_peer(board_, seat, life, seed_); }),
+                    {},
+                    board_.seats[seat].pulse.load(),
+                    Clock::now()};
+    // It has to be ready for SIGTERM.
+    for (const std::uint64_t before = peers_[seat].pulse; board_.seats[seat].pulse.load() == before;) {
+      watch(seat);
+      std::this_thread::sleep_for(milliseconds(10));
+    }
+  }
+
+  void watch(std::size_t seat) {
+    Peer& peer = peers_[seat];
+    if (const auto end = peer.worker->wait_for({})) check(false, "no process ends by itself:", end->description);
+    if (peer.frozen_until && Clock::now() > *peer.frozen_until) {
+      ::kill(peer.worker->pid(), SIGCONT);
+      peer.frozen_until.reset();
+    }
+    if (const std::uint64_t pulse = board_.seats[seat].pulse.load(); pulse != peer.pulse) {
+      peer.last_beat = Clock::now();
+      peer.pulse = pulse;
+    }
+    check(Clock::now() - peer.last_beat < kHang, "no call hangs, in process", std::to_string(peer.worker->pid()));
+    if (seat < kElders && peer.pulse != 0) peer.footprints.push_back(footprint_of(peer.worker->pid()));
+  }
+
+  void disturb(std::size_t seat) {
+    Peer& peer = peers_[seat];
+    const std::uint64_t choice = random_() % 3;
+    if (choice == 0 && !peer.frozen_until) {
+      ::kill(peer.worker->pid(), SIGSTOP);
+      peer.frozen_until = Clock::now() + milliseconds(random_() % 2500);  // below and above the peer timeout
+      ++freezes_;
+    }
+    if (choice == 0 || seat < kElders) return;
+    if (choice == 1) {
+      board_.seats[seat].port.store(0);
+      ::kill(peer.worker->pid(), SIGKILL);
+      peer.worker->wait();
+      ++kills_;
+    } else {
+      end_in_order(seat);
+      ++exits_;
+    }
+    start(seat);
+  }
+
+  void end_in_order(std::size_t seat) {
+    board_.seats[seat].port.store(0);
+    peers_[seat].worker->terminate();
+    const std::optional<WorkerEnd> end = peers_[seat].worker->wait_for(kHang);
+    check(end && end->exit_code == 0, "exit() under load ends cleanly:", end ? end->description : "it hangs");
+  }
+
+  void cut_a_link() {
+    const std::string kind = outages_++ % 2 == 0 ? "flap:" : "blackhole:";
+    fabric_.inject(kind + (random_() % 2 == 0 ? "mock0" : "mockub0") + ",for=" + std::to_string(1 + random_() % 2000) +
+                   "ms");
+  }
+
+  // The first half is left for the pool and the caches to fill.
+  void judge_growth(const std::vector<Footprint>& all) const {
+    const auto median = [&](std::size_t quarter, double Footprint::*figure) {
+      std::vector<Footprint> part(all.begin() + std::ssize(all) / 4 * static_cast<long>(quarter),
+                                  all.begin() + std::ssize(all) / 4 * static_cast<long>(quarter + 1));
+      std::ranges::sort(part, {}, figure);
+      return part.at(part.size() / 2).*figure;
+    };
+    std::printf("a process that lived throughout, by quarter:");
+    for (std::size_t quarter = 0; quarter < 4; ++quarter)
+      std::printf("  %.1f MiB, %.0f fds", median(quarter, &Footprint::private_mib),
+                  median(quarter, &Footprint::descriptors));
+    std::printf("\n");
+    std::fflush(stdout);
+    check(median(3, &Footprint::descriptors) <= median(1, &Footprint::descriptors) + 8, "descriptors stay flat");
+    // The pool takes minutes to reach its limit.
+    const double allowed = length_ < std::chrono::minutes(10) ? 32 : 4;
+    check(median(3, &Footprint::private_mib) <= median(1, &Footprint::private_mib) + allowed, "memory stays flat");
+  }
+
+  void report() const {
+    std::printf("%ld s with seed %" PRIu64 ": %zu kills, %zu exits, %zu freezes, %zu outages\n", length_.count(), seed_,
+                kills_, exits_, freezes_, outages_);
+    std::printf("%" PRIu64 " connections ended gracefully and %" PRIu64 " with an error; %" PRIu64
+                " one-sided reads; %" PRIu64 " MiB acknowledged\n",
+                board_.graceful_ends.load(), board_.failed_ends.load(), board_.reads.load(), board_.bytes.load() >> 20);
+    for (std::size_t index = 0; index < kBackends.size(); ++index) {
+      std::printf("%" PRIu64 " messages acknowledged on %s\n", board_.acknowledged[index].load(), kBackends[index]);
+      check(board_.acknowledged[index].load() != 0, "traffic flows on", kBackends[index]);
+    }
+    for (std::size_t seat = 0; seat < kElders; ++seat) judge_growth(peers_[seat].footprints);
+    std::printf("No message was lost, repeated, moved or changed, and nothing hung.\n");
+  }
+
+  const seconds length_;
+  const std::uint64_t seed_;
+  std::mt19937_64 random_;
+  mock::TestFabric fabric_;
+  Board& board_ =
+      *new (::mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)) Board;
+  std::array<Peer, kPeers> peers_;
+  std::uint64_t lives_ = 0;
+  std::size_t kills_ = 0;
+  std::size_t exits_ = 0;
+  std::size_t freezes_ = 0;
+  std::size_t outages_ = 0;
+};
+
+}  // namespace
+}  // namespace cqpoll::soak
+
+int main(int argc, char** argv) try {
+  const long length = argc == 3 ? std::atol(argv[1]) : 0;
+  if (length < 10) throw std::invalid_argument("usage: tools/soak.sh [SECONDS [SEED]], for at least 10 seconds");
+  cqpoll::soak::Supervisor(std::chrono::seconds(length), std::strtoull(argv[2], nullptr, 10)).run();
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "soak: %s\n", error.what());
+  return 2;
+}

@@ -1,0 +1,127 @@
+// From findings to problems, each with its remedy.
+#include <algorithm>
+
+#include "runtime/cpus.h"
+#include "tools/cqpoll/doctor/findings.h"
+
+namespace cqpoll::tool {
+namespace {
+
+using Problems = std::vector<Problem>;
+using std::to_string;
+
+constexpr const char* kRaiseLockedMemory =
+    "raise the locked-memory limit: `ulimit -l unlimited`, LimitMEMLOCK=infinity in a systemd unit, or `docker run "
+    "--ulimit memlock=-1`";
+
+void check_address(const std::string& place, const PortFindings& port, Problems& problems) {
+  const auto address = std::ranges::find(port.addresses, port.address_index, &detail::driver::Survey::Address::index);
+  if (address == port.addresses.end()) return;
+  const std::string uses =
+      place + " would use GID " + to_string(address->index) + " (" + address->text + "), which is ";
+  const std::string or_choose = ", or choose another with --urma_gid_index";
+  if (address->is_link_local)
+    problems.push_back({false, uses + "link-local, so peers beyond this link cannot reach it",
+                        "give its network interface a routable IP address" + or_choose});
+  if (address->is_foreign)
+    problems.push_back({false, uses + "no address of this network namespace",
+                        "move its network interface into this container" + or_choose});
+  if (address->is_roce_v1)
+    problems.push_back({false, uses + "RoCE v1, so it crosses no router and reaches no RoCE v2 peer",
+                        "enable RoCE v2 on the device" + or_choose});
+}
+
+void check_port(const DeviceFindings& device, const PortFindings& port, Problems& problems) {
+  const std::string place = device.name + " port " + to_string(port.number);
+  if (!port.is_active) {
+    problems.push_back({false, place + " is not active",
+                        port.link == "InfiniBand" ? "check its cable, and that a subnet manager is running"
+                                                  : "check its cable, and bring its network interface up"});
+    return;
+  }
+  if (port.addresses.empty())
+    problems.push_back(
+        {false, place + " has no address", "give its network interface an IP address or, on URMA, an EID"});
+  check_address(place, port, problems);
+  if (port.mtu < port.largest_mtu) {
+    problems.push_back({false,
+                        place + " has an MTU of " + to_string(port.mtu) + " and could have " +
+                            to_string(port.largest_mtu) + "; a connection takes the smaller of its two ends'",
+                        "for faster large messages, raise the MTU of its interface and of the switches (to 4200 or "
+                        "more on Ethernet)"});
+  }
+  if (!port.self_test || port.self_test->failure.empty()) return;
+  const bool lacks_memory = port.self_test->failure.find("`ulimit -l`") != std::string::npos;
+  problems.push_back(
+      {port.is_chosen, place + " fails its self-test: " + port.self_test->failure,
+       lacks_memory ? kRaiseLockedMemory
+       : port.self_test->timed_out
+           ? "try another GID with --urma_gid_index, and check that UDP port 4791 is not filtered; a URMA device on "
+             "CTP cannot reach itself"
+           : "look for the driver's message in `dmesg`, and send us the output of `cqpoll doctor --json`"});
+}
+
+void check_device(const DeviceFindings& device, const Choice& choice, Problems& problems) {
+  if (!device.failure.empty()) {
+    problems.push_back({false, device.name + " cannot be used: " + device.failure,
+                        "if it is wanted, check the rights on its node in /dev/infiniband or /dev/uburma, and that the "
+                        "container is given it"});
+  }
+  for (const PortFindings& port : device.ports) check_port(device, port, problems);
+  const auto is_far = [&](int cpu) { return std::ranges::count(device.near_cpus, cpu) == 0; };
+  if (device.name == choice.device && !device.near_cpus.empty() && std::ranges::any_of(choice.poller_cpus, is_far)) {
+    problems.push_back({false, "a poller would not be on the NUMA node of " + device.name + ", which adds latency",
+                        "allow this process CPUs among " + detail::format_cpu_list(device.near_cpus) +
+                            ", and name them in --urma_poller_cpus"});
+  }
+}
+
+void check_host(const Findings& findings, const PollerGroupOptions& group, Problems& problems) {
+  constexpr std::uint64_t kMebibyte = 1 << 20;
+  const Host& host = findings.host;
+  const std::size_t pool = pool_usage().limit;
+  if (!findings.devices.empty() && host.locked_memory_limit && *host.locked_memory_limit < pool) {
+    problems.push_back({false,
+                        "locked memory is limited to " + to_string(*host.locked_memory_limit / 1024) +
+                            " KiB, below the pool's " + to_string(pool / kMebibyte) +
+                            " MiB; what does not fit is copied",
+                        kRaiseLockedMemory});
+  }
+  if (group.pollers > host.cpus.size()) {
+    problems.push_back({false,
+                        to_string(group.pollers) + " pollers would share " + to_string(host.cpus.size()) + " CPU(s)",
+                        "lower --urma_poller_num, or allow more CPUs"});
+  }
+  if (group.poller.use_polling && host.cpu_quota && *host.cpu_quota <= static_cast<double>(group.pollers)) {
+    problems.push_back({false,
+                        "spinning pollers would use up the CPU quota, and the whole process would then be throttled",
+                        "raise the quota, or leave out --urma_use_polling"});
+  }
+  if (!findings.tcp_self_test.failure.empty()) {
+    problems.push_back({true, "TCP fails its self-test: " + findings.tcp_self_test.failure,
+                        "bring the loopback interface up; every connection begins on TCP"});
+  }
+}
+
+}  // namespace
+
+std::vector<Problem> diagnose(const Findings& findings, const PollerGroupOptions& pollers,
+                              const TransportOptions& transport) {
+  Problems problems;
+  const Choice& choice = findings.choice;
+  if (choice.backend.empty() || (choice.backend == "tcp" && transport.backend != Backend::tcp)) {
+    const std::string outcome = choice.backend.empty() ? "a transport would not start" : "RDMA would not be used";
+    problems.push_back(findings.devices.empty()
+                           ? Problem{true, outcome + ": there is no device",
+                                     "install ibverbs-providers, load ib_uverbs and the device's driver, and give a "
+                                     "container /dev/infiniband; or, to test without hardware, use `cqpoll mock --`"}
+                           : Problem{true, outcome + ": no device that the flags allow is usable",
+                                     "mend one of the problems that follow, or check --urma_backend, --urma_device, "
+                                     "--urma_port and --urma_gid_index"});
+  }
+  for (const DeviceFindings& device : findings.devices) check_device(device, choice, problems);
+  check_host(findings, pollers, problems);
+  return problems;
+}
+
+}  // namespace cqpoll::tool

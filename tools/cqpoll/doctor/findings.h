@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "transport/rdma/driver.h"
+
+namespace cqpoll::tool {
+
+struct Host {
+  std::string kernel;
+  std::string verbs_library;
+  bool is_mock = false;
+  std::optional<std::uint64_t> locked_memory_limit;  // none: unlimited, or the process may exceed it
+  std::uint64_t descriptor_limit = 0;
+  std::vector<int> cpus;
+  std::optional<double> cpu_quota;
+  std::size_t numa_nodes = 1;
+};
+
+struct SelfTest {
+  std::string failure;  // empty if it passed
+  bool timed_out = false;
+};
+
+struct PortFindings : detail::driver::Survey::Port {
+  std::optional<unsigned> address_index;  // that a connection would use
+  std::optional<SelfTest> self_test;      // none for a port that is of no use
+  bool is_chosen = false;
+};
+
+struct DeviceFindings {
+  std::string name;
+  Backend backend = Backend::verbs;
+  std::string failure;  // why it could not be looked at
+  std::vector<std::pair<std::string, std::string>> facts;
+  std::optional<int> numa_node;
+  std::vector<int> near_cpus;
+  std::vector<PortFindings> ports;
+};
+
+// What a program with the same flags would get.
+struct Choice {
+  std::string backend;  // empty if it would not start
+  std::string device;
+  std::vector<std::string> reasons;
+  std::vector<int> poller_cpus;
+};
+
+struct Problem {
+  bool is_error = false;  // RDMA is not used, or does not work; otherwise a warning
+  std::string what;
+  std::string remedy;
+};
+
+struct Findings {
+  Host host;
+  std::vector<DeviceFindings> devices;
+  SelfTest tcp_self_test;
+  Choice choice;
+  std::vector<Problem> problems;
+};
+
+Host examine_host();
+SelfTest test_loopback(TransportOptions options);
+// All but the problems. Throws Error for options that make no sense.
+Findings examine(const RuntimeOptions& runtime, const TransportOptions& transport);
+std::vector<Problem> diagnose(const Findings& findings, const PollerGroupOptions& pollers,
+                              const TransportOptions& transport);
+
+// To standard output.
+void print_text(const Findings& findings);
+void print_json(const Findings& findings);
+
+}  // namespace cqpoll::tool

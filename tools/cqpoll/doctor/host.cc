@@ -1,0 +1,83 @@
+// What the kernel and the container allow this process.
+#include <dlfcn.h>
+#include <linux/capability.h>
+#include <sys/resource.h>
+#include <sys/utsname.h>
+
+#include <filesystem>
+#include <fstream>
+
+#include "runtime/cpus.h"
+#include "tools/cqpoll/doctor/findings.h"
+
+namespace cqpoll::tool {
+namespace {
+
+namespace fs = std::filesystem;
+
+// In a user namespace the capability does not lift the limit.
+bool may_exceed_locked_memory() {
+  std::uint64_t inside = 0;
+  std::uint64_t outside = 0;
+  std::uint64_t users = 0;
+  if (std::ifstream("/proc/self/uid_map") >> inside >> outside >> users && users != UINT32_MAX) return false;
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word;) {
+    if (std::uint64_t bits = 0; word == "CapEff:" && status >> std::hex >> bits) return (bits >> CAP_IPC_LOCK & 1) != 0;
+  }
+  return false;
+}
+
+std::optional<double> quota_of(const fs::path& group) {
+  double quota = 0;
+  double period = 0;
+  const bool is_set =
+      std::ifstream(group / "cpu.max") >> quota >> period ||
+      (std::ifstream(group / "cpu.cfs_quota_us") >> quota && std::ifstream(group / "cpu.cfs_period_us") >> period);
+  return is_set && quota > 0 ? std::optional(quota / period) : std::nullopt;
+}
+
+// The smallest on the way up to the root, in either version of cgroups.
+std::optional<double> cpu_quota() {
+  std::optional<double> least;
+  std::ifstream memberships("/proc/self/cgroup");
+  for (std::string id, controllers, path; std::getline(memberships, id, ':') &&
+                                          std::getline(memberships, controllers, ':') &&
+                                          std::getline(memberships, path);) {
+    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
+    for (fs::path group = path;; group = group.parent_path()) {
+      if (const auto quota = quota_of("/sys/fs/cgroup" / fs::path(controllers) / group.relative_path()))
+        least = std::min(*quota, least.value_or(*quota));
+      if (!group.has_relative_path()) break;
+    }
+  }
+  return least;
+}
+
+std::uint64_t limit_on(int resource) {
+  rlimit limit{};
+  ::getrlimit(resource, &limit);
+  return limit.rlim_cur;
+}
+
+}  // namespace
+
+Host examine_host() {
+  utsname system{};
+  ::uname(&system);
+  Dl_info library{};
+  ::dladdr(::dlsym(RTLD_DEFAULT, "ibv_get_device_list"), &library);
+  Host host{.kernel = std::string(system.sysname) + " " + system.release + " " + system.machine,
+            .verbs_library = library.dli_fname != nullptr ? library.dli_fname : "",
+            .is_mock = ::dlsym(RTLD_DEFAULT, "cqpoll_mock_is_loaded") != nullptr,
+            .descriptor_limit = limit_on(RLIMIT_NOFILE),
+            .cpus = detail::allowed_cpus(),
+            .cpu_quota = cpu_quota()};
+  if (limit_on(RLIMIT_MEMLOCK) != RLIM_INFINITY && !may_exceed_locked_memory())
+    host.locked_memory_limit = limit_on(RLIMIT_MEMLOCK);
+  if (std::string nodes; std::ifstream("/sys/devices/system/node/online") >> nodes)
+    host.numa_nodes = detail::parse_cpu_list(nodes).size();
+  return host;
+}
+
+}  // namespace cqpoll::tool

@@ -1,0 +1,29 @@
+#include <algorithm>
+
+#include "cqpoll/flags.h"
+#include "tools/cqpoll/command_line.h"
+#include "tools/cqpoll/commands.h"
+#include "tools/cqpoll/doctor/findings.h"
+
+namespace cqpoll::tool {
+namespace {
+
+constexpr std::string_view kUsage = R"(usage: cqpoll doctor [OPTIONS]
+
+Lists this machine's RDMA devices and limits, tests each usable port on loopback, tells what a program with the same
+--urma_* flags would choose, and gives a remedy for each problem. Exits with 1 if that program would not get working RDMA.
+)";
+
+}  // namespace
+
+int run_doctor(int argc, char** argv) {
+  if (!parse_command_line(argc, argv, {kUsage, {"json"}})) return 0;
+  const RuntimeOptions runtime = options_from_flags();
+  const TransportOptions transport = transport_options_from_flags();
+  Findings findings = examine(runtime, transport);
+  findings.problems = diagnose(findings, runtime.groups.front(), transport);
+  FLAGS_json ? print_json(findings) : print_text(findings);
+  return std::ranges::any_of(findings.problems, &Problem::is_error) ? kFailed : 0;
+}
+
+}  // namespace cqpoll::tool

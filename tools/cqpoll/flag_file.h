@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace cqpoll::tool {
+
+struct FlagLine {
+  int number = 0;
+  std::string text;  // "--name=value", with no comment and no quotes
+};
+
+// Throws Error if the file cannot be read, is above 1 MiB, or is not UTF-8.
+std::vector<FlagLine> read_flag_file(const std::string& path);
+
+}  // namespace cqpoll::tool
