@@ -14,10 +14,10 @@ def profile(depth: int) -> Figures:
     """The provider is left out with all that it calls; the program's own handlers are counted."""
     with tempfile.NamedTemporaryFile("r") as report:
         output_of(PROGRAMS / "cqpoll", "mock", "--", "valgrind", "-q", "--tool=callgrind", "--fair-sched=yes",
-                  f"--callgrind-out-file={report.name}", "--toggle-collect=*measured_echoes*", "--collect-systime=yes",
+                  f"--callgrind-out-file={report.name}", "--toggle-collect=*measured_echoes*",
                   "--compress-strings=no", "--compress-pos=no", PROGRAMS / "echo_one_thread", ROUND_TRIPS, depth)
         text = report.read()
-    instructions, system_calls, *_ = [*map(int, re.findall(r"^totals: (.*)", text, re.M)[0].split()), 0]
+    instructions = int(re.findall(r"^totals: (.*)", text, re.M)[0])
     in_provider = allocations = 0
     for caller, calls in re.findall(r"^fn=([^\n]*)\n(.*?)(?=^fn=|\Z)", text, re.M | re.S):
         for callee, count, cost in re.findall(r"^cfn=(.*)\ncalls=(\d+).*\n\d+ (\d+)", calls, re.M):
@@ -26,7 +26,16 @@ def profile(depth: int) -> Figures:
             if callee in ("malloc", "calloc", "realloc", "aligned_alloc") and int(cost) != 0:
                 allocations += int(count)
     return {"instructions": (instructions - in_provider) / MESSAGES, "instructions in the mock": in_provider / MESSAGES,
-            "allocations": allocations / MESSAGES, "system calls": system_calls / MESSAGES}
+            "allocations": allocations / MESSAGES}
+
+
+def system_calls(depth: int) -> Figures:
+    """Of the polling thread."""
+    with tempfile.NamedTemporaryFile("r") as trace:
+        output_of(PROGRAMS / "cqpoll", "mock", "--", "strace", "-o", trace.name, PROGRAMS / "echo_one_thread",
+                  ROUND_TRIPS, depth)
+        _, measured, _ = re.split(r"getppid\(.*\n", trace.read())
+    return {"system calls": len(measured.splitlines()) / MESSAGES}
 
 
 def traced(round_trips: int, depth: int) -> collections.Counter[str]:
@@ -40,4 +49,4 @@ def traced(round_trips: int, depth: int) -> collections.Counter[str]:
 def costs(depth: int) -> Figures:
     """Set-up drops out of the difference between a long trace and a short one."""
     long, short = traced(2 * ROUND_TRIPS, depth), traced(ROUND_TRIPS, depth)
-    return profile(depth) | {name: (long[name] - short[name]) / MESSAGES for name in long}
+    return profile(depth) | system_calls(depth) | {name: (long[name] - short[name]) / MESSAGES for name in long}

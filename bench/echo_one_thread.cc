@@ -2,6 +2,8 @@
 // are the same on every run; bench/costs.py counts them.
 //
 //   echo_one_thread ROUND_TRIPS [DEPTH]
+#include <unistd.h>
+
 #include <array>
 #include <cstdio>
 #include <cstdlib>
@@ -45,7 +47,9 @@ int main(int argc, char** argv) try {
   for (long sent = 0; sent < depth; ++sent) client.send(Message(request));
   while (left > 0) poller.poll_once();
   left = failure ? 0 : wanted;
+  ::getppid();  // marks the measured part in a trace of system calls
   measured_echoes(poller, left);
+  ::getppid();
   if (failure) throw Error(failure);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "echo_one_thread: %s\n", error.what());

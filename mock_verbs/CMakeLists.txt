@@ -66,6 +66,7 @@ add_library(cqpoll_mock SHARED
   verbs/events.cc
   verbs/extended_polling.cc
   verbs/extended_posting.cc
+  verbs/fork_safety.cc
   verbs/kernel_structures.cc
   verbs/memory.cc
   verbs/names.cc

@@ -5,6 +5,7 @@ cqpoll_add_library(runtime
   error.cc
   log.cc
   meter.cc
+  owned.cc
   poller.cc
   poller_core.cc
   poller_group.cc

@@ -17,32 +17,48 @@ namespace {
 void write(google::LogSeverity severity, const std::string& line) {
   // At exit, glog's statics and the host's sinks may be gone.
   if (const Permit permit; permit && !is_exiting()) {
-    // glog reads the time zone under a lock of libc's, which ThreadSanitizer cannot see.
-    static constinit std::mutex one_at_a_time;
-    const std::lock_guard lock(one_at_a_time);
+    const std::lock_guard lock(log_mutex());
     LOG_AT_LEVEL(severity) << "cqpoll: " << line;
   } else {
     ::dprintf(STDERR_FILENO, "cqpoll: %s\n", line.c_str());
   }
 }
 
-template <google::LogSeverity severity, std::uint64_t most>
-void write_sparingly(const std::string& line) {
-  static std::atomic<std::int64_t> period{0};
-  static std::atomic<std::uint64_t> lines{0};
-  const std::int64_t now = std::chrono::steady_clock::now().time_since_epoch() / std::chrono::seconds(10);
-  if (const std::uint64_t before = period.exchange(now) != now ? lines.exchange(0) : 0; before > most) {
-    write(severity, std::to_string(before - most) + " more lines were left out");
+class Ration {
+ public:
+  constexpr Ration(google::LogSeverity severity, std::uint64_t most) : severity_(severity), most_(most) {}
+
+  void log(const std::string& line) {
+    const std::int64_t now = std::chrono::steady_clock::now().time_since_epoch() / std::chrono::seconds(10);
+    if (const std::uint64_t before = period_.exchange(now) != now ? lines_.exchange(0) : 0; before > most_) {
+      write(severity_, std::to_string(before - most_) + " more lines were left out");
+    }
+    if (lines_.fetch_add(1) < most_) write(severity_, line);
   }
-  if (lines.fetch_add(1) < most) write(severity, line);
-}
+
+ private:
+  const google::LogSeverity severity_;
+  const std::uint64_t most_;
+  std::atomic<std::int64_t> period_{0};
+  std::atomic<std::uint64_t> lines_{0};
+};
+
+constinit Ration warnings(google::GLOG_WARNING, 10);
+constinit Ration traffic_warnings(google::GLOG_WARNING, 10);
+constinit Ration details(google::GLOG_INFO, 100);
 
 }  // namespace
 
-void log_warning(const std::string& line) { write_sparingly<google::GLOG_WARNING, 10>(line); }
+// glog also reads the time zone under a lock of libc's, which ThreadSanitizer cannot see.
+std::mutex& log_mutex() {
+  static constinit std::mutex mutex;
+  return mutex;
+}
 
+void log_warning(const std::string& line) { warnings.log(line); }
+void log_traffic_warning(const std::string& line) { traffic_warnings.log(line); }
+void log_detail(const std::string& line) { details.log(line); }
 bool wants_details() { return FLAGS_v >= 1; }
-void log_detail(const std::string& line) { write_sparingly<google::GLOG_INFO, 100>(line); }
 
 std::string quoted(std::string_view text) {
   constexpr std::size_t kLongest = 300;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -9,9 +10,15 @@ namespace cqpoll::detail {
 // Any thread. Goes to glog or, at exit, straight to standard error. At most ten lines in ten seconds, and then a count.
 void log_warning(const std::string& line);
 
+// The same for what a peer or its traffic can cause at will, with ten lines of its own, so that it crowds out no other.
+void log_traffic_warning(const std::string& line);
+
 // The same for what only --v=1 shows, with a hundred lines.
 bool wants_details();
 void log_detail(const std::string& line);
+
+// Held while a line is written, and around a fork, so that no child inherits glog's locks from one of our threads.
+std::mutex& log_mutex();
 
 // A user's or peer's text, quoted and escaped so that it stays one line of plain text, and cut if it is very long.
 std::string quoted(std::string_view text);

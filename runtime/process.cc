@@ -46,10 +46,17 @@ void before_fork() {
   state.mutex.lock();
   std::erase_if(state.residents, [](const auto& known) { return known.expired(); });
   state.kept.reserve(state.kept.size() + state.residents.size());
+  log_mutex().lock();
+}
+
+void on_fork_in_parent() {
+  log_mutex().unlock();
+  process().mutex.unlock();
 }
 
 void on_fork_in_child() {
   Process& state = process();
+  log_mutex().unlock();
   forks.fetch_add(1);
   permits.fetch_and(kNoMorePermits);
   own_permits = 0;
@@ -69,8 +76,7 @@ int fork_handler_error = 0;
 
 Process& process() {
   static Process* const instance = [] {
-    fork_handler_error = ::pthread_atfork(
-        before_fork, [] { process().mutex.unlock(); }, on_fork_in_child);
+    fork_handler_error = ::pthread_atfork(before_fork, on_fork_in_parent, on_fork_in_child);
     return new Process;
   }();
   return *instance;

@@ -18,6 +18,9 @@ class Resource {
   // May be called again, and may throw.
   virtual void release(const Hold& hold) = 0;
 
+  // Then it may free what the callbacks of others use, and has to wait for them.
+  virtual bool is_deleter() const noexcept { return false; }
+
   // It has ended, or is ending, in some other way. The caller holds a share of it.
   void leave_scope() noexcept;
 
@@ -30,6 +33,9 @@ class Resource {
   std::atomic<ScopeCore*> scope_{nullptr};
   std::uint64_t place_ = 0;
 };
+
+// For where there is nobody to throw to.
+void release_and_log(Resource& resource) noexcept;
 
 // Does nothing unless this thread is inside ResourceScope::run().
 void join_current_scope(const std::shared_ptr<Resource>& resource);

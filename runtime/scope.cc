@@ -18,7 +18,8 @@ namespace {
 
 constinit thread_local ScopeCore* current_scope = nullptr;
 
-// For where there is nobody to throw to.
+}  // namespace
+
 void release_and_log(Resource& resource) noexcept {
   try {
     resource.release({});
@@ -28,8 +29,6 @@ void release_and_log(Resource& resource) noexcept {
     log_warning("a resource could not be released");
   }
 }
-
-}  // namespace
 
 // The process lock guards who is in which scope. Nothing is released or destroyed under it.
 class ScopeCore final : public Resource, public std::enable_shared_from_this<ScopeCore> {
@@ -152,40 +151,6 @@ void join_current_scope(const std::shared_ptr<Resource>& resource) {
 OutsideAnyScope::OutsideAnyScope() noexcept : before_(std::exchange(current_scope, nullptr)) {}
 OutsideAnyScope::~OutsideAnyScope() { current_scope = before_; }
 
-class Deletion final : public Resource {
- public:
-  explicit Deletion(std::function<std::error_code()> deleter)
-      : deleter_(std::make_shared<Deleter>(std::move(deleter))) {}
-  ~Deletion() { release_and_log(*this); }
-
-  bool is_pending() const { return !released_.load() && !birth_.is_inherited(); }
-
-  void release(const Hold& /*hold*/) override {
-    if (released_.exchange(true)) return;
-    leave_scope();
-    const Permit permit(birth_);
-    const std::shared_ptr<Deleter> deleter = std::move(deleter_);
-    if (!permit) return keep_for_ever(deleter);
-    if (const std::error_code error = (*deleter)()) throw Error(error, "a handle's deleter failed: " + error.message());
-  }
-
- private:
-  using Deleter = std::function<std::error_code()>;
-
-  const Birth birth_;
-  std::shared_ptr<Deleter> deleter_;
-  std::atomic<bool> released_{false};
-};
-
-OwnedBase::OwnedBase(std::function<std::error_code()> deleter)
-    : deletion_(std::make_shared<Deletion>(std::move(deleter))) {}
-OwnedBase::operator bool() const noexcept { return deletion_ && deletion_->is_pending(); }
-std::shared_ptr<Resource> resource_of(const OwnedBase& handle) { return handle.deletion_; }
-
-void OwnedBase::release() const {
-  if (deletion_) deletion_->release({});
-}
-
 }  // namespace detail
 
 using detail::current_scope;
@@ -207,7 +172,7 @@ ResourceScope::~ResourceScope() {
 void ResourceScope::close() { core_->release({}); }
 
 void ResourceScope::take(const std::shared_ptr<detail::Resource>& resource, std::shared_ptr<void> handle) {
-  const Kind kind = dynamic_cast<detail::Deletion*>(resource.get()) != nullptr ? Kind::deleter : Kind::handle;
+  const Kind kind = resource && resource->is_deleter() ? Kind::deleter : Kind::handle;
   core_->take({resource, std::move(handle), kind});
 }
 

@@ -9,6 +9,7 @@ cqpoll_add_library(transport
   endpoint.cc
   endpoint_data.cc
   endpoint_opening.cc
+  exposure.cc
   hello.cc
   ledger.cc
   message.cc

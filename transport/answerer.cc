@@ -92,7 +92,7 @@ void Answerer::give_up(const Error& error) noexcept {
     return acceptor->hand_back({socket_.release(), reader_.received() + read_ahead_});
   }
   // One that says nothing and leaves is a port scan or a health check.
-  if (error.code() != Errc::peer_lost) log_warning("refused " + peer_address_ + ": " + error.what());
+  if (error.code() != Errc::peer_lost) log_traffic_warning("refused " + peer_address_ + ": " + error.what());
   const std::string refusal = encode_refusal(error.what());
   ::send(socket_.get(), refusal.data(), refusal.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
   hang_up();

@@ -14,12 +14,12 @@
 #include "transport/one_sided.h"
 #include "transport/receiver.h"
 #include "transport/sender.h"
+#include "transport/shard.h"
 
 namespace cqpoll::detail {
 
 class Acceptor;
 class ControlChannel;
-class Shard;
 class TransportCore;
 
 // A connected link, and what the handshake learnt.
@@ -65,7 +65,11 @@ class Endpoint final : public Resource, public std::enable_shared_from_this<Endp
   // Runs `action(*this)` on the poller. Returns false if that has stopped.
   template <class Action>
   bool post(Action action) {
-    return !poller_.post([self = shared_from_this(), action = std::move(action)]() mutable { action(*self); });
+    return !poller_.post([self = shared_from_this(), action = std::move(action)]() mutable {
+      self->shard_.step_busy_mark();
+      action(*self);
+      self->shard_.step_busy_mark();
+    });
   }
 
   // The rest is for the poller. First, what the control channel reports, in tasks.

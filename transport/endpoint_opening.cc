@@ -84,7 +84,7 @@ void Endpoint::on_link_failure() {
 
 void Endpoint::open() {
   opened_.store(true);
-  core_->ledger().note_opening(shared_from_this(), !acceptor_);
+  core_->ledger().note_opening(shared_from_this());
   sender_.window().set_paused(is_paused_);
   sender_.window().open(Link::kFirstWindow, static_cast<std::uint32_t>(core_->options().rq_size));
   if (acceptor_) {

@@ -16,17 +16,17 @@ void add(Traffic& total, const Traffic& more) {
 
 }  // namespace
 
-void Ledger::note_opening(const std::shared_ptr<Endpoint>& endpoint, bool is_client) {
+void Ledger::note_opening(const std::shared_ptr<Endpoint>& endpoint) {
   const ConnectionInfo info = endpoint->info();
   const std::string& reason = info.fallback_reason;
   if (wants_details()) log_detail("the connection with " + endpoint->peer_address() + " is open, on " + info.device);
   std::unique_lock lock(mutex_);
   open_.emplace(endpoint.get(), endpoint);
   if (reason.empty()) return;
-  ++past_.fallbacks[past_.fallbacks.size() < kMostReasons || past_.fallbacks.contains(reason) ? reason : "other"];
-  if (!is_client || std::exchange(last_fallback_, reason) == reason) return;
+  const bool is_listed = past_.fallbacks.size() < kMostReasons || past_.fallbacks.contains(reason);
+  if (++past_.fallbacks[is_listed ? reason : "other"] > 1) return;
   lock.unlock();
-  log_warning("using TCP to " + endpoint->peer_address() + ": " + reason);
+  log_traffic_warning("using TCP with " + endpoint->peer_address() + ": " + reason);
 }
 
 void Ledger::note_end(const Endpoint& endpoint) {

@@ -14,7 +14,7 @@ class Endpoint;
 // connection opens or ends.
 class Ledger {
  public:
-  void note_opening(const std::shared_ptr<Endpoint>& endpoint, bool is_client);
+  void note_opening(const std::shared_ptr<Endpoint>& endpoint);
   // Also for one that never opened.
   void note_end(const Endpoint& endpoint);
   // All but the pollers and the pool.
@@ -24,7 +24,6 @@ class Ledger {
   mutable std::mutex mutex_;
   std::unordered_map<const Endpoint*, std::weak_ptr<Endpoint>> open_;
   TransportStats past_;
-  std::string last_fallback_;
 };
 
 }  // namespace cqpoll::detail

@@ -5,7 +5,7 @@
 
 #include "cqpoll/connection.h"
 #include "transport/admission.h"
-#include "transport/registered_memory.h"
+#include "transport/exposure.h"
 #include "transport/sender.h"
 
 namespace cqpoll::detail {

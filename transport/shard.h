@@ -41,6 +41,8 @@ class Shard final : public Source {
   void take_head_start() { head_start_ = false; }
   std::size_t& reassembly_room() { return reassembly_room_; }
   void close_abandoned_endpoints();
+  // Before and after handlers may run. Relaxed: only a watchdog reads it.
+  void step_busy_mark() { busy_mark_.store(busy_mark_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed); }
 
   std::size_t drain(std::size_t budget) noexcept override;
   int descriptor() const noexcept override { return epoll_.get(); }
@@ -55,8 +57,6 @@ class Shard final : public Source {
   };
 
   static void dispatch(const LinkEvent& event);
-  // Relaxed: only a watchdog reads it.
-  void step_busy_mark() { busy_mark_.store(busy_mark_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed); }
   void flush();
   std::size_t do_chores();
   std::vector<std::shared_ptr<Endpoint>> all_endpoints() const;

@@ -9,9 +9,9 @@
 #include "cqpoll/transport.h"
 #include "runtime/process.h"
 #include "transport/device_set.h"
+#include "transport/exposure.h"
 #include "transport/ledger.h"
 #include "transport/reactor.h"
-#include "transport/registered_memory.h"
 
 namespace cqpoll::detail {
 

@@ -33,9 +33,9 @@ void start_watchdog(Reactor& reactor, const std::vector<std::shared_ptr<Shard>>&
       again = std::exchange(mark, now) == now ? std::min(again + 1, kLooks + 1) : 0;
       if (now % 2 == 0 || again != kLooks) continue;
       PollerCore::note_stall(shard->poller());
-      log_warning("handlers have kept poller " + std::to_string(shard->index()) + " for over " +
-                  std::to_string(limit.count()) +
-                  " ms, which holds up its other connections; move slow work to another thread");
+      log_traffic_warning("handlers have kept poller " + std::to_string(shard->index()) + " for over " +
+                          std::to_string(limit.count()) +
+                          " ms, which holds up its other connections; move slow work to another thread");
     }
   });
 }

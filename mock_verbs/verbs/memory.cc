@@ -1,60 +1,10 @@
 // Protection domains and memory regions.
-#include <sys/mman.h>
-#include <unistd.h>
-
-#include <cstdlib>
-
 #include "mock_verbs/fabric/text.h"
+#include "mock_verbs/verbs/fork_safety.h"
 #include "mock_verbs/verbs/objects.h"
 
 using namespace cqpoll::mock;
 using namespace cqpoll::mock::verbs;
-
-namespace {
-
-std::atomic<bool> fork_init_called{false};
-
-bool is_fork_safe() {
-  return fork_init_called.load() || std::getenv("RDMAV_FORK_SAFE") != nullptr ||
-         std::getenv("IBV_FORK_SAFE") != nullptr;
-}
-
-struct Pages {
-  Pages(const void* address, std::size_t length) {
-    const auto mask = static_cast<std::uintptr_t>(::getpagesize()) - 1;
-    start = reinterpret_cast<std::uintptr_t>(address) & ~mask;
-    bytes = length != 0 ? ((reinterpret_cast<std::uintptr_t>(address) + length + mask) & ~mask) - start : 0;
-  }
-  int advise(int advice) const { return ::madvise(reinterpret_cast<void*>(start), bytes, advice); }
-  bool overlap(const Pages& other) const { return start < other.start + other.bytes && other.start < start + bytes; }
-
-  std::uintptr_t start;
-  std::size_t bytes;
-};
-
-// As in libibverbs, fork safety keeps whole pages out of a child, and with them whatever shares them with a region.
-void return_to_children(const Pages& pages, Opened& opened) {
-  pages.advise(MADV_DOFORK);
-  for (const Mr& other : opened.mrs) {
-    if (const Pages theirs(other.addr, other.length); theirs.overlap(pages)) theirs.advise(MADV_DONTFORK);
-  }
-}
-
-}  // namespace
-
-int ibv_fork_init() {
-  fork_init_called.store(true);
-  return 0;
-}
-
-ibv_fork_status ibv_is_fork_initialized() { return is_fork_safe() ? IBV_FORK_ENABLED : IBV_FORK_UNNEEDED; }
-
-extern "C" int ibv_dontfork_range(void* base, std::size_t size) {
-  return is_fork_safe() ? Pages(base, size).advise(MADV_DONTFORK) : 0;
-}
-extern "C" int ibv_dofork_range(void* base, std::size_t size) {
-  return is_fork_safe() ? Pages(base, size).advise(MADV_DOFORK) : 0;
-}
 
 ibv_pd* ibv_alloc_pd(ibv_context* context) {
   return create(Verb::alloc_pd, context, [&](Opened& opened, Call&) {
@@ -87,7 +37,7 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, std::size_t length, std::uint64
       mr.addr = addr;
       mr.length = length;
       ++own(pd).users;
-      if (is_fork_safe()) pages.advise(MADV_DONTFORK);
+      keep_from_children(pages);
     });
   });
 }
@@ -128,8 +78,7 @@ int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, std::size_t leng
     own(mr).region = region;
     mr->addr = region.address;
     mr->length = region.length;
-    if (!is_fork_safe()) return;
-    after.advise(MADV_DONTFORK);
+    keep_from_children(after);
     return_to_children(before, opened);
   });
   return error != 0 ? IBV_REREG_MR_ERR_CMD : 0;
@@ -141,6 +90,6 @@ int ibv_dereg_mr(ibv_mr* mr) {
     opened.node().deregister(mr->handle, Dialect::verbs);
     --own(mr->pd).users;
     opened.mrs.remove(opened.node(), own(mr));
-    if (is_fork_safe()) return_to_children(pages, opened);
+    return_to_children(pages, opened);
   });
 }

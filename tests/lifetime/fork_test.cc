@@ -1,8 +1,10 @@
+#include <glog/logging.h>
 #include <infiniband/verbs.h>
 #include <sys/wait.h>
 
 #include <csignal>
 #include <fstream>
+#include <future>
 
 #include "cqpoll/scope.h"
 #include "cqpoll/worker.h"
@@ -76,6 +78,32 @@ struct Fork : OnMockInEveryMode {
   }
 };
 IN_EVERY_WAITING_MODE(Fork);
+
+TEST_P(Fork, ChildCanLogThoughAnotherThreadWasLogging) {
+  struct SlowSink : google::LogSink {
+    void send(google::LogSeverity, const char*, const char*, int, const google::LogMessageTime&, const char*,
+              std::size_t) override {
+      if (was_entered.exchange(true)) return;
+      forked.get_future().wait_for(std::chrono::milliseconds(200));  // in vain, as the fork waits for this line
+    }
+    std::atomic<bool> was_entered{false};
+    std::promise<void> forked;
+  } sink;
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "the logging thread could be inside the sanitizer's allocator at the fork";
+#endif
+  const auto warn = [] { const PollerGroup crowded({.pollers = 2, .cpus = {::sched_getcpu()}}); };
+  google::AddLogSink(&sink);
+  std::jthread logger([&] { comes_true([&] { return warn(), sink.was_entered.load(); }); });
+  ASSERT_TRUE(comes_true([&] { return sink.was_entered.load(); }));
+  in_child({}, [&] {
+    ::alarm(10);
+    warn();
+  });
+  sink.forked.set_value();
+  logger.join();
+  google::RemoveLogSink(&sink);
+}
 
 TEST_P(Fork, InheritedHandlesFailAtOnceAndTheParentGoesOn) {
   std::optional<Traffic> traffic(GetParam());

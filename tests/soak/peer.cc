@@ -15,7 +15,7 @@ using std::chrono::milliseconds;
 constexpr std::size_t kLargest = 1 << 19;
 constexpr std::size_t kSessions = 3;
 constexpr milliseconds kStep{5};
-constexpr int kStepsToHang = 6000;  // counted by this process, so that being frozen is no hang
+constexpr int kStepsToHang = 2000;  // counted by this process, so that being frozen is no hang
 
 std::uint64_t mixed(std::uint64_t value) {
   value = (value ^ value >> 31) * 0x9e37'79b9'7f4a'7c15;
@@ -137,7 +137,11 @@ struct Call {
     const std::uint64_t progress = session->progress.load();
     still_for = std::exchange(last_progress, progress) == progress ? still_for + 1 : 0;
     check(still_for < kStepsToHang, "a connection makes progress or ends:", connection.info().backend);
-    random() % 200 == 0 ? connection.pause() : connection.resume();
+    // Seldom, as each call wakes the poller and so would mend a lost wake-up.
+    if (is_paused || (still_for == 0 && random() % 200 == 0)) {
+      is_paused = !is_paused;
+      is_paused ? connection.pause() : connection.resume();
+    }
     return true;
   }
 
@@ -145,6 +149,7 @@ struct Call {
   Connection connection;
   std::uint64_t last_progress = 0;
   int still_for = 0;
+  bool is_paused = false;
 };
 
 bool can_meet(Backend one, Backend other) {

@@ -1,4 +1,4 @@
-// soak SECONDS SEED: runs the peers under chaos, and kills, ends, freezes and cuts them off. See docs/development.md.
+// soak MINUTES SEED: runs the peers under chaos, and kills, ends, freezes and cuts them off. See docs/development.md.
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -18,10 +18,12 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 using std::chrono::milliseconds;
+using std::chrono::minutes;
 using std::chrono::seconds;
 
 constexpr std::size_t kElders = 3;  // never ended, so that their growth shows
 constexpr seconds kHang{30};
+constexpr seconds kCalm{15};  // in each minute; longer than a connection may stand still
 
 struct Footprint {
   double private_mib = 0;
@@ -42,21 +44,15 @@ Footprint footprint_of(pid_t pid) {
 
 class Supervisor {
  public:
-  Supervisor(seconds length, std::uint64_t seed)
+  Supervisor(minutes length, std::uint64_t seed)
       : length_(length), seed_(seed), random_(seed), fabric_({.strict = false, .chaos_seed = seed}) {
     for (std::size_t seat = 0; seat < kPeers; ++seat) start(seat);
   }
 
   void run() {
-    // A launch holds 256 faults.
-    const auto between_outages = std::max<Clock::duration>(seconds(5), length_ / 200);
-    auto next_outage = Clock::now() + between_outages / 2;
-    for (const auto end = Clock::now() + length_; Clock::now() < end; std::this_thread::sleep_for(milliseconds(250))) {
-      for (std::size_t seat = 0; seat < kPeers; ++seat) watch(seat);
-      if (random_() % 4 == 0) disturb(random_() % kPeers);
-      if (Clock::now() < next_outage) continue;
-      cut_a_link();
-      next_outage += between_outages;
+    for (minutes minute{0}; minute < length_; ++minute) {
+      make_trouble(minutes(1) - kCalm);
+      keep_calm();
     }
     for (std::size_t seat = 0; seat < kPeers; ++seat) end_in_order(seat);
     report();
@@ -70,6 +66,33 @@ class Supervisor {
     Clock::time_point last_beat;
     std::vector<Footprint> footprints;
   };
+
+  void pass_a_moment() {
+    std::this_thread::sleep_for(milliseconds(250));
+    for (std::size_t seat = 0; seat < kPeers; ++seat) watch(seat);
+  }
+
+  void make_trouble(seconds duration) {
+    // A launch holds 256 faults.
+    const auto between_outages = std::max<Clock::duration>(seconds(5), seconds(length_) / 240);
+    auto next_outage = Clock::now() + between_outages / 2;
+    for (const auto end = Clock::now() + duration; Clock::now() < end; pass_a_moment()) {
+      if (random_() % 4 == 0) disturb(random_() % kPeers);
+      if (Clock::now() < next_outage) continue;
+      cut_a_link();
+      next_outage += between_outages;
+    }
+  }
+
+  // Trouble would end a connection that hangs. The elders can always meet on verbs and on URMA.
+  void keep_calm() {
+    const auto end = Clock::now() + kCalm;
+    while (Clock::now() < end - kCalm / 2) pass_a_moment();
+    const std::array before{board_.acknowledged[0].load(), board_.acknowledged[1].load()};
+    while (Clock::now() < end) pass_a_moment();
+    for (std::size_t index = 0; index < before.size(); ++index)
+      check(board_.acknowledged[index].load() > before[index], "traffic comes back to", kBackends[index]);
+  }
 
   void start(std::size_t seat) {
     const std::uint64_t life = lives_++;
@@ -149,13 +172,13 @@ class Supervisor {
     std::fflush(stdout);
     check(median(3, &Footprint::descriptors) <= median(1, &Footprint::descriptors) + 8, "descriptors stay flat");
     // The pool takes minutes to reach its limit.
-    const double allowed = length_ < std::chrono::minutes(10) ? 32 : 4;
+    const double allowed = length_ < minutes(10) ? 32 : 4;
     check(median(3, &Footprint::private_mib) <= median(1, &Footprint::private_mib) + allowed, "memory stays flat");
   }
 
   void report() const {
-    std::printf("%ld s with seed %" PRIu64 ": %zu kills, %zu exits, %zu freezes, %zu outages\n", length_.count(), seed_,
-                kills_, exits_, freezes_, outages_);
+    std::printf("%ld min with seed %" PRIu64 ": %zu kills, %zu exits, %zu freezes, %zu outages\n", length_.count(),
+                seed_, kills_, exits_, freezes_, outages_);
     std::printf("%" PRIu64 " connections ended gracefully and %" PRIu64 " with an error; %" PRIu64
                 " one-sided reads; %" PRIu64 " MiB acknowledged\n",
                 board_.graceful_ends.load(), board_.failed_ends.load(), board_.reads.load(), board_.bytes.load() >> 20);
@@ -167,7 +190,7 @@ class Supervisor {
     std::printf("No message was lost, repeated, moved or changed, and nothing hung.\n");
   }
 
-  const seconds length_;
+  const minutes length_;
   const std::uint64_t seed_;
   std::mt19937_64 random_;
   mock::TestFabric fabric_;
@@ -186,8 +209,8 @@ class Supervisor {
 
 int main(int argc, char** argv) try {
   const long length = argc == 3 ? std::atol(argv[1]) : 0;
-  if (length < 10) throw std::invalid_argument("usage: tools/soak.sh [SECONDS [SEED]], for at least 10 seconds");
-  cqpoll::soak::Supervisor(std::chrono::seconds(length), std::strtoull(argv[2], nullptr, 10)).run();
+  if (length < 1) throw std::invalid_argument("usage: tools/soak.sh [MINUTES [SEED]]");
+  cqpoll::soak::Supervisor(std::chrono::minutes(length), std::strtoull(argv[2], nullptr, 10)).run();
 } catch (const std::exception& error) {
   std::fprintf(stderr, "soak: %s\n", error.what());
   return 2;

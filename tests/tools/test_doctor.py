@@ -47,7 +47,7 @@ class Doctor(CommandTest):
         report = self.examine("[device a]\nopenable = no\n[device b]\n[port 1]\nstate = down\n"
                               "[device c]\n[port 1]\nstate = down\nlink_layer = infiniband\n[port 2]")
         self.assertEqual([port["chosen"] for port in report["devices"][2]["ports"]], [False, True])
-        self.assert_finds(report, "a cannot be used", "/dev/infiniband")
+        self.assert_finds(report, "a cannot be examined", "/dev/infiniband")
         self.assert_finds(report, "b port 1 is not active", "interface up")
         self.assert_finds(report, "c port 1 is not active", "subnet manager")
 
@@ -60,6 +60,17 @@ class Doctor(CommandTest):
     def test_port_that_carries_nothing_fails_its_self_test(self):
         report = self.examine("[device a]", ["--urma_peer_timeout_ms=1000"], ["--fault=blackhole"], status=1)
         self.assert_finds(report, "a port 1 fails its self-test", "4791")
+
+    def test_device_that_cannot_reach_itself_is_not_blamed(self):
+        report = self.examine("[device a]\napi = urma\npath = ctp")
+        self.assert_finds(report, "a was not tested", "between two machines")
+
+    def test_flag_file_of_a_service_is_read_for_our_flags_alone(self):
+        with tempfile.NamedTemporaryFile("w") as file:
+            print("--port=8000\n--verbose\n--urma_backend=urma", file=file, flush=True)
+            self.assertEqual(self.examine(flags=[f"--flagfile={file.name}"])["choice"]["backend"], "urma")
+            print("--urma_bakend=tcp", file=file, flush=True)
+            self.assert_fails_in_one_line(run([CQPOLL, "doctor", f"--flagfile={file.name}"]), "line 4")
 
     def test_no_device_is_an_error_unless_tcp_is_asked_for(self):
         self.assert_finds(self.examine(options=["--fault=remove"], status=1), "there is no device", "ib_uverbs")
@@ -79,3 +90,5 @@ class Doctor(CommandTest):
         self.assertEqual(report["devices"][0]["numa_node"], 1)
         self.assert_finds(report, "NUMA node of a", "8000-8003")
         self.assert_finds(report, "pollers would share", "--urma_poller_num")
+        report = self.examine(flags=["--urma_poller_num=2", f"--urma_poller_cpus={min(os.sched_getaffinity(0))}"])
+        self.assert_finds(report, "2 pollers would share 1 CPU", "--urma_poller_cpus")

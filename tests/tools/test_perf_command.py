@@ -97,6 +97,7 @@ class Perf(CommandTest):
             [client] = children_of(launcher.pid)
             [server] = children_of(client)
             self.assertEqual(len(poller_cpus(client) | poller_cpus(server)), min(2, len(os.sched_getaffinity(0))))
+            os.kill(client, signal.SIGINT)  # with the next, as when the whole group is signalled
             launcher.send_signal(signal.SIGINT)
             self.assertGreater(json.loads(launcher.stdout.read())["messages"], 0)
             self.assertEqual(launcher.wait(PATIENCE), 0)

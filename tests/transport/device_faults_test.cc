@@ -273,6 +273,20 @@ TEST_F(DeviceFaults, StallingHandlerIsCountedOnce) {
   go_on.raise();
 }
 
+TEST_F(DeviceFaults, StallInTheHandlerOfAFailedConnectIsCounted) {
+  Signal go_on;
+  const Host host(Waiting::event, {.stall_after = milliseconds(200)});
+  const std::string nobody = [&] {
+    const Host gone(Waiting::event);
+    return gone.echo().address();
+  }();
+  const std::uint64_t before = host.transport.stats().pollers[0].stalls;
+  const Connection connection =
+      host.transport.start_connect(nobody, {.on_close = [&](Connection&, const Error&) { go_on.wait(); }});
+  EXPECT_TRUE(comes_true([&] { return host.transport.stats().pollers[0].stalls > before; }));
+  go_on.raise();
+}
+
 // Sizes, windows, faults and endings at random.
 TEST(Property, WhatArrivesIsAPrefixOfWhatWasSentAndAllOfItWithoutAnError) {
   for (std::uint32_t seed = 0; seed < (is_exhaustive() ? 600 : 40); ++seed) {

@@ -38,7 +38,8 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
 
 class Parser {
  public:
-  Parser(std::string command, const Usage& usage) : command_(std::move(command)), names_(usage.flags) {
+  Parser(std::string command, const Usage& usage)
+      : command_(std::move(command)), names_(usage.flags), reads_others_files_(usage.reads_others_files) {
     std::vector<gflags::CommandLineFlagInfo> all;
     gflags::GetAllFlags(&all);
     for (const auto& flag : all) {
@@ -62,9 +63,11 @@ class Parser {
       set(name.substr(2), "false", depth);
       return false;
     }
-    if (std::ranges::count(names_, name) == 0)
+    if (std::ranges::count(names_, name) == 0) {
+      if (depth > 0 && reads_others_files_ && name.find("urma") == std::string::npos) return false;
       misused(quoted("--" + name) + " is not an option" + suggestion(name, names_, "--") + " (see `cqpoll " + command_ +
               " --help`)");
+    }
     const bool takes_next = !value && !is_switch(name);
     if (takes_next && next == nullptr) misused("--" + name + " needs a value");
     set(name, takes_next ? next : std::string(value.value_or("true")), depth);
@@ -113,6 +116,7 @@ class Parser {
 
   const std::string command_;
   std::vector<std::string> names_;
+  const bool reads_others_files_;
 };
 
 }  // namespace

@@ -14,7 +14,8 @@ namespace cqpoll::tool {
 
 struct Usage {
   std::string_view text;
-  std::vector<std::string> flags;  // beside --urma_*, --v and --flagfile
+  std::vector<std::string> flags;   // beside --urma_*, --v and --flagfile
+  bool reads_others_files = false;  // in a flag file, what is not ours is left to the program that it is for
 };
 
 // Sets the flags, and starts the log. Returns false if it has printed the help or the version instead. Throws Error.

@@ -17,7 +17,7 @@ Lists this machine's RDMA devices and limits, tests each usable port on loopback
 }  // namespace
 
 int run_doctor(int argc, char** argv) {
-  if (!parse_command_line(argc, argv, {kUsage, {"json"}})) return 0;
+  if (!parse_command_line(argc, argv, {.text = kUsage, .flags = {"json"}, .reads_others_files = true})) return 0;
   const RuntimeOptions runtime = options_from_flags();
   const TransportOptions transport = transport_options_from_flags();
   Findings findings = examine(runtime, transport);

@@ -62,6 +62,7 @@ int run_perf(int argc, char** argv) {
       run.runtime = settings->runtime;
       const PerfResult result = measure(run);
       print_report(run, result);
+      std::fflush(stdout);
       if (result.errors != 0) throw std::runtime_error(result.first_error);
       if (result.was_interrupted) break;
     }

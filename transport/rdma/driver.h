@@ -220,6 +220,7 @@ struct Survey {
   std::string sysfs_path;
   std::vector<std::pair<std::string, std::string>> facts;
   std::vector<Port> ports;
+  bool reaches_itself = true;
 };
 
 // Lives as long as the process. Any thread.

@@ -41,7 +41,6 @@ void Socket::close() {
   const Monitor::Deadline deadline = after(std::chrono::seconds(1));
   Message rest = std::move(unsent_);
   Monitor::Lock lock = pipe->lock();
-  // NOLINTNEXTLINE(bugprone-use-after-move): a refused message is left as it was
   const auto is_rest_gone = [&] {
     return rest.empty() || (pipe->is_writable() && pipe->send(std::move(rest)) != Errc::would_block);
   };

@@ -66,6 +66,9 @@ std::vector<urma_eid_info_t> eids_of(urma_device_t* device) {
   return {list.get(), list.get() + (list ? count : 0)};
 }
 
+constexpr auto allows_rtp = [](const auto& priority) { return priority.tp_type.bs.rtp != 0; };
+constexpr auto allows_ctp = [](const auto& priority) { return priority.tp_type.bs.ctp != 0; };
+
 }  // namespace
 
 UrmaContext::Census::Census(const UrmaErrors& errors) {
@@ -100,6 +103,8 @@ driver::Survey UrmaContext::survey(const UrmaErrors& errors, const std::string& 
     const bool is_active = attributes.port_cnt == 0 || attributes.port_attr[index].state == URMA_PORT_ACTIVE;
     survey.ports.push_back({.number = index + 1, .is_active = is_active, .link = "UB", .addresses = addresses});
   }
+  survey.reaches_itself =
+      std::ranges::any_of(caps.priority_info, allows_rtp) || std::ranges::none_of(caps.priority_info, allows_ctp);
   return survey;
 }
 
@@ -148,9 +153,8 @@ unsigned UrmaContext::active_port(const urma_device_attr_t& attributes) const {
 // RTP where some priority allows it, as CTP carries less in a SEND, and nothing from a device to itself.
 void UrmaContext::choose_path() {
   const std::span priorities(caps().priority_info);
-  auto found = std::ranges::find_if(priorities, [](const auto& each) { return each.tp_type.bs.rtp != 0; });
-  if (found == priorities.end())
-    found = std::ranges::find_if(priorities, [](const auto& each) { return each.tp_type.bs.ctp != 0; });
+  auto found = std::ranges::find_if(priorities, allows_rtp);
+  if (found == priorities.end()) found = std::ranges::find_if(priorities, allows_ctp);
   if (found == priorities.end()) return;
   priority_ = static_cast<std::uint8_t>(found - priorities.begin());
   path_ = found->tp_type.bs.rtp != 0 ? URMA_RTP : URMA_CTP;

@@ -84,7 +84,7 @@ struct PollerStats {
   std::chrono::nanoseconds asleep{};
   std::uint64_t sleeps = 0;
 
-  std::uint64_t completions = 0;
+  std::uint64_t completions = 0;  // what the sources reported; a transport counts a turn that only sends as one
   // Turns that handled 1 completion, 2, up to 4, and so on to 64; the last counts larger ones.
   std::array<std::uint64_t, 8> batches{};
   // How often a transport's handlers have kept it for TransportOptions::stall_after.

@@ -1,5 +1,6 @@
 // From findings to problems, each with its remedy.
 #include <algorithm>
+#include <set>
 
 #include "runtime/cpus.h"
 #include "tools/cqpoll/doctor/findings.h"
@@ -31,6 +32,16 @@ void check_address(const std::string& place, const PortFindings& port, Problems&
                         "enable RoCE v2 on the device" + or_choose});
 }
 
+std::string remedy_for(const PortFindings& failed) {
+  if (failed.self_test->failure.find("raise `ulimit -l`") != std::string::npos) return kRaiseLockedMemory;
+  return std::string(!failed.self_test->timed_out
+                         ? "look for the driver's message in `dmesg`, and send us the output of `cqpoll doctor --json`"
+                     : failed.link == "RoCE"
+                         ? "check that UDP port 4791 is not filtered, or try another --urma_gid_index"
+                         : "check the fabric's manager and its routes to this port") +
+         "; --urma_device=NAME:PORT chooses another port";
+}
+
 void check_port(const DeviceFindings& device, const PortFindings& port, Problems& problems) {
   const std::string place = device.name + " port " + to_string(port.number);
   if (!port.is_active) {
@@ -50,22 +61,19 @@ void check_port(const DeviceFindings& device, const PortFindings& port, Problems
                         "for faster large messages, raise the MTU of its interface and of the switches (to 4200 or "
                         "more on Ethernet)"});
   }
-  if (!port.self_test || port.self_test->failure.empty()) return;
-  const bool lacks_memory = port.self_test->failure.find("`ulimit -l`") != std::string::npos;
-  problems.push_back(
-      {port.is_chosen, place + " fails its self-test: " + port.self_test->failure,
-       lacks_memory ? kRaiseLockedMemory
-       : port.self_test->timed_out
-           ? "try another GID with --urma_gid_index, and check that UDP port 4791 is not filtered; a URMA device on "
-             "CTP cannot reach itself"
-           : "look for the driver's message in `dmesg`, and send us the output of `cqpoll doctor --json`"});
+  if (port.self_test && !port.self_test->failure.empty())
+    problems.push_back({port.is_chosen, place + " fails its self-test: " + port.self_test->failure, remedy_for(port)});
 }
 
 void check_device(const DeviceFindings& device, const Choice& choice, Problems& problems) {
   if (!device.failure.empty()) {
-    problems.push_back({false, device.name + " cannot be used: " + device.failure,
-                        "if it is wanted, check the rights on its node in /dev/infiniband or /dev/uburma, and that the "
-                        "container is given it"});
+    problems.push_back({device.name == choice.device, device.name + " cannot be examined: " + device.failure,
+                        "if it is wanted and would not open, check the rights on its node in /dev/infiniband or "
+                        "/dev/uburma, and that the container is given it"});
+  }
+  if (!device.reaches_itself) {
+    problems.push_back({false, device.name + " was not tested: it has only CTP, on which a device cannot reach itself",
+                        "run `cqpoll perf --urma_backend=urma` between two machines"});
   }
   for (const PortFindings& port : device.ports) check_port(device, port, problems);
   const auto is_far = [&](int cpu) { return std::ranges::count(device.near_cpus, cpu) == 0; };
@@ -87,10 +95,10 @@ void check_host(const Findings& findings, const PollerGroupOptions& group, Probl
                             " MiB; what does not fit is copied",
                         kRaiseLockedMemory});
   }
-  if (group.pollers > host.cpus.size()) {
-    problems.push_back({false,
-                        to_string(group.pollers) + " pollers would share " + to_string(host.cpus.size()) + " CPU(s)",
-                        "lower --urma_poller_num, or allow more CPUs"});
+  const std::set<int> pinned_to(findings.choice.poller_cpus.begin(), findings.choice.poller_cpus.end());
+  if (const std::size_t cpus = group.pin ? pinned_to.size() : host.cpus.size(); group.pollers > cpus) {
+    problems.push_back({false, to_string(group.pollers) + " pollers would share " + to_string(cpus) + " CPU(s)",
+                        "lower --urma_poller_num, or allow more CPUs and name them in --urma_poller_cpus"});
   }
   if (group.poller.use_polling && host.cpu_quota && *host.cpu_quota <= static_cast<double>(group.pollers)) {
     problems.push_back({false,
@@ -111,10 +119,13 @@ std::vector<Problem> diagnose(const Findings& findings, const PollerGroupOptions
   const Choice& choice = findings.choice;
   if (choice.backend.empty() || (choice.backend == "tcp" && transport.backend != Backend::tcp)) {
     const std::string outcome = choice.backend.empty() ? "a transport would not start" : "RDMA would not be used";
+    const std::string to_install =
+        transport.backend == Backend::urma
+            ? "install liburma, load ubcore, uburma and the device's driver, and give a container /dev/uburma"
+            : "install ibverbs-providers, load ib_uverbs and the device's driver, and give a container /dev/infiniband";
     problems.push_back(findings.devices.empty()
                            ? Problem{true, outcome + ": there is no device",
-                                     "install ibverbs-providers, load ib_uverbs and the device's driver, and give a "
-                                     "container /dev/infiniband; or, to test without hardware, use `cqpoll mock --`"}
+                                     to_install + "; or, to test without hardware, use `cqpoll mock --`"}
                            : Problem{true, outcome + ": no device that the flags allow is usable",
                                      "mend one of the problems that follow, or check --urma_backend, --urma_device, "
                                      "--urma_port and --urma_gid_index"});

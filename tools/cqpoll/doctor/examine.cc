@@ -26,7 +26,7 @@ void try_port(const DeviceFindings& device, PortFindings& port, TransportOptions
   std::vector<std::string> passed_over;
   for (const OpenedPort& opened : detail::open_ports(device.backend, options, passed_over))
     port.address_index = opened.port->address_index();
-  port.self_test = test_loopback(options);
+  if (device.reaches_itself) port.self_test = test_loopback(options);
 }
 
 DeviceFindings examine_device(Backend backend, const std::string& name, const TransportOptions& options,
@@ -35,6 +35,7 @@ DeviceFindings examine_device(Backend backend, const std::string& name, const Tr
   try {
     const detail::driver::Survey survey = detail::driver_of(backend).survey(name);
     device.facts = survey.facts;
+    device.reaches_itself = survey.reaches_itself;
     if (int node = -1; std::ifstream(survey.sysfs_path + "/device/numa_node") >> node && node >= 0)
       device.numa_node = node;
     device.near_cpus = detail::cpus_near(survey.sysfs_path);

@@ -27,7 +27,7 @@ struct SelfTest {
 
 struct PortFindings : detail::driver::Survey::Port {
   std::optional<unsigned> address_index;  // that a connection would use
-  std::optional<SelfTest> self_test;      // none for a port that is of no use
+  std::optional<SelfTest> self_test;      // none for a port that is of no use, or cannot reach itself
   bool is_chosen = false;
 };
 
@@ -39,6 +39,7 @@ struct DeviceFindings {
   std::optional<int> numa_node;
   std::vector<int> near_cpus;
   std::vector<PortFindings> ports;
+  bool reaches_itself = true;
 };
 
 // What a program with the same flags would get.

@@ -28,7 +28,9 @@ SelfTest test_loopback(TransportOptions options) try {
                            .on_close = [&](Connection&, const Error& error) { ended.set_value(error); }});
   connection.send(std::string_view(sent).substr(0, 64));
   connection.send(sent);
-  if (const Error error = ended.get_future().get()) throw Error(error);
+  std::future<Error> end = ended.get_future();
+  if (end.wait_for(std::chrono::seconds(20)) != std::future_status::ready) return {"no echo came within 20 s", true};
+  if (const Error error = end.get()) throw Error(error);
   return {echoed == expected ? "" : "the bytes that came back are not those that were sent"};
 } catch (const Error& error) {
   return {error.what(), error.code() == Errc::timed_out || error.code() == Errc::peer_lost};

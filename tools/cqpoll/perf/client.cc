@@ -152,14 +152,20 @@ std::uint64_t count_confirmed(const std::deque<Flow>& flows) {
   return count;
 }
 
-// The first signal ends the measurement early; a second one ends the process.
+// The first signal ends the measurement early; one that comes over a second later ends the process. Any in between is
+// taken for a copy, as when a process group is signalled and a launcher in it passes that on.
 void finish_on_signals() {
+  static constinit std::atomic<Clock::time_point> first{Clock::time_point()};
   struct sigaction action {};
-  action.sa_handler = [](int) {
+  action.sa_handler = [](int signal) {
+    Clock::time_point never;
+    first.compare_exchange_strong(never, Clock::now());
     was_signalled.store(true);
     time_is_up.store(true);
+    if (Clock::now() - first.load() < std::chrono::seconds(1)) return;
+    std::signal(signal, SIG_DFL);
+    std::raise(signal);
   };
-  action.sa_flags = static_cast<int>(SA_RESETHAND);
   for (const int signal : {SIGINT, SIGTERM}) ::sigaction(signal, &action, nullptr);
 }
 
