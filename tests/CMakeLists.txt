@@ -50,7 +50,8 @@ cqpoll_add_test_program(mock_test
   LIBRARIES verbs_fixture cqpoll::mock_control)
 cqpoll_add_test_program(cm_faults_test SOURCES mock/cm_faults_test.cc LIBRARIES verbs_fixture cqpoll::mock_control)
 add_test(NAME cm_faults COMMAND cm_faults_test)
-cqpoll_add_test_program(survivor_test SOURCES mock/survivor_test.cc LIBRARIES verbs_fixture PkgConfig::cqpoll_verbs)
+cqpoll_add_test_program(survivor_test
+  SOURCES mock/slow_peer_test.cc mock/survivor_test.cc LIBRARIES verbs_fixture PkgConfig::cqpoll_verbs)
 cqpoll_add_program(careless SOURCES mock/careless.cc LIBRARIES PkgConfig::cqpoll_verbs)
 cqpoll_add_program(without_cross_process_copies SOURCES mock/without_cross_process_copies.cc)
 

@@ -47,7 +47,7 @@ const iovec* Door::begin_copy(std::byte* address, std::size_t length, std::size_
 
 void Door::open(std::uint32_t peer_qpn) {
   const auto opened = [peer_qpn](std::uint64_t word) {
-    const std::uint64_t last_visitor = (word & ~(kVisit - 1)) | (word & kEvicted);
+    const std::uint64_t last_visitor = (word & ~(kVisit - 1)) | (word & kMarks);
     return last_visitor | std::uint64_t{peer_qpn} << kPeerShift | ((word + kEpoch) & kEpochMask) | kOpen;
   };
   for (std::uint64_t word = word_.load(); !word_.compare_exchange_weak(word, opened(word));) {
@@ -59,14 +59,19 @@ void Door::remove_dead_visitor() {
   if (state().is_occupied()) word_.fetch_add(kVisit);
 }
 
-void Door::evict(std::uint32_t visits) {
+// Returns false if that visit is over.
+bool Door::mark(std::uint32_t visits, std::uint64_t bit) {
   for (std::uint64_t word = word_.load(); State(word).visits() == visits;) {
-    if (!word_.compare_exchange_weak(word, word | kEvicted)) continue;
-    // The tail first: with only the head emptied, the kernel would put the first bytes where the last belong.
-    windows_[1].length.store(0);
-    windows_[0].length.store(0);
-    return;
+    if (word_.compare_exchange_weak(word, word | bit)) return true;
   }
+  return false;
+}
+
+void Door::evict(std::uint32_t visits) {
+  if (!mark(visits, kEvicted)) return;
+  // The tail first: with only the head emptied, the kernel would put the first bytes where the last belong.
+  windows_[1].length.store(0);
+  windows_[0].length.store(0);
 }
 
 Door::Visitor Door::wait_out(const Fabric& fabric, std::uint32_t own_slot, std::uint32_t visits,
@@ -85,7 +90,8 @@ Door::Visitor Door::wait_out(const Fabric& fabric, std::uint32_t own_slot, std::
     const int pid = peer.pid.load();
     const int copier = copier_.load();
     const bool harmless = (dead && copier == 0) || (visible && is_stopped_or_gone(pid, copier != 0 ? copier : pid));
-    if (harmless || std::chrono::steady_clock::now() > deadline) return dead ? Visitor::dead : Visitor::stalled;
+    const bool gives_up = harmless || std::chrono::steady_clock::now() > deadline;
+    if (gives_up && mark(seen.visits(), kAbandoned)) return dead ? Visitor::dead : Visitor::stalled;
   }
   return Visitor::left;
 }

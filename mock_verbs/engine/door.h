@@ -31,7 +31,7 @@ class Door {
     std::uint32_t peer() const { return static_cast<std::uint32_t>(bits_ >> kPeerShift) & 0xff'ffff; }
     std::uint32_t visits() const { return static_cast<std::uint32_t>(bits_ / kVisit); }
     // Changes whenever the door is shut or opened anew.
-    std::uint64_t identity() const { return bits_ & (kVisit - 1) & ~kEvicted; }
+    std::uint64_t identity() const { return bits_ & (kVisit - 1) & ~kMarks; }
 
    private:
     friend Door;
@@ -43,9 +43,10 @@ class Door {
   State state() const { return State(word_.load()); }
 
   // The visitor's side. `seen` is a recent state(), open and not occupied.
-  bool enter(State seen) { return word_.compare_exchange_strong(seen.bits_, (seen.bits_ & ~kEvicted) + kVisit); }
-  // Returns false if the owner gave up on this visit and shut the door, so that its work may count for nothing.
-  bool leave() { return (word_.fetch_add(kVisit) & (kEvicted | kOpen)) != kEvicted; }
+  bool enter(State seen) { return word_.compare_exchange_strong(seen.bits_, (seen.bits_ & ~kMarks) + kVisit); }
+  // Returns false if the owner gave up on this visit and shut the door, so that its work may count for nothing. What a
+  // visitor did that was evicted but waited for, being only slow, stands.
+  bool leave() { return (word_.fetch_add(kVisit) & (kAbandoned | kOpen)) != kAbandoned; }
   bool is_evicted() const { return (word_.load() & kEvicted) != 0; }
   void slam(Offence offence);
 
@@ -65,12 +66,15 @@ class Door {
   Visitor wait_out(const Fabric& fabric, std::uint32_t own_slot, std::uint32_t visits, std::uint32_t peer_life);
 
  private:
-  // From the top: visits (16 bits, odd while occupied), peer's QP number (24), epoch (20), offence (2), evicted, open.
+  // From the top: visits (16 bits, odd while occupied), peer's QP number (24), epoch (19), offence (2), abandoned,
+  // evicted, open.
   static constexpr std::uint64_t kOpen = 1;
   static constexpr std::uint64_t kEvicted = 2;
-  static constexpr unsigned kOffenceShift = 2;
+  static constexpr std::uint64_t kAbandoned = 4;
+  static constexpr std::uint64_t kMarks = kEvicted | kAbandoned;
+  static constexpr unsigned kOffenceShift = 3;
   static constexpr std::uint64_t kOffenceMask = 3 << kOffenceShift;
-  static constexpr std::uint64_t kEpoch = 1 << 4;
+  static constexpr std::uint64_t kEpoch = 1 << 5;
   static constexpr unsigned kPeerShift = 24;
   static constexpr std::uint64_t kEpochMask = (1 << kPeerShift) - kEpoch;
   static constexpr std::uint64_t kVisit = std::uint64_t{1} << 48;
@@ -81,6 +85,7 @@ class Door {
   };
   static_assert(sizeof(Window) == sizeof(iovec));
 
+  bool mark(std::uint32_t visits, std::uint64_t bit);
   void evict(std::uint32_t visits);
 
   std::atomic<std::uint64_t> word_{0};
