@@ -26,7 +26,8 @@ class CommandLine(CommandTest):
     def test_a_slip_gets_a_suggestion(self):
         for words, hint in [(["docter"], "mean doctor?"), (["pref"], "mean perf?"), (["banana"], "choose from"),
                             (["perf", "--secnds=1"], "mean --seconds?"), (["mock", "--stirct"], "mean --strict?"),
-                            (["doctor", "--backend=tcp"], "mean --urma_backend?"), (["perf", "--size"], "needs a value"),
+                            (["doctor", "--backend=tcp"], "mean --urma_backend?"),
+                            (["perf", "--size"], "needs a value"),
                             (["perf", "--verify=maybe"], "true or false"), (["perf", "--size=1.5K"], "such as 64")]:
             with self.subTest(words):
                 self.assert_fails_in_one_line(run([CQPOLL, *words]), hint)

@@ -33,7 +33,8 @@ class OtherPrograms(CommandTest):
                 self.assertTrue(any("rdma_listen" in line for line in serving.stderr), "the server never listened")
             else:
                 wait_until(lambda: serving.poll() is not None or re.search(
-                    rf":{tcp_port:04X} 0+:0000 0A", "".join(p.read_text() for p in pathlib.Path("/proc/net").glob("tcp*"))))
+                    rf":{tcp_port:04X} 0+:0000 0A",
+                    "".join(p.read_text() for p in pathlib.Path("/proc/net").glob("tcp*"))))
             server_output = []
             reader = threading.Thread(target=lambda: server_output.append(serving.stderr.read()), daemon=True)
             reader.start()
