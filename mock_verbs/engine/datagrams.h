@@ -19,6 +19,7 @@ class QueuePair;
 
 // Its `handle` is that of its PD.
 struct AddressHandle : ibv_ah {
+  AddressHandle() : ibv_ah{} {}
   ibv_ah_attr attributes{};
 };
 

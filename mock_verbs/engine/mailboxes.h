@@ -57,7 +57,7 @@ class Mailboxes {
  private:
   static constexpr std::uint32_t kLetters = 256;
 
-  struct Box {
+  struct Box {  // NOLINT(cppcoreguidelines-pro-type-member-init): the arena starts as zeroes
     alignas(kCacheLine) std::atomic<std::uint32_t> written;
     alignas(kCacheLine) std::atomic<std::uint32_t> read;
     alignas(kCacheLine) std::array<std::uint32_t, kLetters> reader_lives;

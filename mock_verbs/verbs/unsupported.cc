@@ -38,7 +38,7 @@ void ibv_unimport_dm(ibv_dm*) {}
 #define CQPOLL_PRIVATE_CALL(name) \
   int name() { return unsupported(); }
 #define CQPOLL_PRIVATE_MAKER(name) \
-  void* name() { return nothing(); }
+  auto name()->void* { return nothing(); }
 #define CQPOLL_PRIVATE_DATA(name) long name = 0;
 extern "C" {
 #include "provider_symbols.inc"

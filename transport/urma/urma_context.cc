@@ -66,8 +66,8 @@ std::vector<urma_eid_info_t> eids_of(urma_device_t* device) {
   return {list.get(), list.get() + (list ? count : 0)};
 }
 
-constexpr auto allows_rtp = [](const auto& priority) { return priority.tp_type.bs.rtp != 0; };
-constexpr auto allows_ctp = [](const auto& priority) { return priority.tp_type.bs.ctp != 0; };
+const auto allows_rtp = [](const auto& priority) { return priority.tp_type.bs.rtp != 0; };
+const auto allows_ctp = [](const auto& priority) { return priority.tp_type.bs.ctp != 0; };
 
 }  // namespace
 
