@@ -35,10 +35,11 @@ void ibv_unimport_dm(ibv_dm*) {}
 
 // Vendor libraries bind to these when they are loaded, and register their drivers. No device here is theirs, so they
 // never get further. The list is that of the installed libibverbs.
+using AnyObject = void*;
 #define CQPOLL_PRIVATE_CALL(name) \
   int name() { return unsupported(); }
 #define CQPOLL_PRIVATE_MAKER(name) \
-  auto name()->void* { return nothing(); }
+  AnyObject name() { return nothing(); }
 #define CQPOLL_PRIVATE_DATA(name) long name = 0;
 extern "C" {
 #include "provider_symbols.inc"
