@@ -4,6 +4,19 @@ set(CQPOLL_MOCK_DIRECTORY lib/cqpoll/mock)
 # The version is in its name, as the interface to it is private.
 set(CQPOLL_URMA_MODULE libcqpoll_urma-${PROJECT_VERSION})
 
+# Where CMAKE_UNITY_BUILD is on, a target's sources from one folder are one unit, so the standard headers are read once.
+# Clang's analyser looks into included sources only if the unit's name holds "UnifiedSource".
+function(cqpoll_unite_folders target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "\\.cc$")
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    string(MAKE_C_IDENTIFIER "UnifiedSource/${folder}" group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
 # What every target of this project is built with. None of it reaches a parent project's targets.
 function(cqpoll_configure target)
   target_compile_features(${target} PUBLIC cxx_std_20)
@@ -16,6 +29,7 @@ function(cqpoll_configure target)
     CXX_EXTENSIONS OFF
     POSITION_INDEPENDENT_CODE ON
     RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  cqpoll_unite_folders(${target})
   if(CQPOLL_SANITIZE)
     target_compile_options(${target} PRIVATE
       -fsanitize=${CQPOLL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)

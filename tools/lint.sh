@@ -13,9 +13,21 @@ files '*.sh' '.ci/*' tools/rxe-run bench/compare | xargs shellcheck --external-s
 files '*.py' | xargs flake8 --max-line-length=120
 files '*.py' ':!tests' | xargs -r mypy --strict --cache-dir=build/mypy
 
-build release generated
-if (($# > 0)); then printf '%s\n' "$@"; else files '*.cc'; fi |
-  xargs -P "$(nproc)" -n 1 clang-tidy -p build/release --quiet \
+# Most of clang-tidy's time goes to the standard headers, so it takes the sources in the build's units of one folder
+# each, the largest first, and then those that are in no unit.
+everything() {
+  local units
+  units=$(grep -oP '"file": "\K[^"]*UnifiedSource[^"]*' build/lint/compile_commands.json | xargs -d '\n' ls -S)
+  echo "$units"
+  files '*.cc' | grep -vxFf <(xargs -d '\n' grep -ohP "\"\\Q$(pwd -P)/\\E\\K[^\"]*" <<<"$units")
+}
+
+preset=release
+(($# > 0)) || preset=lint
+build $preset generated
+cp tests/.clang-tidy build/$preset/tests/ # for the units there
+if (($# > 0)); then printf '%s\n' "$@"; else everything; fi |
+  xargs -d '\n' -P "$(nproc)" -n 1 clang-tidy -p build/$preset --quiet \
     --extra-arg=-Wno-ignored-optimization-argument --extra-arg=-Wno-sign-conversion --extra-arg=-fno-caret-diagnostics \
     --extra-arg=-Xclang --extra-arg=-analyzer-config --extra-arg=-Xclang --extra-arg=mode=shallow,max-inlinable-size=8
 echo "The linters found nothing."

@@ -109,7 +109,7 @@ std::span<std::byte> Message::extend(std::size_t wanted) {
   Block* block = detail::allocate_block(std::min(std::max(wanted, grown), kLargestPiece));
   const std::size_t taken = std::min<std::size_t>(wanted, block->capacity);
   push({block, block->data, taken});
-  return {block->data, taken};
+  return {block->data, taken};  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): the chain owns it now
 }
 
 // Most messages are made in one go, and fit one block.

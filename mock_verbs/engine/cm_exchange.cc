@@ -7,7 +7,7 @@
 namespace cqpoll::mock {
 namespace {
 
-using Kind = CmMessage::Kind;
+using MessageKind = CmMessage::Kind;
 
 constexpr std::chrono::milliseconds kRetryInterval{20};
 constexpr std::chrono::seconds kMessageLifetime{10};
@@ -43,7 +43,8 @@ void CmExchange::send(CmMessage message) {
 }
 
 void CmExchange::turn_away(const CmMessage& message, int reason) {
-  send({Kind::reject, message.for_datagrams, reason, message.to, message.from, message.destination, message.source});
+  send({MessageKind::reject, message.for_datagrams, reason, message.to, message.from, message.destination,
+        message.source});
 }
 
 void CmExchange::send_what_can_go() {
@@ -68,7 +69,7 @@ void CmExchange::send_what_can_go() {
 }
 
 void CmExchange::dispatch(const CmMessage& message) {
-  if (message.kind == Kind::request) {
+  if (message.kind == MessageKind::request) {
     const auto listener = std::ranges::find_if(ids_, [&](const auto& each) { return each.second.listens_to(message); });
     if (listener == ids_.end()) return turn_away(message, kRejectedForNoListener);
     if (!listener->second.has_room_for_caller()) return beyond_backlog_.push_back(message);
@@ -82,7 +83,8 @@ void CmExchange::dispatch(const CmMessage& message) {
           ? ids_.find(message.to.number)
           : std::ranges::find_if(ids_, [&](const auto& each) { return each.second.talks_to(message.from); });
   if (id != ids_.end()) return id->second.receive(message);
-  if (message.kind == Kind::reply || message.kind == Kind::disconnect) turn_away(message, kRejectedForTimeout);
+  if (message.kind == MessageKind::reply || message.kind == MessageKind::disconnect)
+    turn_away(message, kRejectedForTimeout);
 }
 
 void CmExchange::attend() {

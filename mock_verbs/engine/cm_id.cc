@@ -6,7 +6,7 @@
 namespace cqpoll::mock {
 namespace {
 
-using Kind = CmMessage::Kind;
+using MessageKind = CmMessage::Kind;
 
 constexpr std::chrono::seconds kAnswerTimeout{10};  // Linux waits about a minute, which is too long for a test
 constexpr std::chrono::seconds kTimeWait{4};
@@ -31,7 +31,7 @@ void CmId::enter(State state, std::optional<Clock::duration> patience) {
   exchange_.wake_at(deadline_);
 }
 
-void CmId::send(Kind kind, const CmTerms& terms, int reason) {
+void CmId::send(MessageKind kind, const CmTerms& terms, int reason) {
   exchange_.send({kind, for_datagrams_, reason, {.number = number_}, peer_, source_, destination_, terms});
 }
 
@@ -109,7 +109,7 @@ void CmId::connect(const CmTerms& terms) {
   enter(State::connecting, kAnswerTimeout);
   // With no holder, this process's own exchange refuses it.
   peer_ = exchange_.ports().holder_of(for_datagrams_, destination_).value_or(exchange_.own_name());
-  send(Kind::request, terms);
+  send(MessageKind::request, terms);
 }
 
 void CmId::introduce(CmId& caller, const CmMessage& request) {
@@ -125,52 +125,53 @@ void CmId::introduce(CmId& caller, const CmMessage& request) {
 void CmId::accept(const CmTerms& terms) {
   expect(state_ == State::requested, "only the new id of a connection request can accept, and only once");
   for_datagrams_ ? enter(State::closed) : enter(State::accepted, kAnswerTimeout);
-  send(Kind::reply, terms);
+  send(MessageKind::reply, terms);
 }
 
 void CmId::reject(const CmTerms& terms, int reason) {
   expect(state_ == State::requested || state_ == State::replied, "it has no request or reply to reject");
   enter(State::closed);
-  send(Kind::reject, terms, reason);
+  send(MessageKind::reject, terms, reason);
 }
 
 void CmId::establish() {
   expect(state_ == State::replied, "it has had no CONNECT_RESPONSE");
   enter(State::connected);
-  send(Kind::ready);
+  send(MessageKind::ready);
 }
 
 bool CmId::disconnect() {
   expect(state_ >= State::connecting, "it has no connection");
   if (state_ != State::connected && state_ != State::accepted) return false;
   enter(State::disconnecting, kAnswerTimeout);
-  send(Kind::disconnect);
+  send(MessageKind::disconnect);
   return true;
 }
 
 void CmId::abandon() {
-  if (is_connecting()) send(Kind::reject, {}, state_ == State::connecting ? kRejectedForTimeout : kRejectedByProgram);
-  if (state_ == State::connected) send(Kind::disconnect);
+  if (is_connecting())
+    send(MessageKind::reject, {}, state_ == State::connecting ? kRejectedForTimeout : kRejectedByProgram);
+  if (state_ == State::connected) send(MessageKind::disconnect);
   enter(State::closed);
   port_.reset();
 }
 
 void CmId::receive(const CmMessage& message) {
   switch (message.kind) {
-    case Kind::reply:
+    case MessageKind::reply:
       if (state_ != State::connecting) return exchange_.turn_away(message, kRejectedForTimeout);
       peer_ = message.from;
       peer_terms_ = message.terms;
       enter(for_datagrams_ ? State::closed : State::replied);
       return raise(for_datagrams_ ? RDMA_CM_EVENT_ESTABLISHED : RDMA_CM_EVENT_CONNECT_RESPONSE, 0, message.terms);
-    case Kind::ready:
+    case MessageKind::ready:
       if (state_ != State::accepted) return;
       enter(State::connected);
       return raise(RDMA_CM_EVENT_ESTABLISHED);
-    case Kind::reject: return on_reject(message.reason, message.terms);
-    case Kind::disconnect: send(Kind::disconnected); return on_disconnect(0);
-    case Kind::disconnected: return on_disconnect(0);
-    case Kind::request: return;
+    case MessageKind::reject: return on_reject(message.reason, message.terms);
+    case MessageKind::disconnect: send(MessageKind::disconnected); return on_disconnect(0);
+    case MessageKind::disconnected: return on_disconnect(0);
+    case MessageKind::request: return;
   }
 }
 

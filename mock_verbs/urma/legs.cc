@@ -24,7 +24,7 @@ void write_marker(CompletionQueue& queue, std::uint32_t jetty_id, std::uint8_t s
 // The engine drops packets whose first sequence number is not the one expected, so that stands for the token.
 std::uint32_t psn_of(std::uint32_t token) { return (token ^ token >> 24) & 0xff'ffff; }
 
-urma_cr_status_t status_of(unsigned status) {
+urma_cr_status_t record_status_of(unsigned status) {
   switch (status) {
     case IBV_WC_LOC_LEN_ERR: return URMA_CR_LOC_LEN_ERR;
     case IBV_WC_LOC_PROT_ERR:
@@ -179,7 +179,7 @@ bool Legs::translate(const Leg& leg, const Completion& completion, urma_cr_t& re
 
 // Of the sends that the engine flushes, only the first had been begun. The rest wait for urma_flush_jetty().
 bool Legs::translate_failure(const Completion& completion, urma_cr_t& record, bool& owes_marker) {
-  record.status = status_of(completion.wc.status);
+  record.status = record_status_of(completion.wc.status);
   if (completion.is_receive) return true;
   const std::lock_guard lock(flush_mutex_);
   is_flushed_ = is_flushed_ || record.status == URMA_CR_WR_FLUSH_ERR_DONE;

@@ -80,19 +80,19 @@ std::string rule_for(ibv_qp* qp, int error, bool sending) {
          std::to_string(cap.max_inline_data) + " bytes";
 }
 
-int post_send(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** refused) noexcept {
+int watched_post_send(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** refused) noexcept {
   return post(
       Verb::post_send, qp, request, refused, [&](auto... both) { return own(qp).engine->post_send(both...); },
       [&](int error) { return rule_for(qp, error, true); });
 }
 
-int post_recv(ibv_qp* qp, ibv_recv_wr* request, ibv_recv_wr** refused) noexcept {
+int watched_post_recv(ibv_qp* qp, ibv_recv_wr* request, ibv_recv_wr** refused) noexcept {
   return post(
       Verb::post_recv, qp, request, refused, [&](auto... both) { return own(qp).engine->post_receive(both...); },
       [&](int error) { return rule_for(qp, error, false); });
 }
 
-int post_srq_recv(ibv_srq* srq, ibv_recv_wr* request, ibv_recv_wr** refused) noexcept {
+int watched_post_srq_recv(ibv_srq* srq, ibv_recv_wr* request, ibv_recv_wr** refused) noexcept {
   return post(
       Verb::post_srq_recv, srq, request, refused, [&](auto... both) { return own(srq).engine->post(both...); },
       [&](int error) {
@@ -102,7 +102,7 @@ int post_srq_recv(ibv_srq* srq, ibv_recv_wr* request, ibv_recv_wr** refused) noe
       });
 }
 
-int poll_cq(ibv_cq* cq, int count, ibv_wc* completions) noexcept {
+int watched_poll_cq(ibv_cq* cq, int count, ibv_wc* completions) noexcept {
   int polled = 0;
   Call call(Verb::poll_cq, own(cq));
   const int error = call.run([&] {
@@ -113,7 +113,7 @@ int poll_cq(ibv_cq* cq, int count, ibv_wc* completions) noexcept {
   return error != 0 ? -error : polled;
 }
 
-int req_notify_cq(ibv_cq* cq, int solicited_only) noexcept {
+int watched_req_notify_cq(ibv_cq* cq, int solicited_only) noexcept {
   return Call(Verb::req_notify_cq, own(cq)).run([&] {
     call_arm_hook(own(cq->context), cq);
     own(cq).engine->arm(solicited_only != 0);
@@ -130,11 +130,11 @@ int post_whole_list(ibv_qp* qp, ibv_send_wr* first) noexcept {
 }
 
 void install_watched_data_path(ibv_context_ops& ops) {
-  ops.poll_cq = poll_cq;
-  ops.req_notify_cq = req_notify_cq;
-  ops.post_send = post_send;
-  ops.post_recv = post_recv;
-  ops.post_srq_recv = post_srq_recv;
+  ops.poll_cq = watched_poll_cq;
+  ops.req_notify_cq = watched_req_notify_cq;
+  ops.post_send = watched_post_send;
+  ops.post_recv = watched_post_recv;
+  ops.post_srq_recv = watched_post_srq_recv;
 }
 
 }  // namespace cqpoll::mock::verbs

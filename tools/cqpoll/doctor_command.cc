@@ -8,7 +8,7 @@
 namespace cqpoll::tool {
 namespace {
 
-constexpr std::string_view kUsage = R"(usage: cqpoll doctor [OPTIONS]
+constexpr std::string_view kDoctorUsage = R"(usage: cqpoll doctor [OPTIONS]
 
 Lists this machine's RDMA devices and limits, tests each usable port on loopback, tells what a program with the same
 --urma_* flags would choose, and gives a remedy for each problem. Exits with 1 if that program would not get working RDMA.
@@ -17,7 +17,7 @@ Lists this machine's RDMA devices and limits, tests each usable port on loopback
 }  // namespace
 
 int run_doctor(int argc, char** argv) {
-  if (!parse_command_line(argc, argv, {.text = kUsage, .flags = {"json"}, .reads_others_files = true})) return 0;
+  if (!parse_command_line(argc, argv, {.text = kDoctorUsage, .flags = {"json"}, .reads_others_files = true})) return 0;
   const RuntimeOptions runtime = options_from_flags();
   const TransportOptions transport = transport_options_from_flags();
   Findings findings = examine(runtime, transport);

@@ -14,7 +14,7 @@
 namespace cqpoll::tool {
 namespace {
 
-constexpr std::string_view kUsage = R"(usage: cqpoll mock [OPTIONS] -- COMMAND...
+constexpr std::string_view kMockUsage = R"(usage: cqpoll mock [OPTIONS] -- COMMAND...
 
 Runs COMMAND, and its children, with a mock RDMA device in place of libibverbs and librdmacm.
 Signals are passed on to it, and its exit status is passed back.
@@ -45,7 +45,7 @@ constexpr std::array<option, 11> kOptions{{{"strict", no_argument, nullptr, stri
                                            {"help", no_argument, nullptr, help},
                                            {}}};
 
-[[noreturn]] void misused(const std::string& problem) {
+[[noreturn]] void refuse_with_hint(const std::string& problem) {
   throw Error(Errc::invalid_option, problem + " (see `cqpoll mock --help`)");
 }
 
@@ -53,25 +53,27 @@ constexpr std::array<option, 11> kOptions{{{"strict", no_argument, nullptr, stri
   std::vector<std::string> names(kOptions.size() - 1);
   std::transform(kOptions.begin(), kOptions.end() - 1, names.begin(),
                  [](const option& each) { return std::string("--") + each.name; });
-  misused(detail::quoted(word) + " is not an option" + suggestion(word.substr(0, word.find('=')), names));
+  refuse_with_hint(detail::quoted(word) + " is not an option" + suggestion(word.substr(0, word.find('=')), names));
 }
 
 std::uint64_t parse_seed(std::string_view text) {
   std::uint64_t seed = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), seed);
-  if (error != std::errc() || end != text.end()) misused("--chaos takes a whole number, not " + detail::quoted(text));
+  if (error != std::errc() || end != text.end())
+    refuse_with_hint("--chaos takes a whole number, not " + detail::quoted(text));
   return seed;
 }
 
 mock::CopyPath parse_copy_path(std::string_view text) {
   if (text == "kernel") return mock::CopyPath::kernel;
   if (text == "agent") return mock::CopyPath::agent;
-  if (text != "auto") misused("--copy takes auto, kernel or agent, not " + detail::quoted(text));
+  if (text != "auto") refuse_with_hint("--copy takes auto, kernel or agent, not " + detail::quoted(text));
   return mock::CopyPath::automatic;
 }
 
 void apply(int letter, const char* word, mock::Launch& launch) {
-  if (letter == ':' || (optarg != nullptr && *optarg == '\0')) misused(detail::quoted(word) + " needs a value");
+  if (letter == ':' || (optarg != nullptr && *optarg == '\0'))
+    refuse_with_hint(detail::quoted(word) + " needs a value");
   const std::string value = optarg != nullptr ? optarg : "";
   switch (letter) {
     case strict: launch.settings.strict = true; break;
@@ -93,7 +95,7 @@ int run_mock(int argc, char** argv) {
   for (int word = 1, letter = 0; (letter = ::getopt_long(argc, argv, "+:h", kOptions.data(), nullptr)) != -1;
        word = optind) {
     if (letter == help) {
-      std::cout << kUsage << mock::kFaultForms << '\n';
+      std::cout << kMockUsage << mock::kFaultForms << '\n';
       return 0;
     }
     if (letter == version) {
@@ -102,7 +104,7 @@ int run_mock(int argc, char** argv) {
     }
     apply(letter, argv[word], launch);
   }
-  if (optind == argc) misused("no command to run");
+  if (optind == argc) refuse_with_hint("no command to run");
   launch.command.assign(argv + optind, argv + argc);
   launch.library_directory =
       std::filesystem::canonical("/proc/self/exe").parent_path().parent_path() / CQPOLL_MOCK_DIRECTORY;

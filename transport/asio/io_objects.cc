@@ -17,11 +17,11 @@ IoObject& IoObject::operator=(IoObject&& other) noexcept {
   return *this;
 }
 
-void IoObject::cancel() noexcept {
+void IoObject::cancel() noexcept {  // NOLINT(bugprone-exception-escape): see Waitlist
   if (waitlist_) waitlist_->cancel(nullptr);
 }
 
-void IoObject::cancel(boost::system::error_code& error) noexcept {
+void IoObject::cancel(boost::system::error_code& error) noexcept {  // NOLINT(bugprone-exception-escape)
   error = {};
   cancel();
 }

@@ -31,6 +31,7 @@ Channel::Channel(const Transport& transport, std::string address, const ChannelO
   caller_->connect();
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): seal() refuses only a name or a body, and a cancellation has neither
 Channel::~Channel() { caller_->close(); }
 
 void Channel::CallMethod(const google::protobuf::MethodDescriptor* method, google::protobuf::RpcController* controller,

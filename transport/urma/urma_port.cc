@@ -70,7 +70,7 @@ class UrmaPort final : public driver::Port {
 
   std::unique_ptr<driver::Registration> register_memory(std::span<std::byte> bytes,
                                                         std::optional<Access> remote) override {
-    return register_segment(context_, bytes, remote);
+    return register_segment(context_, bytes, remote);  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): a unique_ptr
   }
 
   bool fears_fork() const noexcept override { return true; }

@@ -77,7 +77,7 @@ class Channel final : public google::protobuf::RpcChannel {
   // Begins to connect. Throws Error for a bad address or option.
   Channel(const Transport& transport, std::string address, const ChannelOptions& options = {});
   // Unfinished calls end with Errc::cancelled. Unless this is a callback, every `done` has then returned.
-  ~Channel() override;
+  ~Channel() override;  // NOLINT(bugprone-exception-escape)
 
   // `done` runs once, and must not block: on a poller, or on the thread whose call ended this one, which may be this
   // very call. Without it, this blocks until the call has ended, which is not for the thread that has to drive the

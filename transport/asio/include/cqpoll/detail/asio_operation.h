@@ -110,8 +110,8 @@ class IoObject {
   executor_type get_executor() const noexcept { return executor_; }
   bool is_open() const noexcept { return waitlist_ != nullptr; }
   // Pending operations end with operation_aborted.
-  void cancel() noexcept;
-  void cancel(boost::system::error_code& error) noexcept;
+  void cancel() noexcept;                                  // NOLINT(bugprone-exception-escape)
+  void cancel(boost::system::error_code& error) noexcept;  // NOLINT(bugprone-exception-escape)
   // The same, and a stream goes on to deliver what was written.
   void close() noexcept;
   void close(boost::system::error_code& error) noexcept;
