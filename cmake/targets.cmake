@@ -33,6 +33,8 @@ function(cqpoll_configure target)
   if(CQPOLL_SANITIZE)
     target_compile_options(${target} PRIVATE
       -fsanitize=${CQPOLL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    # In a unit, GCC takes each source for a header.
+    target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
     target_compile_definitions(${target} PRIVATE _GLIBCXX_ASSERTIONS)
     target_link_options(${target} PUBLIC -fsanitize=${CQPOLL_SANITIZE})
   endif()
