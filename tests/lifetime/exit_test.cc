@@ -128,7 +128,7 @@ TEST_P(Exit, StopsPollersAndFailsConnectionsBeforeAnyStaticDies) {
                 static const AtExit newest{[&] {
                   require(traffic->client.runtime.group().state() == RunState::stopped, "the pollers are running");
                   require(!traffic->closed.empty(), "the connection was not told");
-                  require(comes_true([] { return entries_in("/proc/self/task") <= 3; }),
+                  require(comes_true([] { return running_threads() <= 3; }),
                           "threads are left");  // the mock's, TSan's
                   std::fputs("checked", stderr);
                 }};

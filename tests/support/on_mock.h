@@ -2,6 +2,7 @@
 
 #include <cqpoll/mock_gtest.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <thread>
 
@@ -11,8 +12,16 @@ namespace cqpoll::test {
 
 inline bool is_exhaustive() { return std::getenv("CQPOLL_EXHAUSTIVE") != nullptr; }
 
-inline std::ptrdiff_t entries_in(const char* folder) {
-  return std::distance(std::filesystem::directory_iterator(folder), std::filesystem::directory_iterator());
+inline std::ptrdiff_t running_threads() {
+  return std::distance(std::filesystem::directory_iterator("/proc/self/task"), {});
+}
+
+// Without pipes: cqpoll and the mock make none, and UBSan opens one for a moment, on any thread, to probe an address.
+inline std::ptrdiff_t open_descriptors() {
+  return std::ranges::count_if(std::filesystem::directory_iterator("/proc/self/fd"), [](const auto& entry) {
+    std::error_code closed;
+    return !std::filesystem::read_symlink(entry, closed).native().starts_with("pipe:") && !closed;
+  });
 }
 
 // A private, strict fabric, and a check that the test leaves no device object, descriptor or thread behind.
@@ -20,13 +29,13 @@ class OnMock : public mock::MockTest {
  protected:
   explicit OnMock(const mock::FabricOptions& options = {}) : MockTest(options) {
     std::thread([] {}).join();  // ThreadSanitizer starts one of its own with the first
-    descriptors_ = entries_in("/proc/self/fd");
-    threads_ = entries_in("/proc/self/task");
+    descriptors_ = open_descriptors();
+    threads_ = running_threads();
   }
   ~OnMock() override {
     EXPECT_TRUE(comes_true([this] { return fabric.live() == mock::LiveObjects{}; })) << "device objects are left";
-    EXPECT_TRUE(comes_true([this] { return entries_in("/proc/self/fd") <= descriptors_; })) << "descriptors are left";
-    EXPECT_TRUE(comes_true([this] { return entries_in("/proc/self/task") <= threads_; })) << "threads are left";
+    EXPECT_TRUE(comes_true([this] { return open_descriptors() <= descriptors_; })) << "descriptors are left";
+    EXPECT_TRUE(comes_true([this] { return running_threads() <= threads_; })) << "threads are left";
   }
 
  private:

@@ -116,11 +116,11 @@ TEST_F(Pool, IdleConnectionCostsOneDescriptorAndNoBuffer) {
     ::setrlimit(RLIMIT_NOFILE, &limit);
     const Host host(Waiting::event);
     const Listener listener = host.echo();
-    const std::ptrdiff_t descriptors = entries_in("/proc/self/fd");
+    const std::ptrdiff_t descriptors = open_descriptors();
     const std::size_t in_use = pool_usage().in_use;
     std::vector<Connection> connections;
     for (std::ptrdiff_t i = 0; i < count; ++i) connections.push_back(host.transport.connect(listener.address(), {}));
-    EXPECT_EQ(entries_in("/proc/self/fd") - descriptors, 2 * count) << "both ends are here";
+    EXPECT_EQ(open_descriptors() - descriptors, 2 * count) << "both ends are here";
     EXPECT_EQ(pool_usage().in_use, in_use);
   });
 }
