@@ -10,6 +10,10 @@ using MessageKind = CmMessage::Kind;
 
 constexpr std::chrono::seconds kAnswerTimeout{10};  // Linux waits about a minute, which is too long for a test
 constexpr std::chrono::seconds kTimeWait{4};
+// A real request takes milliseconds to prepare and arrive, and programs such as perftest count on that to start
+// listening. A busy machine can lose more than that.
+constexpr std::chrono::seconds kWaitForListener{1};
+constexpr std::chrono::milliseconds kAskAgainAfter{10};
 constexpr std::size_t kLargestBacklog = 1024;
 
 // The statuses with which a datagram service's lookup fails.
@@ -27,6 +31,7 @@ void CmId::expect(bool holds, const char* rule) const {
 
 void CmId::enter(State state, std::optional<Clock::duration> patience) {
   state_ = state;
+  will_ask_again_ = false;
   deadline_ = patience ? Clock::now() + *patience : Clock::time_point::max();
   exchange_.wake_at(deadline_);
 }
@@ -106,10 +111,16 @@ bool CmId::listens_to(const CmMessage& request) const {
 
 void CmId::connect(const CmTerms& terms) {
   expect(state_ == State::routed, "its route has to be resolved first, and it connects only once");
+  request_ = terms;
+  if (!fabric_.settings().chaos_seed) gives_up_on_listener_ = Clock::now() + kWaitForListener;
+  send_request();
+}
+
+void CmId::send_request() {
   enter(State::connecting, kAnswerTimeout);
   // With no holder, this process's own exchange refuses it.
   peer_ = exchange_.ports().holder_of(for_datagrams_, destination_).value_or(exchange_.own_name());
-  send(MessageKind::request, terms);
+  send(MessageKind::request, request_);
 }
 
 void CmId::introduce(CmId& caller, const CmMessage& request) {
@@ -177,8 +188,13 @@ void CmId::receive(const CmMessage& message) {
 
 void CmId::on_reject(int reason, const CmTerms& terms) {
   if (!is_connecting()) return on_disconnect(0);
-  const bool is_the_programs =
-      state_ != State::requested;  // until it accepts, Linux tells it nothing; the accept fails
+  if (state_ == State::connecting && reason == kRejectedForNoListener && Clock::now() < gives_up_on_listener_) {
+    enter(State::connecting, kAskAgainAfter);
+    will_ask_again_ = true;
+    return;
+  }
+  // Until it accepts, Linux tells it nothing; the accept fails.
+  const bool is_the_programs = state_ != State::requested;
   enter(State::closed);
   if (!is_the_programs) return;
   if (!for_datagrams_) return raise(RDMA_CM_EVENT_REJECTED, reason, terms);
@@ -192,6 +208,7 @@ void CmId::on_disconnect(int status) {
 }
 
 void CmId::on_timeout() {
+  if (will_ask_again_) return send_request();
   if (state_ == State::disconnecting) return on_disconnect(-ETIMEDOUT);
   const bool was_connecting = is_connecting();
   abandon();

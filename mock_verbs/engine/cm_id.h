@@ -88,6 +88,7 @@ class CmId {
   void enter(State state, std::optional<Clock::duration> patience = {});
   void send(CmMessage::Kind kind, const CmTerms& terms = {}, int reason = 0);
   void raise(rdma_cm_event_type type, int status = 0, const CmTerms& terms = {}, CmId* caller = nullptr);
+  void send_request();
   void on_reject(int reason, const CmTerms& terms);
   void on_disconnect(int status);
   void on_timeout();
@@ -106,6 +107,9 @@ class CmId {
   bool knows_of_removal_ = false;
   CmPorts::Lease port_;
   std::size_t backlog_ = 0;
+  CmTerms request_;
+  Clock::time_point gives_up_on_listener_;
+  bool will_ask_again_ = false;
   CmName peer_;
   std::optional<CmTerms> peer_terms_;
   std::deque<Event> events_;

@@ -127,6 +127,18 @@ TEST_F(CmFaults, RequestWaitsOutAShortOutageAndTimesOutInALongOne) {
   EXPECT_EQ(expect_event(client, RDMA_CM_EVENT_UNREACHABLE).status, -ETIMEDOUT);
 }
 
+TEST_F(CmFaults, ListenerThatComesAMomentLateStillGetsTheRequest) {
+  listener.reset();
+  call("early");
+  ASSERT_FALSE(readable(client->fd, kBriefly));
+  listener = make_id(server);
+  ASSERT_EQ(rdma_bind_addr(listener.get(), where()), 0);
+  ASSERT_EQ(rdma_listen(listener.get(), 1), 0);
+  EXPECT_TRUE(take_request().data.starts_with("early"));
+  accept();
+  expect_event(client, RDMA_CM_EVENT_ESTABLISHED);
+}
+
 TEST_F(CmFaults, AddressOfAnotherMachineDoesNotResolve) {
   address.sin_addr.s_addr = inet_addr("203.0.113.9");  // reserved for documentation; nothing is sent
   const CmId id = make_id(client);
