@@ -56,7 +56,8 @@ cqpoll_add_program(careless SOURCES mock/careless.cc LIBRARIES PkgConfig::cqpoll
 cqpoll_add_program(without_cross_process_copies SOURCES mock/without_cross_process_copies.cc)
 
 cqpoll_add_test_program(transport_faults_test
-  SOURCES transport/device_faults_test.cc transport/machines_test.cc transport/pool_test.cc transport/turns_test.cc
+  SOURCES transport/device_faults_test.cc transport/machines_test.cc transport/pool_test.cc transport/tcp_test.cc
+          transport/turns_test.cc
   LIBRARIES cqpoll::mock_control cqpoll::transport)
 add_library(plugin MODULE lifetime/plugin.cc)
 cqpoll_configure(plugin)

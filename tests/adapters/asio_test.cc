@@ -2,6 +2,7 @@
 #include <boost/asio/bind_executor.hpp>
 #include <boost/asio/strand.hpp>
 
+#include "cqpoll/beast.h"
 #include "tests/adapters/worlds.h"
 #include "tests/support/on_mock.h"
 
@@ -169,6 +170,17 @@ TEST_P(Asio, RuntimeThatStopsEndsWhatWaits) {
 TEST_P(Asio, ContextTakesOnlyOneDriver) {
   const auto driver = GetParam() ? nullptr : std::make_unique<asio::Driver>(io);
   EXPECT_TRUE(says(error_of([&] { asio::Driver{io}; }), Errc::invalid_option, "only one"));
+}
+
+TEST_P(Asio, BeastsTeardownOfAnAssignedStreamEndsItProperly) {
+  auto ends = connected(world);
+  asio::Stream assigned = world.stream(io.get_executor());
+  assigned = std::move(ends.first);
+  asio::async_teardown(boost::beast::role_type::client, assigned, first.handler());
+  EXPECT_EQ(first.calls, 0);
+  ends.second.async_read_some(net::buffer(room), second.handler());
+  run(io);
+  EXPECT_EQ(std::tuple(first.calls, first.error, second.error), std::tuple(1, ErrorCode(), ErrorCode(net::error::eof)));
 }
 
 }  // namespace

@@ -1,4 +1,7 @@
 #include "cqpoll/protobuf.h"
+
+#include <google/protobuf/descriptor.pb.h>
+
 #include "examples/echo_service.h"
 #include "tests/support/on_mock.h"
 
@@ -289,6 +292,42 @@ TEST_F(Rpc, PeersBytesAreNotTrusted) {
   const Listener parrot = server_host.echo();
   rpc::Channel channel(client_host.transport, parrot.address());
   EXPECT_EQ(Call(channel, "x").outcome().code(), Errc::protocol_error);
+}
+
+TEST_F(Rpc, MessageOfTheWrongShapeFailsOnlyItsCall) {
+  serve();
+  rpc::Channel channel = connect();
+  const auto* method = example::Echoing::descriptor()->method(0);
+  google::protobuf::UninterpretedOption::NamePart with_required_fields;
+  Text text;
+  rpc::Controller controller;
+  channel.CallMethod(method, &controller, &with_required_fields, &text, nullptr);
+  EXPECT_TRUE(says(controller.error(), Errc::invalid_option, "lacks required fields"));
+  controller.Reset();
+  EXPECT_FALSE(controller.Failed());
+  channel.CallMethod(method, &controller, &text, &with_required_fields, nullptr);
+  EXPECT_TRUE(says(controller.error(), Errc::protocol_error, "the reply is no"));
+  EXPECT_TRUE(controller.may_have_run());
+  EXPECT_EQ(Call(channel, "next").reply(), "next");
+  EXPECT_EQ(channel.info().backend, client_host.transport.backend());
+}
+
+TEST_F(Rpc, RequestMadeBeforeTheServersLimitIsKnownFailsAlone) {
+  serve();
+  Blockade unanswered(server_host.runtime.background());
+  rpc::Channel channel = connect();
+  Call too_large(channel, std::string(4 << 20, 'x'));
+  Call small(channel, "small");
+  unanswered.release();
+  EXPECT_EQ(too_large.outcome().code(), Errc::message_too_large);
+  EXPECT_EQ(small.reply(), "small");
+}
+
+TEST_F(Rpc, ImpossibleSettingsAreRefused) {
+  serve();
+  EXPECT_TRUE(says(error_of([&] { connect({.max_calls = 0}); }), Errc::invalid_option, "max_calls"));
+  const auto serve_twice = [&] { rpc::Server(server_host.transport, kAnyPort, {&service, &service}, rpc::kInline); };
+  EXPECT_TRUE(says(error_of(serve_twice), Errc::invalid_option, "only one example.Echoing"));
 }
 
 // F21

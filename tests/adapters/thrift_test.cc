@@ -82,5 +82,12 @@ TEST_F(Thrift, TimeoutsAndRefusalsHaveThriftsTypes) {
   EXPECT_EQ(failure_of([&] { client->open(); }), Failure::NOT_OPEN);
 }
 
+TEST_F(Thrift, CallbackMayNotOpenASocket) {
+  Mailbox<std::optional<Failure::TTransportExceptionType>> outcome;
+  host.runtime.group().pollers()[0].post([&] { outcome.put(failure_of([&] { connect(); })); });
+  EXPECT_EQ(outcome.take(), Failure::NOT_OPEN);
+  EXPECT_EQ(connect()->info().backend, host.transport.backend());
+}
+
 }  // namespace
 }  // namespace cqpoll::test

@@ -190,6 +190,28 @@ TEST_P(Group, StopGivesUpOnACallbackThatIsStuck) {
   EXPECT_FALSE(group.stop());
 }
 
+TEST_P(Group, CallbackCannotStartAGroupAgain) {
+  PollerGroup stopped(options);
+  stopped.stop();
+  Mailbox<Error> outcome;
+  const PollerGroup running(options);
+  running.pollers()[0].post([&] { outcome.put(error_of([&] { stopped.start(); })); });
+  EXPECT_TRUE(says(outcome.take(), Errc::would_deadlock, "another thread"));
+}
+
+TEST(GroupOptions, ThreadThatCannotStartIsAnError) {
+  pthread_attr_t usual;
+  pthread_attr_t vast;
+  ::pthread_getattr_default_np(&usual);
+  ::pthread_attr_init(&vast);
+  ::pthread_attr_setstacksize(&vast, std::size_t{1} << 60);
+  ::pthread_setattr_default_np(&vast);
+  const Error error = error_of([] { const PollerGroup group(PollerGroupOptions{.pollers = 2}); });
+  ::pthread_setattr_default_np(&usual);
+  for (pthread_attr_t* each : {&usual, &vast}) ::pthread_attr_destroy(each);
+  EXPECT_TRUE(says(error, std::make_error_code(std::errc::resource_unavailable_try_again), "cannot start a poller"));
+}
+
 TEST(GroupOptions, ImpossibleOnesAreRefusedWithTheRemedy) {
   const auto refusal = [](const PollerGroupOptions& options) { return error_of([&] { PollerGroup group(options); }); };
   EXPECT_TRUE(says(refusal({.pollers = 0}), Errc::invalid_option, "from 1 to 1024"));

@@ -23,6 +23,13 @@ class CommandLine(CommandTest):
                 self.assertEqual(run([CQPOLL, command, "--version"]).stdout, run([CQPOLL, "--version"]).stdout)
                 self.assert_fails_in_one_line(run([CQPOLL, command, foreign + "=1"]), "is not an option")
 
+    def test_usage_lists_the_commands_and_is_an_error_unless_asked_for(self):
+        usage = self.assert_succeeds(run([CQPOLL, "--help"]))
+        for command in ("doctor", "mock", "perf"):
+            self.assertIn(f"\n  {command} ", usage)
+        unasked = run([CQPOLL])
+        self.assertEqual((unasked.returncode, unasked.stdout, unasked.stderr), (2, "", usage))
+
     def test_a_slip_gets_a_suggestion(self):
         for words, hint in [(["docter"], "mean doctor?"), (["pref"], "mean perf?"), (["banana"], "choose from"),
                             (["perf", "--secnds=1"], "mean --seconds?"), (["mock", "--stirct"], "mean --strict?"),

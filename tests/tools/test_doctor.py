@@ -2,6 +2,7 @@ import json
 import os
 import pathlib
 import tempfile
+import unittest
 
 from command import CQPOLL, CommandTest, on_mock, run
 
@@ -92,3 +93,14 @@ class Doctor(CommandTest):
         self.assert_finds(report, "pollers would share", "--urma_poller_num")
         report = self.examine(flags=["--urma_poller_num=2", f"--urma_poller_cpus={min(os.sched_getaffinity(0))}"])
         self.assert_finds(report, "2 pollers would share 1 CPU", "--urma_poller_cpus")
+
+    @unittest.skipIf(run(["unshare", "-rmn", "mount", "-t", "tmpfs", "none", "/sys/fs/cgroup"]).returncode != 0,
+                     "this user may not make namespaces")
+    def test_tight_container(self):
+        script = """mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir cpu cpu,cpuacct &&
+                    echo 50000 100000 | tee cpu.max cpu/cpu.max >cpu,cpuacct/cpu.max && ulimit -l 64 && exec "$@" """
+        doctor = on_mock(CQPOLL, "doctor", "--json", "--urma_use_polling")
+        report = json.loads(run(["unshare", "-rmn", "sh", "-c", script, "sh", *doctor]).stdout)
+        self.assert_finds(report, "use up the CPU quota", "--urma_use_polling")
+        self.assert_finds(report, "locked memory is limited to 64 KiB", "ulimit -l")
+        self.assert_finds(report, "TCP fails its self-test", "loopback")

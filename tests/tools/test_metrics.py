@@ -35,6 +35,14 @@ class Metrics(CommandTest):
             wait_until(lambda: float(scrape(address)["cqpoll_received_bytes_total"]) > 0)
             self.assertEqual(float(scrape(address)['cqpoll_connections{backend="verbs",device="mock0"}']), 1)
 
+    def test_fallback_is_counted_with_its_reason(self):
+        command = on_mock(CQPOLL, "perf", "--seconds=100", "--metrics=127.0.0.1:0", options=["--fault=remove"])
+        with started(command) as perf:
+            address = next(filter(None, (re.search(r"http://(\S+)/metrics", line) for line in perf.stderr)))[1]
+            counts = wait_until(lambda: [float(count) for name, count in scrape(address).items()
+                                         if re.match(r'cqpoll_fallbacks_total{reason=".*device', name)])
+        self.assertEqual(counts, [1])
+
     def test_address_that_cannot_be_served_is_refused(self):
         self.assert_fails_in_one_line(run(on_mock(CQPOLL, "perf", "--metrics=9100")), "HOST:PORT")
         with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -3,8 +3,12 @@ import json
 import os
 import pathlib
 import pty
+import resource
+import select
 import signal
+import socket
 import subprocess
+import unittest
 
 from command import CQPOLL, PATIENCE, CommandTest, children_of, is_gone, on_mock, run, started, wait_until
 
@@ -46,6 +50,18 @@ def poller_cpus(pid):
     return set().union(*(os.sched_getaffinity(int(task.name)) for task in tasks))
 
 
+def address_in(connect_flag):
+    return "127.0.0.1", int(connect_flag.rsplit(":", 1)[1])
+
+
+def relay_and_spoil_replies(client, server):
+    with client, server, contextlib.suppress(ConnectionError):
+        while chunk := bytearray((source := select.select([client, server], [], [])[0][0]).recv(1 << 16)):
+            if source is server and len(chunk) > 1000:
+                chunk[500] ^= 1
+            (client if source is server else server).sendall(chunk)
+
+
 class Perf(CommandTest):
     def measure(self, *flags, options=()):
         result = json.loads(self.assert_succeeds(run(perf("--json", *flags, options=options))))
@@ -67,6 +83,25 @@ class Perf(CommandTest):
             for size, count in (("0", 0), ("1", 1), ("9K", 9216), ("1M", 1048576)):
                 with self.subTest(pattern=pattern, size=size):
                     self.assertEqual(self.measure("--verify", f"--pattern={pattern}", f"--size={size}")["size"], count)
+
+    def test_verify_finds_a_changed_bit(self):
+        with listener() as (_, connect), socket.create_server(("127.0.0.1", 0)) as relay:
+            relay.settimeout(PATIENCE)
+            with started(perf("--verify", "--size=4K", "--urma_backend=tcp",
+                              f"--connect=127.0.0.1:{relay.getsockname()[1]}")) as client:
+                relay_and_spoil_replies(relay.accept()[0], socket.create_connection(address_in(connect)))
+                self.assertIn("a message arrived changed", client.communicate(timeout=PATIENCE)[1])
+                self.assertEqual(client.returncode, 1)
+
+    @unittest.skipIf("undefined" in os.environ.get("CQPOLL_SANITIZE", ""), "UBSan needs descriptors of its own")
+    def test_listener_outlasts_a_shortage_of_descriptors(self):
+        with listener("--urma_peer_timeout_ms=60000") as (launcher, connect):
+            resource.prlimit(children_of(launcher.pid)[0], resource.RLIMIT_NOFILE, (64, 64))
+            with contextlib.ExitStack() as callers:
+                for _ in range(64):
+                    callers.enter_context(socket.create_connection(address_in(connect)))
+                self.assertTrue(any("cannot accept on" in line for line in launcher.stderr))
+            self.measure("--verify", connect, options=SHARED)
 
     def test_many_connections_and_pollers(self):
         self.measure("--verify", "--connections=5", "--idle_connections=50", "--depth=7", "--urma_poller_num=3")

@@ -262,6 +262,27 @@ TEST_F(DeviceFaults, RemovedDeviceFailsItsOwnConnectionsAndIsUsableWhenItIsBack)
   EXPECT_TRUE(echoes(host, listener.address()));
 }
 
+TEST_F(DeviceFaults, RefusedRegistrationNamesTheDeviceAndMayBeTriedAgain) {
+  const Host host(Waiting::event, {.device = "b"});
+  const PagedText text(random_text(PagedText::kPage, 1));
+  const auto register_it = [&] { return host.transport.register_memory(text.bytes()); };
+  host.runtime.background().synchronize();
+  fabric.inject("fail:reg_mr,times=all");
+  EXPECT_TRUE(std::string_view(error_of(register_it).what()).starts_with("b: "));
+  fabric.heal();
+  EXPECT_TRUE(register_it());
+}
+
+TEST_F(DeviceFaults, SharedQueueThatTakesNoMoreBuffersFailsItsConnections) {
+  Peers peers(Waiting::event, {}, {.buffer_size = 64 * 1024});  // so the server has fewer, and runs out first
+  fabric.inject("fail:post_srq_recv,times=all");
+  peers.client.send(random_text(2 << 20, 1));
+  const Error error = peers.at_server.closed.take();
+  EXPECT_TRUE(says(error, Errc::device_failure, "_post_"));
+  EXPECT_FALSE(says(error, Errc::device_failure, "ulimit"));
+  EXPECT_TRUE(peers.at_client.closed.take());
+}
+
 TEST_F(DeviceFaults, StallingHandlerIsCountedOnce) {
   Signal go_on;
   const Host host(Waiting::event, {.stall_after = milliseconds(200)});

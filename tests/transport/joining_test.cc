@@ -82,6 +82,13 @@ TEST_F(Joining, ForeignClientIsHandedBackWithEveryByte) {
   }
 }
 
+TEST_F(Joining, EmptyListenerClosesTheSocketThatItRefuses) {
+  const Socket own_port;
+  const Socket client(own_port.address());
+  EXPECT_EQ(error_of([&] { Listener().adopt({own_port.accept(), ""}); }).code(), Errc::closed);
+  EXPECT_EQ(client.read(1), "");
+}
+
 TEST_F(Joining, SlowestHalfOpenCallerMakesWay) {
   const Listener listener = host.listen(at_server, {.max_half_open = 2});
   const Socket slowest(listener.address());

@@ -101,6 +101,11 @@ TEST(Machines, MeanestDeviceCarriesAnyMessageAndOperation) {
   }
 }
 
+TEST(Machines, DeviceWithUselesslyShortQueuesIsRefused) {
+  const Machine machine("[device a]\nmax_cqe = 4");
+  EXPECT_TRUE(says(error_of([] { const Host host(Waiting::event); }), Errc::no_device, "queues are too short"));
+}
+
 TEST(Machines, SmallCompletionQueuesNeverOverrunAndAnErrorFailsOnlyItsOwn) {
   Machine machine("[device a]\nmax_cqe = 256");
   Observer observer;

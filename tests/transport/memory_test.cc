@@ -136,5 +136,31 @@ TEST_P(OwnMemory, EachOperationEndsOnceHoweverItEnds) {
   EXPECT_EQ(peers.client.read(exposure.key(), 0, memory, {}, noted()), Errc::aborted);
 }
 
+TEST_P(OwnMemory, CancellingDropsTheMessagesBehindAnOperationToo) {
+  const Exposure exposure = expose(Access::read);
+  Mailbox<std::size_t> dropped;
+  Blockade together(peers.client.poller());
+  for (int i = 0; i < 20; ++i) ASSERT_FALSE(peers.client.read(exposure.key(), 0, memory, bytes_in(near), noted()));
+  ASSERT_FALSE(peers.client.send("withdrawn"));
+  peers.client.cancel_waiting([&](std::size_t count) { dropped.put(count); });
+  together.release();
+  EXPECT_EQ(dropped.take(), 1U);
+  ASSERT_FALSE(peers.client.send("kept"));
+  EXPECT_EQ(peers.at_server.next_text(), "kept");
+  for (int i = 0; i < 20; ++i) outcomes.take();
+}
+
+TEST_P(OwnMemory, AssigningOverAHandleReleasesWhatItHeld) {
+  memory = peers.client_host.transport.register_memory(bytes_in(near), [this] { released.raise(); });
+  memory = peers.client_host.transport.register_memory(bytes_in(near));
+  released.wait();
+  Exposure exposure = expose(Access::read);
+  const std::string old_key = exposure.key();
+  exposure = {};
+  ASSERT_FALSE(peers.client.read(old_key, 0, memory, bytes_in(near).first(8), noted()));
+  EXPECT_TRUE(outcomes.take());
+  EXPECT_TRUE(near == random_text(kSize, 1));
+}
+
 }  // namespace
 }  // namespace cqpoll::test

@@ -37,9 +37,12 @@ std::string field(std::uint16_t name, const std::string& value) {
   return wire(name) + wire(static_cast<std::uint16_t>(value.size())) + value;
 }
 
+std::string limits_field(std::uint32_t window = 8, std::uint32_t buffer_size = 1024) {
+  return field(1, wire(window) + wire(buffer_size) + wire(std::uint64_t{1000}));
+}
+
 std::string hello_body(const std::string& address, std::uint32_t window = 8, std::uint32_t buffer_size = 1024) {
-  return field(1, wire(window) + wire(buffer_size) + wire(std::uint64_t{1000})) +
-         field(2, "\x01" + wire(std::uint64_t{7}) + address);
+  return limits_field(window, buffer_size) + field(2, "\x01" + wire(std::uint64_t{7}) + address);
 }
 
 std::string operation(std::uint32_t kind, std::uint32_t length, const std::string& token = "no token") {
@@ -191,6 +194,30 @@ TEST_F(Protocol, BadHelloIsRefusedWithTheReason) {
     EXPECT_NE(reply.find(reason), std::string::npos) << reply;
   }
   EXPECT_TRUE(observer.opened.empty());
+}
+
+TEST_F(Protocol, OversizedPacketOnTcpEndsItsConnection) {
+  const Host on_tcp(AsGiven{{.backend = Backend::tcp}});
+  const Listener its_listener = on_tcp.listen(observer);
+  const Socket socket(its_listener.address());
+  socket.write(hello(limits_field() + field(3, "")));
+  EXPECT_EQ(socket.read(6), "CQPL\x01\x00"s);
+  socket.write(wire(8U) + packet(0, "", 0, kPing) + wire(8U) + packet(1, "", 8, kOpen));
+  const Connection connection = observer.opened.take();
+  socket.write(wire(65'533U));
+  EXPECT_TRUE(says(observer.closed.take(), Errc::protocol_error, "longer than 65532"));
+}
+
+TEST_F(Protocol, ServerMayChooseOnlyWhatWasOffered) {
+  const Socket server;
+  for (const std::string& choice : {field(3, ""), field(2, "\x02" + wire(std::uint64_t{7}) + std::string(32, 'u'))}) {
+    const Connection connection = host.transport.start_connect(server.address(), observer.handlers());
+    const int accepted = server.accept();
+    const std::string reply = hello(limits_field() + choice);
+    EXPECT_EQ(::write(accepted, reply.data(), reply.size()), std::ssize(reply));
+    EXPECT_TRUE(says(observer.closed.take(), Errc::protocol_error, "not offered"));
+    ::close(accepted);
+  }
 }
 
 TEST_F(Protocol, SilentCallerDoesNotHoldUpOthers) {

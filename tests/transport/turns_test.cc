@@ -77,5 +77,12 @@ TEST_F(Turns, HangUpThatOvertakesTheLastPacketIsStillAGracefulClose) {
   EXPECT_FALSE(client.heard.closed.take());
 }
 
+TEST_F(Turns, WaitingToConnectOnThePollersOwnThreadEndsWithTheRemedy) {
+  const auto connect = [this] {
+    return client.transport.connect(listener.address(), {}, {.timeout = std::chrono::milliseconds(1)});
+  };
+  EXPECT_TRUE(says(error_of(connect), Errc::timed_out, "start_connect"));
+}
+
 }  // namespace
 }  // namespace cqpoll::test

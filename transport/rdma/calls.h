@@ -32,7 +32,8 @@ inline std::string describe_failure(const char* call, int error, std::size_t byt
   constexpr int kLargestErrno = 511;
   const bool has_cause = error > 0 && error <= kLargestErrno;
   std::string line = std::string(call) + " failed" + (has_cause ? ": " + std::generic_category().message(error) : "");
-  if (error != ENOMEM && error != EPERM) return line;
+  const bool locks_nothing = std::string_view(call).find("_post_") != std::string_view::npos;
+  if (locks_nothing || (error != ENOMEM && error != EPERM)) return line;
 
   rlimit limit{};
   ::getrlimit(RLIMIT_MEMLOCK, &limit);
