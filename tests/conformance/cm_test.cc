@@ -54,6 +54,33 @@ TEST_F(Cm, RejectionCarriesItsData) {
   EXPECT_TRUE(rejection.data.starts_with("no\0"s));
 }
 
+TEST_F(Cm, OptionsAreCheckedAndReachTheQueuePair) {
+  caller = make_id(client);
+  std::uint8_t timeout = 17;
+  EXPECT_EQ(rdma_set_option(caller.get(), RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, &timeout, 1), -1);
+  EXPECT_EQ(rdma_set_option(caller.get(), RDMA_OPTION_ID, 99, &timeout, 1), -1);
+  call();
+  take_request();
+  ASSERT_EQ(rdma_set_option(callee.get(), RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &timeout, 1), 0);
+  accept();
+  ibv_qp_attr attributes{};
+  ibv_qp_init_attr made_with{};
+  ASSERT_EQ(ibv_query_qp(callee->qp, &attributes, IBV_QP_TIMEOUT, &made_with), 0);
+  EXPECT_EQ(attributes.timeout, timeout);
+}
+
+TEST_F(Cm, IdIsOnAListedDeviceAndMayHaveASharedQueue) {
+  int count = 0;
+  ibv_context** devices = rdma_get_devices(&count);
+  EXPECT_EQ(std::count(devices, devices + count, listener->verbs), 1);
+  rdma_free_devices(devices);
+  caller = routed();
+  ibv_srq_init_attr wanted{.attr = {4, 1, 0}};
+  ASSERT_EQ(rdma_create_srq(caller.get(), nullptr, &wanted), 0);
+  EXPECT_EQ(caller->srq->pd, caller->pd);
+  rdma_destroy_srq(caller.get());
+}
+
 TEST_F(Cm, PortWithNoListenerRejects) {
   listener.reset();
   call();

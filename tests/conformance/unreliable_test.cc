@@ -1,4 +1,6 @@
 // UD and UC queue pairs.
+#include <algorithm>
+
 #include "tests/conformance/verbs_fixture.h"
 
 namespace cqpoll::test {
@@ -41,6 +43,20 @@ TEST_F(Datagrams, CanBeAnsweredFromTheirCompletion) {
   pair.a.receive({2, {sink.sge(100, 100)}});
   ASSERT_EQ(pair.b.run({.local = {source.sge(0, 8)}, .to = {back.get(), wc.src_qp, kQkey}}), IBV_WC_SUCCESS);
   EXPECT_TRUE(completes(pair.a.recv_cq(), 2));
+}
+
+TEST_F(Datagrams, OverIpv6NameTheirSenderInTheHeader) {
+  ibv_ah_attr way{.grh = {.sgid_index = 0, .hop_limit = 1}, .is_global = 1, .port_num = kPort};
+  ASSERT_EQ(ibv_query_gid(device.context(), kPort, 0, &way.grh.dgid), 0);
+  ah.reset(ibv_create_ah(device.pd(), &way));
+  ASSERT_TRUE(ah);
+  pair.b.receive({1, {sink.sge(0, 100)}});
+  ASSERT_EQ(pair.a.run(to_b(8)), IBV_WC_SUCCESS);
+  ibv_wc wc = next_completion(pair.b.recv_cq());
+  ibv_ah_attr back{};
+  ASSERT_EQ(ibv_init_ah_from_wc(device.context(), kPort, &wc, reinterpret_cast<ibv_grh*>(sink.data()), &back), 0);
+  EXPECT_EQ(back.grh.sgid_index, 0);
+  EXPECT_TRUE(std::ranges::equal(back.grh.dgid.raw, way.grh.dgid.raw));
 }
 
 TEST_F(Datagrams, WithTheWrongQkeyAreDroppedAndTheHighBitMeansTheSendersOwn) {

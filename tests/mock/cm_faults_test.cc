@@ -147,6 +147,34 @@ TEST_F(CmFaults, AddressOfAnotherMachineDoesNotResolve) {
   EXPECT_EQ(expect_event(client, RDMA_CM_EVENT_ADDR_ERROR).status, -EHOSTUNREACH);
 }
 
+TEST_F(CmFaults, AddressDoesNotResolveWhileItsPortIsDown) {
+  fabric.inject("flap:mock0,for=1000s");
+  const CmId id = make_id(client);
+  ASSERT_EQ(rdma_resolve_addr(id.get(), nullptr, where(), 100), 0);
+  EXPECT_EQ(expect_event(client, RDMA_CM_EVENT_ADDR_ERROR).status, -ETIMEDOUT);
+}
+
+TEST_F(CmFaults, EndpointThatCannotBeMadeLeavesNothingBehind) {
+  const mock::LiveObjects before = fabric.live();
+  rdma_addrinfo destination{
+      .ai_qp_type = IBV_QPT_RC, .ai_port_space = RDMA_PS_TCP, .ai_dst_len = sizeof(address), .ai_dst_addr = where()};
+  ibv_qp_init_attr wanted = small_qp();
+  rdma_cm_id* id = nullptr;
+  fabric.inject("fail:modify_qp,errno=ENETDOWN");
+  EXPECT_EQ(rdma_create_ep(&id, &destination, nullptr, &wanted), -1);
+  EXPECT_EQ(errno, ENETDOWN);
+  EXPECT_EQ(fabric.live(), before);
+}
+
+TEST_F(CmFaults, MulticastIsNotSupported) {
+  caller = routed();
+  add_qp(caller);
+  EXPECT_EQ(rdma_join_multicast(caller.get(), where(), nullptr), -1);
+  EXPECT_EQ(errno, EOPNOTSUPP);
+  const ibv_gid group{};
+  EXPECT_EQ(ibv_attach_mcast(caller->qp, &group, 0), EOPNOTSUPP);
+}
+
 TEST_F(CmFaults, RemovalIsAnEventAndTheDeviceServesAgainWhenItIsBack) {
   fabric.inject("remove");
   expect_event(server, RDMA_CM_EVENT_DEVICE_REMOVAL);

@@ -90,6 +90,10 @@ TEST(Machine, MistakeIsRefusedWithItsLineAndTheRemedy) {
         {"[device a]\n[port 2]", "this should be [port 1]"},
         {"[device a]\n[port 1]\nmtu = 1500", "256, 512, 1024, 2048 or 4096"},
         {"[device a]\n[port 1]\ngid 0 = 10.0.0", "not an IPv4 or IPv6 address"},
+        {"[device a]\n[port 1]\nspeed = 1", "line 3: a port has no key 'speed'"},
+        {"[device a]\nopenable = perhaps", "'perhaps' is neither"},
+        {"[device a]\npath = ctp", "needs api = urma"},
+        {"[device a]\napi = urma\n[port 1]\n[port 2]", "give it one port"},
         {"[device a]\n\x1b[2J", "'\\x1b[2J' is not"}}) {
     EXPECT_TRUE(mentions(refusal_of([machine = text] { mock::TestFabric({.machine = machine}); }), {words}));
   }

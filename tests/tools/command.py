@@ -31,6 +31,11 @@ def started(command, **more):
             process.kill()
 
 
+needs_namespaces = unittest.skipIf(
+    run(["unshare", "-rmnpf", "mount", "-t", "tmpfs", "none", "/sys/fs/cgroup"]).returncode != 0,
+    "this user may not make namespaces")
+
+
 def wait_until(condition):
     deadline = time.monotonic() + PATIENCE
     while not (result := condition()):

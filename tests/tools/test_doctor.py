@@ -2,9 +2,8 @@ import json
 import os
 import pathlib
 import tempfile
-import unittest
 
-from command import CQPOLL, CommandTest, on_mock, run
+from command import CQPOLL, CommandTest, needs_namespaces, on_mock, run
 
 
 class Doctor(CommandTest):
@@ -94,8 +93,7 @@ class Doctor(CommandTest):
         report = self.examine(flags=["--urma_poller_num=2", f"--urma_poller_cpus={min(os.sched_getaffinity(0))}"])
         self.assert_finds(report, "2 pollers would share 1 CPU", "--urma_poller_cpus")
 
-    @unittest.skipIf(run(["unshare", "-rmn", "mount", "-t", "tmpfs", "none", "/sys/fs/cgroup"]).returncode != 0,
-                     "this user may not make namespaces")
+    @needs_namespaces
     def test_tight_container(self):
         script = """mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir cpu cpu,cpuacct &&
                     echo 50000 100000 | tee cpu.max cpu/cpu.max >cpu,cpuacct/cpu.max && ulimit -l 64 && exec "$@" """

@@ -10,7 +10,8 @@ import socket
 import subprocess
 import unittest
 
-from command import CQPOLL, PATIENCE, CommandTest, children_of, is_gone, on_mock, run, started, wait_until
+from command import (CQPOLL, PATIENCE, CommandTest, children_of, is_gone, needs_namespaces, on_mock, run, started,
+                     wait_until)
 
 MODES = {"polling": "--urma_use_polling", "event": "--urma_spin_us=0", "adaptive": "--urma_spin_us=100"}
 SHARED = [f"--fabric=perf-{os.getpid()}"]
@@ -102,6 +103,14 @@ class Perf(CommandTest):
                     callers.enter_context(socket.create_connection(address_in(connect)))
                 self.assertTrue(any("cannot accept on" in line for line in launcher.stderr))
             self.measure("--verify", connect, options=SHARED)
+
+    @needs_namespaces
+    @unittest.skipIf(os.environ.get("CQPOLL_SANITIZE"), "a sanitizer reads /proc by its own process id")
+    def test_peer_in_another_pid_namespace(self):
+        with listener() as (_, connect):
+            client = ["unshare", "-rpf", CQPOLL, "perf", "--seconds=0.2", "--verify", "--json", "--size=1M", connect]
+            result = json.loads(self.assert_succeeds(run(on_mock(*client, options=SHARED))))
+        self.assertEqual((result["backend"], result["errors"]), ("verbs", 0))
 
     def test_many_connections_and_pollers(self):
         self.measure("--verify", "--connections=5", "--idle_connections=50", "--depth=7", "--urma_poller_num=3")
