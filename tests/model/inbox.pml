@@ -1,16 +1,20 @@
 /*
- * The gate and the sleep protocol of runtime/inbox.h and runtime/poller_core.cc. Each d_step is one atomic operation on
- * the inbox's word, which are all sequentially consistent.
+ * A poller's inbox. One atomic word holds the queue of tasks, the gate that refuses tasks once the poller is stopping,
+ * and the flag that says the poller is asleep. Each d_step on those variables stands for one atomic operation on that
+ * word. All such operations are sequentially consistent.
  *
- * Two threads post, one removes a source, a device completes and someone may stop. The checker must find no error, and
- * must find one with each of these:
- *   PLAIN_GATE       check that it is running, then enqueue
- *   PLAIN_SLEEP      check that the queue is empty, then mark the poller asleep
- *   NO_SECOND_LOOK   sleep straight after arming
- *   EARLY_REMOVE     take a remove for a no-op as soon as the poller is stopping
+ * Two threads each post a task, a third may remove a source, and a fourth may stop the poller. Meanwhile a device adds
+ * two completions to the source. The model checks that every accepted task runs, that the poller never sleeps through
+ * a task or a completion, and that the source is not destroyed while the poller is using it.
+ *
+ * The checker must find no error in the model as it stands, and must find one in each of these broken variants:
+ *   PLAIN_GATE       A thread checks that the poller is running, and queues its task in a separate step.
+ *   PLAIN_SLEEP      The poller checks that the queue is empty, and marks itself asleep in a separate step.
+ *   NO_SECOND_LOOK   The poller sleeps straight after arming the source, without polling the source again.
+ *   EARLY_REMOVE     A thread destroys the source at once if the poller is stopping, though it has not stopped yet.
  */
 
-/* The word. */
+/* These variables make up the inbox's word. */
 byte tasks;
 bool remove_queued, stopping, stopped, asleep;
 #define QUEUED (tasks > 0 || remove_queued)
@@ -18,7 +22,7 @@ bool remove_queued, stopping, stopped, asleep;
 bool doorbell;
 byte accepted, ran;
 
-/* The source. */
+/* These variables describe the source. */
 byte completions;
 bool armed, event, removed, destroyed, in_source;
 
@@ -140,7 +144,7 @@ end:    doorbell || event;
 finished: skip
 }
 
-/* When nothing can move any more, the poller is asleep or has stopped, and nothing may be left undone. */
+/* When no process can take a step, the poller is asleep or has stopped. No work may be left undone at that point. */
 active proctype Judge() {
   timeout;
   assert(ran == accepted);
