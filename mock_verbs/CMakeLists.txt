@@ -8,7 +8,8 @@ add_library(cqpoll_mock_fabric OBJECT
   fabric/mischief.cc
   fabric/process_slot.cc
   fabric/shared_file.cc
-  fabric/text.cc)
+  fabric/text.cc
+  fabric/verb.cc)
 cqpoll_configure(cqpoll_mock_fabric)
 
 add_library(cqpoll_mock_launcher STATIC launcher/launch.cc launcher/shared_name.cc)
@@ -20,9 +21,12 @@ add_library(cqpoll_mock SHARED
   cm/connecting.cc
   cm/endpoints.cc
   cm/events.cc
-  cm/ids.cc
+  cm/id.cc
+  cm/id_lifecycle.cc
   cm/library.cc
+  cm/library_core.cc
   cm/queues.cc
+  cm/synchronous.cc
   cm/unsupported.cc
   engine/agent.cc
   engine/backlog.cc
@@ -39,6 +43,7 @@ add_library(cqpoll_mock SHARED
   engine/heap.cc
   engine/introduction.cc
   engine/node.cc
+  engine/node_core.cc
   engine/queue_pair.cc
   engine/receive_queue.cc
   engine/region_table.cc

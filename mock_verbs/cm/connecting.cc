@@ -1,7 +1,10 @@
 // Connecting, accepting, rejecting and disconnecting.
 #include <cstring>
 
-#include "mock_verbs/cm/objects.h"
+#include "mock_verbs/cm/calls.h"
+#include "mock_verbs/cm/id.h"
+#include "mock_verbs/cm/queues.h"
+#include "mock_verbs/cm/synchronous.h"
 #include "mock_verbs/verbs/objects.h"
 
 using namespace cqpoll::mock;

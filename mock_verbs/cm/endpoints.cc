@@ -4,7 +4,9 @@
 
 #include <cstring>
 
-#include "mock_verbs/cm/objects.h"
+#include "mock_verbs/cm/calls.h"
+#include "mock_verbs/cm/id.h"
+#include "mock_verbs/cm/synchronous.h"
 
 using namespace cqpoll::mock;
 using namespace cqpoll::mock::cm;

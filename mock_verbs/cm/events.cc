@@ -1,5 +1,8 @@
 // Event channels, and reading and acknowledging events.
-#include "mock_verbs/cm/objects.h"
+#include "mock_verbs/cm/calls.h"
+#include "mock_verbs/cm/id_lifecycle.h"
+#include "mock_verbs/cm/library.h"
+#include "mock_verbs/cm/queues.h"
 #include "mock_verbs/engine/cm_addresses.h"
 
 using namespace cqpoll::mock;
@@ -43,7 +46,7 @@ bool take_caller(HandedEvent& event, CmId& engine) {
   Id& listener = own(event.id);
   Id* caller = nullptr;
   try {
-    caller = &add_id(*listener.library, listener.is_synchronous ? nullptr : listener.channel, listener.context,
+    caller = &add_id(library_of(listener), listener.is_synchronous ? nullptr : listener.channel, listener.context,
                      listener.ps, &engine);
     caller->type_of_service = listener.type_of_service;
     caller->ack_timeout = listener.ack_timeout;
@@ -138,7 +141,7 @@ rdma_event_channel* rdma_create_event_channel() {
 
 void rdma_destroy_event_channel(rdma_event_channel* channel) {
   call_on(Verb::cm_destroy_event_channel, own(channel), [&] {
-    Library& library = *own(channel).library;
+    Library& library = library_of(own(channel));
     const auto lock = library.lock();
     require(own(channel).users == 0, EBUSY, "ids still use it; destroy them first");
     // A thread may still sleep in rdma_get_cm_event, which the kernel would leave asleep.
@@ -177,15 +180,6 @@ int rdma_ack_cm_event(rdma_cm_event* event) {
     const std::unique_ptr<HandedEvent> owned(handed);
     owned->queue->acknowledge(owned->owed_by, 1);
   });
-}
-
-void cm::await_event(Id& id) {
-  if (id.event != nullptr) rdma_ack_cm_event(std::exchange(id.event, nullptr));
-  if (rdma_get_cm_event(id.channel, &id.event) != 0) refuse_for_errno("rdma_get_cm_event");
-  if (const int status = id.event->status; status != 0) {
-    refuse(id.event->event == RDMA_CM_EVENT_REJECTED ? ECONNREFUSED : std::abs(status),
-           rdma_event_str(id.event->event));
-  }
 }
 
 const char* rdma_event_str(rdma_cm_event_type event) {

@@ -1,19 +1,13 @@
-// The library's own contexts.
+#include "mock_verbs/cm/library.h"
+
 #include <pthread.h>
 
-#include "mock_verbs/cm/objects.h"
-#include "mock_verbs/verbs/objects.h"
+#include <list>
+#include <mutex>
+
+#include "mock_verbs/front/call.h"
 
 namespace cqpoll::mock::cm {
-namespace {
-
-// What the library keeps is no leak of the program's.
-std::atomic<std::uint32_t>& count_of(ibv_context* context, Object kind) {
-  Node& node = verbs::own(context).node();
-  return node.fabric().slot(node.slot()).live_objects[static_cast<std::size_t>(kind)];
-}
-
-}  // namespace
 
 Library& Library::current() {
   // Never destroyed: programs make calls from their own exit handlers.
@@ -31,56 +25,6 @@ Library& Library::current() {
     each = is_unused ? libraries.erase(each) : std::next(each);
   }
   return libraries.emplace_back();
-}
-
-Library::Library() {
-  for (std::uint32_t device = 0; device < kMaxDevices && held_.empty(); ++device) context_of(device);
-  if (held_.empty()) refuse(ENODEV, "no device can be opened");
-  home_ = &verbs::own(held_.front().context);
-  const auto control = lock();
-  exchange.emplace(home_->node());
-}
-
-Library::~Library() {
-  {
-    const auto control = lock();
-    exchange.reset();
-  }
-  for (const Held& each : held_) {
-    ++count_of(each.context, Object::context);
-    if (each.pd != nullptr) {
-      ++count_of(each.context, Object::pd);
-      ibv_dealloc_pd(each.pd);
-    }
-    ibv_close_device(each.context);
-  }
-}
-
-ibv_context* Library::context_of(std::uint32_t device) {
-  const std::lock_guard lock(mutex_);
-  for (const Held& each : held_) {
-    const Context& engine = *verbs::own(each.context).engine;
-    if (engine.device() == device && !engine.is_removed()) return each.context;
-  }
-  const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list(ibv_get_device_list(nullptr), ibv_free_device_list);
-  for (ibv_device** each = list.get(); each != nullptr && *each != nullptr; ++each) {
-    ibv_context* context = verbs::own(*each).index == device ? ibv_open_device(*each) : nullptr;
-    if (context == nullptr) continue;
-    --count_of(context, Object::context);
-    return held_.emplace_back(Held{context}).context;
-  }
-  errno = ENODEV;
-  return nullptr;
-}
-
-ibv_pd* Library::default_pd_of(ibv_context* context) {
-  const std::lock_guard lock(mutex_);
-  Held& held = *std::ranges::find(held_, context, &Held::context);
-  if (held.pd == nullptr) {
-    held.pd = made(ibv_alloc_pd(context), "ibv_alloc_pd");
-    --count_of(context, Object::pd);
-  }
-  return held.pd;
 }
 
 }  // namespace cqpoll::mock::cm

@@ -1,7 +1,9 @@
 // The queues that the library makes for an id, and the attributes with which a queue pair follows its connection.
+#include "mock_verbs/cm/queues.h"
+
 #include <rdma/rdma_verbs.h>
 
-#include "mock_verbs/cm/objects.h"
+#include "mock_verbs/cm/calls.h"
 #include "mock_verbs/engine/cm_addresses.h"
 
 using namespace cqpoll::mock;

@@ -8,6 +8,7 @@
 #include "mock_verbs/engine/door.h"
 #include "mock_verbs/engine/letters.h"
 #include "mock_verbs/engine/mailboxes.h"
+#include "mock_verbs/engine/qp_number.h"
 #include "mock_verbs/engine/region_record.h"
 #include "mock_verbs/fabric/fabric.h"
 
@@ -15,12 +16,6 @@ namespace cqpoll::mock {
 
 // A position in an arena, the same in every process that maps it. 0 is none.
 using Offset = std::uint64_t;
-
-// A queue pair's number says where its record is: the process slot above the index.
-inline constexpr std::uint32_t kQpIndexBits = 16;
-constexpr std::uint32_t make_qpn(std::uint32_t slot, std::uint32_t index) { return slot << kQpIndexBits | index; }
-constexpr std::uint32_t slot_of(std::uint32_t qpn) { return qpn >> kQpIndexBits; }
-constexpr std::uint32_t index_of(std::uint32_t qpn) { return qpn & ((1U << kQpIndexBits) - 1); }
 
 // What a requester must know about the responder. Written before the door opens; read only from inside.
 struct Listing {

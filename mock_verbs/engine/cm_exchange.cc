@@ -14,7 +14,7 @@ constexpr std::chrono::seconds kMessageLifetime{10};
 
 }  // namespace
 
-CmExchange::CmExchange(Node& node) : node_(node), ports_(node.fabric(), node.slot()) {
+CmExchange::CmExchange(NodeCore& node) : node_(node), ports_(node.fabric(), node.slot()) {
   for (const Topic topic : {Topic::mail, Topic::contexts}) node_.agent().serve(topic, *this);
 }
 
@@ -24,7 +24,8 @@ CmExchange::~CmExchange() {
 
 CmId& CmExchange::add(bool for_datagrams) {
   const std::uint32_t number = node_.new_number();
-  return ids_.try_emplace(number, *this, number, for_datagrams).first->second;
+  CmHost& host = *this;
+  return ids_.try_emplace(number, host, fabric(), number, for_datagrams).first->second;
 }
 
 void CmExchange::remove(CmId& id) {
@@ -40,11 +41,6 @@ void CmExchange::send(CmMessage message) {
   node_.agent().watch(message.to.slot, message.to.life);
   outgoing_.push_back({message, Clock::now() + kMessageLifetime});
   send_what_can_go();
-}
-
-void CmExchange::turn_away(const CmMessage& message, int reason) {
-  send({MessageKind::reject, message.for_datagrams, reason, message.to, message.from, message.destination,
-        message.source});
 }
 
 void CmExchange::send_what_can_go() {
@@ -71,7 +67,7 @@ void CmExchange::send_what_can_go() {
 void CmExchange::dispatch(const CmMessage& message) {
   if (message.kind == MessageKind::request) {
     const auto listener = std::ranges::find_if(ids_, [&](const auto& each) { return each.second.listens_to(message); });
-    if (listener == ids_.end()) return turn_away(message, kRejectedForNoListener);
+    if (listener == ids_.end()) return send(rejection_of(message, kRejectedForNoListener));
     if (!listener->second.has_room_for_caller()) return beyond_backlog_.push_back(message);
     node_.agent().watch(message.from.slot, message.from.life);
     return listener->second.introduce(add(message.for_datagrams), message);
@@ -84,7 +80,7 @@ void CmExchange::dispatch(const CmMessage& message) {
           : std::ranges::find_if(ids_, [&](const auto& each) { return each.second.talks_to(message.from); });
   if (id != ids_.end()) return id->second.receive(message);
   if (message.kind == MessageKind::reply || message.kind == MessageKind::disconnect)
-    turn_away(message, kRejectedForTimeout);
+    send(rejection_of(message, kRejectedForTimeout));
 }
 
 void CmExchange::attend() {

@@ -5,30 +5,22 @@
 #include <memory>
 
 #include "mock_verbs/engine/cm_id.h"
-#include "mock_verbs/engine/node.h"
+#include "mock_verbs/engine/node_core.h"
 
 namespace cqpoll::mock {
 
 // Owns a process's connection-manager ids and carries their messages, which wait while a link is down. The node's
 // control lock guards it, and its making and destruction too.
-class CmExchange final : Agent::Client {
+class CmExchange final : Agent::Client, CmHost {
  public:
-  explicit CmExchange(Node& node);
+  explicit CmExchange(NodeCore& node);
   ~CmExchange();
 
   CmId& add(bool for_datagrams);
   // With the callers that it has not handed over.
   void remove(CmId& id);
 
-  // For the ids.
   const Fabric& fabric() const { return node_.fabric(); }
-  CmPorts& ports() { return ports_; }
-  CmName own_name() const { return {node_.slot(), fabric().slot(node_.slot()).life.load()}; }
-  void wake_at(Clock::time_point time) { node_.agent().wake_at(*this, time); }
-  void send(CmMessage message);
-  void turn_away(const CmMessage& message, int reason);
-  // Only once all that it sent has been received.
-  bool has_died(const CmName& peer) const { return lives_[peer.slot] != peer.life; }
 
  private:
   struct Outgoing {
@@ -36,11 +28,17 @@ class CmExchange final : Agent::Client {
     Clock::time_point expires;
   };
 
+  void send(CmMessage message) override;
+  void wake_at(Clock::time_point time) override { node_.agent().wake_at(*this, time); }
+  CmPorts& ports() override { return ports_; }
+  CmName own_name() const override { return {node_.slot(), fabric().slot(node_.slot()).life.load()}; }
+  bool has_died(const CmName& peer) const override { return lives_[peer.slot] != peer.life; }
+
   void attend() override;
   void dispatch(const CmMessage& message);
   void send_what_can_go();
 
-  Node& node_;
+  NodeCore& node_;
   CmPorts ports_;
   std::map<std::uint32_t, CmId> ids_;
   std::list<Outgoing> outgoing_;

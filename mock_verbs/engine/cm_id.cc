@@ -1,7 +1,6 @@
 #include "mock_verbs/engine/cm_id.h"
 
 #include "mock_verbs/engine/cm_addresses.h"
-#include "mock_verbs/engine/cm_exchange.h"
 
 namespace cqpoll::mock {
 namespace {
@@ -22,8 +21,8 @@ constexpr int kLookupRejected = 2;
 
 }  // namespace
 
-CmId::CmId(CmExchange& exchange, std::uint32_t number, bool for_datagrams)
-    : exchange_(exchange), fabric_(exchange.fabric()), number_(number), for_datagrams_(for_datagrams) {}
+CmId::CmId(CmHost& host, const Fabric& fabric, std::uint32_t number, bool for_datagrams)
+    : host_(host), fabric_(fabric), number_(number), for_datagrams_(for_datagrams) {}
 
 void CmId::expect(bool holds, const char* rule) const {
   if (!holds) refuse(EINVAL, state_ == State::closed ? "its connection has ended; make a new id" : rule);
@@ -33,11 +32,11 @@ void CmId::enter(State state, std::optional<Clock::duration> patience) {
   state_ = state;
   will_ask_again_ = false;
   deadline_ = patience ? Clock::now() + *patience : Clock::time_point::max();
-  exchange_.wake_at(deadline_);
+  host_.wake_at(deadline_);
 }
 
 void CmId::send(MessageKind kind, const CmTerms& terms, int reason) {
-  exchange_.send({kind, for_datagrams_, reason, {.number = number_}, peer_, source_, destination_, terms});
+  host_.send({kind, for_datagrams_, reason, {.number = number_}, peer_, source_, destination_, terms});
 }
 
 void CmId::raise(rdma_cm_event_type type, int status, const CmTerms& terms, CmId* caller) {
@@ -62,7 +61,7 @@ void CmId::bind(const CmAddress& address) {
   CmAddress source = address;
   if (!is_any(source) && !find_device(fabric_, source)) refuse(EADDRNOTAVAIL, "that is no address of this machine");
   if (source.port == 0 || !options_.shares_port)
-    port_ = exchange_.ports().claim(for_datagrams_, source, options_.ipv6_only);
+    port_ = host_.ports().claim(for_datagrams_, source, options_.ipv6_only);
   source_ = source;
   if (!is_any(source)) removals_at_binding_ = fabric_.weather().devices[source.device].removed.changes.load();
   enter(State::bound);
@@ -96,7 +95,7 @@ void CmId::resolve_route() {
 void CmId::listen(int backlog) {
   if (state_ == State::idle) bind({AF_INET});
   expect(state_ == State::bound || state_ == State::listening, "an id that has a destination cannot listen");
-  if (!port_) port_ = exchange_.ports().claim(for_datagrams_, source_, options_.ipv6_only);
+  if (!port_) port_ = host_.ports().claim(for_datagrams_, source_, options_.ipv6_only);
   backlog_ = backlog > 0 ? std::min(static_cast<std::size_t>(backlog), kLargestBacklog) : kLargestBacklog;
   enter(State::listening);
 }
@@ -119,7 +118,7 @@ void CmId::connect(const CmTerms& terms) {
 void CmId::send_request() {
   enter(State::connecting, kAnswerTimeout);
   // With no holder, this process's own exchange refuses it.
-  peer_ = exchange_.ports().holder_of(for_datagrams_, destination_).value_or(exchange_.own_name());
+  peer_ = host_.ports().holder_of(for_datagrams_, destination_).value_or(host_.own_name());
   send(MessageKind::request, request_);
 }
 
@@ -170,7 +169,7 @@ void CmId::abandon() {
 void CmId::receive(const CmMessage& message) {
   switch (message.kind) {
     case MessageKind::reply:
-      if (state_ != State::connecting) return exchange_.turn_away(message, kRejectedForTimeout);
+      if (state_ != State::connecting) return host_.send(rejection_of(message, kRejectedForTimeout));
       peer_ = message.from;
       peer_terms_ = message.terms;
       enter(for_datagrams_ ? State::closed : State::replied);
@@ -223,7 +222,7 @@ Clock::time_point CmId::tend() {
     raise(RDMA_CM_EVENT_DEVICE_REMOVAL);
   }
   // A dead process's kernel would have closed its ids.
-  if (peer_.life != 0 && exchange_.has_died(peer_)) on_reject(kRejectedByProgram, {});
+  if (peer_.life != 0 && host_.has_died(peer_)) on_reject(kRejectedByProgram, {});
   if (Clock::now() >= deadline_) on_timeout();
   return deadline_;
 }

@@ -11,7 +11,22 @@
 
 namespace cqpoll::mock {
 
-class CmExchange;
+// What a CmId needs from the object that owns it. Every call is made with the node's control lock held.
+class CmHost {
+ public:
+  // Fills in the sending process, and delivers the message as soon as the link and the receiver's mailbox allow.
+  virtual void send(CmMessage message) = 0;
+  // Asks for a call of CmId::service() at `time` or earlier.
+  virtual void wake_at(Clock::time_point time) = 0;
+  virtual CmPorts& ports() = 0;
+  // Names this process, but no id in it.
+  virtual CmName own_name() const = 0;
+  // A dead peer is reported only after all the messages that it sent have been received.
+  virtual bool has_died(const CmName& peer) const = 0;
+
+ protected:
+  ~CmHost() = default;
+};
 
 // One end of a connection, or a listener, as the kernel's connection manager keeps it. It touches no queue pair: that
 // is the library's job. The node's control lock guards it. A call in the wrong state throws EINVAL.
@@ -28,7 +43,7 @@ class CmId {
     bool ipv6_only = false;
   };
 
-  CmId(CmExchange& exchange, std::uint32_t number, bool for_datagrams);
+  CmId(CmHost& host, const Fabric& fabric, std::uint32_t number, bool for_datagrams);
 
   void bind(const CmAddress& address);
   void resolve_address(const std::optional<CmAddress>& source, const CmAddress& destination);
@@ -94,7 +109,7 @@ class CmId {
   void on_timeout();
   bool is_connecting() const { return state_ >= State::connecting && state_ <= State::accepted; }
 
-  CmExchange& exchange_;
+  CmHost& host_;
   const Fabric& fabric_;
   const std::uint32_t number_;
   const bool for_datagrams_;

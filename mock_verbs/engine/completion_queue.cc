@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "mock_verbs/engine/queue_pair.h"
-
 namespace cqpoll::mock {
 namespace {
 
@@ -27,10 +25,11 @@ void name_sender(const std::byte* payload, Completion& completion) {
 
 }  // namespace
 
-CompletionQueue::CompletionQueue(Context& context, std::uint32_t capacity, EventQueue* channel, void* subject,
-                                 std::string name)
+CompletionQueue::CompletionQueue(Context& context, QueueTable& queues, std::uint32_t capacity, EventQueue* channel,
+                                 void* subject, std::string name)
     : context_(context),
       node_(context.node()),
+      queues_(queues),
       channel_(channel),
       subject_(subject),
       watched_(node_.fabric().settings().watched),
@@ -41,13 +40,13 @@ CompletionQueue::CompletionQueue(Context& context, std::uint32_t capacity, Event
       backlog_(node_.fabric().instruments(), node_.new_chaos()) {
   publish_room();
   own_lane_ = LaneWriter(node_.arena(), open_lane(node_.slot(), node_.fabric().slot(node_.slot()).life.load()));
-  node_.completion_queues().insert(this);
+  queues_.completion_queues().insert(this);
   node_.agent().serve(Topic::completion_queues, *this);
 }
 
 CompletionQueue::~CompletionQueue() {
   node_.agent().dismiss(Topic::completion_queues, *this);
-  node_.completion_queues().erase(this);
+  queues_.completion_queues().erase(this);
   context_.forget(subject_);
 }
 
@@ -93,7 +92,7 @@ bool CompletionQueue::take(Completion& completion) {
 // Returns false for an entry that an evicted peer wrote too late: its receive has been flushed already.
 bool CompletionQueue::resolve(const Cell& cell, const std::byte* payload, Completion& completion) {
   const Entry& entry = cell.entry;
-  QueuePair* queue_pair = node_.find_queue_pair(entry.qpn);
+  const QpEntry* queue_pair = queues_.find_queue_pair(entry.qpn);
   if (queue_pair == nullptr) return false;
 
   ibv_wc& wc = completion.wc;
@@ -112,14 +111,15 @@ bool CompletionQueue::resolve(const Cell& cell, const std::byte* payload, Comple
   completion.is_solicited = (entry.flags & Entry::solicited) != 0;
   completion.retires_sends = !entry.is_receive() && (entry.flags & Entry::marker) == 0;
   completion.sends_retired = entry.tag;
-  if (entry.is_receive()) return queue_pair->receive_queue().finish(entry, payload, wc);
+  if (entry.is_receive()) return queue_pair->receives.finish(entry, payload, wc);
   std::memcpy(&wc.wr_id, payload, sizeof(wc.wr_id));
   return true;
 }
 
 void CompletionQueue::retire(const Completion& completion) {
-  node_.find_queue_pair(completion.wc.qp_num)
-      ->retire_sends(completion.sends_retired, completion.wc.status == IBV_WC_SUCCESS);
+  const ibv_wc& wc = completion.wc;
+  queues_.find_queue_pair(wc.qp_num)->send_slots.retire(wc.qp_num, completion.sends_retired,
+                                                        wc.status == IBV_WC_SUCCESS);
 }
 
 void CompletionQueue::publish_room() {
@@ -217,8 +217,8 @@ void CompletionQueue::attend() {
       std::to_string(capacity_) +
       " completions waited at once, which overruns it; make room for every request that can complete or flush");
   context_.raise(IBV_EVENT_CQ_ERR, subject_);
-  node_.for_each_queue_pair([this](QueuePair& queue_pair) {
-    if (queue_pair.completes_on(*this)) queue_pair.break_down();
+  queues_.for_each_queue_pair([this](const QpEntry& entry) {
+    if (&entry.send_completions == this || &entry.receive_completions == this) entry.control.break_down();
   });
 }
 

@@ -2,7 +2,11 @@
 
 #include <infiniband/verbs.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cstdint>
+#include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -10,21 +14,79 @@
 #include "mock_verbs/engine/backlog.h"
 #include "mock_verbs/engine/context.h"
 #include "mock_verbs/engine/lane.h"
+#include "mock_verbs/engine/receive_queue.h"
+#include "mock_verbs/engine/send_slots.h"
 
 namespace cqpoll::mock {
 
+class CompletionQueue;
+
+// The rare requests that the layers below a queue pair make of it. The caller holds the control lock, so none of
+// these calls is on the data path.
+class QpControl {
+ public:
+  // One of the queue pair's completion queues has overrun, so the queue pair goes to the error state.
+  virtual void break_down() = 0;
+  // Strict mode only. Stops auditing the sends that name `key`. Returns the wr_id of such a send, if the send may still
+  // read or write the region.
+  virtual std::optional<std::uint64_t> forget_sends_using(std::uint32_t key) = 0;
+
+ protected:
+  ~QpControl() = default;
+};
+
+// The parts of a queue pair that are needed to deliver its messages and completions. The queue pair owns its entry,
+// and the entry never changes. The data path reaches the parts directly, without a virtual call.
+struct QpEntry {
+  std::uint32_t qpn;
+  ReceiveQueue& receives;
+  SendSlots& send_slots;
+  CompletionQueue& send_completions;
+  CompletionQueue& receive_completions;
+  QpControl& control;
+  void* owner;  // The front end may keep a pointer to its own object here.
+};
+
+// The completion queues of a node, and the queue pairs that complete on them. The node owns the table, but the table
+// owns no queue: each queue adds and removes itself.
+class QueueTable {
+ public:
+  // Returns null if this process has no such queue pair. To keep the entry alive, hold the lock of one of the queue
+  // pair's completion queues, or be inside its responder gate.
+  const QpEntry* find_queue_pair(std::uint32_t qpn) const { return queue_pairs_[index_of(qpn)].load(); }
+
+  // The caller of every function below must hold the control lock.
+  void add(const QpEntry& entry) {
+    index_end_ = std::max(index_end_, index_of(entry.qpn) + 1);
+    queue_pairs_[index_of(entry.qpn)].store(&entry);
+  }
+  void remove(const QpEntry& entry) { queue_pairs_[index_of(entry.qpn)].store(nullptr); }
+  template <class Visit>
+  void for_each_queue_pair(Visit visit) const {
+    for (std::uint32_t index = 0; index < index_end_; ++index) {
+      if (const QpEntry* entry = queue_pairs_[index].load()) visit(*entry);
+    }
+  }
+  std::set<CompletionQueue*>& completion_queues() { return completion_queues_; }
+
+ private:
+  std::vector<std::atomic<const QpEntry*>> queue_pairs_ = std::vector<std::atomic<const QpEntry*>>(Limits{}.max_qp);
+  std::uint32_t index_end_ = 0;  // No entry has ever had this index or a higher one.
+  std::set<CompletionQueue*> completion_queues_;
+};
+
+// The owner's side of a completion queue, which merges the entries of the sub-CQs in ticket order. The front end's CQ
+// object owns it. Any thread may call a function unless its comment asks for the control lock.
 class CompletionQueue final : Agent::Client {
  public:
   // Both with the control lock held. `subject` names this queue in events; `channel` may be null.
-  CompletionQueue(Context& context, std::uint32_t capacity, EventQueue* channel, void* subject, std::string name);
+  CompletionQueue(Context& context, QueueTable& queues, std::uint32_t capacity, EventQueue* channel, void* subject,
+                  std::string name);
   ~CompletionQueue();
 
   // Any thread. `take(completion)` is called with this queue's lock held.
   template <class Take>
   void poll(std::size_t most, Take take) {
-    if (takes_datagrams_.load()) [[unlikely]] {
-      node_.datagrams().collect();
-    }
     const std::lock_guard lock(lock_);
     std::size_t count = 0;
     const auto hand_over = [&](const Completion& completion) {
@@ -42,6 +104,7 @@ class CompletionQueue final : Agent::Client {
   }
 
   void expect_datagrams() { takes_datagrams_.store(true); }
+  bool takes_datagrams() const { return takes_datagrams_.load(); }
   bool is_empty();
   void arm(bool solicited_only);
   void write(const Entry& entry, const Gather& payload);
@@ -95,7 +158,8 @@ class CompletionQueue final : Agent::Client {
   std::vector<OpenLane>::iterator find_lane(Offset lane);
 
   Context& context_;
-  Node& node_;
+  NodeCore& node_;
+  QueueTable& queues_;
   EventQueue* const channel_;
   void* const subject_;
   const bool watched_;  // every completion passes through the backlog

@@ -1,11 +1,10 @@
 #include "mock_verbs/engine/context.h"
 
-#include "mock_verbs/engine/queue_pair.h"
 #include "mock_verbs/fabric/mischief.h"
 
 namespace cqpoll::mock {
 
-Context::Context(std::shared_ptr<Node> node, std::uint32_t device)
+Context::Context(std::shared_ptr<NodeCore> node, std::uint32_t device)
     : node_(std::move(node)), device_(device), removals_at_opening_(weather().removed.changes.load()) {
   if (removals_at_opening_ % 2 != 0) refuse(ENODEV, "the device has been removed");
   if (!spec().openable) refuse(EACCES, "the device is described as one that cannot be opened");
@@ -50,7 +49,7 @@ void Context::follow_weather() {
   if (removal_reported_) return;
   if (is_removed()) {
     removal_reported_ = true;
-    node_->for_each_queue_pair([this](QueuePair& queue_pair) { queue_pair.unplug_if_on(*this); });
+    for (RemovalListener* listener : listeners_) listener->on_device_removed();
     events_.push({nullptr, IBV_EVENT_DEVICE_FATAL, 0});
     return events_.hang_up();
   }

@@ -8,20 +8,31 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 
 #include "mock_verbs/engine/event_queue.h"
-#include "mock_verbs/engine/node.h"
+#include "mock_verbs/engine/node_core.h"
 
 namespace cqpoll::mock {
 
 // One opened device, and the events that it raises. Outlives every object made on it.
 class Context final : Agent::Client {
  public:
+  // An object made on the context that has to stop working when the device is removed.
+  class RemovalListener {
+   public:
+    // The agent calls this at most once, with the control lock held.
+    virtual void on_device_removed() = 0;
+
+   protected:
+    ~RemovalListener() = default;
+  };
+
   // Both take the control lock.
-  Context(std::shared_ptr<Node> node, std::uint32_t device);
+  Context(std::shared_ptr<NodeCore> node, std::uint32_t device);
   ~Context();
 
-  Node& node() const { return *node_; }
+  NodeCore& node() const { return *node_; }
   std::uint32_t device() const { return device_; }
   const DeviceSpec& spec() const { return node_->fabric().machine().devices[device_]; }
   Dialect dialect() const { return spec().dialect; }
@@ -31,6 +42,10 @@ class Context final : Agent::Client {
   }
   // For good: when the device comes back, it has to be opened again.
   bool is_removed() const { return weather().removed.changes.load() != removals_at_opening_; }
+
+  // The caller holds the control lock. A listener must be removed before it is destroyed.
+  void add_listener(RemovalListener& listener) { listeners_.insert(&listener); }
+  void remove_listener(RemovalListener& listener) { listeners_.erase(&listener); }
 
   // Any thread.
   EventQueue& events() { return events_; }
@@ -51,9 +66,10 @@ class Context final : Agent::Client {
   void attend() override;
   void follow_weather();
 
-  std::shared_ptr<Node> node_;
+  std::shared_ptr<NodeCore> node_;
   const std::uint32_t device_;
   EventQueue events_;
+  std::set<RemovalListener*> listeners_;
 
   // The agent's.
   const std::uint32_t removals_at_opening_;

@@ -1,6 +1,5 @@
 #include "mock_verbs/engine/datagrams.h"
 
-#include "mock_verbs/engine/queue_pair.h"
 #include "mock_verbs/engine/route_header.h"
 
 namespace cqpoll::mock {
@@ -37,7 +36,7 @@ void write(Datagram& datagram, const Datagrams::Socket& from, const ibv_send_wr&
 
 }  // namespace
 
-Datagrams::Datagrams(Node& node) : node_(node) {
+Datagrams::Datagrams(NodeCore& node) : node_(node) {
   const std::lock_guard lock(node_.control());
   node_.agent().serve(Topic::mail, *this);
 }
@@ -74,7 +73,7 @@ bool Datagrams::send(const Socket& from, const ibv_send_wr& request, const Gathe
   return true;
 }
 
-void Datagrams::open(const Socket& socket, QueuePair& queue_pair) {
+void Datagrams::open(const Socket& socket, const QpEntry& queue_pair) {
   collect();
   const std::lock_guard lock(receiving_);
   recipients_[socket.qpn] = {socket, &queue_pair};
@@ -104,8 +103,7 @@ void Datagrams::deliver(Datagram& datagram) {
   if (!door.state().is_open() || !is_up(socket) || datagram.qkey != socket.qkey) return;
   if (port.ethernet != datagram.is_ethernet || !port.answers_to(datagram.address)) return;
 
-  std::optional<Entry> entry =
-      queue_pair->receive_queue().fill_next(socket.qpn, {datagram.bytes.data(), datagram.length});
+  std::optional<Entry> entry = queue_pair->receives.fill_next(socket.qpn, {datagram.bytes.data(), datagram.length});
   if (!entry) return;
   if (datagram.receive_status != IBV_WC_SUCCESS) entry->status = datagram.receive_status;
   entry->immediate = datagram.immediate;
@@ -117,7 +115,7 @@ void Datagrams::deliver(Datagram& datagram) {
   }
   Gather origin;
   origin.add(&datagram.origin, sizeof(datagram.origin));
-  queue_pair->receive_completions().write(*entry, origin);
+  queue_pair->receive_completions.write(*entry, origin);
 }
 
 }  // namespace cqpoll::mock

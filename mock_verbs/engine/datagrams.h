@@ -9,13 +9,13 @@
 
 #include "mock_verbs/engine/agent.h"
 #include "mock_verbs/engine/arena.h"
+#include "mock_verbs/engine/completion_queue.h"
+#include "mock_verbs/engine/context.h"
 #include "mock_verbs/engine/gather.h"
+#include "mock_verbs/engine/node_core.h"
+#include "mock_verbs/engine/receive_queue.h"
 
 namespace cqpoll::mock {
-
-class Context;
-class Node;
-class QueuePair;
 
 // Its `handle` is that of its PD.
 struct AddressHandle : ibv_ah {
@@ -35,29 +35,37 @@ class Datagrams final : Agent::Client {
   };
 
   // Takes the control lock. It lasts as long as the agent.
-  explicit Datagrams(Node& node);
+  explicit Datagrams(NodeCore& node);
 
   // Returns false if it has to be sent again, as the receiver has yet to make room.
   bool send(const Socket& from, const ibv_send_wr& request, const Gather& payload, std::uint8_t receive_status);
 
   // With the queue pair's lock held. Nothing is delivered to it once close() has returned.
-  void open(const Socket& socket, QueuePair& queue_pair);
+  void open(const Socket& socket, const QpEntry& queue_pair);
   void close(std::uint32_t qpn);
 
   // On return, all that was sent before the call has been delivered or dropped.
   void collect();
+  // Call this before each poll of a completion queue and each post to a receive queue. If a UD queue pair uses `queue`,
+  // the poll then sees the datagrams that have arrived, and none of them can land in a receive that is posted later.
+  template <class Queue>
+  void collect_for(const Queue& queue) {
+    if (queue.takes_datagrams()) [[unlikely]] {
+      collect();
+    }
+  }
 
  private:
   struct Recipient {
     Socket socket;
-    QueuePair* queue_pair = nullptr;
+    const QpEntry* queue_pair = nullptr;
   };
 
   void attend() override { collect(); }
   void deliver(Datagram& datagram);
   bool is_up(const Socket& socket) const;
 
-  Node& node_;
+  NodeCore& node_;
   std::mutex sending_;
   std::array<Clock::time_point, kProcessSlots> full_since_{};
   std::mutex receiving_;

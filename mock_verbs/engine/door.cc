@@ -6,7 +6,7 @@
 #include <fstream>
 #include <string>
 
-#include "mock_verbs/engine/arena.h"
+#include "mock_verbs/engine/qp_number.h"
 #include "mock_verbs/engine/spin_lock.h"
 
 namespace cqpoll::mock {

@@ -7,9 +7,9 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace cqpoll::mock {
+#include "mock_verbs/fabric/fabric.h"
 
-class Fabric;
+namespace cqpoll::mock {
 
 // Why a requester put the responder into the error state.
 enum class Offence : std::uint8_t { none, bad_receive, bad_access, bad_request };

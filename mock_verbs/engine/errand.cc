@@ -66,7 +66,8 @@ bool serve_errand(Node& node, Errand& errand, Heap::Block& buffer) {
   return finish(Errand::State::done);
 }
 
-AtomicsTurn::AtomicsTurn(Node& node, Arena& target, std::uint64_t name) : holder_(target.atomics_holder), name_(name) {
+AtomicsTurn::AtomicsTurn(NodeCore& node, Arena& target, std::uint64_t name)
+    : holder_(target.atomics_holder), name_(name) {
   for (std::uint64_t holder = 0; !holder_.compare_exchange_strong(holder, name);) {
     if (holder == kAgent) return;
     if (holder == 0) continue;

@@ -31,7 +31,7 @@ class AtomicsTurn {
     return std::uint64_t{qpn} << 32 | door.visits();
   }
 
-  AtomicsTurn(Node& node, Arena& target, std::uint64_t name);
+  AtomicsTurn(NodeCore& node, Arena& target, std::uint64_t name);
   AtomicsTurn(const AtomicsTurn&) = delete;
   ~AtomicsTurn();
 

@@ -12,11 +12,13 @@ constexpr std::uint64_t kFree = 1;
 constexpr std::uint32_t kNoAnswerYet = ~0U;
 constexpr std::chrono::seconds kPatience{2};  // for a process that is stopped
 
-QpRecord& record_of(Node& node, std::uint32_t qpn) { return node.arena_of(slot_of(qpn)).queue_pairs[index_of(qpn)]; }
+QpRecord& record_of(NodeCore& node, std::uint32_t qpn) {
+  return node.arena_of(slot_of(qpn)).queue_pairs[index_of(qpn)];
+}
 
 }  // namespace
 
-std::uint32_t introduce(Node& node, Caller caller, std::uint32_t public_qpn) {
+std::uint32_t introduce(NodeCore& node, Caller caller, std::uint32_t public_qpn) {
   if (slot_of(public_qpn) == 0 || slot_of(public_qpn) >= kProcessSlots) return 0;
   std::atomic<std::uint64_t>& place = record_of(node, public_qpn).caller;
   std::atomic<std::uint32_t>& answer = record_of(node, caller.qpn).answer;
@@ -36,16 +38,16 @@ std::uint32_t introduce(Node& node, Caller caller, std::uint32_t public_qpn) {
   return answer.load() != kNoAnswerYet ? answer.load() : 0;
 }
 
-void take_callers(Node& node, std::uint32_t public_qpn, bool takes) {
+void take_callers(NodeCore& node, std::uint32_t public_qpn, bool takes) {
   record_of(node, public_qpn).caller.store(takes ? kFree : kClosed);
 }
 
-std::optional<Caller> waiting_caller(Node& node, std::uint32_t public_qpn) {
+std::optional<Caller> waiting_caller(NodeCore& node, std::uint32_t public_qpn) {
   const std::uint64_t word = record_of(node, public_qpn).caller.load();
   return word > kFree ? std::optional(std::bit_cast<Caller>(word)) : std::nullopt;
 }
 
-void answer(Node& node, std::uint32_t public_qpn, Caller caller, std::uint32_t qpn) {
+void answer(NodeCore& node, std::uint32_t public_qpn, Caller caller, std::uint32_t qpn) {
   auto word = std::bit_cast<std::uint64_t>(caller);
   if (record_of(node, public_qpn).caller.compare_exchange_strong(word, kFree))
     record_of(node, caller.qpn).answer.store(qpn);

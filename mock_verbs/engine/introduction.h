@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "mock_verbs/engine/node.h"
+#include "mock_verbs/engine/node_core.h"
 
 // How a sender that nobody expects gets a queue pair to talk to: it leaves word with a public one, whose process's
 // agent makes another for it. The word is written in one step, so a caller that dies leaves nothing locked.
@@ -16,12 +16,12 @@ struct Caller {
 };
 
 // Without the control lock. Returns the number of the queue pair that was made, or 0 if nobody answers in time.
-std::uint32_t introduce(Node& node, Caller caller, std::uint32_t public_qpn);
+std::uint32_t introduce(NodeCore& node, Caller caller, std::uint32_t public_qpn);
 
 // The other end, with the control lock held. The agent is rung about Topic::queue_pairs for each caller.
-void take_callers(Node& node, std::uint32_t public_qpn, bool takes);
-std::optional<Caller> waiting_caller(Node& node, std::uint32_t public_qpn);
+void take_callers(NodeCore& node, std::uint32_t public_qpn, bool takes);
+std::optional<Caller> waiting_caller(NodeCore& node, std::uint32_t public_qpn);
 // `qpn` is 0 to refuse.
-void answer(Node& node, std::uint32_t public_qpn, Caller caller, std::uint32_t qpn);
+void answer(NodeCore& node, std::uint32_t public_qpn, Caller caller, std::uint32_t qpn);
 
 }  // namespace cqpoll::mock

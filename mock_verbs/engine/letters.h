@@ -82,4 +82,10 @@ struct CmMessage {
   CmTerms terms;
 };
 
+// Returns the message that rejects `message`, addressed to its sender.
+inline CmMessage rejection_of(const CmMessage& message, int reason) {
+  return {CmMessage::Kind::reject, message.for_datagrams, reason, message.to, message.from,
+          message.destination,     message.source};
+}
+
 }  // namespace cqpoll::mock

@@ -5,29 +5,35 @@
 
 namespace cqpoll::mock {
 
-QueuePair::QueuePair(Context& context, const Parts& parts)
+QueuePair::QueuePair(Node& node, Context& context, const Parts& parts)
     : context_(context),
-      node_(context.node()),
+      node_(node),
       parts_(parts),
-      receives_(parts.shared_receives != nullptr ? *parts.shared_receives
-                                                 : own_receives_.emplace(context, parts.pd, parts.capacity.max_recv_wr,
-                                                                         parts.capacity.max_recv_sge, nullptr)),
-      sends_(context, parts.pd, parts.type, *parts.send_completions, parts.capacity, parts.signal_all,
+      receives_(parts.shared_receives != nullptr
+                    ? *parts.shared_receives
+                    : own_receives_.emplace(context, node.receive_queues(), parts.pd, parts.capacity.max_recv_wr,
+                                            parts.capacity.max_recv_sge, nullptr)),
+      sends_(node, context, parts.pd, parts.type, *parts.send_completions, parts.capacity, parts.signal_all,
              parts.carries_on),
-      qpn_(node_.add_queue_pair(*this)),
-      record_(node_.arena().queue_pairs[index_of(qpn_)]) {
+      qpn_(node_.allocate_qp_number()),
+      record_(node_.arena().queue_pairs[index_of(qpn_)]),
+      entry_{qpn_, receives_, sends_.slots(), *parts.send_completions, *parts.receive_completions, *this, parts.owner} {
   attributes_.cap = parts.capacity;
   record_.errand.buffer = 0;
+  node_.queues().add(entry_);
+  context_.add_listener(*this);
   node_.agent().serve(Topic::queue_pairs, *this);
 }
 
 // Completions that are written already stay in their queues, as the specification allows.
 QueuePair::~QueuePair() {
   node_.agent().dismiss(Topic::queue_pairs, *this);
+  context_.remove_listener(*this);
   const std::lock_guard lock(lock_);
   reset();
   if (parts_.subject != nullptr) context_.forget(parts_.subject);
-  node_.remove_queue_pair(qpn_, !visitor_stalled_);
+  node_.queues().remove(entry_);
+  if (!visitor_stalled_) node_.free_qp_number(qpn_);
   if (visitor_stalled_) parts_.receive_completions->settle();  // outlasts a poll that has just found this queue pair
 }
 
@@ -90,7 +96,7 @@ int QueuePair::post_locked(ibv_send_wr* request, ibv_send_wr** refused) {
 
 std::uint32_t QueuePair::free_send_slots() {
   const std::lock_guard lock(lock_);
-  return sends_.free_slots();
+  return sends_.slots().free_count();
 }
 
 int QueuePair::post_receive(ibv_recv_wr* request, ibv_recv_wr** refused) {
@@ -99,6 +105,7 @@ int QueuePair::post_receive(ibv_recv_wr* request, ibv_recv_wr** refused) {
     *refused = request;
     return context_.is_removed() ? EIO : EINVAL;
   }
+  node_.datagrams().collect_for(receives_);
   const int error = receives_.post(request, refused);
   if (state() == IBV_QPS_ERR) flush_receives();
   return error;
@@ -147,8 +154,7 @@ void QueuePair::break_down() {
   enter_error();
 }
 
-void QueuePair::unplug_if_on(const Context& removed) {
-  if (&removed != &context_) return;
+void QueuePair::on_device_removed() {
   const std::lock_guard lock(lock_);
   reset();
   attributes_.qp_state = IBV_QPS_RESET;
@@ -156,7 +162,7 @@ void QueuePair::unplug_if_on(const Context& removed) {
 
 std::optional<std::uint64_t> QueuePair::forget_sends_using(std::uint32_t key) {
   const std::lock_guard lock(lock_);
-  const std::optional<std::uint64_t> wr_id = sends_.audit()->forget_users_of(key);
+  const std::optional<std::uint64_t> wr_id = sends_.slots().audit()->forget_users_of(key);
   return state() != IBV_QPS_ERR ? wr_id : std::nullopt;
 }
 
@@ -188,7 +194,7 @@ void QueuePair::take_datagrams(const ibv_qp_attr& attributes) {
     parts_.receive_completions->expect_datagrams();
   }
   sends_.set_qkey(attributes.qkey);
-  node_.datagrams().open({&context_, qpn_, attributes.port_num, attributes.qkey}, *this);
+  node_.datagrams().open({&context_, qpn_, attributes.port_num, attributes.qkey}, entry_);
 }
 
 // Returns the entry that flushes a receive which the peer had begun on, if there is one.

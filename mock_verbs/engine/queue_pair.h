@@ -6,13 +6,14 @@
 #include <optional>
 
 #include "mock_verbs/engine/completion_queue.h"
+#include "mock_verbs/engine/node.h"
 #include "mock_verbs/engine/receive_queue.h"
 #include "mock_verbs/engine/send_queue.h"
 
 namespace cqpoll::mock {
 
 // A queue pair: its state, and the door through which its peer reaches it.
-class QueuePair final : Agent::Client {
+class QueuePair final : Agent::Client, Context::RemovalListener, QpControl {
  public:
   struct Parts {
     ibv_qp_type type = IBV_QPT_RC;
@@ -28,35 +29,26 @@ class QueuePair final : Agent::Client {
   };
 
   // With the control lock held.
-  QueuePair(Context& context, const Parts& parts);
+  QueuePair(Node& node, Context& context, const Parts& parts);
   ~QueuePair();
   void modify(const ibv_qp_attr& change, int mask);
   ibv_qp_attr query();
-  // Goes to the error state because a completion queue or the device failed.
-  void break_down();
-  // The device is gone: nothing more arrives or completes, not even as flushed.
-  void unplug_if_on(const Context& removed);
-  // In strict mode: the wr_id of a send that may still read or write the region.
-  std::optional<std::uint64_t> forget_sends_using(std::uint32_t key);
 
   // Any thread.
   int post_send(ibv_send_wr* request, ibv_send_wr** refused);
   int post_all_or_none(ibv_send_wr* request, ibv_send_wr** refused);
   int post_receive(ibv_recv_wr* request, ibv_recv_wr** refused);
-  void retire_sends(std::uint32_t count, bool succeeded) { sends_.retire(count, succeeded); }
 
   std::uint32_t free_send_slots();
-  void* owner() const { return parts_.owner; }
   Dialect dialect() const { return context_.dialect(); }
   std::uint32_t number() const { return qpn_; }
-  ReceiveQueue& receive_queue() const { return receives_; }
-  CompletionQueue& receive_completions() const { return *parts_.receive_completions; }
-  bool completes_on(const CompletionQueue& queue) const {
-    return parts_.send_completions == &queue || parts_.receive_completions == &queue;
-  }
 
  private:
   void attend() override;
+  void break_down() override;
+  std::optional<std::uint64_t> forget_sends_using(std::uint32_t key) override;
+  // After the device is removed, nothing more arrives or completes, not even as flushed.
+  void on_device_removed() override;
 
   // All with lock_ held.
   ibv_qp_state state() const { return attributes_.qp_state; }
@@ -79,6 +71,7 @@ class QueuePair final : Agent::Client {
   SendQueue sends_;
   const std::uint32_t qpn_;
   QpRecord& record_;
+  const QpEntry entry_;
 
   SpinLock lock_;
   ibv_qp_attr attributes_{};

@@ -4,29 +4,30 @@
 
 namespace cqpoll::mock {
 
-ReceiveQueue::ReceiveQueue(Context& context, std::uint32_t pd, std::uint32_t max_wr, std::uint32_t max_sge,
-                           void* subject)
-    : context_(context), regions_(context.node().arena().regions), subject_(subject), posted_(max_wr) {
-  Node& node = context.node();
+ReceiveQueue::ReceiveQueue(Context& context, Registry& registry, std::uint32_t pd, std::uint32_t max_wr,
+                           std::uint32_t max_sge, void* subject)
+    : context_(context),
+      registry_(registry),
+      regions_(context.node().arena().regions),
+      subject_(subject),
+      posted_(max_wr) {
+  NodeCore& node = context.node();
   const ReceiveRing::Shape shape{std::bit_ceil(std::max(max_wr, 8U)), max_wr, max_sge, pd};
   block_ = node.heap().allocate(ReceiveRing::bytes_for(shape));
   auto* header = node.arena().at<ReceiveRing::Header>(block_.offset());
   header->shape = shape;
   ring_ = ReceiveRing(header);
-  node.receive_queues().insert(this);
+  registry_.insert(this);
   if (subject_ != nullptr) node.agent().serve(Topic::shared_receive_queues, *this);
 }
 
 ReceiveQueue::~ReceiveQueue() {
   context_.node().agent().dismiss(Topic::shared_receive_queues, *this);
-  context_.node().receive_queues().erase(this);
+  registry_.erase(this);
   if (subject_ != nullptr) context_.forget(subject_);
 }
 
 int ReceiveQueue::post(ibv_recv_wr* request, ibv_recv_wr** refused) {
-  if (takes_datagrams_.load()) [[unlikely]] {
-    context_.node().datagrams().collect();
-  }
   const std::lock_guard lock(post_lock_);
   for (; request != nullptr; request = request->next) {
     if (const int error = post_one(*request); error != 0) [[unlikely]] {

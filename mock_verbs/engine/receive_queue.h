@@ -5,6 +5,8 @@
 #include <atomic>
 #include <cstdint>
 #include <optional>
+#include <set>
+#include <span>
 #include <vector>
 
 #include "mock_verbs/engine/context.h"
@@ -16,8 +18,12 @@ namespace cqpoll::mock {
 // The owner's side of a queue pair's own receive queue, or of a shared one.
 class ReceiveQueue final : Agent::Client {
  public:
+  // The live receive queues of a node. Each queue adds and removes itself.
+  using Registry = std::set<ReceiveQueue*>;
+
   // Both with the control lock held. `subject` names a shared queue in events, and is null for a queue pair's own.
-  ReceiveQueue(Context& context, std::uint32_t pd, std::uint32_t max_wr, std::uint32_t max_sge, void* subject);
+  ReceiveQueue(Context& context, Registry& registry, std::uint32_t pd, std::uint32_t max_wr, std::uint32_t max_sge,
+               void* subject);
   ~ReceiveQueue();
 
   std::uint32_t max_wr() const { return ring_.shape().slot_count; }
@@ -37,6 +43,7 @@ class ReceiveQueue final : Agent::Client {
   std::optional<Entry> fill_next(std::uint32_t qpn, std::span<const std::byte> bytes);
   // From then on, what was sent before a post cannot land in it.
   void expect_datagrams() { takes_datagrams_.store(true); }
+  bool takes_datagrams() const { return takes_datagrams_.load(); }
 
   // Each takes a receive for `qpn` and returns the entry that flushes it: the oldest, or one that a peer had begun on.
   std::optional<Entry> flush_next(std::uint32_t qpn);
@@ -62,6 +69,7 @@ class ReceiveQueue final : Agent::Client {
   Entry flush_entry(std::uint32_t qpn, std::uint32_t index) const;
 
   Context& context_;
+  Registry& registry_;
   RegionRecords& regions_;
   void* const subject_;
   Heap::Block block_;

@@ -10,7 +10,7 @@ constexpr std::size_t kLargestKernelCopy = 16 << 20;
 
 }  // namespace
 
-void RemoteMemory::aim_at(Node& node, Arena& arena, std::uint32_t qpn) {
+void RemoteMemory::aim_at(NodeCore& node, Arena& arena, std::uint32_t qpn) {
   node_ = &node;
   arena_ = &arena;
   record_ = &arena.queue_pairs[index_of(qpn)];

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "mock_verbs/engine/gather.h"
-#include "mock_verbs/engine/node.h"
+#include "mock_verbs/engine/node_core.h"
 
 namespace cqpoll::mock {
 
@@ -28,7 +28,7 @@ class RemoteMemory {
     std::size_t length;
   };
 
-  void aim_at(Node& node, Arena& arena, std::uint32_t qpn);
+  void aim_at(NodeCore& node, Arena& arena, std::uint32_t qpn);
   // Forgets how far the last request got.
   void start_over();
   bool is_idle() const { return moved_ == 0 && !errand_posted_; }
@@ -45,7 +45,7 @@ class RemoteMemory {
   Result run_errand(Errand::Kind kind, const Range& range, const Gather& local);
   void fall_back_to_agent(const char* reason);
 
-  Node* node_ = nullptr;
+  NodeCore* node_ = nullptr;
   Arena* arena_ = nullptr;
   QpRecord* record_ = nullptr;
   ProcessSlot* process_ = nullptr;

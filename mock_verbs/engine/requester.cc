@@ -2,7 +2,6 @@
 
 #include "mock_verbs/engine/completion_queue.h"
 #include "mock_verbs/engine/opcodes.h"
-#include "mock_verbs/engine/queue_pair.h"
 #include "mock_verbs/fabric/text.h"
 
 namespace cqpoll::mock {
@@ -269,7 +268,7 @@ bool Requester::complete_receive(const Entry& entry, const Gather& payload) {
   if (route_.receives.check_limit()) process_->ring(Topic::shared_receive_queues);
   if (result == LaneWriter::Result::written) return true;
   if (slot_of(peer_qpn_) == node_.slot()) {
-    node_.find_queue_pair(peer_qpn_)->receive_completions().deliver_event();
+    node_.queues().find_queue_pair(peer_qpn_)->receive_completions.deliver_event();
   } else {
     process_->ring(Topic::completion_queues);
   }

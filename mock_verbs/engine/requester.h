@@ -6,6 +6,7 @@
 
 #include "mock_verbs/engine/context.h"
 #include "mock_verbs/engine/lane.h"
+#include "mock_verbs/engine/node.h"
 #include "mock_verbs/engine/receive_ring.h"
 #include "mock_verbs/engine/remote_memory.h"
 
@@ -30,9 +31,9 @@ struct Outcome {
 // and writes the peer's completion. When and how often to call it is up to the send queue, whose lock guards it.
 class Requester {
  public:
-  Requester(Context& context, std::uint32_t pd, ibv_qp_type type)
+  Requester(Node& node, Context& context, std::uint32_t pd, ibv_qp_type type)
       : context_(context),
-        node_(context.node()),
+        node_(node),
         weather_(node_.fabric().weather()),
         pd_(pd),
         type_(type),

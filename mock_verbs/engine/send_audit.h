@@ -37,7 +37,7 @@ class SendAudit {
 
   std::optional<std::size_t> digest_of(const std::vector<ibv_sge>& sges) const;
 
-  Node& node_;
+  NodeCore& node_;
   const Dialect dialect_;
   std::mutex mutex_;
   std::deque<Posted> posted_;

@@ -20,19 +20,19 @@ std::chrono::microseconds rnr_delay(unsigned code) {
 
 }  // namespace
 
-SendQueue::SendQueue(Context& context, std::uint32_t pd, ibv_qp_type type, CompletionQueue& completions,
+SendQueue::SendQueue(Node& node, Context& context, std::uint32_t pd, ibv_qp_type type, CompletionQueue& completions,
                      const ibv_qp_cap& capacity, bool signal_all, bool carries_on)
-    : fabric_(context.node().fabric()),
+    : fabric_(node.fabric()),
       watched_(fabric_.settings().watched),
-      chaos_(context.node().new_chaos()),
-      audit_(fabric_.settings().strict ? std::make_unique<SendAudit>(context) : nullptr),
+      chaos_(node.new_chaos()),
+      slots_(context, capacity.max_send_wr),
       completions_(completions),
       type_(type),
       opcodes_(opcodes_of(type)),
       capacity_(capacity),
       forced_flags_(signal_all ? IBV_SEND_SIGNALED : 0),
       carries_on_(carries_on),
-      requester_(context, pd, type) {}
+      requester_(node, context, pd, type) {}
 
 void SendQueue::start(std::uint32_t qpn, const ibv_qp_attr& attributes) {
   requester_.connect(qpn, attributes);
@@ -44,20 +44,19 @@ void SendQueue::start(std::uint32_t qpn, const ibv_qp_attr& attributes) {
 
 void SendQueue::reset() {
   parked_.clear();
-  if (audit_) audit_->clear();
+  slots_.reset();
   failed_ = false;
   timeouts_ = rnr_retries_ = 0;
-  posted_ = finished_ = 0;
-  retired_.store(0);
+  finished_ = 0;
 }
 
 int SendQueue::post(ibv_send_wr* request, ibv_send_wr** refused) {
   for (; request != nullptr; request = request->next) {
-    if (const int error = free_slots() == 0 ? ENOMEM : admit(*request); error != 0) [[unlikely]] {
+    if (const int error = slots_.free_count() == 0 ? ENOMEM : admit(*request); error != 0) [[unlikely]] {
       *refused = request;
       return error;
     }
-    ++posted_;
+    slots_.take();
     if (watched_) [[unlikely]] {
       post_watched(*request);
     } else if (!parked_.empty() || !attempt(*request, {})) {
@@ -68,7 +67,7 @@ int SendQueue::post(ibv_send_wr* request, ibv_send_wr** refused) {
 }
 
 int SendQueue::check(ibv_send_wr* request, ibv_send_wr** refused) const {
-  for (std::uint32_t room = free_slots(); request != nullptr; request = request->next, --room) {
+  for (std::uint32_t room = slots_.free_count(); request != nullptr; request = request->next, --room) {
     *refused = request;
     if (const int error = room == 0 ? ENOMEM : admit(*request); error != 0) return error;
   }
@@ -76,12 +75,12 @@ int SendQueue::check(ibv_send_wr* request, ibv_send_wr** refused) const {
 }
 
 void SendQueue::post_watched(const ibv_send_wr& request) {
-  if (audit_) audit_->on_post(request, posted_);
+  if (SendAudit* audit = slots_.audit()) audit->on_post(request, slots_.posted());
   Mischief mischief = failed_ ? Mischief{} : mischief_for_request(fabric_, is_among(request.opcode, kMessages));
   if (const auto delay = chaos_ ? chaos_->delay() : std::chrono::microseconds(); delay.count() != 0) {
     mischief.delay += delay;
-    fabric_.instruments().trace("chaos defers request " + std::to_string(posted_) + " of QP " + hex(qpn_) + " by " +
-                                std::to_string(delay.count()) + " us");
+    fabric_.instruments().trace("chaos defers request " + std::to_string(slots_.posted()) + " of QP " + hex(qpn_) +
+                                " by " + std::to_string(delay.count()) + " us");
   }
   Parked& parked = park(request);
   parked.mischief = mischief;

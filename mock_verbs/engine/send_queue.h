@@ -2,17 +2,16 @@
 
 #include <infiniband/verbs.h>
 
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <list>
-#include <memory>
 #include <optional>
 #include <vector>
 
 #include "mock_verbs/engine/completion_queue.h"
+#include "mock_verbs/engine/node.h"
 #include "mock_verbs/engine/requester.h"
-#include "mock_verbs/engine/send_audit.h"
+#include "mock_verbs/engine/send_slots.h"
 #include "mock_verbs/fabric/mischief.h"
 
 namespace cqpoll::mock {
@@ -21,7 +20,7 @@ namespace cqpoll::mock {
 // once, as most do, is never copied. The queue pair's lock guards all but retire().
 class SendQueue {
  public:
-  SendQueue(Context& context, std::uint32_t pd, ibv_qp_type type, CompletionQueue& completions,
+  SendQueue(Node& node, Context& context, std::uint32_t pd, ibv_qp_type type, CompletionQueue& completions,
             const ibv_qp_cap& capacity, bool signal_all, bool carries_on);
 
   // With the control lock held too.
@@ -40,18 +39,10 @@ class SendQueue {
   // Completes what is left, and all that is posted later, as flushed.
   void flush(std::uint32_t qpn);
 
-  std::uint32_t free_slots() const { return capacity_.max_send_wr - (posted_ - retired_.load()); }
+  SendSlots& slots() { return slots_; }
   bool has_failed() const { return failed_; }
   bool is_waiting() const { return !parked_.empty(); }
   Clock::time_point resume_at() const { return resume_at_; }
-
-  // Any thread. A request holds its slot until its completion, or a later one, has been polled.
-  void retire(std::uint32_t count, bool succeeded) {
-    if (audit_) audit_->on_retire(qpn_, count, succeeded);
-    retired_.store(count);
-  }
-  // Null unless the mock is strict.
-  SendAudit* audit() const { return audit_.get(); }
 
  private:
   // Copies of what a request points to, as the program may destroy it meanwhile.
@@ -79,7 +70,7 @@ class SendQueue {
   const Fabric& fabric_;
   const bool watched_;
   std::optional<Chaos> chaos_;
-  const std::unique_ptr<SendAudit> audit_;
+  SendSlots slots_;
   CompletionQueue& completions_;
   const ibv_qp_type type_;
   const std::uint32_t opcodes_;
@@ -87,15 +78,13 @@ class SendQueue {
   const unsigned forced_flags_;
   const bool carries_on_;
   Requester requester_;
-  std::atomic<std::uint32_t> qpn_{0};
+  std::uint32_t qpn_ = 0;
   std::uint8_t ack_timeout_ = 0;
   std::uint8_t retry_limit_ = 0;
   std::uint8_t rnr_retry_limit_ = 0;
 
   bool failed_ = false;
-  std::uint32_t posted_ = 0;
   std::uint32_t finished_ = 0;
-  std::atomic<std::uint32_t> retired_{0};
 
   // For the oldest parked request.
   std::list<Parked> parked_;

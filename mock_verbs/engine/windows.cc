@@ -1,6 +1,5 @@
 #include "mock_verbs/engine/windows.h"
 
-#include "mock_verbs/engine/node.h"
 #include "mock_verbs/fabric/text.h"
 
 namespace cqpoll::mock {

@@ -6,15 +6,15 @@
 #include <map>
 #include <mutex>
 
-namespace cqpoll::mock {
+#include "mock_verbs/engine/node_core.h"
 
-class Node;
+namespace cqpoll::mock {
 
 // A process's memory windows. Each has a region record, which holds a key while the window is bound. The sender of a
 // SEND_WITH_INV clears that key itself.
 class Windows {
  public:
-  explicit Windows(Node& node) : node_(node) {}
+  explicit Windows(NodeCore& node) : node_(node) {}
 
   // With the control lock held. A window is named by its first key.
   std::uint32_t add(std::uint32_t pd, ibv_mw_type type);
@@ -38,7 +38,7 @@ class Windows {
   const char* invalidate(std::uint32_t key, std::uint32_t pd);
   void unbind(std::uint32_t key);
 
-  Node& node_;
+  NodeCore& node_;
   std::mutex mutex_;
   std::map<std::uint32_t, Window> by_index_;
 };

@@ -10,7 +10,9 @@ std::atomic<std::uint32_t>& open_contexts(Node& node) {
 }  // namespace
 
 void OpenDevice::open(const ListedDevice& device, const char* device_name) {
-  engine.emplace(node_for(device), device.index);
+  std::shared_ptr<Node> joined = node_for(device);
+  node_ = joined.get();
+  engine.emplace(std::move(joined), device.index);
   name = device_name;
   home = this;
   fabric = device.fabric;

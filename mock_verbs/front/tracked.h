@@ -7,6 +7,7 @@
 #include <string>
 
 #include "mock_verbs/engine/context.h"
+#include "mock_verbs/engine/node.h"
 #include "mock_verbs/front/registry.h"
 
 // What the objects of every front end have beside their library's public structure.
@@ -29,12 +30,15 @@ struct OpenDevice : Tracked {
   void open(const ListedDevice& device, const char* device_name);
   // Once nothing is left on it, and without the control lock.
   void close();
-  Node& node() { return engine->node(); }
+  Node& node() { return *node_; }
 
   std::weak_ptr<Fabric> fabric;
   Dialect dialect = Dialect::verbs;
   bool watched = false;
   std::optional<Context> engine;
+
+ private:
+  Node* node_ = nullptr;  // `engine` keeps the node alive.
 };
 
 template <class Type, Object kind>

@@ -60,7 +60,7 @@ urma_jetty_t* cqpoll_mock::urma_create_jetty(urma_context_t* context, urma_jetty
     const urma_jfs_cfg_t& sends = kept.jfs_cfg;
     return opened.jetties.add(opened, sends.depth * kLockedBytesPerEntry, [&](Jetty& jetty) {
       static_cast<urma_jetty_t&>(jetty) = {context, {}, nullptr, kept};
-      jetty.engine.emplace(*opened.engine, jetty,
+      jetty.engine.emplace(opened.node(), *opened.engine, jetty,
                            QueuePair::Parts{.pd = opened.pd,
                                             .send_completions = &*own(sends.jfc).engine,
                                             .receive_completions = &*own(kept.shared.jfc).engine,

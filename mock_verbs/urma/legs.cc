@@ -50,17 +50,17 @@ void enter(QueuePair& queue_pair, ibv_qp_state state) {
 
 }  // namespace
 
-Legs::Legs(Context& context, urma_jetty_t& jetty, QueuePair::Parts parts)
-    : context_(context), jetty_(jetty), parts_(parts), first_(&*add_leg(&jetty).queue_pair) {
+Legs::Legs(Node& node, Context& context, urma_jetty_t& jetty, QueuePair::Parts parts)
+    : node_(node), context_(context), jetty_(jetty), parts_(parts), first_(&*add_leg(&jetty).queue_pair) {
   jetty.jetty_id = {jetty.urma_ctx->eid, jetty.urma_ctx->uasid, first_->number()};
   if (jetty.jetty_cfg.jfs_cfg.trans_mode != URMA_TM_RM) return;
-  context.node().agent().serve(Topic::queue_pairs, *this);
-  take_callers(context.node(), first_->number(), true);
+  node_.agent().serve(Topic::queue_pairs, *this);
+  take_callers(node_, first_->number(), true);
 }
 
 Legs::~Legs() {
-  take_callers(context_.node(), first_->number(), false);
-  context_.node().agent().dismiss(Topic::queue_pairs, *this);
+  take_callers(node_, first_->number(), false);
+  node_.agent().dismiss(Topic::queue_pairs, *this);
   for (Leg& leg : legs_) {
     const std::uint32_t qpn = leg.queue_pair->number();
     leg.queue_pair.reset();
@@ -75,7 +75,7 @@ Legs::Leg& Legs::add_leg(void* subject) {
   QueuePair::Parts parts = parts_;
   parts.subject = subject;
   parts.owner = &leg;
-  enter(leg.queue_pair.emplace(context_, parts), IBV_QPS_INIT);
+  enter(leg.queue_pair.emplace(node_, context_, parts), IBV_QPS_INIT);
   legs_.splice(legs_.end(), added);
   return leg;
 }
@@ -118,7 +118,7 @@ void Legs::unbind() {
 
 void Legs::fail() {
   if (has_failed_.exchange(true)) return;
-  take_callers(context_.node(), first_->number(), false);
+  take_callers(node_, first_->number(), false);
   for (Leg& leg : legs_) enter(*leg.queue_pair, IBV_QPS_ERR);
   write_marker(*parts_.send_completions, first_->number(), kFlushed);
 }
@@ -128,30 +128,30 @@ QueuePair& Legs::towards(const Peer& peer) {
   QueuePair*& known = outward_[{peer.id.id, peer.token}];
   if (known != nullptr) return *known;
 
-  std::unique_lock control(context_.node().control());
+  std::unique_lock control(node_.control());
   if (has_failed_.load() || context_.is_removed()) return *first_;
   Leg& leg = add_leg(nullptr);
   control.unlock();
   const Caller caller{leg.queue_pair->number() & 0xff'ffff, first_->number() & 0xff'ffff, context_.device() & 0xff,
                       jetty_.urma_ctx->eid_index & 0xff};
-  const std::uint32_t peer_qpn = introduce(context_.node(), caller, peer.id.id);
+  const std::uint32_t peer_qpn = introduce(node_, caller, peer.id.id);
   control.lock();
   connect(leg, peer, peer_qpn);
   return *(known = &*leg.queue_pair);
 }
 
 void Legs::attend() {
-  const std::optional<Caller> caller = waiting_caller(context_.node(), first_->number());
+  const std::optional<Caller> caller = waiting_caller(node_, first_->number());
   if (!caller) return;
   Peer peer{{.uasid = slot_of(caller->qpn), .id = static_cast<std::uint32_t>(caller->public_qpn)}};
-  const Gid& eid = context_.node().fabric().machine().devices[caller->device].ports[0].gids[caller->gid_index].gid;
+  const Gid& eid = node_.fabric().machine().devices[caller->device].ports[0].gids[caller->gid_index].gid;
   std::memcpy(peer.id.eid.raw, eid.data(), eid.size());
   try {
     Leg& leg = add_leg(nullptr);
     connect(leg, peer, caller->qpn);
-    answer(context_.node(), first_->number(), *caller, leg.queue_pair->number());
+    answer(node_, first_->number(), *caller, leg.queue_pair->number());
   } catch (const std::exception&) {
-    answer(context_.node(), first_->number(), *caller, 0);
+    answer(node_, first_->number(), *caller, 0);
   }
 }
 

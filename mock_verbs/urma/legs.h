@@ -27,7 +27,7 @@ class Legs final : Agent::Client {
   };
 
   // With the control lock held. `jetty` has its configuration, and is given its id.
-  Legs(Context& context, urma_jetty_t& jetty, QueuePair::Parts parts);
+  Legs(Node& node, Context& context, urma_jetty_t& jetty, QueuePair::Parts parts);
   ~Legs();
   void bind(const Peer& peer);
   void unbind();
@@ -52,6 +52,7 @@ class Legs final : Agent::Client {
   void connect(Leg& leg, const Peer& peer, std::uint32_t peer_qpn);
   bool translate_failure(const Completion& completion, urma_cr_t& record, bool& owes_marker);
 
+  Node& node_;
   Context& context_;
   urma_jetty_t& jetty_;
   const QueuePair::Parts parts_;

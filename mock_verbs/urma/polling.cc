@@ -17,7 +17,7 @@ constexpr int kRestartCall = 512;          // the kernel's ERESTARTSYS, which it
 bool is_chaotic(OpenDevice& opened) { return opened.node().fabric().settings().chaos_seed.has_value(); }
 
 int poll_records(Jfc& jfc, int most, urma_cr_t* records) {
-  const Node& node = jfc.home->node();
+  const QueueTable& queues = jfc.home->node().queues();
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): filled as far as `stops`
   std::array<std::uint32_t, kLargestBatch> suspended;
   int count = 0;
@@ -27,9 +27,9 @@ int poll_records(Jfc& jfc, int most, urma_cr_t* records) {
     jfc.engine->poll(std::min(static_cast<std::size_t>(std::max(most, 0)), kLargestBatch),
                      [&](const Completion& completion) {
                        again = true;
-                       const QueuePair* queue_pair = node.find_queue_pair(completion.wc.qp_num);
+                       const QpEntry* queue_pair = queues.find_queue_pair(completion.wc.qp_num);
                        if (queue_pair == nullptr) return;  // its jetty is being deleted
-                       const auto& leg = *static_cast<const Legs::Leg*>(queue_pair->owner());
+                       const auto& leg = *static_cast<const Legs::Leg*>(queue_pair->owner);
                        bool owes_marker = false;
                        if (!leg.legs->translate(leg, completion, records[count], owes_marker)) return;
                        if (owes_marker) suspended[stops++] = records[count].local_id;

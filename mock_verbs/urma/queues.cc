@@ -36,8 +36,8 @@ urma_jfc_t* cqpoll_mock::urma_create_jfc(urma_context_t* context, urma_jfc_cfg_t
     require(opened.jfcs.size() < opened.engine->limits().max_cq, ENOMEM, "the device's max_cq is reached");
 
     return opened.jfcs.add(opened, wanted->depth * kLockedBytesPerEntry, [&](Jfc& jfc) {
-      jfc.engine.emplace(*opened.engine, wanted->depth, jfce != nullptr ? &*jfce->engine : nullptr,
-                         static_cast<urma_jfc_t*>(&jfc), jfc.name);
+      jfc.engine.emplace(*opened.engine, opened.node().queues(), wanted->depth,
+                         jfce != nullptr ? &*jfce->engine : nullptr, static_cast<urma_jfc_t*>(&jfc), jfc.name);
       static_cast<urma_jfc_t&>(jfc) = {context, {opened.eid, opened.uasid, opened.node().new_number()}, *wanted};
       if (jfce != nullptr) ++jfce->users;
     });
@@ -74,7 +74,8 @@ urma_jfr_t* cqpoll_mock::urma_create_jfr(urma_context_t* context, urma_jfr_cfg_t
     require(opened.jfrs.size() < limits.max_srq, ENOMEM, "the device's max_srq is reached");
 
     return opened.jfrs.add(opened, wanted->depth * kLockedBytesPerEntry, [&](Jfr& jfr) {
-      jfr.engine.emplace(*opened.engine, opened.pd, wanted->depth, wanted->max_sge, static_cast<urma_jfr_t*>(&jfr));
+      jfr.engine.emplace(*opened.engine, opened.node().receive_queues(), opened.pd, wanted->depth, wanted->max_sge,
+                         static_cast<urma_jfr_t*>(&jfr));
       static_cast<urma_jfr_t&>(jfr) = {context, {opened.eid, opened.uasid, opened.node().new_number()}, *wanted};
       ++own(wanted->jfc).users;
     });

@@ -32,8 +32,9 @@ ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context, ibv_comp_
     require(channel == nullptr || channel->context == context, EINVAL, "the channel belongs to another context");
     require(opened.cqs.size() < limits.max_cq, ENOMEM, "the device's max_cq is reached");
     return opened.cqs.add(opened, std::uint64_t{capacity} * kLockedBytesPerEntry, [&](Cq& cq) {
-      cq.engine.emplace(*opened.engine, capacity, channel != nullptr ? &*own(channel).engine : nullptr,
-                        static_cast<ibv_cq*>(&cq), cq.name);
+      cq.engine.emplace(*opened.engine, opened.node().queues(), capacity,
+                        channel != nullptr ? &*own(channel).engine : nullptr, static_cast<ibv_cq*>(&cq), cq.name);
+      cq.datagrams = &opened.node().datagrams();
       cq.context = context;
       cq.channel = channel;
       cq.cq_context = cq_context;

@@ -1,12 +1,12 @@
 // Posting, polling and arming, which programs reach through the context and not through a symbol.
+#include "mock_verbs/verbs/data_path.h"
+
 #include "mock_verbs/verbs/objects.h"
 
 namespace cqpoll::mock::verbs {
 namespace {
 
-int poll_cq(ibv_cq* cq, int count, ibv_wc* completions) noexcept {
-  return poll_into(*own(cq).engine, count, completions);
-}
+int poll_cq(ibv_cq* cq, int count, ibv_wc* completions) noexcept { return poll_into(own(cq), count, completions); }
 
 int req_notify_cq(ibv_cq* cq, int solicited_only) noexcept {
   own(cq).engine->arm(solicited_only != 0);
@@ -22,7 +22,7 @@ int post_recv(ibv_qp* qp, ibv_recv_wr* request, ibv_recv_wr** refused) noexcept 
 }
 
 int post_srq_recv(ibv_srq* srq, ibv_recv_wr* request, ibv_recv_wr** refused) noexcept {
-  return own(srq).engine->post(request, refused);
+  return post_to_srq(own(srq), request, refused);
 }
 
 }  // namespace

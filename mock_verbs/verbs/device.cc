@@ -2,7 +2,13 @@
 #include <endian.h>
 #include <fcntl.h>
 
+#include "mock_verbs/verbs/data_path.h"
+#include "mock_verbs/verbs/extended_polling.h"
 #include "mock_verbs/verbs/objects.h"
+#include "mock_verbs/verbs/query.h"
+#include "mock_verbs/verbs/queue_pair.h"
+#include "mock_verbs/verbs/watched_data_path.h"
+#include "mock_verbs/verbs/windows.h"
 
 using namespace cqpoll::mock;
 using namespace cqpoll::mock::verbs;

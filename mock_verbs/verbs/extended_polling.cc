@@ -1,4 +1,6 @@
 // The extended completion queue, which polls one completion at a time in the ordinary way.
+#include "mock_verbs/verbs/extended_polling.h"
+
 #include "mock_verbs/verbs/objects.h"
 
 namespace cqpoll::mock::verbs {

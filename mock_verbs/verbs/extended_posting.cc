@@ -1,5 +1,8 @@
 // The ibv_wr_* interface, which builds a list for the ordinary post.
+#include "mock_verbs/verbs/extended_posting.h"
+
 #include "mock_verbs/verbs/objects.h"
+#include "mock_verbs/verbs/watched_data_path.h"
 
 namespace cqpoll::mock::verbs {
 namespace {

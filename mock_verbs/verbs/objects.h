@@ -49,6 +49,7 @@ struct Channel : ibv_comp_channel, Placed<Channel, Object::channel> {
 
 struct Cq : Extensible<ibv_cq, ibv_cq_ex>, Placed<Cq, Object::cq> {
   std::optional<CompletionQueue> engine;
+  Datagrams* datagrams = nullptr;  // The node owns this service. The pointer is kept here for the data path.
   std::uint64_t readable_fields = 0;
   std::mutex polling;  // from ibv_start_poll to ibv_end_poll
   ibv_wc current{};
@@ -56,6 +57,7 @@ struct Cq : Extensible<ibv_cq, ibv_cq_ex>, Placed<Cq, Object::cq> {
 
 struct Srq : ibv_srq, Placed<Srq, Object::srq> {
   std::optional<ReceiveQueue> engine;
+  Datagrams* datagrams = nullptr;  // The node owns this service. The pointer is kept here for the data path.
 };
 
 struct Qp : Extensible<ibv_qp, ibv_qp_ex>, Placed<Qp, Object::qp> {
@@ -97,25 +99,5 @@ template <class Handle, class Body>
 auto create(Verb verb, Handle* handle, Body body) noexcept {
   return mock::create<Opened>(verb, own(handle), body);
 }
-
-inline int poll_into(CompletionQueue& queue, int most, ibv_wc* completions) {
-  ibv_wc* next = completions;
-  queue.poll(static_cast<std::size_t>(std::max(most, 0)),
-             [&](const Completion& completion) { *next++ = completion.wc; });
-  return static_cast<int>(next - completions);
-}
-
-// Posts all of the list or none of it.
-int post_whole_list(ibv_qp* qp, ibv_send_wr* first) noexcept;
-
-// The calls that the header makes through the context, or through the object.
-void install_data_path(ibv_context_ops& ops);
-void install_watched_data_path(ibv_context_ops& ops);
-void install_windows(ibv_context_ops& ops);
-void install_builders(ibv_qp_ex& ops);
-ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* wanted) noexcept;
-ibv_qp* create_qp_ex(ibv_context* context, ibv_qp_init_attr_ex* wanted) noexcept;
-int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input, ibv_device_attr_ex* attributes,
-                    std::size_t size) noexcept;
 
 }  // namespace cqpoll::mock::verbs

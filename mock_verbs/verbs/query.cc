@@ -1,4 +1,6 @@
 // What a device says about itself.
+#include "mock_verbs/verbs/query.h"
+
 #include <endian.h>
 
 #include <cstdio>

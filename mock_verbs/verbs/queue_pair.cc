@@ -1,6 +1,9 @@
+#include "mock_verbs/verbs/queue_pair.h"
+
 #include "mock_verbs/engine/opcodes.h"
 #include "mock_verbs/engine/transitions.h"
 #include "mock_verbs/fabric/text.h"
+#include "mock_verbs/verbs/extended_posting.h"
 #include "mock_verbs/verbs/objects.h"
 
 using namespace cqpoll::mock;
@@ -51,7 +54,7 @@ ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
                                    .capacity = wanted.cap,
                                    .signal_all = qp.signal_all,
                                    .subject = static_cast<ibv_qp*>(&qp)};
-      qp.qp_num = qp.handle = qp.engine.emplace(*opened.engine, parts).number();
+      qp.qp_num = qp.handle = qp.engine.emplace(opened.node(), *opened.engine, parts).number();
       qp.name = "QP " + hex(qp.qp_num);
       qp.context = pd->context;
       qp.qp_context = wanted.qp_context;

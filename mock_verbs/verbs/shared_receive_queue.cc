@@ -12,7 +12,9 @@ ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_attr) {
     require(wanted.max_sge <= limits.max_sge, EINVAL, "max_sge is above the device's max_srq_sge");
     require(opened.srqs.size() < limits.max_srq, ENOMEM, "the device's max_srq is reached");
     return opened.srqs.add(opened, wanted.max_wr * kLockedBytesPerEntry, [&](Srq& srq) {
-      srq.engine.emplace(*opened.engine, pd->handle, wanted.max_wr, wanted.max_sge, static_cast<ibv_srq*>(&srq));
+      srq.engine.emplace(*opened.engine, opened.node().receive_queues(), pd->handle, wanted.max_wr, wanted.max_sge,
+                         static_cast<ibv_srq*>(&srq));
+      srq.datagrams = &opened.node().datagrams();
       srq.context = pd->context;
       srq.srq_context = srq_init_attr->srq_context;
       srq.pd = pd;

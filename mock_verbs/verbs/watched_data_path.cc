@@ -1,9 +1,12 @@
 // Posting, polling and arming on a fabric that is watched: the same engine calls as in data_path.cc, past the
 // instruments.
+#include "mock_verbs/verbs/watched_data_path.h"
+
 #include <unistd.h>
 
 #include "mock_verbs/engine/transitions.h"
 #include "mock_verbs/fabric/text.h"
+#include "mock_verbs/verbs/data_path.h"
 #include "mock_verbs/verbs/objects.h"
 
 namespace cqpoll::mock::verbs {
@@ -94,7 +97,7 @@ int watched_post_recv(ibv_qp* qp, ibv_recv_wr* request, ibv_recv_wr** refused) n
 
 int watched_post_srq_recv(ibv_srq* srq, ibv_recv_wr* request, ibv_recv_wr** refused) noexcept {
   return post(
-      Verb::post_srq_recv, srq, request, refused, [&](auto... both) { return own(srq).engine->post(both...); },
+      Verb::post_srq_recv, srq, request, refused, [&](auto... both) { return post_to_srq(own(srq), both...); },
       [&](int error) {
         const ReceiveQueue& queue = *own(srq).engine;
         return error == ENOMEM ? "the shared queue overflows its max_wr of " + std::to_string(queue.max_wr())
@@ -106,7 +109,7 @@ int watched_poll_cq(ibv_cq* cq, int count, ibv_wc* completions) noexcept {
   int polled = 0;
   Call call(Verb::poll_cq, own(cq));
   const int error = call.run([&] {
-    polled = poll_into(*own(cq).engine, count, completions);
+    polled = poll_into(own(cq), count, completions);
     if (polled == 0) call.leave_out_of_trace();
     for (int i = 0; i < polled && call.is_traced(); ++i) call.note(describe(completions[i]));
   });

@@ -1,6 +1,9 @@
 // Memory windows, which programs reach through the context.
+#include "mock_verbs/verbs/windows.h"
+
 #include "mock_verbs/fabric/text.h"
 #include "mock_verbs/verbs/objects.h"
+#include "mock_verbs/verbs/watched_data_path.h"
 
 namespace cqpoll::mock::verbs {
 namespace {

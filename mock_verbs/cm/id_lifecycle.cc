@@ -1,7 +1,9 @@
 // Making, moving and destroying ids, and their options.
+#include "mock_verbs/cm/id_lifecycle.h"
+
 #include <cstring>
 
-#include "mock_verbs/cm/objects.h"
+#include "mock_verbs/cm/calls.h"
 
 using namespace cqpoll::mock;
 using namespace cqpoll::mock::cm;
@@ -60,7 +62,7 @@ Id& cm::add_id(Library& library, rdma_event_channel* channel, void* context, rdm
 
 int rdma_create_id(rdma_event_channel* channel, rdma_cm_id** id, void* context, rdma_port_space ps) {
   Library* library = nullptr;
-  const auto find = [&] { library = channel != nullptr ? own(channel).library : &Library::current(); };
+  const auto find = [&] { library = channel != nullptr ? &library_of(own(channel)) : &Library::current(); };
   if (Call(Verb::cm_create_id, Dialect::verbs, nullptr, "").run(find) != 0) return -1;
   const Tracked& subject = channel != nullptr ? static_cast<Tracked&>(own(channel)) : library->home();
   Call call(Verb::cm_create_id, subject);
@@ -75,7 +77,7 @@ int rdma_create_id(rdma_event_channel* channel, rdma_cm_id** id, void* context, 
 int rdma_destroy_id(rdma_cm_id* id) {
   Call call(Verb::cm_destroy_id, own(id));
   const int error = call.run([&] {
-    Library& library = *own(id).library;
+    Library& library = library_of(own(id));
     leave_channel(call, own(id));
     const auto lock = library.lock();
     library.exchange->remove(*own(id).engine);

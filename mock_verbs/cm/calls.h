@@ -1,0 +1,20 @@
+#pragma once
+
+#include "mock_verbs/front/call.h"
+
+namespace cqpoll::mock::cm {
+
+// Runs a call past the instruments. Returns 0, or -1 with errno set.
+template <class Body>
+int call_on(Verb verb, const Tracked& subject, Body body) {
+  return Call(verb, subject).run(body) != 0 ? -1 : 0;
+}
+
+// Throws what a failed call of either library has left in errno.
+template <class Made>
+Made* made(Made* object, const char* call) {
+  if (object == nullptr) refuse_for_errno(call);
+  return object;
+}
+
+}  // namespace cqpoll::mock::cm

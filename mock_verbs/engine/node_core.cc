@@ -1,0 +1,55 @@
+#include "mock_verbs/engine/node_core.h"
+
+#include <unistd.h>
+
+#include <span>
+
+#include "mock_verbs/fabric/mischief.h"
+
+namespace cqpoll::mock {
+
+NodeCore::NodeCore(std::shared_ptr<Fabric> fabric)
+    : fabric_(std::move(fabric)),
+      pid_(::getpid()),
+      agent_(std::make_unique<Agent>(*fabric_, control_)),
+      slot_(agent_->slot()),
+      arena_(arena_of(slot_)),
+      heap_(arena_),
+      regions_(arena_.regions) {}
+
+bool NodeCore::is_inherited() const { return ::getpid() != pid_; }
+
+Arena& NodeCore::arena_of(std::uint32_t slot) {
+  const std::lock_guard lock(arenas_mutex_);
+  if (!arenas_[slot]) arenas_[slot] = fabric_->map_arena(slot);
+  return *static_cast<Arena*>(arenas_[slot].get());
+}
+
+std::optional<Chaos> NodeCore::new_chaos() {
+  const std::optional<std::uint64_t>& seed = fabric_->settings().chaos_seed;
+  return seed ? std::optional(Chaos(*seed, ++chaotic_objects_)) : std::nullopt;
+}
+
+void NodeCore::lock_memory(std::uint64_t bytes) {
+  if (exceeds_locked_memory(*fabric_, locked_bytes_ + bytes)) refuse(ENOMEM, "the cap on locked memory is reached");
+  locked_bytes_ += bytes;
+}
+
+// Like most NICs, this lets a number rest before it is used again. Chaos does not.
+std::uint32_t NodeCore::allocate_qp_number() {
+  const std::size_t resting = fabric_->settings().chaos_seed ? 0 : 256;
+  const bool reuse = free_indexes_.size() > resting || indexes_used_ == arena_.queue_pairs.size();
+  if (reuse && free_indexes_.empty()) refuse(ENOMEM, "no queue pair number is free");
+  if (!reuse) return make_qpn(slot_, indexes_used_++);
+  const std::uint32_t index = free_indexes_.front();
+  free_indexes_.pop_front();
+  return make_qpn(slot_, index);
+}
+
+void NodeCore::wait_out_visitors() {
+  for (QpRecord& record : std::span(arena_.queue_pairs).first(indexes_used_.load())) {
+    record.door.wait_out(*fabric_, slot_, record.door.state().visits(), record.peer_life.load());
+  }
+}
+
+}  // namespace cqpoll::mock

@@ -1,0 +1,24 @@
+#include "mock_verbs/fabric/verb.h"
+
+#include <vector>
+
+#include "mock_verbs/fabric/descriptor.h"
+#include "mock_verbs/fabric/text.h"
+
+namespace cqpoll::mock {
+
+Verb parse_verb(std::string_view name) {
+  const std::string wanted = lowered(name);
+  std::vector<std::string> known;
+  for (const Dialect dialect : {Dialect::verbs, Dialect::urma}) {
+    for (std::size_t index = 0; index < kVerbNames.size(); ++index) {
+      const std::string each = name_of(static_cast<Verb>(index), dialect);
+      if (each.empty()) continue;
+      if (each == wanted || each.substr(each.find('_') + 1) == wanted) return static_cast<Verb>(index);
+      known.push_back(each);
+    }
+  }
+  refuse(EINVAL, in_quotes(name) + " is not a verb; choose from " + listed(known));
+}
+
+}  // namespace cqpoll::mock
