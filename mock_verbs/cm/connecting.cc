@@ -23,8 +23,9 @@ constexpr DataLimit kInRejection{148, 136};
 
 CmTerms with_data(const Id& id, const void* data, std::uint8_t length, DataLimit limit) {
   CmTerms terms{.data_length = is_for_datagrams(id) ? limit.datagram : limit.connected};
-  if (length > terms.data_length)
+  if (length > terms.data_length) {
     refuse(EINVAL, "this message carries at most " + std::to_string(terms.data_length) + " bytes of private data");
+  }
   if (data != nullptr) std::memcpy(terms.data.data(), data, length);
   return terms;
 }
@@ -79,7 +80,9 @@ int rdma_accept(rdma_cm_id* id, rdma_conn_param* conn_param) {
     const CmTerms terms = settle_terms(own(id), conn_param, kInReply, false);
     if (is_for_datagrams(*id)) {
       const auto lock = own(id).library->lock();
-      return own(id).engine->accept(terms);
+
+      own(id).engine->accept(terms);
+      return;
     }
     const bool waits = own(id).is_synchronous;  // otherwise it may be gone when the step returns
     connect_queue_pair(own(id), [&](CmId& engine) { engine.accept(terms); });

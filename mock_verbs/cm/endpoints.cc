@@ -21,9 +21,13 @@ struct AddressInfo : rdma_addrinfo {
 
   void keep(bool is_source, const sockaddr* address, socklen_t length) {
     if (address == nullptr || length == 0 || length > sizeof(sockaddr_storage)) return;
-    sockaddr_storage& place = is_source ? source : destination;
-    (is_source ? ai_src_addr : ai_dst_addr) = static_cast<sockaddr*>(std::memcpy(&place, address, length));
-    (is_source ? ai_src_len : ai_dst_len) = length;
+    if (is_source) {
+      ai_src_addr = static_cast<sockaddr*>(std::memcpy(&source, address, length));
+      ai_src_len = length;
+    } else {
+      ai_dst_addr = static_cast<sockaddr*>(std::memcpy(&destination, address, length));
+      ai_dst_len = length;
+    }
     ai_family = address->sa_family;
   }
 };
@@ -53,7 +57,8 @@ int rdma_getaddrinfo(const char* node, const char* service, const rdma_addrinfo*
   info->ai_flags = wishes.ai_flags;
   info->ai_family = wishes.ai_family;
   info->ai_qp_type = for_datagrams ? IBV_QPT_UD : IBV_QPT_RC;
-  info->ai_port_space = wishes.ai_port_space != 0 ? wishes.ai_port_space : for_datagrams ? RDMA_PS_UDP : RDMA_PS_TCP;
+  const int default_space = for_datagrams ? RDMA_PS_UDP : RDMA_PS_TCP;
+  info->ai_port_space = wishes.ai_port_space != 0 ? wishes.ai_port_space : default_space;
   info->keep(true, wishes.ai_src_addr, wishes.ai_src_len);
   info->keep(false, wishes.ai_dst_addr, wishes.ai_dst_len);
 

@@ -63,7 +63,8 @@ bool take_caller(HandedEvent& event, CmId& engine) {
     listener.library->exchange->remove(engine);
     return false;
   }
-  event.listen_id = std::exchange(event.id, caller);
+  event.listen_id = event.id;
+  event.id = caller;
   return true;
 }
 
@@ -94,9 +95,13 @@ bool follow_up(HandedEvent& event, CmId* caller) try {
   if (event.event == RDMA_CM_EVENT_REJECTED) return true;
   event.status = -error.code().value();
   own(event.id).had_connect_error.store(event.event == RDMA_CM_EVENT_CONNECT_RESPONSE);
-  event.event = event.event == RDMA_CM_EVENT_ADDR_RESOLVED    ? RDMA_CM_EVENT_ADDR_ERROR
-                : event.event == RDMA_CM_EVENT_ROUTE_RESOLVED ? RDMA_CM_EVENT_ROUTE_ERROR
-                                                              : RDMA_CM_EVENT_CONNECT_ERROR;
+  if (event.event == RDMA_CM_EVENT_ADDR_RESOLVED) {
+    event.event = RDMA_CM_EVENT_ADDR_ERROR;
+  } else if (event.event == RDMA_CM_EVENT_ROUTE_RESOLVED) {
+    event.event = RDMA_CM_EVENT_ROUTE_ERROR;
+  } else {
+    event.event = RDMA_CM_EVENT_CONNECT_ERROR;
+  }
   return true;
 }
 
@@ -109,7 +114,9 @@ bool wait_for_announcement(Channel& channel, Event& announcement) {
 
 // Null, with errno set, if there is none.
 std::unique_ptr<HandedEvent> next_event(Channel& channel) {
-  for (Event announcement; wait_for_announcement(channel, announcement);) {
+  for (;;) {
+    Event announcement;
+    if (!wait_for_announcement(channel, announcement)) return nullptr;
     Id& id = *static_cast<Id*>(announcement.subject);
     std::unique_lock lock = id.library->lock();
     const CmId::Event next = id.engine->take_event();
@@ -119,15 +126,15 @@ std::unique_ptr<HandedEvent> next_event(Channel& channel) {
     if (follow_up(*event, next.caller)) return event;
     channel.engine->acknowledge(&id, 1);
   }
-  return nullptr;
 }
 
 }  // namespace
 
 rdma_event_channel* rdma_create_event_channel() {
   Library* library = nullptr;
-  if (Call(Verb::cm_create_event_channel, Dialect::verbs, nullptr, "").run([&] { library = &Library::current(); }) != 0)
-    return nullptr;
+  const int error =
+      Call(Verb::cm_create_event_channel, Dialect::verbs, nullptr, "").run([&] { library = &Library::current(); });
+  if (error != 0) return nullptr;
   Channel* made = nullptr;
   call_on(Verb::cm_create_event_channel, library->home(), [&] {
     const auto lock = library->lock();
@@ -145,7 +152,10 @@ void rdma_destroy_event_channel(rdma_event_channel* channel) {
     const auto lock = library.lock();
     require(own(channel).users == 0, EBUSY, "ids still use it; destroy them first");
     // A thread may still sleep in rdma_get_cm_event, which the kernel would leave asleep.
-    if (own(channel).readers.load() != 0) return library.channels.retire(library.home().node(), own(channel));
+    if (own(channel).readers.load() != 0) {
+      library.channels.retire(library.home().node(), own(channel));
+      return;
+    }
     own(channel).engine.reset();
     library.channels.remove(library.home().node(), own(channel));
   });
@@ -160,7 +170,8 @@ int rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** event) {
     std::unique_ptr<HandedEvent> handed = next_event(own(channel));
     if (!handed) {
       empty = errno;
-      return call.leave_out_of_trace();
+      call.leave_out_of_trace();
+      return;
     }
     fill_parameters(*handed);
     call.note(std::string("gives ") + rdma_event_str(handed->event) + " for " + own(handed->id).name);

@@ -20,9 +20,10 @@ int fill_attributes(Id& id, ibv_qp_attr& out) {
   if (out.qp_state == IBV_QPS_INIT) {
     out.qkey = RDMA_UDP_QKEY;
     // Remote access opens with the connection.
-    if (engine.peer_terms())
+    if (engine.peer_terms()) {
       out.qp_access_flags = IBV_ACCESS_REMOTE_WRITE |
                             (id.responder_resources != 0 ? IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC : 0U);
+    }
     return IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | (is_for_datagrams(id) ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS);
   }
   require(out.qp_state == IBV_QPS_RTR || out.qp_state == IBV_QPS_RTS, EINVAL, "the state must be INIT, RTR or RTS");
@@ -106,10 +107,12 @@ int rdma_create_qp_ex(rdma_cm_id* id, ibv_qp_init_attr_ex* qp_init_attr) {
     wanted.comp_mask |= IBV_QP_INIT_ATTR_PD;
     require(wanted.qp_type == id->qp_type, EINVAL, "the TCP port space takes RC queue pairs, and the UDP one UD");
     try {
-      if (wanted.send_cq == nullptr)
+      if (wanted.send_cq == nullptr) {
         make_completion_queue(own(id), wanted.cap.max_send_wr, id->send_cq_channel, id->send_cq);
-      if (wanted.recv_cq == nullptr)
+      }
+      if (wanted.recv_cq == nullptr) {
         make_completion_queue(own(id), wanted.cap.max_recv_wr, id->recv_cq_channel, id->recv_cq);
+      }
       if (wanted.send_cq == nullptr) wanted.send_cq = id->send_cq;
       if (wanted.recv_cq == nullptr) wanted.recv_cq = id->recv_cq;
       if (wanted.srq == nullptr) wanted.srq = id->srq;

@@ -63,7 +63,13 @@ class EnvironmentVariable {
     if (const char* before = std::getenv(name)) before_ = before;
     ::setenv(name, value.c_str(), 1);
   }
-  ~EnvironmentVariable() { before_ ? ::setenv(name_, before_->c_str(), 1) : ::unsetenv(name_); }
+  ~EnvironmentVariable() {
+    if (before_) {
+      ::setenv(name_, before_->c_str(), 1);
+    } else {
+      ::unsetenv(name_);
+    }
+  }
 
  private:
   const char* name_;
@@ -149,8 +155,10 @@ std::vector<std::string> TestFabric::take_misuses() {
   const Instruments& instruments = state_->fabric->instruments();
   const std::lock_guard lock(state_->mutex);
   std::vector<std::string> sentences;
-  while (state_->misuses_taken < instruments.misuse_count())
-    sentences.push_back(instruments.misuse(state_->misuses_taken++));
+  while (state_->misuses_taken < instruments.misuse_count()) {
+    sentences.push_back(instruments.misuse(state_->misuses_taken));
+    ++state_->misuses_taken;
+  }
   return sentences;
 }
 

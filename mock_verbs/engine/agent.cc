@@ -129,13 +129,20 @@ bool Agent::forget_dead_peers() {
 }
 
 void Agent::run() {
-  for (auto deadline = Clock::time_point::max(); !stopping_.load();) {
+  auto deadline = Clock::time_point::max();
+  while (!stopping_.load()) {
     const std::uint32_t rung = fabric_.slot(slot_).wait_for_ring(deadline);
     const std::lock_guard lock(control_);
     const bool bereaved = forget_dead_peers();
     for (std::size_t topic = 0; topic < kTopicCount; ++topic) {
       if (!bereaved && (rung & ProcessSlot::bit(static_cast<Topic>(topic))) == 0) continue;
-      for (Client* client : clients_[topic]) bereaved ? client->mourn() : client->attend();
+      for (Client* client : clients_[topic]) {
+        if (bereaved) {
+          client->mourn();
+        } else {
+          client->attend();
+        }
+      }
     }
     // Bounded, so that many short timers cannot keep the control lock from the program.
     for (int served = 0; served < 64; ++served) {

@@ -24,7 +24,11 @@ void Backlog::push(const Completion& completion) {
   const bool failed = completion.wc.status != IBV_WC_SUCCESS;
   if (failed) reveal();
   Waiting& added = waiting_.emplace_back(Waiting{completion, is_held(completion)});
-  added.held ? static_cast<void>(++held_count_) : note_news(completion);
+  if (added.held) {
+    ++held_count_;
+  } else {
+    note_news(completion);
+  }
   if (!chaos_) return;
   const std::uint64_t polls = chaos_->one_in(3) ? 1 + chaos_->draw() % 12 : 0;
   added.hidden_for_polls = static_cast<std::uint8_t>(failed ? 0 : polls);
@@ -67,7 +71,9 @@ void Backlog::follow_releases() {
 void Backlog::begin_poll() {
   follow_releases();
   if (!chaos_) return;
-  for (Waiting& each : waiting_) each.hidden_for_polls = std::max<std::uint8_t>(each.hidden_for_polls, 1) - 1;
+  for (Waiting& each : waiting_) {
+    if (each.hidden_for_polls != 0) --each.hidden_for_polls;
+  }
 }
 
 std::size_t Backlog::next_visible(std::size_t from) const {

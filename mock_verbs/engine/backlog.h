@@ -35,7 +35,10 @@ class Backlog {
   template <class Take>
   void poll(std::size_t most, Take take) {
     begin_poll();
-    for (std::size_t index = 0; most > 0 && (index = next_visible(index)) < waiting_.size(); --most) {
+    std::size_t index = 0;
+    for (std::size_t taken = 0; taken < most; ++taken) {
+      index = next_visible(index);
+      if (index >= waiting_.size()) break;
       take(waiting_[index].completion);
       waiting_.erase(waiting_.begin() + static_cast<std::ptrdiff_t>(index));
     }

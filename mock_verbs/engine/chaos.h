@@ -11,13 +11,17 @@ class Chaos {
  public:
   Chaos(std::uint64_t seed, std::uint64_t object) : state_(mix(mix(seed) + object)) {}
 
-  std::uint64_t draw() { return mix(state_ += 0x9e37'79b9'7f4a'7c15); }
+  std::uint64_t draw() {
+    state_ += 0x9e37'79b9'7f4a'7c15;
+    return mix(state_);
+  }
   bool one_in(std::uint64_t odds) { return draw() % odds == 0; }
 
   // Mostly none, often as long as a busy network takes, and now and then as long as a retransmission.
   std::chrono::microseconds delay() {
-    const std::uint64_t longest = one_in(200) ? 3000 : one_in(4) ? 150 : 0;
-    return std::chrono::microseconds(longest != 0 ? 1 + draw() % longest : 0);
+    if (one_in(200)) return std::chrono::microseconds(1 + draw() % 3000);
+    if (one_in(4)) return std::chrono::microseconds(1 + draw() % 150);
+    return std::chrono::microseconds(0);
   }
 
  private:

@@ -30,8 +30,9 @@ bool find_gid(const Fabric& fabric, CmAddress& address, Fits fits) {
   for (CmAddress each{address.family, address.ip, address.port, 0}; each.device < fabric.machine().device_count;
        ++each.device) {
     const DeviceSpec& device = fabric.machine().devices[each.device];
-    if (device.dialect != Dialect::verbs || !device.openable || fabric.weather().devices[each.device].removed.is_on())
+    if (device.dialect != Dialect::verbs || !device.openable || fabric.weather().devices[each.device].removed.is_on()) {
       continue;
+    }
     for (each.device_port = 1; each.device_port <= device.port_count; ++each.device_port) {
       const auto& gids = port_at(fabric, each).gids;
       // From the end, as RoCE v2 is listed after v1.

@@ -53,8 +53,12 @@ void CmExchange::send_what_can_go() {
     const bool can_go = !held_up.contains(message.from.number) && is_up(fabric(), message.source) &&
                         is_up(fabric(), message.destination);
     const auto write = [&](CmMessage& letter) { letter = message; };
-    if (!can_go ||
-        node_.arena_of(message.to.slot).cm_messages.post(node_.slot(), message.to.life, write) == Result::full) {
+    bool is_posted = false;
+    if (can_go) {
+      Mailboxes<CmMessage>& mailboxes = node_.arena_of(message.to.slot).cm_messages;
+      is_posted = mailboxes.post(node_.slot(), message.to.life, write) != Result::full;
+    }
+    if (!is_posted) {
       held_up.insert(message.from.number);
       return false;
     }
@@ -67,10 +71,17 @@ void CmExchange::send_what_can_go() {
 void CmExchange::dispatch(const CmMessage& message) {
   if (message.kind == MessageKind::request) {
     const auto listener = std::ranges::find_if(ids_, [&](const auto& each) { return each.second.listens_to(message); });
-    if (listener == ids_.end()) return send(rejection_of(message, kRejectedForNoListener));
-    if (!listener->second.has_room_for_caller()) return beyond_backlog_.push_back(message);
+    if (listener == ids_.end()) {
+      send(rejection_of(message, kRejectedForNoListener));
+      return;
+    }
+    if (!listener->second.has_room_for_caller()) {
+      beyond_backlog_.push_back(message);
+      return;
+    }
     node_.agent().watch(message.from.slot, message.from.life);
-    return listener->second.introduce(add(message.for_datagrams), message);
+    listener->second.introduce(add(message.for_datagrams), message);
+    return;
   }
   std::erase_if(beyond_backlog_, [&](const CmMessage& request) { return request.from == message.from; });
   // A caller that gives up has not yet learnt which id took its request.
@@ -78,14 +89,19 @@ void CmExchange::dispatch(const CmMessage& message) {
       message.to.number != 0
           ? ids_.find(message.to.number)
           : std::ranges::find_if(ids_, [&](const auto& each) { return each.second.talks_to(message.from); });
-  if (id != ids_.end()) return id->second.receive(message);
-  if (message.kind == MessageKind::reply || message.kind == MessageKind::disconnect)
+  if (id != ids_.end()) {
+    id->second.receive(message);
+    return;
+  }
+  if (message.kind == MessageKind::reply || message.kind == MessageKind::disconnect) {
     send(rejection_of(message, kRejectedForTimeout));
+  }
 }
 
 void CmExchange::attend() {
   for (std::uint32_t slot = 0; slot < kProcessSlots; ++slot) lives_[slot] = fabric().slot(slot).life.load();
-  for (const CmMessage& request : std::exchange(beyond_backlog_, {})) {
+  const std::list<CmMessage> waiting = std::exchange(beyond_backlog_, {});
+  for (const CmMessage& request : waiting) {
     if (!has_died(request.from)) dispatch(request);
   }
   const auto receive = [this](const CmMessage& message) {

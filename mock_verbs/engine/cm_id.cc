@@ -47,7 +47,8 @@ void CmId::raise(rdma_cm_event_type type, int status, const CmTerms& terms, CmId
 void CmId::announce_on(EventQueue* queue, void* subject) {
   queue_ = queue;
   subject_ = subject;
-  for (std::size_t left = queue != nullptr ? events_.size() : 0; left > 0; --left) queue->push({subject});
+  if (queue == nullptr) return;
+  for (std::size_t index = 0; index < events_.size(); ++index) queue->push({subject});
 }
 
 CmId::Event CmId::take_event() {
@@ -60,8 +61,9 @@ void CmId::bind(const CmAddress& address) {
   expect(state_ == State::idle, "it is bound already");
   CmAddress source = address;
   if (!is_any(source) && !find_device(fabric_, source)) refuse(EADDRNOTAVAIL, "that is no address of this machine");
-  if (source.port == 0 || !options_.shares_port)
+  if (source.port == 0 || !options_.shares_port) {
     port_ = host_.ports().claim(for_datagrams_, source, options_.ipv6_only);
+  }
   source_ = source;
   if (!is_any(source)) removals_at_binding_ = fabric_.weather().devices[source.device].removed.changes.load();
   enter(State::bound);
@@ -73,9 +75,14 @@ void CmId::resolve_address(const std::optional<CmAddress>& source, const CmAddre
   expect(source_.family == destination.family, "the two addresses are of different families");
   CmAddress found = destination;
   if (is_any(found)) found.ip = loopback_of(found.family);
-  if (!find_device(fabric_, found)) return raise(RDMA_CM_EVENT_ADDR_ERROR, -EHOSTUNREACH);
-  if (!is_up(fabric_, found) || (!is_any(source_) && !is_up(fabric_, source_)))
-    return raise(RDMA_CM_EVENT_ADDR_ERROR, -ETIMEDOUT);
+  if (!find_device(fabric_, found)) {
+    raise(RDMA_CM_EVENT_ADDR_ERROR, -EHOSTUNREACH);
+    return;
+  }
+  if (!is_up(fabric_, found) || (!is_any(source_) && !is_up(fabric_, source_))) {
+    raise(RDMA_CM_EVENT_ADDR_ERROR, -ETIMEDOUT);
+    return;
+  }
   destination_ = found;
   if (is_any(source_)) {
     found.port = source_.port;
@@ -102,8 +109,9 @@ void CmId::listen(int backlog) {
 
 bool CmId::listens_to(const CmMessage& request) const {
   const CmAddress& wanted = request.destination;
-  if (state_ != State::listening || for_datagrams_ != request.for_datagrams || source_.port != wanted.port)
+  if (state_ != State::listening || for_datagrams_ != request.for_datagrams || source_.port != wanted.port) {
     return false;
+  }
   if (!is_any(source_)) return source_.ip == wanted.ip;
   return is_ipv4(wanted.ip) ? source_.family == AF_INET || !options_.ipv6_only : source_.family == AF_INET6;
 }
@@ -134,7 +142,11 @@ void CmId::introduce(CmId& caller, const CmMessage& request) {
 
 void CmId::accept(const CmTerms& terms) {
   expect(state_ == State::requested, "only the new id of a connection request can accept, and only once");
-  for_datagrams_ ? enter(State::closed) : enter(State::accepted, kAnswerTimeout);
+  if (for_datagrams_) {
+    enter(State::closed);
+  } else {
+    enter(State::accepted, kAnswerTimeout);
+  }
   send(MessageKind::reply, terms);
 }
 
@@ -159,8 +171,9 @@ bool CmId::disconnect() {
 }
 
 void CmId::abandon() {
-  if (is_connecting())
+  if (is_connecting()) {
     send(MessageKind::reject, {}, state_ == State::connecting ? kRejectedForTimeout : kRejectedByProgram);
+  }
   if (state_ == State::connected) send(MessageKind::disconnect);
   enter(State::closed);
   port_.reset();
@@ -169,34 +182,48 @@ void CmId::abandon() {
 void CmId::receive(const CmMessage& message) {
   switch (message.kind) {
     case MessageKind::reply:
-      if (state_ != State::connecting) return host_.send(rejection_of(message, kRejectedForTimeout));
+      if (state_ != State::connecting) {
+        host_.send(rejection_of(message, kRejectedForTimeout));
+        return;
+      }
       peer_ = message.from;
       peer_terms_ = message.terms;
       enter(for_datagrams_ ? State::closed : State::replied);
-      return raise(for_datagrams_ ? RDMA_CM_EVENT_ESTABLISHED : RDMA_CM_EVENT_CONNECT_RESPONSE, 0, message.terms);
+      raise(for_datagrams_ ? RDMA_CM_EVENT_ESTABLISHED : RDMA_CM_EVENT_CONNECT_RESPONSE, 0, message.terms);
+      return;
     case MessageKind::ready:
       if (state_ != State::accepted) return;
       enter(State::connected);
-      return raise(RDMA_CM_EVENT_ESTABLISHED);
-    case MessageKind::reject: return on_reject(message.reason, message.terms);
-    case MessageKind::disconnect: send(MessageKind::disconnected); return on_disconnect(0);
-    case MessageKind::disconnected: return on_disconnect(0);
+      raise(RDMA_CM_EVENT_ESTABLISHED);
+      return;
+    case MessageKind::reject: on_reject(message.reason, message.terms); return;
+    case MessageKind::disconnect:
+      send(MessageKind::disconnected);
+      on_disconnect(0);
+      return;
+    case MessageKind::disconnected: on_disconnect(0); return;
     case MessageKind::request: return;
   }
 }
 
 void CmId::on_reject(int reason, const CmTerms& terms) {
-  if (!is_connecting()) return on_disconnect(0);
+  if (!is_connecting()) {
+    on_disconnect(0);
+    return;
+  }
   if (state_ == State::connecting && reason == kRejectedForNoListener && Clock::now() < gives_up_on_listener_) {
     enter(State::connecting, kAskAgainAfter);
     will_ask_again_ = true;
     return;
   }
   // Until it accepts, Linux tells it nothing; the accept fails.
-  const bool is_the_programs = state_ != State::requested;
+  const bool is_reported = state_ != State::requested;
   enter(State::closed);
-  if (!is_the_programs) return;
-  if (!for_datagrams_) return raise(RDMA_CM_EVENT_REJECTED, reason, terms);
+  if (!is_reported) return;
+  if (!for_datagrams_) {
+    raise(RDMA_CM_EVENT_REJECTED, reason, terms);
+    return;
+  }
   raise(RDMA_CM_EVENT_UNREACHABLE, reason == kRejectedForNoListener ? kNoSuchService : kLookupRejected, terms);
 }
 
@@ -207,11 +234,21 @@ void CmId::on_disconnect(int status) {
 }
 
 void CmId::on_timeout() {
-  if (will_ask_again_) return send_request();
-  if (state_ == State::disconnecting) return on_disconnect(-ETIMEDOUT);
+  if (will_ask_again_) {
+    send_request();
+    return;
+  }
+  if (state_ == State::disconnecting) {
+    on_disconnect(-ETIMEDOUT);
+    return;
+  }
   const bool was_connecting = is_connecting();
   abandon();
-  was_connecting ? raise(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT) : raise(RDMA_CM_EVENT_TIMEWAIT_EXIT);
+  if (was_connecting) {
+    raise(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
+  } else {
+    raise(RDMA_CM_EVENT_TIMEWAIT_EXIT);
+  }
 }
 
 Clock::time_point CmId::tend() {

@@ -26,7 +26,12 @@ CmPorts::Claim CmPorts::claim_of(const CmAddress& address, bool ipv6_only) const
   const std::size_t hash =
       std::hash<std::string_view>()({reinterpret_cast<const char*>(address.ip.data()), sizeof(Gid)});
   const bool is_four = address.family == AF_INET || is_ipv4(address.ip);
-  const unsigned families = is_four ? kIpv4 : is_any(address) && !ipv6_only ? kIpv4 | kIpv6 : kIpv6;
+  unsigned families = kIpv6;
+  if (is_four) {
+    families = kIpv4;
+  } else if (is_any(address) && !ipv6_only) {
+    families = kIpv4 | kIpv6;
+  }
   return {fabric_.slot(own_slot_).life.load(), own_slot_ & 0xff, families & 3,
           (is_any(address) ? 0 : 1 + hash % kHashes) & kHashes};
 }
@@ -43,7 +48,8 @@ bool CmPorts::overlap(Claim held, Claim wanted) const {
 // Of two that claim at once, at least one sees the other and gives way.
 CmPorts::Lease CmPorts::try_claim(Claims& claims, Claim wanted) {
   for (std::atomic<Claim>& place : claims) {
-    if (Claim seen = place.load(); is_live(seen) || !place.compare_exchange_strong(seen, wanted)) continue;
+    Claim seen = place.load();
+    if (is_live(seen) || !place.compare_exchange_strong(seen, wanted)) continue;
     Lease lease(&place);
     const auto is_rival = [&](const std::atomic<Claim>& other) {
       return &other != &place && overlap(other.load(), wanted);
@@ -73,8 +79,9 @@ CmPorts::Lease CmPorts::claim(bool for_datagrams, CmAddress& address, bool ipv6_
 
 std::optional<CmName> CmPorts::holder_of(bool for_datagrams, const CmAddress& address) const {
   for (const std::atomic<Claim>& place : table_.spaces[for_datagrams ? 1 : 0][address.port]) {
-    if (const Claim held = place.load(); overlap(held, claim_of(address, true)))
+    if (const Claim held = place.load(); overlap(held, claim_of(address, true))) {
       return CmName{static_cast<std::uint32_t>(held.slot), static_cast<std::uint32_t>(held.life)};
+    }
   }
   return std::nullopt;
 }

@@ -62,7 +62,8 @@ const Cell* CompletionQueue::follow_writer(OpenLane& lane) {
 LaneReader* CompletionQueue::earliest_lane() {
   // An entry can appear in a lane just passed, ahead of the one found. So look again, until a pass changes nothing.
   LaneReader* earliest = nullptr;
-  for (LaneReader* before = nullptr;; before = earliest) {
+  for (;;) {
+    const LaneReader* const before = earliest;
     for (OpenLane& lane : lanes_) {
       const Cell* cell = lane.reader.front();
       if (cell == nullptr && !lane.rings_ahead.empty()) [[unlikely]] {
@@ -129,7 +130,8 @@ void CompletionQueue::publish_room() {
 }
 
 void CompletionQueue::settle_locked() {
-  for (Completion completion; take(completion);) backlog_.push(completion);
+  Completion completion;
+  while (take(completion)) backlog_.push(completion);
 }
 
 void CompletionQueue::settle() {
@@ -178,7 +180,8 @@ void CompletionQueue::arm(bool solicited_only) {
     settle_locked();
     backlog_.forget_news();
   }
-  for (Arming seen = record_.arming.load(); seen == Arming::idle || (seen == Arming::solicited && !solicited_only);) {
+  Arming seen = record_.arming.load();
+  while (seen == Arming::idle || (seen == Arming::solicited && !solicited_only)) {
     if (!record_.arming.compare_exchange_weak(seen, solicited_only ? Arming::solicited : Arming::any)) continue;
     armed_for_solicited_only_ = solicited_only;
     break;
@@ -211,7 +214,9 @@ void CompletionQueue::deliver_event() {
 
 void CompletionQueue::attend() {
   deliver_event();
-  if (!record_.overrun.load() || overrun_reported_.exchange(true)) return;
+  if (!record_.overrun.load()) return;
+  const bool was_reported = overrun_reported_.exchange(true);
+  if (was_reported) return;
   node_.fabric().instruments().report_misuse(
       name_of(Verb::create_cq, context_.dialect()) + " made " + name_ + " too small: more than its " +
       std::to_string(capacity_) +
@@ -281,7 +286,9 @@ Offset CompletionQueue::open_lane(std::uint32_t slot, std::uint32_t life) {
 void CompletionQueue::close_lane(Offset lane) {
   const std::lock_guard lock(lock_);
   settle_locked();
-  if (const auto open = find_lane(lane); --open->users == 0) lanes_.erase(open);
+  const auto open = find_lane(lane);
+  --open->users;
+  if (open->users == 0) lanes_.erase(open);
 }
 
 void CompletionQueue::abandon_lane(Offset lane) {

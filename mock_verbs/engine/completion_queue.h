@@ -98,7 +98,11 @@ class CompletionQueue final : Agent::Client {
       settle_locked();
       backlog_.poll(most, hand_over);
     } else {
-      for (Completion completion; count < most && this->take(completion);) hand_over(completion);
+      Completion completion;
+      while (count < most) {
+        if (!this->take(completion)) break;
+        hand_over(completion);
+      }
     }
     if (count != 0) publish_room();
   }

@@ -8,8 +8,9 @@ Context::Context(std::shared_ptr<NodeCore> node, std::uint32_t device)
     : node_(std::move(node)), device_(device), removals_at_opening_(weather().removed.changes.load()) {
   if (removals_at_opening_ % 2 != 0) refuse(ENODEV, "the device has been removed");
   if (!spec().openable) refuse(EACCES, "the device is described as one that cannot be opened");
-  for (std::uint32_t port = 0; port < kMaxPorts; ++port)
+  for (std::uint32_t port = 0; port < kMaxPorts; ++port) {
     port_changes_reported_[port] = weather().ports[port].down.changes.load();
+  }
   const std::lock_guard lock(node_->control());
   chaos_ = node_->new_chaos();
   node_->agent().serve(Topic::contexts, *this);
@@ -22,10 +23,16 @@ Context::~Context() {
 }
 
 void Context::deliver(EventQueue& queue, Event event) {
-  if (!chaos_) return queue.push(event);
+  if (!chaos_) {
+    queue.push(event);
+    return;
+  }
   const std::lock_guard lock(late_mutex_);
   const std::chrono::microseconds delay = chaos_->delay();
-  if (delay.count() == 0 && late_.empty()) return queue.push(event);
+  if (delay.count() == 0 && late_.empty()) {
+    queue.push(event);
+    return;
+  }
   late_.push_back({Clock::now() + delay, &queue, event});
   node_->agent().wake_at(*this, late_.front().due);
 }
@@ -39,8 +46,9 @@ void Context::attend() {
   node_->agent().wake_at(*this, tend_weather(node_->fabric()));
   follow_weather();
   const std::lock_guard lock(late_mutex_);
-  for (; !late_.empty() && (late_.front().due <= Clock::now() || removal_reported_); late_.pop_front()) {
+  while (!late_.empty() && (late_.front().due <= Clock::now() || removal_reported_)) {
     late_.front().queue->push(late_.front().event);
+    late_.pop_front();
   }
   if (!late_.empty()) node_->agent().wake_at(*this, late_.front().due);
 }
@@ -51,12 +59,14 @@ void Context::follow_weather() {
     removal_reported_ = true;
     for (RemovalListener* listener : listeners_) listener->on_device_removed();
     events_.push({nullptr, IBV_EVENT_DEVICE_FATAL, 0});
-    return events_.hang_up();
+    events_.hang_up();
+    return;
   }
   for (std::uint32_t port = 1; port <= spec().port_count; ++port) {
-    for (std::uint32_t& reported = port_changes_reported_[port - 1];
-         reported != weather().ports[port - 1].down.changes.load();) {
-      const ibv_event_type type = ++reported % 2 != 0 ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE;
+    std::uint32_t& reported = port_changes_reported_[port - 1];
+    while (reported != weather().ports[port - 1].down.changes.load()) {
+      ++reported;
+      const ibv_event_type type = reported % 2 != 0 ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE;
       if (spec().port(port)->active) deliver(events_, {nullptr, type, static_cast<int>(port)});
     }
   }

@@ -12,7 +12,8 @@ constexpr std::uint32_t kUseOwnQkey = 1U << 31;
 // RoCE packets have no service level. In its place ConnectX gives their kind, which UCX needs to read the header.
 std::uint8_t kind_of_packet(const GidEntry& source) {
   constexpr std::uint8_t kInUdp = 8;
-  return source.type != IBV_GID_TYPE_ROCE_V2 ? 0 : is_ipv4(source.gid) ? kInUdp | 2 : kInUdp | 1;
+  if (source.type != IBV_GID_TYPE_ROCE_V2) return 0;
+  return is_ipv4(source.gid) ? kInUdp | 2 : kInUdp | 1;
 }
 
 void write(Datagram& datagram, const Datagrams::Socket& from, const ibv_send_wr& request, const Gather& payload) {

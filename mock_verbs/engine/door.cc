@@ -29,7 +29,8 @@ bool is_stopped_or_gone(int pid, int thread) {
 
 void Door::slam(Offence offence) {
   const std::uint64_t cause = std::uint64_t{static_cast<std::uint8_t>(offence)} << kOffenceShift;
-  for (std::uint64_t word = word_.load(); (word & kOpen) != 0;) {
+  std::uint64_t word = word_.load();
+  while ((word & kOpen) != 0) {
     if (word_.compare_exchange_weak(word, (word & ~kOpen) | cause)) return;
   }
 }
@@ -50,7 +51,9 @@ void Door::open(std::uint32_t peer_qpn) {
     const std::uint64_t last_visitor = (word & ~(kVisit - 1)) | (word & kMarks);
     return last_visitor | std::uint64_t{peer_qpn} << kPeerShift | ((word + kEpoch) & kEpochMask) | kOpen;
   };
-  for (std::uint64_t word = word_.load(); !word_.compare_exchange_weak(word, opened(word));) {
+  std::uint64_t word = word_.load();
+  for (;;) {
+    if (word_.compare_exchange_weak(word, opened(word))) return;
   }
 }
 
@@ -61,7 +64,8 @@ void Door::remove_dead_visitor() {
 
 // Returns false if that visit is over.
 bool Door::mark(std::uint32_t visits, std::uint64_t bit) {
-  for (std::uint64_t word = word_.load(); State(word).visits() == visits;) {
+  std::uint64_t word = word_.load();
+  while (State(word).visits() == visits) {
     if (word_.compare_exchange_weak(word, word | bit)) return true;
   }
   return false;
@@ -83,15 +87,18 @@ Door::Visitor Door::wait_out(const Fabric& fabric, std::uint32_t own_slot, std::
   const bool visible = peer.pid_namespace.load() == fabric.slot(own_slot).pid_namespace.load();
   const auto deadline = std::chrono::steady_clock::now() + kLongestVisit;
 
-  for (Backoff backoff; state().visits() == seen.visits(); backoff.wait()) {
-    if (in_this_process || !backoff.is_sleeping()) continue;
-    evict(seen.visits());
-    const bool dead = peer.life.load() != peer_life;
-    const int pid = peer.pid.load();
-    const int copier = copier_.load();
-    const bool harmless = (dead && copier == 0) || (visible && is_stopped_or_gone(pid, copier != 0 ? copier : pid));
-    const bool gives_up = harmless || std::chrono::steady_clock::now() > deadline;
-    if (gives_up && mark(seen.visits(), kAbandoned)) return dead ? Visitor::dead : Visitor::stalled;
+  Backoff backoff;
+  while (state().visits() == seen.visits()) {
+    if (!in_this_process && backoff.is_sleeping()) {
+      evict(seen.visits());
+      const bool dead = peer.life.load() != peer_life;
+      const int pid = peer.pid.load();
+      const int copier = copier_.load();
+      const bool harmless = (dead && copier == 0) || (visible && is_stopped_or_gone(pid, copier != 0 ? copier : pid));
+      const bool gives_up = harmless || std::chrono::steady_clock::now() > deadline;
+      if (gives_up && mark(seen.visits(), kAbandoned)) return dead ? Visitor::dead : Visitor::stalled;
+    }
+    backoff.wait();
   }
   return Visitor::left;
 }

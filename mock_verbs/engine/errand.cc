@@ -68,7 +68,8 @@ bool serve_errand(Node& node, Errand& errand, Heap::Block& buffer) {
 
 AtomicsTurn::AtomicsTurn(NodeCore& node, Arena& target, std::uint64_t name)
     : holder_(target.atomics_holder), name_(name) {
-  for (std::uint64_t holder = 0; !holder_.compare_exchange_strong(holder, name);) {
+  std::uint64_t holder = 0;
+  while (!holder_.compare_exchange_strong(holder, name)) {
     if (holder == kAgent) return;
     if (holder == 0) continue;
     // Once that visit is over, one way or another, a turn that still bears its name is free to take.

@@ -21,7 +21,9 @@ void EventQueue::push(Event event) {
 }
 
 bool EventQueue::pop(Event& event) {
-  for (eventfd_t token = 0; ::eventfd_read(tokens_.get(), &token) == 0;) {
+  for (;;) {
+    eventfd_t token = 0;
+    if (::eventfd_read(tokens_.get(), &token) != 0) return false;
     const std::lock_guard lock(mutex_);
     if (events_.empty() && hung_up_) {
       add_token();
@@ -34,7 +36,6 @@ bool EventQueue::pop(Event& event) {
     if (event.subject != nullptr) ++unacknowledged_[event.subject];
     return true;
   }
-  return false;
 }
 
 void EventQueue::hang_up() {
@@ -54,7 +55,8 @@ bool EventQueue::acknowledge(void* subject, unsigned count) {
 
 void EventQueue::withdraw(void* subject) {
   const std::lock_guard lock(mutex_);
-  for (auto left = std::erase_if(events_, [=](Event event) { return event.subject == subject; }); left > 0; --left) {
+  const std::size_t withdrawn = std::erase_if(events_, [=](Event event) { return event.subject == subject; });
+  for (std::size_t index = 0; index < withdrawn; ++index) {
     eventfd_t token = 0;
     const iovec into{&token, sizeof(token)};
     if (::preadv2(tokens_.get(), &into, 1, -1, RWF_NOWAIT) < 0) break;  // pop() skips a token left over

@@ -28,11 +28,15 @@ std::uint32_t introduce(NodeCore& node, Caller caller, std::uint32_t public_qpn)
   auto word = std::bit_cast<std::uint64_t>(caller);
   answer.store(kNoAnswerYet);
   bool has_called = false;
-  for (Backoff backoff; answer.load() == kNoAnswerYet; backoff.wait()) {
+  Backoff backoff;
+  while (answer.load() == kNoAnswerYet) {
     if (place.load() == kClosed || !ProcessSlot::is_alive(process.life.load()) || Clock::now() > deadline) break;
-    if (std::uint64_t seen = kFree; has_called || !place.compare_exchange_strong(seen, word)) continue;
-    has_called = true;
-    process.ring(Topic::queue_pairs);
+    std::uint64_t seen = kFree;
+    if (!has_called && place.compare_exchange_strong(seen, word)) {
+      has_called = true;
+      process.ring(Topic::queue_pairs);
+    }
+    backoff.wait();
   }
   place.compare_exchange_strong(word, kFree);
   return answer.load() != kNoAnswerYet ? answer.load() : 0;
@@ -49,8 +53,9 @@ std::optional<Caller> waiting_caller(NodeCore& node, std::uint32_t public_qpn) {
 
 void answer(NodeCore& node, std::uint32_t public_qpn, Caller caller, std::uint32_t qpn) {
   auto word = std::bit_cast<std::uint64_t>(caller);
-  if (record_of(node, public_qpn).caller.compare_exchange_strong(word, kFree))
+  if (record_of(node, public_qpn).caller.compare_exchange_strong(word, kFree)) {
     record_of(node, caller.qpn).answer.store(qpn);
+  }
 }
 
 }  // namespace cqpoll::mock

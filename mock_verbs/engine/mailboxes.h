@@ -42,7 +42,8 @@ class Mailboxes {
         const std::uint32_t end = box.written.load();
         if (first == end) continue;
         // More than fit: a writer to this slot's last owner has stored its count since the arena was wiped.
-        for (std::uint32_t position = end - first > kLetters ? end : first; position != end; ++position) {
+        const std::uint32_t start = end - first > kLetters ? end : first;
+        for (std::uint32_t position = start; position != end; ++position) {
           if (box.reader_lives[position % kLetters] == own_life) read(box.letters[position % kLetters]);
         }
         box.read.store(end);

@@ -57,7 +57,13 @@ void QueuePair::modify(const ibv_qp_attr& change, int mask) {
       case IBV_QPS_RTR:
         if (parts_.type != IBV_QPT_UD) open_door(next);
         break;
-      case IBV_QPS_RTS: state() == IBV_QPS_SQE ? sends_.recover() : sends_.start(qpn_, next); break;
+      case IBV_QPS_RTS:
+        if (state() == IBV_QPS_SQE) {
+          sends_.recover();
+        } else {
+          sends_.start(qpn_, next);
+        }
+        break;
       case IBV_QPS_ERR: enter_error(); break;
       default: break;
     }
@@ -238,11 +244,16 @@ void QueuePair::reset() {
   parts_.send_completions->disown(qpn_);
   sends_.reset();
   if (begun) receives_.discard(*begun);
-  while (const auto entry = own_receives_ ? receives_.flush_next(qpn_) : std::nullopt) receives_.discard(*entry);
+  if (own_receives_) {
+    while (const std::optional<Entry> entry = receives_.flush_next(qpn_)) receives_.discard(*entry);
+  }
 
   const Offset lane = std::exchange(lane_, 0);
   if (lane == 0) return;
-  if (!visitor_stalled_) return receive_completions.close_lane(lane);
+  if (!visitor_stalled_) {
+    receive_completions.close_lane(lane);
+    return;
+  }
   receive_completions.abandon_lane(lane);
   receives_.abandon();
   errand_buffer_.abandon();

@@ -26,7 +26,8 @@ void check_pages(void* address, std::uint64_t length, bool writable) {
   const auto start = reinterpret_cast<std::uintptr_t>(address);
   if (start + length < start) refuse(EINVAL, "the range wraps around the address space");
   const std::uintptr_t slack = start % static_cast<std::uintptr_t>(::getpagesize());
-  const int advice = !can_populate ? MADV_NORMAL : writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
+  const int populate = writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
+  const int advice = can_populate ? populate : MADV_NORMAL;
   if (length != 0 && ::madvise(reinterpret_cast<void*>(start - slack), length + slack, advice) != 0) {
     refuse(EFAULT, "the range is not all mapped with the rights asked for");
   }

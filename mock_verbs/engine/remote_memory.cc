@@ -29,7 +29,8 @@ void RemoteMemory::start_over() {
 void RemoteMemory::fall_back_to_agent(const char* reason) {
   path_ = Path::agent;
   static std::atomic<bool> reported{false};
-  if (reported.exchange(true)) return;
+  const bool was_reported = reported.exchange(true);
+  if (was_reported) return;
   say(std::string(reason) + ", so the target's agent thread copies large and one-sided transfers (slower)");
 }
 
@@ -58,7 +59,11 @@ RemoteMemory::Result RemoteMemory::copy(Errand::Kind kind, std::span<const Range
 RemoteMemory::Result RemoteMemory::copy_directly(Errand::Kind kind, std::byte* address, const Gather& local) {
   const bool writing = kind == Errand::Kind::write;
   if (path_ == Path::same_process) {
-    writing ? place_in_order(address, local) : local.fill_from(address);
+    if (writing) {
+      place_in_order(address, local);
+    } else {
+      local.fill_from(address);
+    }
     return Result::done;
   }
   if (process_->pid_namespace.load() != node_->fabric().slot(node_->slot()).pid_namespace.load()) {
@@ -69,9 +74,10 @@ RemoteMemory::Result RemoteMemory::copy_directly(Errand::Kind kind, std::byte* a
   // Programs spin on a WRITE's last byte, so it goes last.
   const iovec* windows = record_->door.begin_copy(address, local.size(), writing ? 1 : 0);
   const auto kernel_copy = writing ? ::process_vm_writev : ::process_vm_readv;
-  const ssize_t moved = windows == nullptr ? 0
-                                           : kernel_copy(process_->pid.load(), local.pieces().data(),
-                                                         local.pieces().size(), windows, 2, 0);
+  ssize_t moved = 0;
+  if (windows != nullptr) {
+    moved = kernel_copy(process_->pid.load(), local.pieces().data(), local.pieces().size(), windows, 2, 0);
+  }
   const int error = moved < 0 ? errno : 0;
   record_->door.end_copy();
 
@@ -89,7 +95,9 @@ RemoteMemory::Result RemoteMemory::run_errand(Errand::Kind kind, const Range& ra
   const Errand::State state = errand.state.load();
   if (state == Errand::State::posted) return Result::pending;
   if (record_->door.is_evicted()) return Result::evicted;
-  if (std::exchange(errand_posted_, false) && state != Errand::State::idle) {
+  const bool was_posted = errand_posted_;
+  errand_posted_ = false;
+  if (was_posted && state != Errand::State::idle) {
     if (state == Errand::State::failed) return Result::fault;
     if (errand.kind != Errand::Kind::make_buffer) {
       if (kind != Errand::Kind::write) local.fill_from(arena_->at<std::byte>(errand.buffer));

@@ -95,8 +95,9 @@ bool Requester::enter() {
     const Door::State door = record_->door.state();
     if (!ProcessSlot::is_alive(life) || !door.is_open() || door.is_occupied() || door.peer() != own_qpn_) return false;
     if (!record_->door.enter(door)) continue;
-    if (door.identity() == route_.identity && life == route_.life && weather_.epoch.load() == route_.weather_epoch)
+    if (door.identity() == route_.identity && life == route_.life && weather_.epoch.load() == route_.weather_epoch) {
       return true;
+    }
     if (learn_route(door, life)) return true;
     record_->door.leave();
     return false;
@@ -111,8 +112,9 @@ bool Requester::learn_route(Door::State door, std::uint32_t life) {
   const PortSpec* far = node_.fabric().machine().devices[listing.device].port(listing.port);
   if (far == nullptr || !near->active || !far->active || near->ethernet != far->ethernet) return false;
   if (context_.dialect() != node_.fabric().machine().devices[listing.device].dialect) return false;
-  if (!weather_.carries_packets(context_.device(), port_) || !weather_.carries_packets(listing.device, listing.port))
+  if (!weather_.carries_packets(context_.device(), port_) || !weather_.carries_packets(listing.device, listing.port)) {
     return false;
+  }
   if (!far->answers_to(address_) || listing.type != type_) return false;
   if (type_ == IBV_QPT_RC && listing.first_psn != first_psn_) return false;  // UC takes up any sequence
   if (record_->peer_life.load() != node_.fabric().slot(node_.slot()).life.load()) return false;
@@ -140,8 +142,9 @@ Outcome Requester::visit(const ibv_send_wr& request, const Gather& local, std::u
 Outcome Requester::send(const ibv_send_wr& request, const Gather& local, std::uint8_t receive_status) {
   Entry entry;
   if (!claim_receive(request, local.size(), entry)) return no_receive();
-  if (receive_status != IBV_WC_SUCCESS)
+  if (receive_status != IBV_WC_SUCCESS) {
     return fail_receive(entry, static_cast<ibv_wc_status>(receive_status), IBV_WC_REM_OP_ERR);
+  }
   ReceiveSlot& slot = route_.receives.slot(entry.slot);
   if (request.opcode == IBV_WR_SEND_WITH_INV) [[unlikely]] {
     if (!may_invalidate(request.invalidate_rkey)) return fail_receive(entry, IBV_WC_MW_BIND_ERR, IBV_WC_REM_ACCESS_ERR);
@@ -179,8 +182,10 @@ Outcome Requester::send_directly(Entry entry, ReceiveSlot& slot, const Gather& l
 
   const RemoteMemory::Result result = memory_.copy(Errand::Kind::write, {ranges.data(), count}, local);
   if (result != RemoteMemory::Result::done) return outcome_of(result);
-  if (std::uint32_t key = entry.immediate; (entry.flags & Entry::invalidates) != 0)
+  if ((entry.flags & Entry::invalidates) != 0) {
+    std::uint32_t key = entry.immediate;
     arena_->regions.place_of(key).key.compare_exchange_strong(key, 0);
+  }
   complete_receive(entry, Gather());
   return {};
 }

@@ -31,8 +31,9 @@ void SendAudit::on_post(const ibv_send_wr& request, std::uint32_t count) {
 
 void SendAudit::on_retire(std::uint32_t qpn, std::uint32_t count, bool succeeded) {
   const std::lock_guard lock(mutex_);
-  for (; !posted_.empty() && static_cast<std::int32_t>(posted_.front().count - count) <= 0; posted_.pop_front()) {
-    const Posted& posted = posted_.front();
+  while (!posted_.empty() && static_cast<std::int32_t>(posted_.front().count - count) <= 0) {
+    const Posted posted = std::move(posted_.front());
+    posted_.pop_front();
     if (!succeeded || !posted.digest || digest_of(posted.sges).value_or(*posted.digest) == *posted.digest) continue;
     node_.fabric().instruments().report_misuse(
         name_of(Verb::post_send, dialect_) + " on " + name_of(Object::qp, dialect_) + " " + hex(qpn) +

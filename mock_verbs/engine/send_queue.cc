@@ -67,9 +67,12 @@ int SendQueue::post(ibv_send_wr* request, ibv_send_wr** refused) {
 }
 
 int SendQueue::check(ibv_send_wr* request, ibv_send_wr** refused) const {
-  for (std::uint32_t room = slots_.free_count(); request != nullptr; request = request->next, --room) {
+  std::uint32_t room = slots_.free_count();
+  for (; request != nullptr; request = request->next) {
     *refused = request;
-    if (const int error = room == 0 ? ENOMEM : admit(*request); error != 0) return error;
+    if (room == 0) return ENOMEM;
+    if (const int error = admit(*request); error != 0) return error;
+    --room;
   }
   return 0;
 }
@@ -118,18 +121,25 @@ SendQueue::Parked& SendQueue::park(const ibv_send_wr& request) {
   parked.request.sg_list = parked.sges.data();
   parked.request.num_sge = static_cast<int>(parked.sges.size());
   Handles& handles = parked.handles;
-  if (type_ == IBV_QPT_UD)
-    parked.request.wr.ud.ah = &(handles.address = static_cast<AddressHandle&>(*request.wr.ud.ah));
-  if (auto& bind = parked.request.bind_mw; request.opcode == IBV_WR_BIND_MW) {
-    bind.mw = &(handles.window = *bind.mw);
-    if (bind.bind_info.mr != nullptr) bind.bind_info.mr = &(handles.region = *bind.bind_info.mr);
+  if (type_ == IBV_QPT_UD) {
+    handles.address = static_cast<AddressHandle&>(*request.wr.ud.ah);
+    parked.request.wr.ud.ah = &handles.address;
+  }
+  if (request.opcode == IBV_WR_BIND_MW) {
+    auto& bind = parked.request.bind_mw;
+    handles.window = *bind.mw;
+    bind.mw = &handles.window;
+    if (bind.bind_info.mr != nullptr) {
+      handles.region = *bind.bind_info.mr;
+      bind.bind_info.mr = &handles.region;
+    }
   }
   return parked;
 }
 
 void SendQueue::resume() {
   if (parked_.empty() || (!failed_ && !awaits_agent_ && Clock::now() < resume_at_)) return;
-  for (; !parked_.empty(); parked_.pop_front()) {
+  while (!parked_.empty()) {
     const Parked& oldest = parked_.front();
     if (!failed_ && Clock::now() < oldest.not_before) {
       resume_at_ = oldest.not_before;
@@ -137,6 +147,7 @@ void SendQueue::resume() {
       return;
     }
     if (!attempt(oldest.request, oldest.mischief)) return;
+    parked_.pop_front();
   }
 }
 
@@ -169,13 +180,20 @@ bool SendQueue::retry_later(const ibv_send_wr& request, Outcome outcome) {
   if (outcome.kind == Outcome::Kind::not_ready) {
     timeouts_ = 0;
     resume_at_ = now + rnr_delay(outcome.rnr_timer);
-    if (rnr_retry_limit_ == kRetryForEver || rnr_retries_++ < rnr_retry_limit_) return true;
+    if (rnr_retry_limit_ == kRetryForEver) return true;
+    if (rnr_retries_ < rnr_retry_limit_) {
+      ++rnr_retries_;
+      return true;
+    }
     complete(request, IBV_WC_RNR_RETRY_EXC_ERR, 0);
     return false;
   }
   // A timeout of 0 means none: the request waits for its answer for ever.
   resume_at_ = ack_timeout_ == 0 ? Clock::time_point::max() : now + std::chrono::nanoseconds(4096LL << ack_timeout_);
-  if (timeouts_++ <= retry_limit_) return true;
+  if (timeouts_ <= retry_limit_) {
+    ++timeouts_;
+    return true;
+  }
   complete(request, IBV_WC_RETRY_EXC_ERR, 0);
   return false;
 }
@@ -184,7 +202,7 @@ void SendQueue::complete(const ibv_send_wr& request, std::uint8_t status, std::u
   ++finished_;
   timeouts_ = rnr_retries_ = 0;
   if (status == IBV_WC_SUCCESS && ((request.send_flags | forced_flags_) & IBV_SEND_SIGNALED) == 0) return;
-  failed_ = failed_ || (status != IBV_WC_SUCCESS && !carries_on_);
+  if (status != IBV_WC_SUCCESS && !carries_on_) failed_ = true;
   std::uint64_t wr_id = request.wr_id;
   Gather payload;
   payload.add(&wr_id, sizeof(wr_id));

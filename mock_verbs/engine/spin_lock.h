@@ -4,7 +4,6 @@
 #include <chrono>
 #include <cstdint>
 #include <thread>
-#include <utility>
 
 namespace cqpoll::mock {
 
@@ -12,9 +11,12 @@ namespace cqpoll::mock {
 class Backoff {
  public:
   void wait() {
-    if (++rounds_ < kSpins) return;
-    if (rounds_ < 2 * kSpins) return std::this_thread::yield();
-    std::this_thread::sleep_for(std::chrono::microseconds(100));
+    ++rounds_;
+    if (is_sleeping()) {
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+    } else if (rounds_ >= kSpins) {
+      std::this_thread::yield();
+    }
   }
   bool is_sleeping() const { return rounds_ >= 2 * kSpins; }
 
@@ -41,10 +43,15 @@ class SpinLock {
 
   [[gnu::noinline]] void lock_contended() {
     bool is_sleeper = false;
-    for (Backoff backoff;; backoff.wait()) {
-      if (backoff.is_sleeping() && !std::exchange(is_sleeper, true)) ++sleepers_;
+    Backoff backoff;
+    for (;;) {
+      if (backoff.is_sleeping() && !is_sleeper) {
+        is_sleeper = true;
+        ++sleepers_;
+      }
       std::uint32_t seen = state_.load();
       if (seen != kHeld && (seen == 0 || is_sleeper) && state_.compare_exchange_strong(seen, kHeld)) break;
+      backoff.wait();
     }
     if (is_sleeper) --sleepers_;
   }

@@ -13,7 +13,11 @@ std::uint32_t Windows::add(std::uint32_t pd, ibv_mw_type type) {
   RegionTable& regions = node_.regions();
   std::uint32_t name = regions.reserve();
   // The program chooses the low byte of each key, and no key may be 0.
-  if (index_of_key(name) == 0) regions.remove(std::exchange(name, regions.reserve()));
+  if (index_of_key(name) == 0) {
+    const std::uint32_t unusable = name;
+    name = regions.reserve();
+    regions.remove(unusable);
+  }
   const std::lock_guard lock(mutex_);
   by_index_[index_of_key(name)] = {pd, type};
   return name;
@@ -30,8 +34,9 @@ void Windows::remove(std::uint32_t name) {
 void Windows::revoke_region(std::uint32_t key) {
   const std::lock_guard lock(mutex_);
   for (const auto& [index, window] : by_index_) {
-    if (window.region_key == key && node_.arena().regions.records[index].key.load() != 0)
+    if (window.region_key == key && node_.arena().regions.records[index].key.load() != 0) {
       refuse(EBUSY, "a memory window is still bound to it");
+    }
   }
   node_.regions().revoke(key);
 }
@@ -58,8 +63,9 @@ const char* Windows::bind(const ibv_send_wr& request, std::uint32_t pd, std::uin
   const bool is_type_2 = window.type == IBV_MW_TYPE_2;
   const bool is_zero_based = (wanted.mw_access_flags & IBV_ACCESS_ZERO_BASED) != 0;
   if (is_type_2 && record.key.load() != 0) return "a type 2 window must be invalidated before it is bound again";
-  if (is_type_2 ? wanted.length == 0 : is_zero_based)
+  if (is_type_2 ? wanted.length == 0 : is_zero_based) {
     return "only type 1 windows may be empty, and only type 2 zero-based";
+  }
   if (wanted.length == 0) {
     unbind(key);
     return nullptr;
@@ -67,8 +73,9 @@ const char* Windows::bind(const ibv_send_wr& request, std::uint32_t pd, std::uin
 
   const bool writes = (wanted.mw_access_flags & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) != 0;
   const RegionRecord* region = node_.arena().regions.find(wanted.mr->lkey, wanted.addr, wanted.length);
-  if (region == nullptr || !region->allows(pd, IBV_ACCESS_MW_BIND | (writes ? IBV_ACCESS_LOCAL_WRITE : 0)))
+  if (region == nullptr || !region->allows(pd, IBV_ACCESS_MW_BIND | (writes ? IBV_ACCESS_LOCAL_WRITE : 0))) {
     return "a window needs a region of its PD that holds it, with IBV_ACCESS_MW_BIND and, for writes, LOCAL_WRITE";
+  }
   unbind(key);
   window.region_key = wanted.mr->lkey;
   record.pd = pd;
@@ -83,8 +90,9 @@ const char* Windows::bind(const ibv_send_wr& request, std::uint32_t pd, std::uin
 
 const char* Windows::invalidate(std::uint32_t key, std::uint32_t pd) {
   const auto found = by_index_.find(index_of_key(key));
-  if (found == by_index_.end() || found->second.pd != pd || found->second.type != IBV_MW_TYPE_2)
+  if (found == by_index_.end() || found->second.pd != pd || found->second.type != IBV_MW_TYPE_2) {
     return "only a type 2 window of the queue pair's PD can be invalidated";
+  }
   const std::uint32_t current = node_.arena().regions.place_of(key).key.load();
   if (current != 0 && current != key) return "the window is bound under another key";
   unbind(key);

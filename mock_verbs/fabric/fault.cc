@@ -117,7 +117,8 @@ void read_place(Fault& fault, std::string_view place, const Machine& machine) {
   const std::string_view name = take_until(place, '/');
   std::vector<std::string> names;
   for (std::uint32_t index = 0; index < machine.device_count; ++index) {
-    if (names.emplace_back(machine.devices[index].name.data()) == name) fault.device = index;
+    names.emplace_back(machine.devices[index].name.data());
+    if (names.back() == name) fault.device = index;
   }
   if (!fault.device) refuse(EINVAL, "there is no device " + in_quotes(name) + "; choose from " + listed(names));
   if (place.empty()) return;

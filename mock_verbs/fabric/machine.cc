@@ -36,8 +36,11 @@ void fill_default_gids(DeviceSpec& device, std::uint32_t port_number) {
   const std::uint64_t interface_id = htobe64(device.guid + port_number);
   port.gids[0] = {{0xfe, 0x80}, type};
   std::memcpy(&port.gids[0].gid[8], &interface_id, sizeof(interface_id));
-  if (device.dialect == Dialect::urma) return std::swap(port.gids[0], port.gids[2]);
-  if (port.ethernet) port.gids[1] = {gid_of_ipv4(htobe32(0x7f00'0001)), type};
+  if (device.dialect == Dialect::urma) {
+    std::swap(port.gids[0], port.gids[2]);
+  } else if (port.ethernet) {
+    port.gids[1] = {gid_of_ipv4(htobe32(0x7f00'0001)), type};
+  }
 }
 
 Machine default_machine() {

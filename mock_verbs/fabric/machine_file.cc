@@ -68,20 +68,31 @@ class Parser {
   void read(std::string_view line) {
     line = trimmed(line.substr(0, line.find_first_of("#;")));
     if (line.empty()) return;
-    if (line.starts_with('[') && line.ends_with(']')) return begin_section(trimmed(line.substr(1, line.size() - 2)));
+    if (line.starts_with('[') && line.ends_with(']')) {
+      begin_section(trimmed(line.substr(1, line.size() - 2)));
+      return;
+    }
     if (line.find('=') == std::string_view::npos) {
       refuse(EINVAL, in_quotes(line) + " is not [device NAME], [port NUMBER] or KEY = VALUE");
     }
     if (device_ == nullptr) refuse(EINVAL, "a [device NAME] line must come first");
     std::string_view key = take_until(line, '=');
     std::string_view value = trimmed(line);
-    if (value.size() >= 2 && value.front() == '"' && value.back() == '"')
+    if (value.size() >= 2 && value.front() == '"' && value.back() == '"') {
       value = trimmed(value.substr(1, value.size() - 2));
+    }
     const std::string name = lowered(take_word(key));
-    if ((name == "gid" || name == "eid") && port_ != nullptr) return set_gid(parse_number(key, 0, kMaxGids - 1), value);
+    if ((name == "gid" || name == "eid") && port_ != nullptr) {
+      set_gid(parse_number(key, 0, kMaxGids - 1), value);
+      return;
+    }
     const std::string whole_key = key.empty() ? name : name + " " + std::string(key);
     note_key(whole_key);
-    port_ != nullptr ? set_port(whole_key, value) : set_device(whole_key, value);
+    if (port_ != nullptr) {
+      set_port(whole_key, value);
+    } else {
+      set_device(whole_key, value);
+    }
   }
 
   Machine finish() {
@@ -90,8 +101,9 @@ class Parser {
       DeviceSpec& device = machine_.devices[index];
       device.port_count = std::max(device.port_count, 1U);
       const std::string title = "[device " + std::string(device.name.data()) + "]";
-      if (device.dialect == Dialect::verbs && (!device.has_rc || device.uses_ctp))
+      if (device.dialect == Dialect::verbs && (!device.has_rc || device.uses_ctp)) {
         refuse(EINVAL, title + " sets jetties or path, so it needs api = urma");
+      }
       if (device.dialect == Dialect::urma && (device.port_count > 1 || !device.ports[0].ethernet)) {
         refuse(EINVAL, title + " is for URMA, so give it one port and no link_layer");
       }
@@ -110,7 +122,10 @@ class Parser {
   void begin_section(std::string_view title) {
     const std::string kind = lowered(take_word(title));
     keys_.clear();
-    if (kind == "device") return begin_device(title);
+    if (kind == "device") {
+      begin_device(title);
+      return;
+    }
     if (kind != "port") refuse(EINVAL, "a section is [device NAME] or [port NUMBER], not " + in_quotes(kind));
     if (device_ == nullptr) refuse(EINVAL, "a [device NAME] line must come first");
     if (parse_number(title, 1, kMaxPorts) != device_->port_count + 1) {
@@ -176,8 +191,9 @@ class Parser {
       port_->lid = static_cast<std::uint16_t>(parse_number(value, 1, 0xbfff));
     } else if (key == "mtu") {
       const std::uint64_t bytes = parse_number(value, 256, 4096);
-      if (!std::has_single_bit(bytes))
+      if (!std::has_single_bit(bytes)) {
         refuse(EINVAL, "an RDMA MTU is 256, 512, 1024, 2048 or 4096, not " + in_quotes(value));
+      }
       port_->mtu = static_cast<ibv_mtu>(std::countr_zero(bytes / 128));
     } else {
       refuse(EINVAL, "a port has no key " + in_quotes(key) +
@@ -202,8 +218,9 @@ class Parser {
 }  // namespace
 
 Machine parse_machine(std::string_view text) {
-  if (text.find('\0') != std::string_view::npos)
+  if (text.find('\0') != std::string_view::npos) {
     refuse(EINVAL, "it is not UTF-8 text; if it is UTF-16, save it as UTF-8");
+  }
   const char line_end = text.find('\n') != std::string_view::npos ? '\n' : '\r';
   Parser parser;
   for (int number = 1; !text.empty(); ++number) {
@@ -220,9 +237,11 @@ Machine read_machine_file(const std::string& path) try {
   const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC), "cannot open it");
   std::string text(kLargestFile + 1, '\0');
   std::size_t size = 0;
-  for (ssize_t count = 0; (count = ::read(file.get(), &text[size], text.size() - size)) != 0;
-       size += static_cast<std::size_t>(count)) {
+  for (;;) {
+    const ssize_t count = ::read(file.get(), &text[size], text.size() - size);
     if (count < 0) refuse_for_errno("cannot read it");
+    if (count == 0) break;
+    size += static_cast<std::size_t>(count);
   }
   if (size > kLargestFile) refuse(EINVAL, "it is larger than 1 MiB; is it the right file?");
   return parse_machine({text.data(), size});

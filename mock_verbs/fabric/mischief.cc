@@ -45,8 +45,11 @@ void count(const Fabric& fabric, ArmedFault& armed, Mischief& mischief) {
     case Kind::fail: mischief.error = static_cast<int>(fault.value); break;
     case Kind::delay: mischief.delay += *fault.duration; break;
     case Kind::status:
-      (fault.trigger == Trigger::message ? mischief.receive_status : mischief.status) =
-          static_cast<std::uint8_t>(fault.value);
+      if (fault.trigger == Trigger::message) {
+        mischief.receive_status = static_cast<std::uint8_t>(fault.value);
+      } else {
+        mischief.status = static_cast<std::uint8_t>(fault.value);
+      }
       break;
     default: begin_outage(fabric, fault);
   }
@@ -95,8 +98,9 @@ Clock::time_point tend_weather(const Fabric& fabric) {
   for (ArmedFault& armed : fabric.instruments().faults()) {
     if (armed.fault.trigger != Trigger::time || armed.seen.load() != 0) continue;
     const Clock::time_point due = armed.armed_at + armed.fault.after;
-    if (Mischief none; due <= now) {
-      count(fabric, armed, none);
+    if (due <= now) {
+      Mischief unused;
+      count(fabric, armed, unused);
     } else {
       next = std::min(next, due);
     }
@@ -105,8 +109,11 @@ Clock::time_point tend_weather(const Fabric& fabric) {
   fabric.weather().for_each_outage([&](Outage& outage) {
     if (!outage.is_on()) return;
     const Clock::time_point end = outage.ends_at.load();
-    if (end > now) next = std::min(next, end);
-    changed = (end <= now && outage.turn(false)) || changed;
+    if (end > now) {
+      next = std::min(next, end);
+    } else if (outage.turn(false)) {
+      changed = true;
+    }
   });
   if (changed) announce_weather(fabric);
   return next;

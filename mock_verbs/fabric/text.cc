@@ -7,6 +7,25 @@
 #include "mock_verbs/fabric/descriptor.h"
 
 namespace cqpoll::mock {
+namespace {
+
+// Returns 0 for anything but k, m and g.
+unsigned shift_of_unit(std::string_view unit) {
+  if (unit == "k") return 10;
+  if (unit == "m") return 20;
+  if (unit == "g") return 30;
+  return 0;
+}
+
+// Returns 0 for anything but s, ms and us.
+double nanoseconds_per_unit(std::string_view unit) {
+  if (unit == "s") return 1e9;
+  if (unit == "ms") return 1e6;
+  if (unit == "us") return 1e3;
+  return 0;
+}
+
+}  // namespace
 
 std::string_view trimmed(std::string_view text) {
   // The last two come with text pasted from a page: a no-break space, and a byte-order mark.
@@ -23,7 +42,9 @@ std::string_view trimmed(std::string_view text) {
 
 std::string lowered(std::string_view text) {
   std::string lower(text);
-  for (char& each : lower) each = each >= 'A' && each <= 'Z' ? static_cast<char>(each - 'A' + 'a') : each;
+  for (char& each : lower) {
+    if (each >= 'A' && each <= 'Z') each = static_cast<char>(each - 'A' + 'a');
+  }
   return lower;
 }
 
@@ -54,7 +75,7 @@ std::uint64_t parse_number(std::string_view text, std::uint64_t least, std::uint
   std::uint64_t number = 0;
   const auto [end, error] = std::from_chars(text.begin() + (is_hex ? 2 : 0), text.end(), number, is_hex ? 16 : 10);
   const std::string unit = lowered(trimmed({end, text.end()}));
-  const unsigned shift = unit == "k" ? 10 : unit == "m" ? 20 : unit == "g" ? 30 : 0;
+  const unsigned shift = shift_of_unit(unit);
   if (error != std::errc() || (!unit.empty() && shift == 0) || number > most >> shift || number << shift < least) {
     refuse(EINVAL,
            in_quotes(text) + " is not a whole number from " + std::to_string(least) + " to " + std::to_string(most));
@@ -66,7 +87,7 @@ std::chrono::nanoseconds parse_duration(std::string_view text) {
   double count = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), count);
   const std::string_view unit = trimmed({end, text.end()});
-  const double scale = unit == "s" ? 1e9 : unit == "ms" ? 1e6 : unit == "us" ? 1e3 : 0;
+  const double scale = nanoseconds_per_unit(unit);
   if (error != std::errc() || scale == 0 || !(count >= 0 && count * scale <= 86'400e9)) {
     refuse(EINVAL, in_quotes(text) + " is not a time such as 50us, 1.5ms or 2s, of at most a day");
   }

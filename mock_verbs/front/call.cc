@@ -32,11 +32,13 @@ Call::Call(Verb verb, const Tracked& subject) : verb_(verb), dialect_(subject.ho
 }
 
 void Call::admit() {
-  if (tracked_ != nullptr && tracked_->destroyed.load())
+  if (tracked_ != nullptr && tracked_->destroyed.load()) {
     refuse_as_misuse(EINVAL, "it has been destroyed, or its device closed");
+  }
   if (!fabric_) return;
-  if (provider_has_exited())
+  if (provider_has_exited()) {
     refuse_as_misuse(EINVAL, "the provider's exit handler has shut it down; stop using it before then");
+  }
   fabric_->instruments().calls[static_cast<std::size_t>(verb_)].fetch_add(1);
   const Mischief mischief = mischief_for_call(*fabric_, verb_);
   std::this_thread::sleep_for(mischief.delay);
@@ -66,7 +68,8 @@ int Call::conclude(int error, const char* why) const {
         error == 0 ? "" : std::string(" fails with ") + (error_name ? error_name : "?") + ": " + why;
     fabric_->instruments().trace(name_of(verb_, dialect_) + " on " + subject_ + details_ + outcome);
   }
-  return error != 0 ? errno = error : 0;
+  if (error != 0) errno = error;
+  return error;
 }
 
 std::unique_lock<std::mutex> take_control_to_destroy(OpenDevice& opened) {
@@ -82,16 +85,20 @@ std::unique_lock<std::mutex> take_control(OpenDevice& opened) {
 
 void call_arm_hook(OpenDevice& opened, void* queue) {
   const Instruments& instruments = opened.node().fabric().instruments();
-  if (instruments.hook != nullptr && instruments.hook_pid == ::getpid())
+  if (instruments.hook != nullptr && instruments.hook_pid == ::getpid()) {
     instruments.hook(instruments.hook_argument, queue);
+  }
 }
 
 void await_acknowledgements(const Call& call, EventQueue& events, void* subject) {
   events.withdraw(subject);
-  while (const unsigned owed = events.wait_for_acknowledgement(subject, std::chrono::seconds(2))) {
+  for (;;) {
+    const unsigned owed = events.wait_for_acknowledgement(subject, std::chrono::seconds(2));
+    if (owed == 0) return;
     if (!call.is_strict()) continue;
-    return call.report_misuse(std::to_string(owed) +
-                              " of its events were read and never acknowledged, so this call would block for ever");
+    call.report_misuse(std::to_string(owed) +
+                       " of its events were read and never acknowledged, so this call would block for ever");
+    return;
   }
 }
 

@@ -49,8 +49,9 @@ void run_exit_hook() {
     std::vector<std::string> leaks;
     for (std::size_t kind = 0; kind < kObjectNames.size(); ++kind) {
       const std::uint32_t count = node->fabric().slot(node->slot()).live_objects[kind].load();
-      if (count != 0)
+      if (count != 0) {
         leaks.push_back(std::to_string(count) + " " + name_of(static_cast<Object>(kind), registry().dialect));
+      }
     }
     if (leaks.empty()) continue;
     node->fabric().instruments().warn("the process exits with objects that it never destroyed, which is legal: " +
@@ -104,7 +105,10 @@ std::shared_ptr<Node> node_for(const ListedDevice& device) {
   std::shared_ptr<Fabric> fabric = device.fabric.lock();
   if (!fabric) refuse(ENODEV, "the device's fabric is gone");
   state.dialect = fabric->machine().devices[device.index].dialect;
-  if (has_exit_hook(*fabric, false) && !std::exchange(state.has_exit_hook, true)) std::atexit(run_exit_hook);
+  if (has_exit_hook(*fabric, false) && !state.has_exit_hook) {
+    state.has_exit_hook = true;
+    std::atexit(run_exit_hook);
+  }
   std::erase_if(state.nodes, [](const std::weak_ptr<Node>& node) { return node.expired(); });
   for (const std::weak_ptr<Node>& known : state.nodes) {
     std::shared_ptr<Node> node = known.lock();

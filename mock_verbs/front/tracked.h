@@ -80,7 +80,8 @@ class Owned {
   template <class Rebuild>
   void change(Node& node, Type& object, std::uint64_t locked_bytes, Rebuild rebuild) {
     with_locked(node, locked_bytes, rebuild);
-    node.unlock_memory(std::exchange(object.locked_bytes, locked_bytes));
+    node.unlock_memory(object.locked_bytes);
+    object.locked_bytes = locked_bytes;
   }
 
   void remove(Node& node, Type& object) {

@@ -67,7 +67,9 @@ int wait_for(pid_t child, const Descriptor& signals, const SharedName* name) {
     std::array<pollfd, 2> waits{{{signals.get(), POLLIN, 0}, {name != nullptr ? name->descriptor() : -1, POLLIN, 0}}};
     if (::poll(waits.data(), waits.size(), -1) < 0 && errno != EINTR) refuse_for_errno("poll");
     if (name != nullptr && waits[1].revents != 0) name->admit_newcomer();
-    for (signalfd_siginfo signal{}; ::read(signals.get(), &signal, sizeof(signal)) > 0;) {
+    for (;;) {
+      signalfd_siginfo signal{};
+      if (::read(signals.get(), &signal, sizeof(signal)) <= 0) break;
       // The terminal signals the whole process group, so the command has that one already.
       const bool from_terminal = signal.ssi_code == SI_KERNEL && signal.ssi_signo != SIGHUP;
       if (signal.ssi_signo != SIGCHLD && !from_terminal) ::kill(child, static_cast<int>(signal.ssi_signo));

@@ -49,14 +49,16 @@ SharedName::SharedName(const std::string& name, SharedFile& fabric) : fabric_(fa
   const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + path.size());
 
   // Goes round again when the holder of the name is just starting or just ending.
-  for (const auto deadline = std::chrono::steady_clock::now() + kJoinTimeout;
-       std::chrono::steady_clock::now() < deadline; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+  const auto deadline = std::chrono::steady_clock::now() + kJoinTimeout;
+  while (std::chrono::steady_clock::now() < deadline) {
     listener_ = Descriptor(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "socket");
     if (::bind(listener_.get(), generic, size) == 0 && ::listen(listener_.get(), SOMAXCONN) == 0) return;
     const Descriptor connection(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket");
-    if (::connect(connection.get(), generic, size) != 0) continue;
-    if (!is_own_user(connection)) refuse(EACCES, "another user holds the fabric name '" + name + "'; choose another");
-    if (receive_from(connection, fabric)) return;
+    if (::connect(connection.get(), generic, size) == 0) {
+      if (!is_own_user(connection)) refuse(EACCES, "another user holds the fabric name '" + name + "'; choose another");
+      if (receive_from(connection, fabric)) return;
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   refuse(ETIMEDOUT, "no launcher of the fabric '" + name + "' answers; continue or end it, or choose another name");
 }

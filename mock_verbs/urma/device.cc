@@ -21,7 +21,8 @@ int on_library(Verb verb, Body body) noexcept try {
   return call.run([&] { body(call); });
 } catch (const std::exception& error) {
   say(error.what());
-  return errno = ENODEV;
+  errno = ENODEV;
+  return ENODEV;
 }
 
 // `body(spec, call)`
@@ -51,8 +52,10 @@ urma_eid_t eid_at(const DeviceSpec& spec, std::uint32_t index) {
 }  // namespace
 
 urma_status_t cqpoll_mock::urma_init(urma_init_attr_t* /*attributes*/) {
-  return status_of(on_library(
-      Verb::init, [](Call&) { require(!is_initialised.exchange(true), EEXIST, "it has been initialised already"); }));
+  return status_of(on_library(Verb::init, [](Call&) {
+    const bool was_initialised = is_initialised.exchange(true);
+    require(!was_initialised, EEXIST, "it has been initialised already");
+  }));
 }
 
 urma_status_t cqpoll_mock::urma_uninit() {
@@ -81,7 +84,8 @@ void cqpoll_mock::urma_free_device_list(urma_device_t** list) { delete[] list; }
 
 urma_status_t cqpoll_mock::urma_query_device(urma_device_t* device, urma_device_attr_t* attributes) {
   return status_of(on_device(Verb::query_device, device, [&](const DeviceSpec& spec, Call&) {
-    urma_device_cap_t& caps = (*attributes = {}).dev_cap;
+    *attributes = {};
+    urma_device_cap_t& caps = attributes->dev_cap;
     caps.max_jfc_depth = spec.limits.max_cqe;
     caps.max_jfs_depth = spec.limits.max_qp_wr;
     caps.max_jfr_depth = spec.limits.max_srq_wr;
@@ -144,9 +148,10 @@ urma_status_t cqpoll_mock::urma_delete_context(urma_context_t* context) {
   return undo(Verb::close_device, own(context), [&](Opened& opened, Call& call, auto& lock) {
     const std::size_t left = opened.jfces.size() + opened.jfcs.size() + opened.jfrs.size() + opened.jetties.size() +
                              opened.targets.size() + opened.segments.size() + opened.imported_segments.size();
-    if (left != 0)
+    if (left != 0) {
       call.refuse_as_misuse(EAGAIN,
                             std::to_string(left) + " object(s) made or imported on it are left; delete those first");
+    }
     lock.unlock();
     opened.close();
     --contexts;

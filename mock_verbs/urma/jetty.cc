@@ -96,8 +96,9 @@ int cqpoll_mock::urma_flush_jetty(urma_jetty_t* jetty, int most, urma_cr_t* reco
 urma_status_t cqpoll_mock::urma_delete_jetty(urma_jetty_t* jetty) {
   return undo(Verb::destroy_qp, own(jetty), [&](Opened& opened, Call& call, auto& lock) {
     call.insist(jetty->remote_jetty == nullptr, EPERM, "it is still bound; call urma_unbind_jetty first");
-    if (own(jetty).engine->has_unhandled())
+    if (own(jetty).engine->has_unhandled()) {
       call.report_misuse("it has requests that never completed; call urma_flush_jetty until that returns 0");
+    }
     own(jetty).engine.reset();
     lock.unlock();
     await_acknowledgements(call, opened.engine->events(), jetty);
@@ -152,6 +153,7 @@ urma_status_t cqpoll_mock::urma_unbind_jetty(urma_jetty_t* jetty) {
   return undo(Verb::unbind_jetty, own(jetty), [&](Opened&, Call& call, auto&) {
     call.insist(jetty->remote_jetty != nullptr, EINVAL, "it is not bound");
     own(jetty).engine->unbind();
-    --own(std::exchange(jetty->remote_jetty, nullptr)).users;
+    --own(jetty->remote_jetty).users;
+    jetty->remote_jetty = nullptr;
   });
 }

@@ -117,7 +117,8 @@ void Legs::unbind() {
 }
 
 void Legs::fail() {
-  if (has_failed_.exchange(true)) return;
+  const bool had_failed = has_failed_.exchange(true);
+  if (had_failed) return;
   take_callers(node_, first_->number(), false);
   for (Leg& leg : legs_) enter(*leg.queue_pair, IBV_QPS_ERR);
   write_marker(*parts_.send_completions, first_->number(), kFlushed);
@@ -137,7 +138,8 @@ QueuePair& Legs::towards(const Peer& peer) {
   const std::uint32_t peer_qpn = introduce(node_, caller, peer.id.id);
   control.lock();
   connect(leg, peer, peer_qpn);
-  return *(known = &*leg.queue_pair);
+  known = &*leg.queue_pair;
+  return *known;
 }
 
 void Legs::attend() {
@@ -164,9 +166,11 @@ bool Legs::translate(const Leg& leg, const Completion& completion, urma_cr_t& re
   record.local_id = jetty_.jetty_id.id;
   if (completion.is_receive && wc.status == IBV_WC_SUCCESS) {
     const bool with_immediate = (wc.wc_flags & IBV_WC_WITH_IMM) != 0;
-    record.opcode = wc.opcode != IBV_WC_RECV ? URMA_CR_OPC_WRITE_WITH_IMM
-                    : with_immediate         ? URMA_CR_OPC_SEND_WITH_IMM
-                                             : URMA_CR_OPC_SEND;
+    if (wc.opcode == IBV_WC_RECV) {
+      record.opcode = with_immediate ? URMA_CR_OPC_SEND_WITH_IMM : URMA_CR_OPC_SEND;
+    } else {
+      record.opcode = URMA_CR_OPC_WRITE_WITH_IMM;
+    }
     record.remote_id = leg.peer;
     record.imm_data = with_immediate ? wc.imm_data : kGarbage;
     return true;
@@ -182,14 +186,19 @@ bool Legs::translate_failure(const Completion& completion, urma_cr_t& record, bo
   record.status = record_status_of(completion.wc.status);
   if (completion.is_receive) return true;
   const std::lock_guard lock(flush_mutex_);
-  is_flushed_ = is_flushed_ || record.status == URMA_CR_WR_FLUSH_ERR_DONE;
+  if (record.status == URMA_CR_WR_FLUSH_ERR_DONE) is_flushed_ = true;
   if (record.status == URMA_CR_WR_FLUSH_ERR) {
-    if (!std::exchange(has_stopped_, true) && !is_flushed_) return true;
+    const bool was_begun = !has_stopped_ && !is_flushed_;
+    has_stopped_ = true;
+    if (was_begun) return true;
     unhandled_.emplace_back(record).status = URMA_CR_WR_UNHANDLED;
     return false;
   }
-  owes_marker = record.status < URMA_CR_WR_FLUSH_ERR && !parts_.carries_on && !std::exchange(has_stopped_, true) &&
-                !has_failed_.load();
+  owes_marker = false;
+  if (record.status < URMA_CR_WR_FLUSH_ERR && !parts_.carries_on && !has_stopped_) {
+    has_stopped_ = true;
+    owes_marker = !has_failed_.load();
+  }
   return true;
 }
 
@@ -198,8 +207,10 @@ void Legs::mark_suspended(CompletionQueue& queue, std::uint32_t jetty_id) { writ
 std::size_t Legs::take_unhandled(std::span<urma_cr_t> records) {
   const std::lock_guard lock(flush_mutex_);
   std::size_t count = 0;
-  for (; is_flushed_ && count < records.size() && !unhandled_.empty(); unhandled_.pop_front())
+  while (is_flushed_ && count < records.size() && !unhandled_.empty()) {
     records[count++] = unhandled_.front();
+    unhandled_.pop_front();
+  }
   return count;
 }
 

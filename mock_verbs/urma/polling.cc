@@ -21,7 +21,8 @@ int poll_records(Jfc& jfc, int most, urma_cr_t* records) {
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): filled as far as `stops`
   std::array<std::uint32_t, kLargestBatch> suspended;
   int count = 0;
-  for (bool again = true; again && count == 0;) {
+  bool again = true;
+  while (again && count == 0) {
     std::size_t stops = 0;
     again = false;
     jfc.engine->poll(std::min(static_cast<std::size_t>(std::max(most, 0)), kLargestBatch),
@@ -35,7 +36,7 @@ int poll_records(Jfc& jfc, int most, urma_cr_t* records) {
                        if (owes_marker) suspended[stops++] = records[count].local_id;
                        ++count;
                      });
-    while (stops != 0) Legs::mark_suspended(*jfc.engine, suspended[--stops]);
+    for (std::size_t left = stops; left > 0; --left) Legs::mark_suspended(*jfc.engine, suspended[left - 1]);
   }
   return count;
 }
@@ -68,14 +69,16 @@ urma_async_event_type_t type_of(int event) {
 }
 
 void acknowledge(Call& call, EventQueue* events, void* subject, unsigned count) {
-  if (events == nullptr || !events->acknowledge(subject, count))
+  if (events == nullptr || !events->acknowledge(subject, count)) {
     call.report_misuse("it acknowledges more events than were read for this object");
+  }
 }
 
 }  // namespace
 
 int cqpoll_mock::urma_poll_jfc(urma_jfc_t* jfc, int most, urma_cr_t* records) {
-  return (own(jfc).home->watched ? poll_watched : poll_records)(own(jfc), most, records);
+  if (own(jfc).home->watched) return poll_watched(own(jfc), most, records);
+  return poll_records(own(jfc), most, records);
 }
 
 urma_status_t cqpoll_mock::urma_rearm_jfc(urma_jfc_t* jfc, bool solicited_only) {
@@ -84,12 +87,15 @@ urma_status_t cqpoll_mock::urma_rearm_jfc(urma_jfc_t* jfc, bool solicited_only) 
   return status_of(call.run([&] {
     call_arm_hook(*queue.home, nullptr);
     // The guides say that it fails while records remain, and udma's never does. Chaos does both.
-    require(!is_chaotic(*queue.home) || ++queue.armings % 2 == 0 || queue.engine->is_empty(), ENODATA,
-            "records remain; poll them first");
+    if (is_chaotic(*queue.home)) {
+      const std::uint32_t arming = ++queue.armings;
+      require(arming % 2 == 0 || queue.engine->is_empty(), ENODATA, "records remain; poll them first");
+    }
     const Stage wanted = solicited_only ? Stage::armed_for_solicited : Stage::armed;
     Stage seen = queue.stage.load();
-    if (seen == Stage::event_read)
+    if (seen == Stage::event_read) {
       call.report_misuse("its last event has not been acknowledged, so this arms nothing; call urma_ack_jfc first");
+    }
     if (seen < wanted && queue.stage.compare_exchange_strong(seen, wanted)) queue.engine->arm(solicited_only);
   }));
 }
@@ -99,10 +105,16 @@ int cqpoll_mock::urma_wait_jfc(urma_jfce_t* jfce, std::uint32_t most, int millis
   std::size_t count = 0;
   Call call(Verb::get_cq_event, own(jfce));
   const int error = call.run([&] {
-    require(!is_chaotic(*own(jfce).home) || ++waits % 8 != 1, kRestartCall, "chaos interrupts it");
-    if (pollfd readable{jfce->fd, POLLIN, 0}; milliseconds != 0 && ::poll(&readable, 1, milliseconds) < 0)
+    if (is_chaotic(*own(jfce).home)) {
+      const std::uint32_t wait = ++waits;
+      require(wait % 8 != 1, kRestartCall, "chaos interrupts it");
+    }
+    if (pollfd readable{jfce->fd, POLLIN, 0}; milliseconds != 0 && ::poll(&readable, 1, milliseconds) < 0) {
       refuse_for_errno("poll");
-    for (Event event; count < std::min<std::size_t>(most, kLargestBatch) && own(jfce).engine->pop(event); ++count) {
+    }
+    for (; count < std::min<std::size_t>(most, kLargestBatch); ++count) {
+      Event event;
+      if (!own(jfce).engine->pop(event)) break;
       jfcs[count] = static_cast<urma_jfc_t*>(event.subject);
       own(jfcs[count]).stage.store(Stage::event_read);
       call.note("gives " + own(jfcs[count]).name);
@@ -142,8 +154,9 @@ urma_status_t cqpoll_mock::urma_get_async_event(urma_context_t* context, urma_as
     is_reset = event->event_type == URMA_EVENT_DEV_FATAL && is_chaotic(opened);
     if (event->event_type != URMA_EVENT_JETTY_ERR) return;
     const std::lock_guard lock(opened.node().control());
-    if (std::optional<Legs>& legs = own(event->element.jetty).engine; legs && !opened.engine->is_removed())
+    if (std::optional<Legs>& legs = own(event->element.jetty).engine; legs && !opened.engine->is_removed()) {
       legs->fail();
+    }
   });
   if (is_reset) errno = errno_before;
   return error != 0 || is_reset ? URMA_FAIL : URMA_SUCCESS;

@@ -42,11 +42,14 @@ Objection translate_target(const Jetty& jetty, const urma_jfs_wr_t& wanted, ibv_
     return {EINVAL, "the remote side needs a live segment from urma_import_seg: dst for a WRITE, src for a READ"};
   }
   if (is_read && wanted.rw.dst.num_sge > kMostPiecesOfARead) return {EINVAL, "a READ has at most 6 local pieces"};
-  if (wanted.opcode == URMA_OPC_WRITE_IMM && wanted.rw.src.num_sge > kMostPiecesWithImmediate)
+  if (wanted.opcode == URMA_OPC_WRITE_IMM && wanted.rw.src.num_sge > kMostPiecesWithImmediate) {
     return {EINVAL, "a WRITE_IMM has at most 12 local pieces"};
-  request.opcode = is_read                           ? IBV_WR_RDMA_READ
-                   : wanted.opcode == URMA_OPC_WRITE ? IBV_WR_RDMA_WRITE
-                                                     : IBV_WR_RDMA_WRITE_WITH_IMM;
+  }
+  if (is_read) {
+    request.opcode = IBV_WR_RDMA_READ;
+  } else {
+    request.opcode = wanted.opcode == URMA_OPC_WRITE ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_WRITE_WITH_IMM;
+  }
   request.wr.rdma = {far.addr, own(far.tseg).remote_key};
   return {};
 }
@@ -57,14 +60,20 @@ Objection find_leg(Jetty& jetty, const urma_jfs_wr_t& wanted, QueuePair*& leg) {
     return jetty.remote_jetty != nullptr ? Objection{}
                                          : Objection{EINVAL, "the RC jetty is not bound, on which udma crashes"};
   }
-  if (wanted.tjetty == nullptr || own(wanted.tjetty).destroyed.load())
+  if (wanted.tjetty == nullptr || own(wanted.tjetty).destroyed.load()) {
     return {EINVAL, "on RM each request needs a live tjetty, without which udma crashes"};
+  }
   try {
     leg = &jetty.engine->towards(own(wanted.tjetty).peer);
   } catch (const std::exception&) {
     return {EIO, "the mock is out of queue pairs or memory"};
   }
   return {};
+}
+
+const urma_sg_t& local_side_of(const urma_jfs_wr_t& wanted) {
+  if (wanted.opcode == URMA_OPC_SEND || wanted.opcode == URMA_OPC_SEND_IMM) return wanted.send.src;
+  return wanted.opcode == URMA_OPC_READ ? wanted.rw.dst : wanted.rw.src;
 }
 
 Objection translate(Jetty& jetty, const urma_jfs_wr_t& wanted, Send& send) {
@@ -78,17 +87,22 @@ Objection translate(Jetty& jetty, const urma_jfs_wr_t& wanted, Send& send) {
     return objection;
   }
 
-  const std::uint64_t immediate = wanted.opcode == URMA_OPC_SEND_IMM    ? wanted.send.imm_data
-                                  : wanted.opcode == URMA_OPC_WRITE_IMM ? wanted.rw.notify_data
-                                                                        : 0;
-  if (immediate >> kImmediateBits != 0)
+  std::uint64_t immediate = 0;
+  if (wanted.opcode == URMA_OPC_SEND_IMM) {
+    immediate = wanted.send.imm_data;
+  } else if (wanted.opcode == URMA_OPC_WRITE_IMM) {
+    immediate = wanted.rw.notify_data;
+  }
+  if (immediate >> kImmediateBits != 0) {
     return {EINVAL, "only the low 20 bits of immediate data are the program's on every device"};
+  }
   const auto flags = wanted.flag.bs;
-  const urma_sg_t& local = is_send ? wanted.send.src : wanted.opcode == URMA_OPC_READ ? wanted.rw.dst : wanted.rw.src;
+  const urma_sg_t& local = local_side_of(wanted);
   if (local.num_sge > jetty.jetty_cfg.jfs_cfg.max_sge) return {EINVAL, "it has more pieces than the jetty's max_sge"};
   const std::uint64_t length = translate(local, flags.inline_flag != 0, send.sges.data());
-  if (is_send && length > 4096 && (length > 65536 || jetty.home->engine->spec().uses_ctp))
+  if (is_send && length > 4096 && (length > 65536 || jetty.home->engine->spec().uses_ctp)) {
     return {EINVAL, "a SEND is at most 4 KB over CTP, and 64 KB over RTP"};
+  }
 
   request.wr_id = wanted.user_ctx;
   request.next = nullptr;
@@ -105,10 +119,11 @@ Objection post(Jetty& jetty, Send& send) {
   ibv_send_wr* refused = nullptr;
   const int error = send.leg->post_send(&send.request, &refused);
   if (error == 0) return {};
-  if (error == ENOMEM)
+  if (error == ENOMEM) {
     return {error,
             "the send queue overflows its depth; a request keeps its slot until its record, or a later one, has been "
             "polled"};
+  }
   if (jetty.home->engine->is_removed()) return {EIO, "the device has been removed"};
   return {error, "if it is inline, it must be a SEND or WRITE of at most max_inline_data bytes"};
 }
@@ -141,8 +156,9 @@ Objection post_all(Jfr& jfr, urma_jfr_wr_t*& wanted) {
     std::array<ibv_sge, kMaxSge> sges;  // NOLINT(cppcoreguidelines-pro-type-member-init): filled as far as it is read
     translate(wanted->src, false, sges.data());
     ibv_recv_wr request{wanted->user_ctx, nullptr, sges.data(), static_cast<int>(wanted->src.num_sge)};
-    if (ibv_recv_wr* refused = nullptr; jfr.engine->post(&request, &refused) != 0)
+    if (ibv_recv_wr* refused = nullptr; jfr.engine->post(&request, &refused) != 0) {
       return {ENOMEM, "the JFR overflows its depth"};
+    }
   }
   return {};
 }
@@ -152,11 +168,13 @@ template <class Queue, class Request>
   Call call(verb, queue);
   return call.run([&] {
     call.insist(may_report, EINVAL, "bad_wr may not be null");
-    for (const Request* each = next; each != nullptr && call.is_traced(); each = each->next)
+    for (const Request* each = next; each != nullptr && call.is_traced(); each = each->next) {
       call.note("[user_ctx " + std::to_string(each->user_ctx) + "]");
+    }
     const Objection objection = post_all(queue, next);
-    if (objection.error != 0)
+    if (objection.error != 0) {
       refuse(objection.error, "user_ctx " + std::to_string(next->user_ctx) + " is refused: " + objection.rule);
+    }
   });
 }
 

@@ -50,8 +50,9 @@ void destroy_what_is_left(Opened& opened) {
 ibv_device** ibv_get_device_list(int* num_devices) {
   std::vector<Device*> devices;
   try {
-    for (ListedDevice* device : current_devices(Dialect::verbs, make_device))
+    for (ListedDevice* device : current_devices(Dialect::verbs, make_device)) {
       devices.push_back(static_cast<Device*>(device));
+    }
   } catch (const std::exception& error) {
     say(error.what());  // the program can only report that it found no device
   }
@@ -81,7 +82,11 @@ ibv_context* ibv_open_device(ibv_device* device) {
     opened->context.cmd_fd = opened->context.async_fd = opened->engine->events().descriptor();
     opened->context.num_comp_vectors = 1;
     opened->context.abi_compat = __VERBS_ABI_IS_EXTENDED;
-    (opened->watched ? install_watched_data_path : install_data_path)(opened->context.ops);
+    if (opened->watched) {
+      install_watched_data_path(opened->context.ops);
+    } else {
+      install_data_path(opened->context.ops);
+    }
     install_windows(opened->context.ops);
     opened->create_cq_ex = create_cq_ex;
     opened->create_qp_ex = create_qp_ex;

@@ -12,11 +12,17 @@ int pop_event(Verb verb, Handle* handle, EventQueue& (*queue_of)(Handle*), Use u
   int empty = 0;
   Call call(verb, own(handle));
   const int error = call.run([&] {
-    if (Event event; queue_of(handle).pop(event)) return use(call, event);
+    Event event;
+    if (queue_of(handle).pop(event)) {
+      use(call, event);
+      return;
+    }
     empty = errno;
     call.leave_out_of_trace();
   });
-  return error != 0 ? error : empty != 0 ? errno = empty : 0;
+  if (error != 0) return error;
+  if (empty != 0) errno = empty;
+  return empty;
 }
 
 template <class Handle>
@@ -66,12 +72,12 @@ int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
 
 void ibv_ack_async_event(ibv_async_event* event) {
   switch (event->event_type) {
-    case IBV_EVENT_CQ_ERR: return acknowledge_async(event->element.cq);
-    case IBV_EVENT_SRQ_LIMIT_REACHED: return acknowledge_async(event->element.srq);
+    case IBV_EVENT_CQ_ERR: acknowledge_async(event->element.cq); return;
+    case IBV_EVENT_SRQ_LIMIT_REACHED: acknowledge_async(event->element.srq); return;
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:
-    case IBV_EVENT_QP_LAST_WQE_REACHED: return acknowledge_async(event->element.qp);
+    case IBV_EVENT_QP_LAST_WQE_REACHED: acknowledge_async(event->element.qp); return;
     default: return;
   }
 }

@@ -28,8 +28,9 @@ void end_poll(ibv_cq_ex* extended) { own(ibv_cq_ex_to_cq(extended)).polling.unlo
 // The current completion. `field` is what the queue must have been made with for this read, if anything.
 const ibv_wc& current(ibv_cq_ex* extended, std::uint64_t field = 0) {
   const Cq& cq = own(ibv_cq_ex_to_cq(extended));
-  if ((cq.readable_fields & field) != field)
+  if ((cq.readable_fields & field) != field) {
     Call(Verb::poll_cq, cq).report_misuse("a field is read that is not in the wc_flags that it was made with");
+  }
   return cq.current;
 }
 

@@ -13,8 +13,9 @@ RequestBatch& batch_of(ibv_qp_ex* qp) { return *own(&qp->qp_base).batch; }
 
 ibv_send_wr& begin(ibv_qp_ex* qp, ibv_wr_opcode opcode) {
   RequestBatch& batch = batch_of(qp);
-  if ((batch.opcodes >> opcode & 1) == 0)
+  if ((batch.opcodes >> opcode & 1) == 0) {
     batch.broken_rule = "an operation is not in the send_ops_flags that it was made with";
+  }
   if (batch.count == batch.requests.size()) batch.requests.emplace_back();
   Request& request = batch.requests[batch.count++];
   request.sges.clear();
@@ -60,14 +61,16 @@ void start(ibv_qp_ex* qp) {
 int complete(ibv_qp_ex* qp) {
   RequestBatch& batch = batch_of(qp);
   const std::lock_guard lock(batch.building, std::adopt_lock);
-  if (batch.broken_rule != nullptr)
+  if (batch.broken_rule != nullptr) {
     return Call(Verb::post_send, own(&qp->qp_base)).run([&] { refuse(EINVAL, batch.broken_rule); });
+  }
   ibv_send_wr* first = nullptr;
-  for (std::size_t index = batch.count; index-- > 0;) {
-    Request& request = batch.requests[index];
+  for (std::size_t left = batch.count; left > 0; --left) {
+    Request& request = batch.requests[left - 1];
     request.wr.sg_list = request.sges.data();
     request.wr.num_sge = static_cast<int>(request.sges.size());
-    request.wr.next = std::exchange(first, &request.wr);
+    request.wr.next = first;
+    first = &request.wr;
   }
   return first != nullptr ? post_whole_list(&qp->qp_base, first) : 0;
 }

@@ -38,8 +38,9 @@ void verbs::return_to_children(const Pages& pages, Opened& opened) {
   advise(pages, MADV_DOFORK);
   for (const Mr& other : opened.mrs) {
     const Pages theirs(other.addr, other.length);
-    if (theirs.start < pages.start + pages.bytes && pages.start < theirs.start + theirs.bytes)
+    if (theirs.start < pages.start + pages.bytes && pages.start < theirs.start + theirs.bytes) {
       keep_from_children(theirs);
+    }
   }
 }
 

@@ -64,8 +64,9 @@ int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, std::size_t leng
     call.require_alive(own(domain));
     require(domain->context == mr->context, EINVAL, "the PD belongs to another context");
     Region region = own(mr).region;
-    if (changes(IBV_REREG_MR_CHANGE_TRANSLATION))
+    if (changes(IBV_REREG_MR_CHANGE_TRANSLATION)) {
       region = {0, addr, length, reinterpret_cast<std::uintptr_t>(addr), region.access};
+    }
     if (changes(IBV_REREG_MR_CHANGE_ACCESS)) region.access = static_cast<std::uint32_t>(access);
     region.pd = domain->handle;
     check_region(region);
@@ -74,7 +75,8 @@ int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, std::size_t leng
     const Pages after(region.address, region.length);
     opened.mrs.change(opened.node(), own(mr), after.bytes, [&] { opened.node().reregister(mr->handle, region); });
     ++own(domain).users;
-    --own(std::exchange(mr->pd, domain)).users;
+    --own(mr->pd).users;
+    mr->pd = domain;
     own(mr).region = region;
     mr->addr = region.address;
     mr->length = region.length;

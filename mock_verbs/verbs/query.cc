@@ -42,7 +42,8 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* attributes) {
   return control(Verb::query_device, context, [&](Opened& opened) {
     const DeviceSpec& spec = opened.engine->spec();
     const auto limit = [&](std::uint32_t Limits::*member) { return static_cast<int>(spec.limits.*member); };
-    ibv_device_attr& out = *attributes = {};
+    ibv_device_attr& out = *attributes;
+    out = {};
     std::snprintf(out.fw_ver, sizeof(out.fw_ver), "%s", CQPOLL_VERSION);
     out.node_guid = out.sys_image_guid = htobe64(spec.guid);
     out.max_mr_size = ~std::uint64_t{0};

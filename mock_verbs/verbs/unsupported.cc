@@ -7,7 +7,10 @@
 
 namespace {
 
-int unsupported() { return errno = EOPNOTSUPP; }
+int unsupported() {
+  errno = EOPNOTSUPP;
+  return EOPNOTSUPP;
+}
 
 std::nullptr_t nothing() {
   errno = EOPNOTSUPP;

@@ -37,8 +37,9 @@ std::string describe(const ibv_wc& wc) {
 void check_handles(Call& call, const ibv_qp& qp, const ibv_send_wr* request) {
   for (; request != nullptr; request = request->next) {
     if (qp.qp_type == IBV_QPT_UD && request->wr.ud.ah != nullptr) call.require_alive(own(request->wr.ud.ah));
-    if (request->opcode == IBV_WR_BIND_MW && request->bind_mw.mw != nullptr)
+    if (request->opcode == IBV_WR_BIND_MW && request->bind_mw.mw != nullptr) {
       call.require_alive(own(request->bind_mw.mw));
+    }
   }
 }
 
@@ -48,14 +49,16 @@ int post(Verb verb, Handle* handle, Request* request, Request** refused, Post po
   Call call(verb, own(handle));
   Request* first_refused = request;
   const int error = call.run([&] {
-    for (const Request* each = request; each != nullptr && call.is_traced(); each = each->next)
+    for (const Request* each = request; each != nullptr && call.is_traced(); each = each->next) {
       call.note(describe(*each));
+    }
     if constexpr (std::is_same_v<Request, ibv_send_wr>) {
       if (call.is_strict()) check_handles(call, *handle, request);
     }
     const int refusal = post_to_engine(request, &first_refused);
-    if (refusal != 0)
+    if (refusal != 0) {
       refuse(refusal, "wr_id " + std::to_string(first_refused->wr_id) + " is refused: " + rule(refusal));
+    }
   });
   if (error != 0) *refused = first_refused;
   return error;
@@ -69,10 +72,12 @@ std::string rule_for(ibv_qp* qp, int error, bool sending) {
   }();
   const ibv_qp_cap& cap = now.cap;
   if (!sending && qp->srq != nullptr) return "the queue pair takes its receives from a shared queue";
-  if (now.qp_state < (sending ? IBV_QPS_RTS : IBV_QPS_INIT))
+  if (now.qp_state < (sending ? IBV_QPS_RTS : IBV_QPS_INIT)) {
     return std::string("the queue pair is only in ") + name_of(now.qp_state);
-  if (!sending && error == ENOMEM)
+  }
+  if (!sending && error == ENOMEM) {
     return "the receive queue overflows its max_recv_wr of " + std::to_string(cap.max_recv_wr);
+  }
   if (!sending) return "it has more pieces than max_recv_sge, which is " + std::to_string(cap.max_recv_sge);
   if (error == ENOMEM) {
     return "the send queue overflows its max_send_wr of " + std::to_string(cap.max_send_wr) +
