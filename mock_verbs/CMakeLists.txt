@@ -2,10 +2,10 @@
 add_library(cqpoll_mock_fabric OBJECT
   fabric/fabric.cc
   fabric/fault.cc
-  fabric/instruments.cc
+  fabric/fault_injection.cc
+  fabric/launch_state.cc
   fabric/machine.cc
   fabric/machine_file.cc
-  fabric/mischief.cc
   fabric/process_slot.cc
   fabric/shared_file.cc
   fabric/text.cc
@@ -29,37 +29,37 @@ add_library(cqpoll_mock SHARED
   cm/synchronous.cc
   cm/unsupported.cc
   engine/agent.cc
-  engine/backlog.cc
   engine/cm_addresses.cc
-  engine/cm_exchange.cc
+  engine/cm_dispatcher.cc
   engine/cm_id.cc
   engine/cm_ports.cc
   engine/completion_queue.cc
+  engine/connect_request.cc
   engine/context.cc
   engine/datagrams.cc
-  engine/door.cc
-  engine/errand.cc
   engine/event_queue.cc
   engine/heap.cc
-  engine/introduction.cc
+  engine/memory_windows.cc
   engine/node.cc
   engine/node_core.cc
+  engine/pending_completions.cc
   engine/queue_pair.cc
   engine/receive_queue.cc
   engine/region_table.cc
+  engine/remote_copy.cc
   engine/remote_memory.cc
   engine/requester.cc
+  engine/responder_gate.cc
   engine/route_header.cc
   engine/send_audit.cc
   engine/send_queue.cc
   engine/transitions.cc
-  engine/windows.cc
   front/call.cc
   front/registry.cc
   front/tracked.cc
   urma/device.cc
   urma/jetty.cc
-  urma/legs.cc
+  urma/jetty_queue_pairs.cc
   urma/polling.cc
   urma/posting.cc
   urma/queues.cc
@@ -72,16 +72,16 @@ add_library(cqpoll_mock SHARED
   verbs/extended_polling.cc
   verbs/extended_posting.cc
   verbs/fork_safety.cc
+  verbs/instrumented_data_path.cc
   verbs/kernel_structures.cc
   verbs/memory.cc
+  verbs/memory_windows.cc
   verbs/names.cc
   verbs/query.cc
   verbs/queue_pair.cc
   verbs/rates.cc
   verbs/shared_receive_queue.cc
-  verbs/unsupported.cc
-  verbs/watched_data_path.cc
-  verbs/windows.cc)
+  verbs/unsupported.cc)
 add_library(cqpoll::mock ALIAS cqpoll_mock)
 cqpoll_configure(cqpoll_mock)
 target_link_libraries(cqpoll_mock PRIVATE cqpoll_mock_fabric Threads::Threads)

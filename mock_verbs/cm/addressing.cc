@@ -9,37 +9,37 @@ using namespace cqpoll::mock;
 using namespace cqpoll::mock::cm;
 
 int rdma_bind_addr(rdma_cm_id* id, sockaddr* addr) {
-  return call_on(Verb::cm_bind_addr, own(id), [&] {
+  return call_on(Verb::cm_bind_addr, to_mock(id), [&] {
     if (addr == nullptr) refuse(EINVAL, "an address is needed");
     {
-      const auto lock = own(id).library->lock();
-      own(id).engine->bind(cm_address_of(*addr));
+      const auto lock = to_mock(id).library->lock();
+      to_mock(id).engine->bind(cm_address_of(*addr));
     }
-    publish_addresses(own(id));
+    publish_addresses(to_mock(id));
   });
 }
 
 int rdma_listen(rdma_cm_id* id, int backlog) {
-  return call_on(Verb::cm_listen, own(id), [&] {
-    const auto lock = own(id).library->lock();
-    own(id).engine->listen(backlog);
-    id->route.addr.src_storage = socket_address_of(own(id).engine->source());
+  return call_on(Verb::cm_listen, to_mock(id), [&] {
+    const auto lock = to_mock(id).library->lock();
+    to_mock(id).engine->listen(backlog);
+    id->route.addr.src_storage = socket_address_of(to_mock(id).engine->source());
   });
 }
 
 // Both answer at once, so their timeouts never matter.
 int rdma_resolve_addr(rdma_cm_id* id, sockaddr* src_addr, sockaddr* dst_addr, int /*timeout_ms*/) {
-  return call_on(Verb::cm_resolve_addr, own(id), [&] {
+  return call_on(Verb::cm_resolve_addr, to_mock(id), [&] {
     if (dst_addr == nullptr) refuse(EINVAL, "a destination is needed");
     const bool has_source = src_addr != nullptr && src_addr->sa_family != AF_UNSPEC;
     const auto source = has_source ? std::optional(cm_address_of(*src_addr)) : std::nullopt;
-    begin(own(id), [&](CmId& engine) { engine.resolve_address(source, cm_address_of(*dst_addr)); });
+    start_operation(to_mock(id), [&](CmId& engine) { engine.resolve_address(source, cm_address_of(*dst_addr)); });
   });
 }
 
 int rdma_resolve_route(rdma_cm_id* id, int /*timeout_ms*/) {
-  return call_on(Verb::cm_resolve_route, own(id),
-                 [&] { begin(own(id), [](CmId& engine) { engine.resolve_route(); }); });
+  return call_on(Verb::cm_resolve_route, to_mock(id),
+                 [&] { start_operation(to_mock(id), [](CmId& engine) { engine.resolve_route(); }); });
 }
 
 // The port is in the same place in both families.

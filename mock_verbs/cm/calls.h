@@ -12,7 +12,7 @@ int call_on(Verb verb, const Tracked& subject, Body body) {
 
 // Throws what a failed call of either library has left in errno.
 template <class Made>
-Made* made(Made* object, const char* call) {
+Made* check_created(Made* object, const char* call) {
   if (object == nullptr) refuse_for_errno(call);
   return object;
 }

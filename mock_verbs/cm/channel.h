@@ -12,12 +12,12 @@
 namespace cqpoll::mock::cm {
 
 // The object behind an rdma_event_channel. The Library owns it.
-struct Channel : rdma_event_channel, Placed<Channel, Object::cm_channel> {
+struct Channel : rdma_event_channel, TrackedObject<Channel, Object::cm_channel> {
   LibraryCore* library = nullptr;
   std::optional<EventQueue> engine;
   std::atomic<int> readers{0};
 };
 
-inline Channel& own(rdma_event_channel* channel) { return static_cast<Channel&>(*channel); }
+inline Channel& to_mock(rdma_event_channel* channel) { return static_cast<Channel&>(*channel); }
 
 }  // namespace cqpoll::mock::cm

@@ -21,72 +21,71 @@ constexpr DataLimit kInRequest{56, 180};
 constexpr DataLimit kInReply{196, 136};
 constexpr DataLimit kInRejection{148, 136};
 
-CmTerms with_data(const Id& id, const void* data, std::uint8_t length, DataLimit limit) {
-  CmTerms terms{.data_length = is_for_datagrams(id) ? limit.datagram : limit.connected};
-  if (length > terms.data_length) {
-    refuse(EINVAL, "this message carries at most " + std::to_string(terms.data_length) + " bytes of private data");
+CmConnParams with_data(const Id& id, const void* data, std::uint8_t length, DataLimit limit) {
+  CmConnParams params{.data_length = is_for_datagrams(id) ? limit.datagram : limit.connected};
+  if (length > params.data_length) {
+    refuse(EINVAL, "this message carries at most " + std::to_string(params.data_length) + " bytes of private data");
   }
-  if (data != nullptr) std::memcpy(terms.data.data(), data, length);
-  return terms;
+  if (data != nullptr) std::memcpy(params.data.data(), data, length);
+  return params;
 }
 
 // Records the program's wishes in the id, and returns what the peer is to be told.
-CmTerms settle_terms(Id& id, const rdma_conn_param* given, DataLimit limit, bool is_caller) {
+CmConnParams resolve_params(Id& id, const rdma_conn_param* given, DataLimit limit, bool is_active_side) {
   if (id.verbs == nullptr) refuse(EINVAL, "it has no address yet");
   constexpr rdma_conn_param kDefault{nullptr, 0, RDMA_MAX_RESP_RES, RDMA_MAX_INIT_DEPTH, 0, 7, 7, 0, 0};
   const rdma_conn_param& wanted = given != nullptr ? *given : kDefault;
   require(id.qp != nullptr || given != nullptr, EINVAL, "it has no queue pair, and no conn_param names one");
-  CmTerms terms = with_data(id, wanted.private_data, wanted.private_data_len, limit);
-  const auto most = static_cast<std::uint8_t>(verbs::own(id.verbs).engine->limits().max_rd_atomic);
+  CmConnParams params = with_data(id, wanted.private_data, wanted.private_data_len, limit);
+  const auto most = static_cast<std::uint8_t>(verbs::to_mock(id.verbs).engine->limits().max_rd_atomic);
   const auto depth = [&](std::uint8_t asked, std::uint8_t offered) {
     if (is_for_datagrams(id)) return std::uint8_t{0};
-    if (asked == RDMA_MAX_RESP_RES) return is_caller ? most : std::min(offered, most);
+    if (asked == RDMA_MAX_RESP_RES) return is_active_side ? most : std::min(offered, most);
     require(asked <= most, EINVAL, "responder_resources or initiator_depth is above the device's limit");
     return asked;
   };
-  terms.responder_resources = depth(wanted.responder_resources, id.responder_resources);
-  terms.initiator_depth = depth(wanted.initiator_depth, id.initiator_depth);
-  terms.qpn = id.qp != nullptr ? id.qp->qp_num : wanted.qp_num;
-  terms.srq = id.qp != nullptr ? static_cast<std::uint8_t>(id.qp->srq != nullptr) : wanted.srq;
-  terms.psn = id.engine->first_psn();
-  terms.flow_control = wanted.flow_control;
-  terms.rnr_retry_count = std::min<std::uint8_t>(wanted.rnr_retry_count, 7);
-  if (is_caller) id.retry_count = terms.retry_count = std::min<std::uint8_t>(wanted.retry_count, 7);
-  id.responder_resources = terms.responder_resources;
-  id.initiator_depth = terms.initiator_depth;
-  return terms;
+  params.responder_resources = depth(wanted.responder_resources, id.responder_resources);
+  params.initiator_depth = depth(wanted.initiator_depth, id.initiator_depth);
+  params.qpn = id.qp != nullptr ? id.qp->qp_num : wanted.qp_num;
+  params.srq = id.qp != nullptr ? static_cast<std::uint8_t>(id.qp->srq != nullptr) : wanted.srq;
+  params.psn = id.engine->first_psn();
+  params.flow_control = wanted.flow_control;
+  params.rnr_retry_count = std::min<std::uint8_t>(wanted.rnr_retry_count, 7);
+  if (is_active_side) id.retry_count = params.retry_count = std::min<std::uint8_t>(wanted.retry_count, 7);
+  id.responder_resources = params.responder_resources;
+  id.initiator_depth = params.initiator_depth;
+  return params;
 }
 
 int reject(rdma_cm_id* id, const void* data, std::uint8_t length, int reason) {
-  return call_on(Verb::cm_reject, own(id), [&] {
-    const auto lock = own(id).library->lock();
-    own(id).engine->reject(with_data(own(id), data, length, kInRejection), reason);
+  return call_on(Verb::cm_reject, to_mock(id), [&] {
+    const auto lock = to_mock(id).library->lock();
+    to_mock(id).engine->reject(with_data(to_mock(id), data, length, kInRejection), reason);
   });
 }
 
 }  // namespace
 
 int rdma_connect(rdma_cm_id* id, rdma_conn_param* conn_param) {
-  return call_on(Verb::cm_connect, own(id), [&] {
-    rdma_conn_param no_wishes{};
+  return call_on(Verb::cm_connect, to_mock(id), [&] {
+    rdma_conn_param empty_params{};
     const bool needs_none = conn_param == nullptr && is_for_datagrams(*id);
-    const CmTerms terms = settle_terms(own(id), needs_none ? &no_wishes : conn_param, kInRequest, true);
-    begin(own(id), [&](CmId& engine) { engine.connect(terms); });
+    const CmConnParams params = resolve_params(to_mock(id), needs_none ? &empty_params : conn_param, kInRequest, true);
+    start_operation(to_mock(id), [&](CmId& engine) { engine.connect(params); });
   });
 }
 
 int rdma_accept(rdma_cm_id* id, rdma_conn_param* conn_param) {
-  return call_on(Verb::cm_accept, own(id), [&] {
-    const CmTerms terms = settle_terms(own(id), conn_param, kInReply, false);
+  return call_on(Verb::cm_accept, to_mock(id), [&] {
+    const CmConnParams params = resolve_params(to_mock(id), conn_param, kInReply, false);
     if (is_for_datagrams(*id)) {
-      const auto lock = own(id).library->lock();
-
-      own(id).engine->accept(terms);
+      const auto lock = to_mock(id).library->lock();
+      to_mock(id).engine->accept(params);
       return;
     }
-    const bool waits = own(id).is_synchronous;  // otherwise it may be gone when the step returns
-    connect_queue_pair(own(id), [&](CmId& engine) { engine.accept(terms); });
-    if (waits) await_event(own(id));
+    const bool waits = to_mock(id).is_synchronous;  // otherwise it may be gone when the step returns
+    connect_queue_pair(to_mock(id), [&](CmId& engine) { engine.accept(params); });
+    if (waits) await_event(to_mock(id));
   });
 }
 
@@ -99,10 +98,10 @@ int rdma_reject_ece(rdma_cm_id* id, const void* private_data, std::uint8_t priva
 }
 
 int rdma_establish(rdma_cm_id* id) {
-  return call_on(Verb::cm_establish, own(id), [&] {
+  return call_on(Verb::cm_establish, to_mock(id), [&] {
     require(id->qp == nullptr, EINVAL, "an id with a queue pair of its own establishes by itself");
-    const auto lock = own(id).library->lock();
-    own(id).engine->establish();
+    const auto lock = to_mock(id).library->lock();
+    to_mock(id).engine->establish();
   });
 }
 
@@ -114,8 +113,8 @@ int rdma_notify(rdma_cm_id* /*id*/, ibv_event_type event) {
 }
 
 int rdma_disconnect(rdma_cm_id* id) {
-  return call_on(Verb::cm_disconnect, own(id), [&] {
-    Id& self = own(id);
+  return call_on(Verb::cm_disconnect, to_mock(id), [&] {
+    Id& self = to_mock(id);
     move_queue_pair(self, IBV_QPS_ERR);
     std::unique_lock lock = self.library->lock();
     const bool event_follows = self.engine->disconnect() || !self.engine->unread_events().empty();

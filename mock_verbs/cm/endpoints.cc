@@ -39,7 +39,7 @@ bool set_up(rdma_cm_id* id, const rdma_addrinfo& where, ibv_pd* pd, ibv_qp_init_
            rdma_resolve_route(id, kResolveTimeoutMs) == 0 && (wanted == nullptr || rdma_create_qp(id, pd, wanted) == 0);
   }
   if (pd != nullptr) id->pd = pd;
-  if (wanted != nullptr) own(id).for_callers = *wanted;
+  if (wanted != nullptr) to_mock(id).qp_init_for_requests = *wanted;
   return rdma_bind_addr(id, where.ai_src_addr) == 0;
 }
 
@@ -50,22 +50,22 @@ int rdma_getaddrinfo(const char* node, const char* service, const rdma_addrinfo*
     errno = EINVAL;
     return -1;
   }
-  const rdma_addrinfo wishes = hints != nullptr ? *hints : rdma_addrinfo{};
-  const bool is_passive = (wishes.ai_flags & RAI_PASSIVE) != 0;
-  const bool for_datagrams = wishes.ai_qp_type == IBV_QPT_UD || wishes.ai_port_space == RDMA_PS_UDP;
+  const rdma_addrinfo given = hints != nullptr ? *hints : rdma_addrinfo{};
+  const bool is_passive = (given.ai_flags & RAI_PASSIVE) != 0;
+  const bool for_datagrams = given.ai_qp_type == IBV_QPT_UD || given.ai_port_space == RDMA_PS_UDP;
   auto info = std::make_unique<AddressInfo>();
-  info->ai_flags = wishes.ai_flags;
-  info->ai_family = wishes.ai_family;
+  info->ai_flags = given.ai_flags;
+  info->ai_family = given.ai_family;
   info->ai_qp_type = for_datagrams ? IBV_QPT_UD : IBV_QPT_RC;
   const int default_space = for_datagrams ? RDMA_PS_UDP : RDMA_PS_TCP;
-  info->ai_port_space = wishes.ai_port_space != 0 ? wishes.ai_port_space : default_space;
-  info->keep(true, wishes.ai_src_addr, wishes.ai_src_len);
-  info->keep(false, wishes.ai_dst_addr, wishes.ai_dst_len);
+  info->ai_port_space = given.ai_port_space != 0 ? given.ai_port_space : default_space;
+  info->keep(true, given.ai_src_addr, given.ai_src_len);
+  info->keep(false, given.ai_dst_addr, given.ai_dst_len);
 
   if (node != nullptr || service != nullptr) {
     const addrinfo asked{
-        .ai_flags = (is_passive ? AI_PASSIVE : 0) | ((wishes.ai_flags & RAI_NUMERICHOST) != 0 ? AI_NUMERICHOST : 0),
-        .ai_family = wishes.ai_family,
+        .ai_flags = (is_passive ? AI_PASSIVE : 0) | ((given.ai_flags & RAI_NUMERICHOST) != 0 ? AI_NUMERICHOST : 0),
+        .ai_family = given.ai_family,
         .ai_socktype = for_datagrams ? SOCK_DGRAM : SOCK_STREAM};
     addrinfo* found = nullptr;
     if (const int error = ::getaddrinfo(node, service, &asked, &found); error != 0) return error;
@@ -98,17 +98,18 @@ void rdma_destroy_ep(rdma_cm_id* id) {
 }
 
 int rdma_get_request(rdma_cm_id* listen, rdma_cm_id** id) {
-  return call_on(Verb::cm_get_request, own(listen), [&] {
-    require(own(listen).is_synchronous, EINVAL, "the listener has an event channel; read its requests there");
-    await_event(own(listen));
+  return call_on(Verb::cm_get_request, to_mock(listen), [&] {
+    require(to_mock(listen).is_synchronous, EINVAL, "the listener has an event channel; read its requests there");
+    await_event(to_mock(listen));
     require(listen->event->event == RDMA_CM_EVENT_CONNECT_REQUEST, EINVAL, "the next event is no request");
-    rdma_cm_id* caller = listen->event->id;
-    caller->event = std::exchange(listen->event, nullptr);
-    if (std::optional wanted = own(listen).for_callers; wanted && rdma_create_qp(caller, listen->pd, &*wanted) != 0) {
+    rdma_cm_id* new_id = listen->event->id;
+    new_id->event = std::exchange(listen->event, nullptr);
+    if (std::optional wanted = to_mock(listen).qp_init_for_requests;
+        wanted && rdma_create_qp(new_id, listen->pd, &*wanted) != 0) {
       const int error = errno;
-      rdma_destroy_id(caller);
+      rdma_destroy_id(new_id);
       refuse(error, "its queue pair cannot be made");
     }
-    *id = caller;
+    *id = new_id;
   });
 }

@@ -10,69 +10,70 @@ using namespace cqpoll::mock::cm;
 
 namespace {
 
-struct HandedEvent : rdma_cm_event {
-  CmTerms terms;
-  Id* owed_by = nullptr;  // a request counts against its listener
+struct DeliveredEvent : rdma_cm_event {
+  CmConnParams params;
+  Id* counted_against = nullptr;  // a request counts against its listener
   EventQueue* queue = nullptr;
 };
 
-void fill_parameters(HandedEvent& event) {
-  Id& id = own(event.id);
-  const CmTerms& terms = event.terms;
-  const void* data = terms.data_length != 0 ? terms.data.data() : nullptr;
+void fill_parameters(DeliveredEvent& event) {
+  Id& id = to_mock(event.id);
+  const CmConnParams& params = event.params;
+  const void* data = params.data_length != 0 ? params.data.data() : nullptr;
   if (!is_for_datagrams(id)) {
     // What the peer may initiate is what this end has to respond to.
     event.param.conn = {data,
-                        terms.data_length,
-                        terms.initiator_depth,
-                        terms.responder_resources,
-                        terms.flow_control,
-                        terms.retry_count,
-                        terms.rnr_retry_count,
-                        terms.srq,
-                        terms.qpn};
+                        params.data_length,
+                        params.initiator_depth,
+                        params.responder_resources,
+                        params.flow_control,
+                        params.retry_count,
+                        params.rnr_retry_count,
+                        params.srq,
+                        params.qpn};
     return;
   }
-  event.param.ud = {data, terms.data_length};
+  event.param.ud = {data, params.data_length};
   if (event.event != RDMA_CM_EVENT_ESTABLISHED) return;
   const auto lock = id.library->lock();
-  event.param.ud.ah_attr = path_between(id.library->exchange->fabric(), id.engine->source(), id.engine->destination());
-  event.param.ud.qp_num = terms.qpn;
+  event.param.ud.ah_attr =
+      path_between(id.library->dispatcher->fabric(), id.engine->source(), id.engine->destination());
+  event.param.ud.qp_num = params.qpn;
   event.param.ud.qkey = RDMA_UDP_QKEY;
 }
 
 // Returns false, having rejected the caller, if it cannot be given an id.
-bool take_caller(HandedEvent& event, CmId& engine) {
-  Id& listener = own(event.id);
-  Id* caller = nullptr;
+bool create_request_id(DeliveredEvent& event, CmId& engine) {
+  Id& listener = to_mock(event.id);
+  Id* new_id = nullptr;
   try {
-    caller = &add_id(library_of(listener), listener.is_synchronous ? nullptr : listener.channel, listener.context,
+    new_id = &add_id(library_of(listener), listener.is_synchronous ? nullptr : listener.channel, listener.context,
                      listener.ps, &engine);
-    caller->type_of_service = listener.type_of_service;
-    caller->ack_timeout = listener.ack_timeout;
-    caller->retry_count = event.terms.retry_count;
-    caller->responder_resources = event.terms.initiator_depth;
-    caller->initiator_depth = event.terms.responder_resources;
-    publish_addresses(*caller);
+    new_id->type_of_service = listener.type_of_service;
+    new_id->ack_timeout = listener.ack_timeout;
+    new_id->retry_count = event.params.retry_count;
+    new_id->responder_resources = event.params.initiator_depth;
+    new_id->initiator_depth = event.params.responder_resources;
+    publish_addresses(*new_id);
   } catch (const std::system_error&) {
-    if (caller != nullptr) {
-      rdma_destroy_id(caller);
+    if (new_id != nullptr) {
+      rdma_destroy_id(new_id);
       return false;
     }
     const auto lock = listener.library->lock();
-    listener.library->exchange->remove(engine);
+    listener.library->dispatcher->remove(engine);
     return false;
   }
   event.listen_id = event.id;
-  event.id = caller;
+  event.id = new_id;
   return true;
 }
 
 // An id without a queue pair of its own leaves the rest to the program, and rdma_establish.
-void answer_reply(HandedEvent& event) {
-  Id& id = own(event.id);
-  id.responder_resources = event.terms.initiator_depth;
-  id.initiator_depth = event.terms.responder_resources;
+void handle_connect_response(DeliveredEvent& event) {
+  Id& id = to_mock(event.id);
+  id.responder_resources = event.params.initiator_depth;
+  id.initiator_depth = event.params.responder_resources;
   if (id.qp == nullptr) return;
   connect_queue_pair(id, [](CmId& engine) { engine.establish(); });
   event.event = RDMA_CM_EVENT_ESTABLISHED;
@@ -80,13 +81,13 @@ void answer_reply(HandedEvent& event) {
 
 // Does what the library does before the program sees an event. Where that fails, the event becomes its error.
 // Returns false if the program is not to see it.
-bool follow_up(HandedEvent& event, CmId* caller) try {
-  Id& id = own(event.id);
+bool preprocess(DeliveredEvent& event, CmId* new_id) try {
+  Id& id = to_mock(event.id);
   switch (event.event) {
     case RDMA_CM_EVENT_ADDR_RESOLVED:
     case RDMA_CM_EVENT_ROUTE_RESOLVED: publish_addresses(id); return true;
-    case RDMA_CM_EVENT_CONNECT_REQUEST: return take_caller(event, *caller);
-    case RDMA_CM_EVENT_CONNECT_RESPONSE: answer_reply(event); return true;
+    case RDMA_CM_EVENT_CONNECT_REQUEST: return create_request_id(event, *new_id);
+    case RDMA_CM_EVENT_CONNECT_RESPONSE: handle_connect_response(event); return true;
     case RDMA_CM_EVENT_REJECTED: move_queue_pair(id, IBV_QPS_ERR); [[fallthrough]];
     case RDMA_CM_EVENT_DISCONNECTED: return !id.had_connect_error.load();
     default: return true;
@@ -94,7 +95,7 @@ bool follow_up(HandedEvent& event, CmId* caller) try {
 } catch (const std::system_error& error) {
   if (event.event == RDMA_CM_EVENT_REJECTED) return true;
   event.status = -error.code().value();
-  own(event.id).had_connect_error.store(event.event == RDMA_CM_EVENT_CONNECT_RESPONSE);
+  to_mock(event.id).had_connect_error.store(event.event == RDMA_CM_EVENT_CONNECT_RESPONSE);
   if (event.event == RDMA_CM_EVENT_ADDR_RESOLVED) {
     event.event = RDMA_CM_EVENT_ADDR_ERROR;
   } else if (event.event == RDMA_CM_EVENT_ROUTE_RESOLVED) {
@@ -106,24 +107,24 @@ bool follow_up(HandedEvent& event, CmId* caller) try {
 }
 
 // Programs end their event threads by cancelling them, so the count is kept by a destructor.
-bool wait_for_announcement(Channel& channel, Event& announcement) {
+bool wait_for_notification(Channel& channel, Event& notification) {
   ++channel.readers;
   const std::unique_ptr<Channel, void (*)(Channel*)> reading(&channel, [](Channel* each) { --each->readers; });
-  return channel.engine->pop(announcement);
+  return channel.engine->pop(notification);
 }
 
 // Null, with errno set, if there is none.
-std::unique_ptr<HandedEvent> next_event(Channel& channel) {
+std::unique_ptr<DeliveredEvent> next_event(Channel& channel) {
   for (;;) {
-    Event announcement;
-    if (!wait_for_announcement(channel, announcement)) return nullptr;
-    Id& id = *static_cast<Id*>(announcement.subject);
+    Event notification;
+    if (!wait_for_notification(channel, notification)) return nullptr;
+    Id& id = *static_cast<Id*>(notification.subject);
     std::unique_lock lock = id.library->lock();
     const CmId::Event next = id.engine->take_event();
     lock.unlock();
-    auto event = std::make_unique<HandedEvent>(
-        HandedEvent{{&id, nullptr, next.type, next.status}, next.terms, &id, &*channel.engine});
-    if (follow_up(*event, next.caller)) return event;
+    auto event = std::make_unique<DeliveredEvent>(
+        DeliveredEvent{{&id, nullptr, next.type, next.status}, next.params, &id, &*channel.engine});
+    if (preprocess(*event, next.new_id)) return event;
     channel.engine->acknowledge(&id, 1);
   }
 }
@@ -133,12 +134,12 @@ std::unique_ptr<HandedEvent> next_event(Channel& channel) {
 rdma_event_channel* rdma_create_event_channel() {
   Library* library = nullptr;
   const int error =
-      Call(Verb::cm_create_event_channel, Dialect::verbs, nullptr, "").run([&] { library = &Library::current(); });
+      Call(Verb::cm_create_event_channel, Api::verbs, nullptr, "").run([&] { library = &Library::current(); });
   if (error != 0) return nullptr;
   Channel* made = nullptr;
-  call_on(Verb::cm_create_event_channel, library->home(), [&] {
+  call_on(Verb::cm_create_event_channel, library->first_device(), [&] {
     const auto lock = library->lock();
-    made = library->channels.add(library->home(), 0, [&](Channel& channel) {
+    made = library->channels.add(library->first_device(), 0, [&](Channel& channel) {
       channel.library = library;
       channel.fd = channel.engine.emplace().descriptor();
     });
@@ -147,35 +148,35 @@ rdma_event_channel* rdma_create_event_channel() {
 }
 
 void rdma_destroy_event_channel(rdma_event_channel* channel) {
-  call_on(Verb::cm_destroy_event_channel, own(channel), [&] {
-    Library& library = library_of(own(channel));
+  call_on(Verb::cm_destroy_event_channel, to_mock(channel), [&] {
+    Library& library = library_of(to_mock(channel));
     const auto lock = library.lock();
-    require(own(channel).users == 0, EBUSY, "ids still use it; destroy them first");
+    require(to_mock(channel).users == 0, EBUSY, "ids still use it; destroy them first");
     // A thread may still sleep in rdma_get_cm_event, which the kernel would leave asleep.
-    if (own(channel).readers.load() != 0) {
-      library.channels.retire(library.home().node(), own(channel));
+    if (to_mock(channel).readers.load() != 0) {
+      library.channels.retire(library.first_device().node(), to_mock(channel));
       return;
     }
-    own(channel).engine.reset();
-    library.channels.remove(library.home().node(), own(channel));
+    to_mock(channel).engine.reset();
+    library.channels.remove(library.first_device().node(), to_mock(channel));
   });
 }
 
 int rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** event) {
   int empty = 0;
-  Call call(Verb::cm_get_cm_event, own(channel));
+  Call call(Verb::cm_get_cm_event, to_mock(channel));
   const int error = call.run([&] {
-    require(!own(channel).home->node().is_inherited(), EIO,
+    require(!to_mock(channel).open_device->node().is_inherited(), EIO,
             "the channel was made before a fork, and is still the parent's");
-    std::unique_ptr<HandedEvent> handed = next_event(own(channel));
-    if (!handed) {
+    std::unique_ptr<DeliveredEvent> delivered = next_event(to_mock(channel));
+    if (!delivered) {
       empty = errno;
       call.leave_out_of_trace();
       return;
     }
-    fill_parameters(*handed);
-    call.note(std::string("gives ") + rdma_event_str(handed->event) + " for " + own(handed->id).name);
-    *event = handed.release();
+    fill_parameters(*delivered);
+    call.note(std::string("gives ") + rdma_event_str(delivered->event) + " for " + to_mock(delivered->id).name);
+    *event = delivered.release();
   });
   if (empty != 0) errno = empty;
   return error != 0 || empty != 0 ? -1 : 0;
@@ -186,10 +187,10 @@ int rdma_ack_cm_event(rdma_cm_event* event) {
     errno = EINVAL;
     return -1;
   }
-  auto* handed = static_cast<HandedEvent*>(event);
-  return call_on(Verb::cm_ack_cm_event, *handed->owed_by, [&] {
-    const std::unique_ptr<HandedEvent> owned(handed);
-    owned->queue->acknowledge(owned->owed_by, 1);
+  auto* delivered = static_cast<DeliveredEvent*>(event);
+  return call_on(Verb::cm_ack_cm_event, *delivered->counted_against, [&] {
+    const std::unique_ptr<DeliveredEvent> owned(delivered);
+    owned->queue->acknowledge(owned->counted_against, 1);
   });
 }
 

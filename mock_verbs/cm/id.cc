@@ -36,7 +36,7 @@ void publish_route(Id& id, const Fabric& fabric, const CmAddress& source, const 
 
 void publish_addresses(Id& id) {
   std::unique_lock lock = id.library->lock();
-  const Fabric& fabric = id.library->exchange->fabric();
+  const Fabric& fabric = id.library->dispatcher->fabric();
   const CmAddress source = id.engine->source();
   const CmAddress& destination = id.engine->destination();
   id.route.addr.src_storage = socket_address_of(source);
@@ -48,7 +48,7 @@ void publish_addresses(Id& id) {
   if (id.engine->has_route() && !is_any(destination)) publish_route(id, fabric, source, destination);
   lock.unlock();
   if (id.verbs != nullptr) return;
-  ibv_context* context = made(id.library->context_of(source.device), "ibv_open_device");
+  ibv_context* context = check_created(id.library->context_of(source.device), "ibv_open_device");
   if (id.pd == nullptr) id.pd = id.library->default_pd_of(context);
   id.verbs = context;
 }

@@ -13,7 +13,7 @@
 namespace cqpoll::mock::cm {
 
 // The object behind an rdma_cm_id. The Library owns the Id, and the dispatcher owns the CmId that `engine` points to.
-struct Id : rdma_cm_id, Placed<Id, Object::cm_id> {
+struct Id : rdma_cm_id, TrackedObject<Id, Object::cm_id> {
   LibraryCore* library = nullptr;
   CmId* engine = nullptr;
   bool is_synchronous = false;                 // then its channel is its own
@@ -24,10 +24,10 @@ struct Id : rdma_cm_id, Placed<Id, Object::cm_id> {
   std::uint8_t retry_count = 7;
   std::uint8_t responder_resources = 0;
   std::uint8_t initiator_depth = 0;
-  std::optional<ibv_qp_init_attr> for_callers;  // of a listener that rdma_create_ep made
+  std::optional<ibv_qp_init_attr> qp_init_for_requests;  // of a listener that rdma_create_ep made
 };
 
-inline Id& own(rdma_cm_id* id) { return static_cast<Id&>(*id); }
+inline Id& to_mock(rdma_cm_id* id) { return static_cast<Id&>(*id); }
 inline bool is_for_datagrams(const rdma_cm_id& id) { return id.qp_type == IBV_QPT_UD; }
 
 // Copies the engine's addresses into the public structure, and attaches the id to the device of its source address.

@@ -19,7 +19,7 @@ Library& Library::current() {
       ::pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
   const std::lock_guard lock(mutex);
   for (auto each = libraries.begin(); each != libraries.end();) {
-    Node& node = each->home().node();
+    Node& node = each->first_device().node();
     if (!node.is_inherited() && &node.fabric() == fabric.get()) return *each;
     const bool is_unused = !node.is_inherited() && each->channels.size() == 0 && each->ids.size() == 0;
     each = is_unused ? libraries.erase(each) : std::next(each);
@@ -34,7 +34,7 @@ using namespace cqpoll::mock;
 ibv_context** rdma_get_devices(int* num_devices) {
   ibv_context** list = nullptr;
   int count = 0;
-  Call(Verb::open_device, Dialect::verbs, nullptr, "").run([&] {
+  Call(Verb::open_device, Api::verbs, nullptr, "").run([&] {
     cm::Library& library = cm::Library::current();
     list = new ibv_context* [kMaxDevices + 1] {};
     for (std::uint32_t device = 0; device < kMaxDevices; ++device) {

@@ -18,8 +18,8 @@ class Library final : public LibraryCore {
   static Library& current();
 
   // The control lock guards both lists.
-  Owned<Channel> channels;
-  Owned<Id> ids;
+  ObjectList<Channel> channels;
+  ObjectList<Id> ids;
 };
 
 inline Library& library_of(const Channel& channel) { return static_cast<Library&>(*channel.library); }

@@ -10,26 +10,26 @@ namespace {
 
 // What the library keeps is no leak of the program's.
 std::atomic<std::uint32_t>& count_of(ibv_context* context, Object kind) {
-  Node& node = verbs::own(context).node();
+  Node& node = verbs::to_mock(context).node();
   return node.fabric().slot(node.slot()).live_objects[static_cast<std::size_t>(kind)];
 }
 
 }  // namespace
 
 LibraryCore::LibraryCore() {
-  for (std::uint32_t device = 0; device < kMaxDevices && held_.empty(); ++device) context_of(device);
-  if (held_.empty()) refuse(ENODEV, "no device can be opened");
-  home_ = &verbs::own(held_.front().context);
+  for (std::uint32_t device = 0; device < kMaxDevices && devices_.empty(); ++device) context_of(device);
+  if (devices_.empty()) refuse(ENODEV, "no device can be opened");
+  first_device_ = &verbs::to_mock(devices_.front().context);
   const auto control = lock();
-  exchange.emplace(home_->node());
+  dispatcher.emplace(first_device_->node());
 }
 
 LibraryCore::~LibraryCore() {
   {
     const auto control = lock();
-    exchange.reset();
+    dispatcher.reset();
   }
-  for (const Held& each : held_) {
+  for (const DeviceHandles& each : devices_) {
     ++count_of(each.context, Object::context);
     if (each.pd != nullptr) {
       ++count_of(each.context, Object::pd);
@@ -41,16 +41,16 @@ LibraryCore::~LibraryCore() {
 
 ibv_context* LibraryCore::context_of(std::uint32_t device) {
   const std::lock_guard lock(mutex_);
-  for (const Held& each : held_) {
-    const Context& engine = *verbs::own(each.context).engine;
+  for (const DeviceHandles& each : devices_) {
+    const Context& engine = *verbs::to_mock(each.context).engine;
     if (engine.device() == device && !engine.is_removed()) return each.context;
   }
   const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list(ibv_get_device_list(nullptr), ibv_free_device_list);
   for (ibv_device** each = list.get(); each != nullptr && *each != nullptr; ++each) {
-    ibv_context* context = verbs::own(*each).index == device ? ibv_open_device(*each) : nullptr;
+    ibv_context* context = verbs::to_mock(*each).index == device ? ibv_open_device(*each) : nullptr;
     if (context == nullptr) continue;
     --count_of(context, Object::context);
-    return held_.emplace_back(Held{context}).context;
+    return devices_.emplace_back(DeviceHandles{context}).context;
   }
   errno = ENODEV;
   return nullptr;
@@ -58,12 +58,12 @@ ibv_context* LibraryCore::context_of(std::uint32_t device) {
 
 ibv_pd* LibraryCore::default_pd_of(ibv_context* context) {
   const std::lock_guard lock(mutex_);
-  Held& held = *std::ranges::find(held_, context, &Held::context);
-  if (held.pd == nullptr) {
-    held.pd = made(ibv_alloc_pd(context), "ibv_alloc_pd");
+  DeviceHandles& handles = *std::ranges::find(devices_, context, &DeviceHandles::context);
+  if (handles.pd == nullptr) {
+    handles.pd = check_created(ibv_alloc_pd(context), "ibv_alloc_pd");
     --count_of(context, Object::pd);
   }
-  return held.pd;
+  return handles.pd;
 }
 
 }  // namespace cqpoll::mock::cm

@@ -20,7 +20,7 @@ int fill_attributes(Id& id, ibv_qp_attr& out) {
   if (out.qp_state == IBV_QPS_INIT) {
     out.qkey = RDMA_UDP_QKEY;
     // Remote access opens with the connection.
-    if (engine.peer_terms()) {
+    if (engine.peer_params()) {
       out.qp_access_flags = IBV_ACCESS_REMOTE_WRITE |
                             (id.responder_resources != 0 ? IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC : 0U);
     }
@@ -28,9 +28,9 @@ int fill_attributes(Id& id, ibv_qp_attr& out) {
   }
   require(out.qp_state == IBV_QPS_RTR || out.qp_state == IBV_QPS_RTS, EINVAL, "the state must be INIT, RTR or RTS");
   if (is_for_datagrams(id)) return IBV_QP_STATE | (out.qp_state == IBV_QPS_RTS ? IBV_QP_SQ_PSN : 0);
-  if (!engine.peer_terms()) refuse(EINVAL, "the peer's request or reply has not come yet");
+  if (!engine.peer_params()) refuse(EINVAL, "the peer's request or reply has not come yet");
 
-  const CmTerms& peer = *engine.peer_terms();
+  const CmConnParams& peer = *engine.peer_params();
   if (out.qp_state == IBV_QPS_RTS) {
     out.timeout = id.ack_timeout;
     out.retry_cnt = id.retry_count;
@@ -39,7 +39,7 @@ int fill_attributes(Id& id, ibv_qp_attr& out) {
     return IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
            IBV_QP_MAX_QP_RD_ATOMIC;
   }
-  out.ah_attr = path_between(id.library->exchange->fabric(), engine.source(), engine.destination());
+  out.ah_attr = path_between(id.library->dispatcher->fabric(), engine.source(), engine.destination());
   out.ah_attr.grh.traffic_class = id.type_of_service;
   out.path_mtu = static_cast<ibv_mtu>(id.path.mtu);
   out.dest_qp_num = peer.qpn;
@@ -51,9 +51,10 @@ int fill_attributes(Id& id, ibv_qp_attr& out) {
 
 void make_completion_queue(Id& id, std::uint32_t depth, ibv_comp_channel*& channel, ibv_cq*& cq) {
   if (cq != nullptr) return;
-  channel = made(ibv_create_comp_channel(id.verbs), "ibv_create_comp_channel");
-  cq = made(ibv_create_cq(id.verbs, static_cast<int>(std::max(depth, 1U)), static_cast<rdma_cm_id*>(&id), channel, 0),
-            "ibv_create_cq");
+  channel = check_created(ibv_create_comp_channel(id.verbs), "ibv_create_comp_channel");
+  cq = check_created(
+      ibv_create_cq(id.verbs, static_cast<int>(std::max(depth, 1U)), static_cast<rdma_cm_id*>(&id), channel, 0),
+      "ibv_create_cq");
 }
 
 // A program may have put its own there, and the same for both directions.
@@ -96,28 +97,28 @@ void cm::connect_queue_pair(Id& id, const std::function<void(CmId&)>& step) try 
 }
 
 int rdma_init_qp_attr(rdma_cm_id* id, ibv_qp_attr* qp_attr, int* qp_attr_mask) {
-  return call_on(Verb::cm_init_qp_attr, own(id), [&] { *qp_attr_mask = fill_attributes(own(id), *qp_attr); });
+  return call_on(Verb::cm_init_qp_attr, to_mock(id), [&] { *qp_attr_mask = fill_attributes(to_mock(id), *qp_attr); });
 }
 
 int rdma_create_qp_ex(rdma_cm_id* id, ibv_qp_init_attr_ex* qp_init_attr) {
-  return call_on(Verb::cm_create_qp, own(id), [&] {
+  return call_on(Verb::cm_create_qp, to_mock(id), [&] {
     ibv_qp_init_attr_ex& wanted = *qp_init_attr;
     require(id->qp == nullptr, EINVAL, "it has a queue pair already");
-    wanted.pd = domain_for(own(id), (wanted.comp_mask & IBV_QP_INIT_ATTR_PD) != 0 ? wanted.pd : nullptr);
+    wanted.pd = domain_for(to_mock(id), (wanted.comp_mask & IBV_QP_INIT_ATTR_PD) != 0 ? wanted.pd : nullptr);
     wanted.comp_mask |= IBV_QP_INIT_ATTR_PD;
     require(wanted.qp_type == id->qp_type, EINVAL, "the TCP port space takes RC queue pairs, and the UDP one UD");
     try {
       if (wanted.send_cq == nullptr) {
-        make_completion_queue(own(id), wanted.cap.max_send_wr, id->send_cq_channel, id->send_cq);
+        make_completion_queue(to_mock(id), wanted.cap.max_send_wr, id->send_cq_channel, id->send_cq);
       }
       if (wanted.recv_cq == nullptr) {
-        make_completion_queue(own(id), wanted.cap.max_recv_wr, id->recv_cq_channel, id->recv_cq);
+        make_completion_queue(to_mock(id), wanted.cap.max_recv_wr, id->recv_cq_channel, id->recv_cq);
       }
       if (wanted.send_cq == nullptr) wanted.send_cq = id->send_cq;
       if (wanted.recv_cq == nullptr) wanted.recv_cq = id->recv_cq;
       if (wanted.srq == nullptr) wanted.srq = id->srq;
-      id->qp = made(ibv_create_qp_ex(id->verbs, &wanted), "ibv_create_qp");
-      move_queue_pair(own(id), is_for_datagrams(*id) ? IBV_QPS_RTS : IBV_QPS_INIT);
+      id->qp = check_created(ibv_create_qp_ex(id->verbs, &wanted), "ibv_create_qp");
+      move_queue_pair(to_mock(id), is_for_datagrams(*id) ? IBV_QPS_RTS : IBV_QPS_INIT);
     } catch (const std::system_error&) {
       rdma_destroy_qp(id);
       throw;
@@ -142,10 +143,10 @@ void rdma_destroy_qp(rdma_cm_id* id) {
 }
 
 int rdma_create_srq_ex(rdma_cm_id* id, ibv_srq_init_attr_ex* attr) {
-  return call_on(Verb::cm_create_srq, own(id), [&] {
-    attr->pd = domain_for(own(id), (attr->comp_mask & IBV_SRQ_INIT_ATTR_PD) != 0 ? attr->pd : nullptr);
+  return call_on(Verb::cm_create_srq, to_mock(id), [&] {
+    attr->pd = domain_for(to_mock(id), (attr->comp_mask & IBV_SRQ_INIT_ATTR_PD) != 0 ? attr->pd : nullptr);
     attr->comp_mask |= IBV_SRQ_INIT_ATTR_PD;
-    id->srq = made(ibv_create_srq_ex(id->verbs, attr), "ibv_create_srq");
+    id->srq = check_created(ibv_create_srq_ex(id->verbs, attr), "ibv_create_srq");
     id->pd = attr->pd;
   });
 }

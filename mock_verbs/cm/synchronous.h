@@ -15,7 +15,7 @@ void await_event(Id& id);
 // Takes a step that an event will end, and waits for that on a synchronous id. On any other, a second thread may read
 // the event and destroy the id as soon as the lock is released, so nothing may follow this.
 template <class Step>
-void begin(Id& id, Step step) {
+void start_operation(Id& id, Step step) {
   std::unique_lock lock = id.library->lock();
   step(*id.engine);
   const bool waits = id.is_synchronous;

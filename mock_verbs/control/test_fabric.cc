@@ -6,8 +6,8 @@
 
 #include "cqpoll/mock.h"
 #include "mock_verbs/fabric/fabric.h"
+#include "mock_verbs/fabric/fault_injection.h"
 #include "mock_verbs/fabric/machine_file.h"
-#include "mock_verbs/fabric/mischief.h"
 
 namespace cqpoll::mock {
 namespace {
@@ -45,7 +45,7 @@ std::string require_mock_library() {
 Settings settings_for(const FabricOptions& options) {
   const char* outer = std::getenv(kFabricVariable);
   Settings settings = outer != nullptr ? Fabric::open(outer)->settings() : Settings{};
-  settings.watched = true;
+  settings.instrumented = true;
   settings.strict = options.strict;
   settings.trace = settings.trace || options.trace;
   if (options.chaos_seed) settings.chaos_seed = options.chaos_seed;
@@ -53,8 +53,8 @@ Settings settings_for(const FabricOptions& options) {
 }
 
 std::uint32_t mask_of(Completions which) {
-  return (which != Completions::receives ? Instruments::sends : 0U) |
-         (which != Completions::sends ? Instruments::receives : 0U);
+  return (which != Completions::receives ? LaunchState::sends : 0U) |
+         (which != Completions::sends ? LaunchState::receives : 0U);
 }
 
 class EnvironmentVariable {
@@ -99,10 +99,10 @@ struct TestFabric::State {
 };
 
 TestFabric::TestFabric(const FabricOptions& options) : state_(std::make_unique<State>(options)) {
-  Instruments& instruments = state_->fabric->instruments();
-  instruments.hook_pid = ::getpid();
-  instruments.hook = HookSlot::call;
-  instruments.hook_argument = &hook_slot();
+  LaunchState& launch_state = state_->fabric->launch_state();
+  launch_state.hook_pid = ::getpid();
+  launch_state.hook = HookSlot::call;
+  launch_state.hook_argument = &hook_slot();
   // The library joins now, so that a test which counts its descriptors sees no change on the first real call.
   ibv_free_device_list(ibv_get_device_list(nullptr));
 }
@@ -112,20 +112,20 @@ TestFabric::~TestFabric() { before_arm({}); }
 void TestFabric::inject(std::string_view spec) {
   const Fabric& fabric = *state_->fabric;
   const std::lock_guard lock(state_->mutex);
-  fabric.instruments().add(parse_fault(spec, fabric.machine()));
-  tend_weather(fabric);
-  fabric.ring_everyone(Topic::contexts);
+  fabric.launch_state().add(parse_fault(spec, fabric.machine()));
+  advance_outages(fabric);
+  fabric.notify_all(Topic::contexts);
 }
 
 void TestFabric::heal() { mock::heal(*state_->fabric); }
 
-std::vector<std::string> TestFabric::unfired_faults() const { return state_->fabric->instruments().unfired_faults(); }
+std::vector<std::string> TestFabric::unfired_faults() const { return state_->fabric->launch_state().unfired_faults(); }
 
-void TestFabric::hold(Completions which) { state_->fabric->instruments().held.fetch_or(mask_of(which)); }
+void TestFabric::hold(Completions which) { state_->fabric->launch_state().held.fetch_or(mask_of(which)); }
 
 void TestFabric::release(Completions which) {
-  state_->fabric->instruments().held.fetch_and(~mask_of(which));
-  state_->fabric->ring_everyone(Topic::completion_queues);
+  state_->fabric->launch_state().held.fetch_and(~mask_of(which));
+  state_->fabric->notify_all(Topic::completion_queues);
 }
 
 void TestFabric::before_arm(std::function<void(ibv_cq*)> hook) {
@@ -138,7 +138,9 @@ LiveObjects TestFabric::live() const {
   const auto count = [this](Object kind) {
     std::size_t total = 0;
     for (const ProcessSlot& slot : state_->fabric->header().slots) {
-      if (ProcessSlot::is_alive(slot.life.load())) total += slot.live_objects[static_cast<std::size_t>(kind)].load();
+      if (ProcessSlot::is_alive(slot.incarnation.load())) {
+        total += slot.live_objects[static_cast<std::size_t>(kind)].load();
+      }
     }
     return total;
   };
@@ -148,15 +150,15 @@ LiveObjects TestFabric::live() const {
 }
 
 std::uint64_t TestFabric::calls(std::string_view verb) const {
-  return state_->fabric->instruments().calls[static_cast<std::size_t>(parse_verb(verb))].load();
+  return state_->fabric->launch_state().calls[static_cast<std::size_t>(parse_verb(verb))].load();
 }
 
 std::vector<std::string> TestFabric::take_misuses() {
-  const Instruments& instruments = state_->fabric->instruments();
+  const LaunchState& launch_state = state_->fabric->launch_state();
   const std::lock_guard lock(state_->mutex);
   std::vector<std::string> sentences;
-  while (state_->misuses_taken < instruments.misuse_count()) {
-    sentences.push_back(instruments.misuse(state_->misuses_taken));
+  while (state_->misuses_taken < launch_state.misuse_count()) {
+    sentences.push_back(launch_state.misuse(state_->misuses_taken));
     ++state_->misuses_taken;
   }
   return sentences;

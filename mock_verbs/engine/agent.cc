@@ -30,7 +30,7 @@ class SignalsBlocked {
 }  // namespace
 
 Agent::Agent(Fabric& fabric, std::mutex& control) : fabric_(fabric), control_(control) {
-  std::packaged_task<void()> start([this] { take_slot(); });
+  std::packaged_task<void()> start([this] { claim_slot(); });
   std::future<void> started = start.get_future();
   {
     const SignalsBlocked blocked;
@@ -46,21 +46,21 @@ Agent::Agent(Fabric& fabric, std::mutex& control) : fabric_(fabric), control_(co
 
 Agent::~Agent() {
   stopping_.store(true);
-  fabric_.slot(slot_).nudge();
+  fabric_.slot(slot_).wake();
   thread_.join();
 }
 
 // Makes the slot ours but not yet alive, and clears what its last owner left.
-bool Agent::seize(std::uint32_t slot, std::uint32_t life) {
-  std::atomic<std::uint32_t>& word = fabric_.slot(slot).life;
+bool Agent::try_claim_slot(std::uint32_t slot, std::uint32_t incarnation) {
+  std::atomic<std::uint32_t>& word = fabric_.slot(slot).incarnation;
   robust_head_.futex_offset = reinterpret_cast<char*>(&word) - reinterpret_cast<char*>(&robust_entry_);
-  if (!word.compare_exchange_strong(life, static_cast<std::uint32_t>(::gettid()) | FUTEX_WAITERS)) return false;
+  if (!word.compare_exchange_strong(incarnation, static_cast<std::uint32_t>(::gettid()) | FUTEX_WAITERS)) return false;
   fabric_.wipe_arena(slot);
   for (std::atomic<std::uint32_t>& count : fabric_.slot(slot).live_objects) count.store(0);
   return true;
 }
 
-void Agent::take_slot() {
+void Agent::claim_slot() {
   ::pthread_setname_np(::pthread_self(), "cqpoll-mock");
   ::prctl(PR_SET_TIMERSLACK, 1000);
   robust_head_.list.next = &robust_entry_;
@@ -68,36 +68,38 @@ void Agent::take_slot() {
   if (::syscall(SYS_set_robust_list, &robust_head_, sizeof(robust_head_)) != 0) refuse_for_errno("set_robust_list");
 
   for (std::uint32_t slot = 1; slot < kProcessSlots; ++slot) {
-    const std::uint32_t life = fabric_.slot(slot).life.load();
-    if ((life & FUTEX_OWNER_DIED) != 0 && seize(slot, life)) fabric_.slot(slot).life.store(0);
+    const std::uint32_t incarnation = fabric_.slot(slot).incarnation.load();
+    if ((incarnation & FUTEX_OWNER_DIED) != 0 && try_claim_slot(slot, incarnation)) {
+      fabric_.slot(slot).incarnation.store(0);
+    }
   }
   // Round robin, so that a slot rests as long as possible between two owners.
   for (std::uint32_t tries = 0; tries < 2 * kProcessSlots; ++tries) {
     const std::uint32_t slot = fabric_.header().next_slot.fetch_add(1) % kProcessSlots;
-    if (slot == 0 || !seize(slot, 0)) continue;
+    if (slot == 0 || !try_claim_slot(slot, 0)) continue;
     ProcessSlot& own = fabric_.slot(slot);
     own.pid.store(::getpid());
     own.pid_namespace.store(own_pid_namespace());
-    own.life.store(static_cast<std::uint32_t>(::gettid()));
+    own.incarnation.store(static_cast<std::uint32_t>(::gettid()));
     slot_ = slot;
     return;
   }
   refuse(EUSERS, "255 processes have a mock device open already, which is all that one fabric holds");
 }
 
-void Agent::serve(Topic topic, Client& client) { clients_[static_cast<std::size_t>(topic)].insert(&client); }
+void Agent::subscribe(Topic topic, Client& client) { clients_[static_cast<std::size_t>(topic)].insert(&client); }
 
-void Agent::dismiss(Topic topic, Client& client) {
+void Agent::unsubscribe(Topic topic, Client& client) {
   clients_[static_cast<std::size_t>(topic)].erase(&client);
   const std::lock_guard lock(timers_mutex_);
   timers_.erase({client.due_, &client});
   client.due_ = Clock::time_point::min();  // earlier than any request, so none is taken from now on
 }
 
-void Agent::watch(std::uint32_t slot, std::uint32_t life) {
+void Agent::watch(std::uint32_t slot, std::uint32_t incarnation) {
   if (slot == slot_) return;
-  if (watched_lives_.empty()) fabric_.slot(slot_).nudge();
-  watched_lives_[slot] = life;
+  if (watched_peers_.empty()) fabric_.slot(slot_).wake();
+  watched_peers_[slot] = incarnation;
 }
 
 void Agent::wake_at(Client& client, Clock::time_point time) {
@@ -106,7 +108,7 @@ void Agent::wake_at(Client& client, Clock::time_point time) {
   timers_.erase({client.due_, &client});
   client.due_ = time;
   const auto timer = timers_.emplace(time, &client).first;
-  if (timer == timers_.begin() && std::this_thread::get_id() != thread_.get_id()) fabric_.slot(slot_).nudge();
+  if (timer == timers_.begin() && std::this_thread::get_id() != thread_.get_id()) fabric_.slot(slot_).wake();
 }
 
 Agent::Client* Agent::next_due_client() {
@@ -118,29 +120,29 @@ Agent::Client* Agent::next_due_client() {
 }
 
 Clock::time_point Agent::next_deadline() {
-  const auto check = watched_lives_.empty() ? Clock::time_point::max() : Clock::now() + kDeathCheckInterval;
+  const auto check = watched_peers_.empty() ? Clock::time_point::max() : Clock::now() + kDeathCheckInterval;
   const std::lock_guard lock(timers_mutex_);
   return timers_.empty() ? check : std::min(check, timers_.begin()->first);
 }
 
 bool Agent::forget_dead_peers() {
-  const auto is_dead = [this](const auto& peer) { return fabric_.slot(peer.first).life.load() != peer.second; };
-  return std::erase_if(watched_lives_, is_dead) != 0;
+  const auto is_dead = [this](const auto& peer) { return fabric_.slot(peer.first).incarnation.load() != peer.second; };
+  return std::erase_if(watched_peers_, is_dead) != 0;
 }
 
 void Agent::run() {
   auto deadline = Clock::time_point::max();
   while (!stopping_.load()) {
-    const std::uint32_t rung = fabric_.slot(slot_).wait_for_ring(deadline);
+    const std::uint32_t notified = fabric_.slot(slot_).wait_for_notification(deadline);
     const std::lock_guard lock(control_);
-    const bool bereaved = forget_dead_peers();
+    const bool peer_died = forget_dead_peers();
     for (std::size_t topic = 0; topic < kTopicCount; ++topic) {
-      if (!bereaved && (rung & ProcessSlot::bit(static_cast<Topic>(topic))) == 0) continue;
+      if (!peer_died && (notified & ProcessSlot::bit(static_cast<Topic>(topic))) == 0) continue;
       for (Client* client : clients_[topic]) {
-        if (bereaved) {
-          client->mourn();
+        if (peer_died) {
+          client->on_peer_death();
         } else {
-          client->attend();
+          client->service();
         }
       }
     }
@@ -148,7 +150,7 @@ void Agent::run() {
     for (int served = 0; served < 64; ++served) {
       Client* client = next_due_client();
       if (client == nullptr) break;
-      client->attend();
+      client->service();
     }
     deadline = next_deadline();
   }

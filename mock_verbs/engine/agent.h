@@ -23,9 +23,9 @@ class Agent {
   class Client {
    public:
     // Called with the control lock held, when the client's topic was rung or its time came. May be spurious.
-    virtual void attend() = 0;
+    virtual void service() = 0;
     // A watched process has died, maybe between doing something and ringing about it.
-    virtual void mourn() { attend(); }
+    virtual void on_peer_death() { service(); }
 
    protected:
     ~Client() = default;
@@ -42,16 +42,16 @@ class Agent {
   std::uint32_t slot() const { return slot_; }
 
   // With the control lock held.
-  void serve(Topic topic, Client& client);
-  void dismiss(Topic topic, Client& client);
-  void watch(std::uint32_t slot, std::uint32_t life);
+  void subscribe(Topic topic, Client& client);
+  void unsubscribe(Topic topic, Client& client);
+  void watch(std::uint32_t slot, std::uint32_t incarnation);
 
   // Any thread. Of several requests, the earliest stands.
   void wake_at(Client& client, Clock::time_point time);
 
  private:
-  void take_slot();
-  bool seize(std::uint32_t slot, std::uint32_t life);
+  void claim_slot();
+  bool try_claim_slot(std::uint32_t slot, std::uint32_t incarnation);
   void run();
   Client* next_due_client();
   Clock::time_point next_deadline();
@@ -63,7 +63,7 @@ class Agent {
   robust_list_head robust_head_{};
   robust_list robust_entry_{};
   std::array<std::set<Client*>, kTopicCount> clients_;
-  std::map<std::uint32_t, std::uint32_t> watched_lives_;
+  std::map<std::uint32_t, std::uint32_t> watched_peers_;
   std::mutex timers_mutex_;
   std::set<std::pair<Clock::time_point, Client*>> timers_;
   std::atomic<bool> stopping_{false};

@@ -5,11 +5,11 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "mock_verbs/engine/door.h"
-#include "mock_verbs/engine/letters.h"
 #include "mock_verbs/engine/mailboxes.h"
+#include "mock_verbs/engine/messages.h"
 #include "mock_verbs/engine/qp_number.h"
 #include "mock_verbs/engine/region_record.h"
+#include "mock_verbs/engine/responder_gate.h"
 #include "mock_verbs/fabric/fabric.h"
 
 namespace cqpoll::mock {
@@ -18,7 +18,7 @@ namespace cqpoll::mock {
 using Offset = std::uint64_t;
 
 // What a requester must know about the responder. Written before the door opens; read only from inside.
-struct Listing {
+struct ResponderInfo {
   ibv_qp_type type = IBV_QPT_RC;
   std::uint32_t device = 0;
   std::uint32_t port = 0;
@@ -26,11 +26,11 @@ struct Listing {
   std::uint32_t mtu_bytes = 0;
   std::uint32_t first_psn = 0;
   Offset receive_ring = 0;
-  Offset lane = 0;
+  Offset sub_cq = 0;
 };
 
 // A copy that the requester may not make itself, and leaves to the responder's agent.
-struct Errand {
+struct RemoteCopyRequest {
   enum class State : std::uint32_t { idle, posted, done, failed };
   enum class Kind : std::uint32_t { make_buffer, write, read, compare_swap, fetch_add };
   static constexpr std::size_t kBufferBytes = 256 * 1024;
@@ -47,15 +47,15 @@ struct Errand {
 
 // The responder's half of a queue pair: all that its peer reads and writes.
 struct QpRecord {
-  alignas(kCacheLine) Door door;
+  alignas(kCacheLine) ResponderGate gate;
   std::atomic<std::uint32_t> claim{0};  // 1 + the receive slot that the peer is taking or filling; 0 for none
-  alignas(kCacheLine) Listing listing;
-  std::atomic<std::uint32_t> peer_life{0};  // tells the peer's process from a later one in the same slot
+  alignas(kCacheLine) ResponderInfo responder;
+  std::atomic<std::uint32_t> peer_incarnation{0};  // tells the peer's process from a later one in the same slot
   std::atomic<std::uint32_t> access{0};
   std::atomic<std::uint32_t> min_rnr_timer{0};
-  alignas(kCacheLine) Errand errand;
-  std::atomic<std::uint64_t> caller{0};  // both for introduction.h
-  std::atomic<std::uint32_t> answer{0};
+  alignas(kCacheLine) RemoteCopyRequest copy_request;
+  std::atomic<std::uint64_t> connect_request{0};  // both for introduction.h
+  std::atomic<std::uint32_t> connect_reply{0};
 };
 
 // One process's share of the fabric. Never constructed: it starts as zeros, and its pages cost nothing until touched.

@@ -30,7 +30,7 @@ bool find_gid(const Fabric& fabric, CmAddress& address, Fits fits) {
   for (CmAddress each{address.family, address.ip, address.port, 0}; each.device < fabric.machine().device_count;
        ++each.device) {
     const DeviceSpec& device = fabric.machine().devices[each.device];
-    if (device.dialect != Dialect::verbs || !device.openable || fabric.weather().devices[each.device].removed.is_on()) {
+    if (device.api != Api::verbs || !device.openable || fabric.link_state().devices[each.device].removed.is_active()) {
       continue;
     }
     for (each.device_port = 1; each.device_port <= device.port_count; ++each.device_port) {
@@ -87,7 +87,7 @@ const PortSpec& port_at(const Fabric& fabric, const CmAddress& address) {
 }
 
 bool is_up(const Fabric& fabric, const CmAddress& address) {
-  return port_at(fabric, address).active && fabric.weather().carries_packets(address.device, address.device_port);
+  return port_at(fabric, address).active && fabric.link_state().carries_packets(address.device, address.device_port);
 }
 
 ibv_ah_attr path_between(const Fabric& fabric, const CmAddress& own, const CmAddress& peer) {

@@ -2,7 +2,7 @@
 
 #include <sys/socket.h>
 
-#include "mock_verbs/engine/letters.h"
+#include "mock_verbs/engine/messages.h"
 #include "mock_verbs/fabric/fabric.h"
 
 // Which device an IP address stands for. The fabric is one machine, so only this machine's addresses lead anywhere.

@@ -7,12 +7,12 @@ namespace {
 
 using MessageKind = CmMessage::Kind;
 
-constexpr std::chrono::seconds kAnswerTimeout{10};  // Linux waits about a minute, which is too long for a test
+constexpr std::chrono::seconds kResponseTimeout{10};  // Linux waits about a minute, which is too long for a test
 constexpr std::chrono::seconds kTimeWait{4};
 // A real request takes milliseconds to prepare and arrive, and programs such as perftest count on that to start
 // listening. A busy machine can lose more than that.
 constexpr std::chrono::seconds kWaitForListener{1};
-constexpr std::chrono::milliseconds kAskAgainAfter{10};
+constexpr std::chrono::milliseconds kResendRequestAfter{10};
 constexpr std::size_t kLargestBacklog = 1024;
 
 // The statuses with which a datagram service's lookup fails.
@@ -28,23 +28,23 @@ void CmId::expect(bool holds, const char* rule) const {
   if (!holds) refuse(EINVAL, state_ == State::closed ? "its connection has ended; make a new id" : rule);
 }
 
-void CmId::enter(State state, std::optional<Clock::duration> patience) {
+void CmId::enter(State state, std::optional<Clock::duration> timeout) {
   state_ = state;
-  will_ask_again_ = false;
-  deadline_ = patience ? Clock::now() + *patience : Clock::time_point::max();
+  will_resend_request_ = false;
+  deadline_ = timeout ? Clock::now() + *timeout : Clock::time_point::max();
   host_.wake_at(deadline_);
 }
 
-void CmId::send(MessageKind kind, const CmTerms& terms, int reason) {
-  host_.send({kind, for_datagrams_, reason, {.number = number_}, peer_, source_, destination_, terms});
+void CmId::send(MessageKind kind, const CmConnParams& params, int reason) {
+  host_.send({kind, for_datagrams_, reason, {.number = number_}, peer_, source_, destination_, params});
 }
 
-void CmId::raise(rdma_cm_event_type type, int status, const CmTerms& terms, CmId* caller) {
-  events_.push_back({type, status, terms, caller});
+void CmId::raise(rdma_cm_event_type type, int status, const CmConnParams& params, CmId* new_id) {
+  events_.push_back({type, status, params, new_id});
   if (queue_ != nullptr) queue_->push({subject_});
 }
 
-void CmId::announce_on(EventQueue* queue, void* subject) {
+void CmId::set_event_queue(EventQueue* queue, void* subject) {
   queue_ = queue;
   subject_ = subject;
   if (queue == nullptr) return;
@@ -65,7 +65,7 @@ void CmId::bind(const CmAddress& address) {
     port_ = host_.ports().claim(for_datagrams_, source, options_.ipv6_only);
   }
   source_ = source;
-  if (!is_any(source)) removals_at_binding_ = fabric_.weather().devices[source.device].removed.changes.load();
+  if (!is_any(source)) removals_at_binding_ = fabric_.link_state().devices[source.device].removed.changes.load();
   enter(State::bound);
 }
 
@@ -87,7 +87,7 @@ void CmId::resolve_address(const std::optional<CmAddress>& source, const CmAddre
   if (is_any(source_)) {
     found.port = source_.port;
     source_ = found;
-    removals_at_binding_ = fabric_.weather().devices[found.device].removed.changes.load();
+    removals_at_binding_ = fabric_.link_state().devices[found.device].removed.changes.load();
   }
   enter(State::resolved);
   raise(RDMA_CM_EVENT_ADDR_RESOLVED);
@@ -116,61 +116,61 @@ bool CmId::listens_to(const CmMessage& request) const {
   return is_ipv4(wanted.ip) ? source_.family == AF_INET || !options_.ipv6_only : source_.family == AF_INET6;
 }
 
-void CmId::connect(const CmTerms& terms) {
+void CmId::connect(const CmConnParams& params) {
   expect(state_ == State::routed, "its route has to be resolved first, and it connects only once");
-  request_ = terms;
+  request_ = params;
   if (!fabric_.settings().chaos_seed) gives_up_on_listener_ = Clock::now() + kWaitForListener;
   send_request();
 }
 
 void CmId::send_request() {
-  enter(State::connecting, kAnswerTimeout);
+  enter(State::connecting, kResponseTimeout);
   // With no holder, this process's own exchange refuses it.
-  peer_ = host_.ports().holder_of(for_datagrams_, destination_).value_or(host_.own_name());
+  peer_ = host_.ports().holder_of(for_datagrams_, destination_).value_or(host_.own_comm_id());
   send(MessageKind::request, request_);
 }
 
-void CmId::introduce(CmId& caller, const CmMessage& request) {
-  caller.source_ = request.destination;
-  caller.destination_ = request.source;
-  caller.removals_at_binding_ = fabric_.weather().devices[request.destination.device].removed.changes.load();
-  caller.peer_ = request.from;
-  caller.peer_terms_ = request.terms;
-  caller.enter(State::requested);
-  raise(RDMA_CM_EVENT_CONNECT_REQUEST, 0, request.terms, &caller);
+void CmId::add_connect_request(CmId& new_id, const CmMessage& request) {
+  new_id.source_ = request.destination;
+  new_id.destination_ = request.source;
+  new_id.removals_at_binding_ = fabric_.link_state().devices[request.destination.device].removed.changes.load();
+  new_id.peer_ = request.from;
+  new_id.peer_params_ = request.params;
+  new_id.enter(State::requested);
+  raise(RDMA_CM_EVENT_CONNECT_REQUEST, 0, request.params, &new_id);
 }
 
-void CmId::accept(const CmTerms& terms) {
+void CmId::accept(const CmConnParams& params) {
   expect(state_ == State::requested, "only the new id of a connection request can accept, and only once");
   if (for_datagrams_) {
     enter(State::closed);
   } else {
-    enter(State::accepted, kAnswerTimeout);
+    enter(State::accepted, kResponseTimeout);
   }
-  send(MessageKind::reply, terms);
+  send(MessageKind::reply, params);
 }
 
-void CmId::reject(const CmTerms& terms, int reason) {
+void CmId::reject(const CmConnParams& params, int reason) {
   expect(state_ == State::requested || state_ == State::replied, "it has no request or reply to reject");
   enter(State::closed);
-  send(MessageKind::reject, terms, reason);
+  send(MessageKind::reject, params, reason);
 }
 
 void CmId::establish() {
   expect(state_ == State::replied, "it has had no CONNECT_RESPONSE");
   enter(State::connected);
-  send(MessageKind::ready);
+  send(MessageKind::ready_to_use);
 }
 
 bool CmId::disconnect() {
   expect(state_ >= State::connecting, "it has no connection");
   if (state_ != State::connected && state_ != State::accepted) return false;
-  enter(State::disconnecting, kAnswerTimeout);
+  enter(State::disconnecting, kResponseTimeout);
   send(MessageKind::disconnect);
   return true;
 }
 
-void CmId::abandon() {
+void CmId::close() {
   if (is_connecting()) {
     send(MessageKind::reject, {}, state_ == State::connecting ? kRejectedForTimeout : kRejectedByProgram);
   }
@@ -187,16 +187,16 @@ void CmId::receive(const CmMessage& message) {
         return;
       }
       peer_ = message.from;
-      peer_terms_ = message.terms;
+      peer_params_ = message.params;
       enter(for_datagrams_ ? State::closed : State::replied);
-      raise(for_datagrams_ ? RDMA_CM_EVENT_ESTABLISHED : RDMA_CM_EVENT_CONNECT_RESPONSE, 0, message.terms);
+      raise(for_datagrams_ ? RDMA_CM_EVENT_ESTABLISHED : RDMA_CM_EVENT_CONNECT_RESPONSE, 0, message.params);
       return;
-    case MessageKind::ready:
+    case MessageKind::ready_to_use:
       if (state_ != State::accepted) return;
       enter(State::connected);
       raise(RDMA_CM_EVENT_ESTABLISHED);
       return;
-    case MessageKind::reject: on_reject(message.reason, message.terms); return;
+    case MessageKind::reject: on_reject(message.reason, message.params); return;
     case MessageKind::disconnect:
       send(MessageKind::disconnected);
       on_disconnect(0);
@@ -206,14 +206,14 @@ void CmId::receive(const CmMessage& message) {
   }
 }
 
-void CmId::on_reject(int reason, const CmTerms& terms) {
+void CmId::on_reject(int reason, const CmConnParams& params) {
   if (!is_connecting()) {
     on_disconnect(0);
     return;
   }
   if (state_ == State::connecting && reason == kRejectedForNoListener && Clock::now() < gives_up_on_listener_) {
-    enter(State::connecting, kAskAgainAfter);
-    will_ask_again_ = true;
+    enter(State::connecting, kResendRequestAfter);
+    will_resend_request_ = true;
     return;
   }
   // Until it accepts, Linux tells it nothing; the accept fails.
@@ -221,10 +221,10 @@ void CmId::on_reject(int reason, const CmTerms& terms) {
   enter(State::closed);
   if (!is_reported) return;
   if (!for_datagrams_) {
-    raise(RDMA_CM_EVENT_REJECTED, reason, terms);
+    raise(RDMA_CM_EVENT_REJECTED, reason, params);
     return;
   }
-  raise(RDMA_CM_EVENT_UNREACHABLE, reason == kRejectedForNoListener ? kNoSuchService : kLookupRejected, terms);
+  raise(RDMA_CM_EVENT_UNREACHABLE, reason == kRejectedForNoListener ? kNoSuchService : kLookupRejected, params);
 }
 
 void CmId::on_disconnect(int status) {
@@ -234,7 +234,7 @@ void CmId::on_disconnect(int status) {
 }
 
 void CmId::on_timeout() {
-  if (will_ask_again_) {
+  if (will_resend_request_) {
     send_request();
     return;
   }
@@ -243,7 +243,7 @@ void CmId::on_timeout() {
     return;
   }
   const bool was_connecting = is_connecting();
-  abandon();
+  close();
   if (was_connecting) {
     raise(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
   } else {
@@ -251,15 +251,15 @@ void CmId::on_timeout() {
   }
 }
 
-Clock::time_point CmId::tend() {
+Clock::time_point CmId::service() {
   const bool has_device = !knows_of_removal_ && source_.device != CmAddress::kAnyDevice;
-  if (has_device && fabric_.weather().devices[source_.device].removed.changes.load() != removals_at_binding_) {
+  if (has_device && fabric_.link_state().devices[source_.device].removed.changes.load() != removals_at_binding_) {
     knows_of_removal_ = true;
-    abandon();
+    close();
     raise(RDMA_CM_EVENT_DEVICE_REMOVAL);
   }
   // A dead process's kernel would have closed its ids.
-  if (peer_.life != 0 && host_.has_died(peer_)) on_reject(kRejectedByProgram, {});
+  if (peer_.incarnation != 0 && host_.has_died(peer_)) on_reject(kRejectedByProgram, {});
   if (Clock::now() >= deadline_) on_timeout();
   return deadline_;
 }

@@ -20,9 +20,9 @@ class CmHost {
   virtual void wake_at(Clock::time_point time) = 0;
   virtual CmPorts& ports() = 0;
   // Names this process, but no id in it.
-  virtual CmName own_name() const = 0;
+  virtual CmCommId own_comm_id() const = 0;
   // A dead peer is reported only after all the messages that it sent have been received.
-  virtual bool has_died(const CmName& peer) const = 0;
+  virtual bool has_died(const CmCommId& peer) const = 0;
 
  protected:
   ~CmHost() = default;
@@ -35,8 +35,8 @@ class CmId {
   struct Event {
     rdma_cm_event_type type{};
     int status = 0;
-    CmTerms terms;
-    CmId* caller = nullptr;  // the new id of a CONNECT_REQUEST
+    CmConnParams params;
+    CmId* new_id = nullptr;  // the new id of a CONNECT_REQUEST
   };
   struct Options {
     bool shares_port = false;
@@ -49,17 +49,17 @@ class CmId {
   void resolve_address(const std::optional<CmAddress>& source, const CmAddress& destination);
   void resolve_route();
   void listen(int backlog);
-  void connect(const CmTerms& terms);
-  void accept(const CmTerms& terms);
-  void reject(const CmTerms& terms, int reason);
+  void connect(const CmConnParams& params);
+  void accept(const CmConnParams& params);
+  void reject(const CmConnParams& params, int reason);
   void establish();
   // Returns false if the connection has ended already, so that no event will follow.
   bool disconnect();
   // Tells the peer, as the id is being destroyed.
-  void abandon();
+  void close();
 
   // Each event is announced on `queue`, with `subject`. While that is null they wait here.
-  void announce_on(EventQueue* queue, void* subject);
+  void set_event_queue(EventQueue* queue, void* subject);
   // The oldest, once its announcement has been read.
   Event take_event();
   const std::deque<Event>& unread_events() const { return events_; }
@@ -70,17 +70,17 @@ class CmId {
   bool has_route() const { return state_ >= State::routed; }
   std::uint32_t first_psn() const { return number_ * 0x9e37'79b1 >> 8; }
   // Null until the peer's request or reply has come.
-  const std::optional<CmTerms>& peer_terms() const { return peer_terms_; }
+  const std::optional<CmConnParams>& peer_params() const { return peer_params_; }
   Options& options() { return options_; }
 
   // For the exchange.
   bool listens_to(const CmMessage& request) const;
-  bool has_room_for_caller() const { return events_.size() < backlog_; }
-  void introduce(CmId& caller, const CmMessage& request);
-  bool talks_to(const CmName& name) const { return peer_ == name; }
+  bool has_room_for_request() const { return events_.size() < backlog_; }
+  void add_connect_request(CmId& new_id, const CmMessage& request);
+  bool has_peer(const CmCommId& name) const { return peer_ == name; }
   void receive(const CmMessage& message);
   // Acts on time, deaths and removals. Returns when to call again.
-  Clock::time_point tend();
+  Clock::time_point service();
 
  private:
   enum class State : std::uint8_t {
@@ -100,11 +100,11 @@ class CmId {
   };
 
   void expect(bool holds, const char* rule) const;
-  void enter(State state, std::optional<Clock::duration> patience = {});
-  void send(CmMessage::Kind kind, const CmTerms& terms = {}, int reason = 0);
-  void raise(rdma_cm_event_type type, int status = 0, const CmTerms& terms = {}, CmId* caller = nullptr);
+  void enter(State state, std::optional<Clock::duration> timeout = {});
+  void send(CmMessage::Kind kind, const CmConnParams& params = {}, int reason = 0);
+  void raise(rdma_cm_event_type type, int status = 0, const CmConnParams& params = {}, CmId* new_id = nullptr);
   void send_request();
-  void on_reject(int reason, const CmTerms& terms);
+  void on_reject(int reason, const CmConnParams& params);
   void on_disconnect(int status);
   void on_timeout();
   bool is_connecting() const { return state_ >= State::connecting && state_ <= State::accepted; }
@@ -122,11 +122,11 @@ class CmId {
   bool knows_of_removal_ = false;
   CmPorts::Lease port_;
   std::size_t backlog_ = 0;
-  CmTerms request_;
+  CmConnParams request_;
   Clock::time_point gives_up_on_listener_;
-  bool will_ask_again_ = false;
-  CmName peer_;
-  std::optional<CmTerms> peer_terms_;
+  bool will_resend_request_ = false;
+  CmCommId peer_;
+  std::optional<CmConnParams> peer_params_;
   std::deque<Event> events_;
   EventQueue* queue_ = nullptr;
   void* subject_ = nullptr;

@@ -18,7 +18,7 @@ constexpr unsigned kIpv6 = 2;
 CmPorts::CmPorts(const Fabric& fabric, std::uint32_t own_slot)
     : fabric_(fabric),
       own_slot_(own_slot),
-      memory_(fabric.map_commons(sizeof(Table))),
+      memory_(fabric.map_common_area(sizeof(Table))),
       table_(*static_cast<Table*>(memory_.get())) {}
 
 CmPorts::Claim CmPorts::claim_of(const CmAddress& address, bool ipv6_only) const {
@@ -32,12 +32,12 @@ CmPorts::Claim CmPorts::claim_of(const CmAddress& address, bool ipv6_only) const
   } else if (is_any(address) && !ipv6_only) {
     families = kIpv4 | kIpv6;
   }
-  return {fabric_.slot(own_slot_).life.load(), own_slot_ & 0xff, families & 3,
+  return {fabric_.slot(own_slot_).incarnation.load(), own_slot_ & 0xff, families & 3,
           (is_any(address) ? 0 : 1 + hash % kHashes) & kHashes};
 }
 
 bool CmPorts::is_live(Claim claim) const {
-  return claim.life != 0 && fabric_.slot(claim.slot).life.load() == claim.life;
+  return claim.incarnation != 0 && fabric_.slot(claim.slot).incarnation.load() == claim.incarnation;
 }
 
 bool CmPorts::overlap(Claim held, Claim wanted) const {
@@ -51,10 +51,10 @@ CmPorts::Lease CmPorts::try_claim(Claims& claims, Claim wanted) {
     Claim seen = place.load();
     if (is_live(seen) || !place.compare_exchange_strong(seen, wanted)) continue;
     Lease lease(&place);
-    const auto is_rival = [&](const std::atomic<Claim>& other) {
+    const auto conflicts = [&](const std::atomic<Claim>& other) {
       return &other != &place && overlap(other.load(), wanted);
     };
-    return std::ranges::any_of(claims, is_rival) ? nullptr : std::move(lease);
+    return std::ranges::any_of(claims, conflicts) ? nullptr : std::move(lease);
   }
   return nullptr;
 }
@@ -77,10 +77,10 @@ CmPorts::Lease CmPorts::claim(bool for_datagrams, CmAddress& address, bool ipv6_
   refuse(is_in_use ? EADDRINUSE : EADDRNOTAVAIL, "the port is taken on this fabric");
 }
 
-std::optional<CmName> CmPorts::holder_of(bool for_datagrams, const CmAddress& address) const {
+std::optional<CmCommId> CmPorts::holder_of(bool for_datagrams, const CmAddress& address) const {
   for (const std::atomic<Claim>& place : table_.spaces[for_datagrams ? 1 : 0][address.port]) {
     if (const Claim held = place.load(); overlap(held, claim_of(address, true))) {
-      return CmName{static_cast<std::uint32_t>(held.slot), static_cast<std::uint32_t>(held.life)};
+      return CmCommId{static_cast<std::uint32_t>(held.slot), static_cast<std::uint32_t>(held.incarnation)};
     }
   }
   return std::nullopt;

@@ -6,7 +6,7 @@
 #include <memory>
 #include <optional>
 
-#include "mock_verbs/engine/letters.h"
+#include "mock_verbs/engine/messages.h"
 #include "mock_verbs/fabric/fabric.h"
 
 namespace cqpoll::mock {
@@ -15,7 +15,7 @@ namespace cqpoll::mock {
 // word, and lapses with its process.
 class CmPorts {
   struct Claim {
-    std::uint64_t life : 32;  // 0 for none
+    std::uint64_t incarnation : 32;  // 0 for none
     std::uint64_t slot : 8;
     std::uint64_t families : 2;
     std::uint64_t address_hash : 22;  // 0 for any address
@@ -32,7 +32,7 @@ class CmPorts {
   // Chooses `address.port` if that is 0. Throws if it is taken.
   Lease claim(bool for_datagrams, CmAddress& address, bool ipv6_only);
   // The process that has claimed the address, if any.
-  std::optional<CmName> holder_of(bool for_datagrams, const CmAddress& address) const;
+  std::optional<CmCommId> holder_of(bool for_datagrams, const CmAddress& address) const;
 
  private:
   // So many addresses can share one port number.

@@ -13,14 +13,14 @@ bool precedes(std::uint32_t ticket, std::uint32_t other) { return static_cast<st
 // One more cell than there is ever room for, as the entry of a writer that stalled can be overtaken.
 std::uint32_t cells_for(std::uint32_t capacity) { return capacity + CqRecord::kMaxAllowance + 1; }
 
-void name_sender(const std::byte* payload, Completion& completion) {
-  Origin origin{};
-  std::memcpy(&origin, payload, sizeof(origin));
+void fill_datagram_source(const std::byte* payload, Completion& completion) {
+  DatagramSource source{};
+  std::memcpy(&source, payload, sizeof(source));
   completion.is_datagram = true;
-  completion.wc.src_qp = origin.qpn;
-  completion.wc.slid = origin.lid;
-  completion.wc.sl = origin.service_level;
-  if (origin.has_grh) completion.wc.wc_flags |= IBV_WC_GRH;
+  completion.wc.src_qp = source.qpn;
+  completion.wc.slid = source.lid;
+  completion.wc.sl = source.service_level;
+  if (source.has_grh) completion.wc.wc_flags |= IBV_WC_GRH;
 }
 
 }  // namespace
@@ -32,67 +32,68 @@ CompletionQueue::CompletionQueue(Context& context, QueueTable& queues, std::uint
       queues_(queues),
       channel_(channel),
       subject_(subject),
-      watched_(node_.fabric().settings().watched),
+      instrumented_(node_.fabric().settings().instrumented),
       name_(std::move(name)),
       record_block_(node_.heap().allocate(sizeof(CqRecord))),
       record_(*node_.arena().at<CqRecord>(record_block_.offset())),
       capacity_(capacity),
-      backlog_(node_.fabric().instruments(), node_.new_chaos()) {
-  publish_room();
-  own_lane_ = LaneWriter(node_.arena(), open_lane(node_.slot(), node_.fabric().slot(node_.slot()).life.load()));
+      pending_(node_.fabric().launch_state(), node_.new_chaos()) {
+  publish_ticket_limit();
+  own_sub_cq_ =
+      SubCqWriter(node_.arena(), open_sub_cq(node_.slot(), node_.fabric().slot(node_.slot()).incarnation.load()));
   queues_.completion_queues().insert(this);
-  node_.agent().serve(Topic::completion_queues, *this);
+  node_.agent().subscribe(Topic::completion_queues, *this);
 }
 
 CompletionQueue::~CompletionQueue() {
-  node_.agent().dismiss(Topic::completion_queues, *this);
+  node_.agent().unsubscribe(Topic::completion_queues, *this);
   queues_.completion_queues().erase(this);
   context_.forget(subject_);
 }
 
-const Cell* CompletionQueue::follow_writer(OpenLane& lane) {
-  for (auto ring = lane.rings_ahead.begin(); ring != lane.rings_ahead.end(); ++ring) {
-    if (!lane.reader.move_to(*ring)) continue;
-    lane.rings_ahead.erase(lane.rings_ahead.begin(), ring + 1);
-    return lane.reader.front();
+const Cell* CompletionQueue::follow_writer(OpenSubCq& sub_cq) {
+  for (auto ring = sub_cq.rings_ahead.begin(); ring != sub_cq.rings_ahead.end(); ++ring) {
+    if (!sub_cq.reader.move_to(*ring)) continue;
+    sub_cq.rings_ahead.erase(sub_cq.rings_ahead.begin(), ring + 1);
+    return sub_cq.reader.front();
   }
   return nullptr;
 }
 
-LaneReader* CompletionQueue::earliest_lane() {
+SubCqReader* CompletionQueue::earliest_sub_cq() {
   // An entry can appear in a lane just passed, ahead of the one found. So look again, until a pass changes nothing.
-  LaneReader* earliest = nullptr;
+  SubCqReader* earliest = nullptr;
   for (;;) {
-    const LaneReader* const before = earliest;
-    for (OpenLane& lane : lanes_) {
-      const Cell* cell = lane.reader.front();
-      if (cell == nullptr && !lane.rings_ahead.empty()) [[unlikely]] {
-        cell = follow_writer(lane);
+    const SubCqReader* const before = earliest;
+    for (OpenSubCq& sub_cq : sub_cqs_) {
+      const Cell* cell = sub_cq.reader.front();
+      if (cell == nullptr && !sub_cq.rings_ahead.empty()) [[unlikely]] {
+        cell = follow_writer(sub_cq);
       }
       if (cell == nullptr) continue;
-      if (cell->ticket == next_ticket_) return &lane.reader;
-      if (earliest == nullptr || precedes(cell->ticket, earliest->front()->ticket)) earliest = &lane.reader;
+      if (cell->ticket == next_ticket_) return &sub_cq.reader;
+      if (earliest == nullptr || precedes(cell->ticket, earliest->front()->ticket)) earliest = &sub_cq.reader;
     }
     if (earliest == before) return earliest;
   }
 }
 
 bool CompletionQueue::take(Completion& completion) {
-  while (LaneReader* lane = earliest_lane()) {
-    const Cell& cell = *lane->front();
+  while (SubCqReader* sub_cq = earliest_sub_cq()) {
+    const Cell& cell = *sub_cq->front();
     __builtin_prefetch(&cell.payload.back());
     if (!precedes(cell.ticket, next_ticket_)) next_ticket_ = cell.ticket + 1;
-    const bool counts = resolve(cell, lane->payload_of(cell), completion);
-    lane->pop();
+    const bool counts = resolve(cell, sub_cq->payload_of(cell), completion);
+    sub_cq->pop();
     if (counts) return true;
-    publish_room();
+    publish_ticket_limit();
   }
   return false;
 }
 
 // Returns false for an entry that an evicted peer wrote too late: its receive has been flushed already.
 bool CompletionQueue::resolve(const Cell& cell, const std::byte* payload, Completion& completion) {
-  const Entry& entry = cell.entry;
+  const Cqe& entry = cell.entry;
   const QpEntry* queue_pair = queues_.find_queue_pair(entry.qpn);
   if (queue_pair == nullptr) return false;
 
@@ -102,15 +103,15 @@ bool CompletionQueue::resolve(const Cell& cell, const std::byte* payload, Comple
   wc.byte_len = entry.length;
   wc.qp_num = entry.qpn;
   wc.imm_data = entry.immediate;
-  wc.wc_flags = (entry.flags & Entry::with_immediate) != 0 ? IBV_WC_WITH_IMM : 0;
+  wc.wc_flags = (entry.flags & Cqe::with_immediate) != 0 ? IBV_WC_WITH_IMM : 0;
   completion.is_datagram = false;
-  if ((entry.flags & (Entry::datagram | Entry::invalidates)) != 0) [[unlikely]] {
-    if ((entry.flags & Entry::datagram) != 0) name_sender(payload, completion);
-    if ((entry.flags & Entry::invalidates) != 0) wc.wc_flags |= IBV_WC_WITH_INV;
+  if ((entry.flags & (Cqe::datagram | Cqe::invalidates)) != 0) [[unlikely]] {
+    if ((entry.flags & Cqe::datagram) != 0) fill_datagram_source(payload, completion);
+    if ((entry.flags & Cqe::invalidates) != 0) wc.wc_flags |= IBV_WC_WITH_INV;
   }
   completion.is_receive = entry.is_receive();
-  completion.is_solicited = (entry.flags & Entry::solicited) != 0;
-  completion.retires_sends = !entry.is_receive() && (entry.flags & Entry::marker) == 0;
+  completion.is_solicited = (entry.flags & Cqe::solicited) != 0;
+  completion.retires_sends = !entry.is_receive() && (entry.flags & Cqe::marker) == 0;
   completion.sends_retired = entry.tag;
   if (entry.is_receive()) return queue_pair->receives.finish(entry, payload, wc);
   std::memcpy(&wc.wr_id, payload, sizeof(wc.wr_id));
@@ -123,62 +124,62 @@ void CompletionQueue::retire(const Completion& completion) {
                                                         wc.status == IBV_WC_SUCCESS);
 }
 
-void CompletionQueue::publish_room() {
-  const std::uint32_t limit = next_ticket_ + capacity_ + allowance_ - backlog_.size();
+void CompletionQueue::publish_ticket_limit() {
+  const std::uint32_t limit = next_ticket_ + capacity_ + allowance_ - pending_.size();
   // Release: the cells have been read before a writer may reuse them.
   record_.ticket_limit.store(limit, std::memory_order_release);
 }
 
-void CompletionQueue::settle_locked() {
+void CompletionQueue::drain_sub_cqs_locked() {
   Completion completion;
-  while (take(completion)) backlog_.push(completion);
+  while (take(completion)) pending_.push(completion);
 }
 
-void CompletionQueue::settle() {
+void CompletionQueue::drain_sub_cqs() {
   const std::lock_guard lock(lock_);
-  settle_locked();
+  drain_sub_cqs_locked();
 }
 
 void CompletionQueue::reveal() {
   const std::lock_guard lock(lock_);
-  settle_locked();
-  backlog_.reveal();
+  drain_sub_cqs_locked();
+  pending_.reveal();
 }
 
-void CompletionQueue::disown(std::uint32_t qpn) {
+void CompletionQueue::detach_from_send_queue(std::uint32_t qpn) {
   const std::lock_guard lock(lock_);
-  backlog_.disown(qpn);
+  pending_.detach_from_send_queue(qpn);
 }
 
 void CompletionQueue::drop(std::uint32_t qpn) {
   const std::lock_guard lock(lock_);
-  settle_locked();
-  backlog_.drop(qpn);
-  publish_room();
+  drain_sub_cqs_locked();
+  pending_.drop(qpn);
+  publish_ticket_limit();
 }
 
 bool CompletionQueue::is_empty() {
   const std::lock_guard lock(lock_);
-  settle_locked();
-  return backlog_.empty();
+  drain_sub_cqs_locked();
+  return pending_.empty();
 }
 
 void CompletionQueue::allow_for_lost_ticket() {
   const std::lock_guard lock(lock_);
   allowance_ = std::min(allowance_ + 2, CqRecord::kMaxAllowance);  // that ticket, and the flush of the same receive
-  publish_room();
+  publish_ticket_limit();
 }
 
-void CompletionQueue::write(const Entry& entry, const Gather& payload) {
-  if (own_lane_.write(entry, payload) == LaneWriter::Result::tell_owner) deliver_event();
+void CompletionQueue::write(const Cqe& entry, const SgList& payload) {
+  if (own_sub_cq_.write(entry, payload) == SubCqWriter::Result::notify_owner) deliver_event();
 }
 
 void CompletionQueue::arm(bool solicited_only) {
   deliver_event();  // of the arming before this one
   const std::lock_guard lock(lock_);
-  if (watched_ && record_.arming.load() == Arming::idle) {
-    settle_locked();
-    backlog_.forget_news();
+  if (instrumented_ && record_.arming.load() == Arming::idle) {
+    drain_sub_cqs_locked();
+    pending_.clear_new_completions();
   }
   Arming seen = record_.arming.load();
   while (seen == Arming::idle || (seen == Arming::solicited && !solicited_only)) {
@@ -186,24 +187,24 @@ void CompletionQueue::arm(bool solicited_only) {
     armed_for_solicited_only_ = solicited_only;
     break;
   }
-  if (!watched_) return;
-  settle_locked();  // again: what came just before the arming raises no event, so it must not stay hidden
-  backlog_.reveal();
+  if (!instrumented_) return;
+  drain_sub_cqs_locked();  // again: what came just before the arming raises no event, so it must not stay hidden
+  pending_.reveal();
 }
 
 // Disarms the queue and returns true if its event is due.
 bool CompletionQueue::take_event() {
   Arming seen = Arming::fired;
-  if (!watched_) return record_.arming.compare_exchange_strong(seen, Arming::idle);
+  if (!instrumented_) return record_.arming.compare_exchange_strong(seen, Arming::idle);
 
   // What a writer fired for may be held back, and what is released has no writer. So the backlog decides.
   const std::lock_guard lock(lock_);
   record_.arming.compare_exchange_strong(seen, armed_for_solicited_only_ ? Arming::solicited : Arming::any);
   if (seen == Arming::idle) return false;
-  settle_locked();
-  if (!backlog_.has_news(armed_for_solicited_only_)) return false;
+  drain_sub_cqs_locked();
+  if (!pending_.has_new_completions(armed_for_solicited_only_)) return false;
   record_.arming.store(Arming::idle);
-  backlog_.reveal();
+  pending_.reveal();
   return true;
 }
 
@@ -212,88 +213,90 @@ void CompletionQueue::deliver_event() {
   if (record_.overrun.load() && !overrun_reported_.load()) node_.agent().wake_at(*this, Clock::now());
 }
 
-void CompletionQueue::attend() {
+void CompletionQueue::service() {
   deliver_event();
   if (!record_.overrun.load()) return;
   const bool was_reported = overrun_reported_.exchange(true);
   if (was_reported) return;
-  node_.fabric().instruments().report_misuse(
-      name_of(Verb::create_cq, context_.dialect()) + " made " + name_ + " too small: more than its " +
+  node_.fabric().launch_state().report_misuse(
+      name_of(Verb::create_cq, context_.api()) + " made " + name_ + " too small: more than its " +
       std::to_string(capacity_) +
       " completions waited at once, which overruns it; make room for every request that can complete or flush");
   context_.raise(IBV_EVENT_CQ_ERR, subject_);
   queues_.for_each_queue_pair([this](const QpEntry& entry) {
-    if (&entry.send_completions == this || &entry.receive_completions == this) entry.control.break_down();
+    if (&entry.send_completions == this || &entry.receive_completions == this) entry.control.on_cq_overrun();
   });
 }
 
-void CompletionQueue::mourn() {
+void CompletionQueue::on_peer_death() {
   {
     const std::lock_guard lock(lock_);
-    for (OpenLane& lane : lanes_) {
-      const bool is_dead = node_.fabric().slot(lane.slot).life.load() != lane.life;
-      if (is_dead && (lane.reader.front() != nullptr || follow_writer(lane) != nullptr)) record_.fire(false);
+    for (OpenSubCq& sub_cq : sub_cqs_) {
+      const bool is_dead = node_.fabric().slot(sub_cq.slot).incarnation.load() != sub_cq.incarnation;
+      if (is_dead && (sub_cq.reader.front() != nullptr || follow_writer(sub_cq) != nullptr)) record_.fire(false);
     }
   }
-  attend();
+  service();
 }
 
-std::vector<CompletionQueue::OpenLane>::iterator CompletionQueue::find_lane(Offset lane) {
-  return std::find_if(lanes_.begin(), lanes_.end(), [=](const OpenLane& open) { return open.record.offset() == lane; });
+std::vector<CompletionQueue::OpenSubCq>::iterator CompletionQueue::find_sub_cq(Offset sub_cq) {
+  return std::find_if(sub_cqs_.begin(), sub_cqs_.end(),
+                      [=](const OpenSubCq& open) { return open.record.offset() == sub_cq; });
 }
 
-CellRing CompletionQueue::add_ring(OpenLane& lane, std::uint32_t cell_count) {
-  const Offset cells = lane.blocks.emplace_back(node_.heap().allocate(cell_count * sizeof(Cell))).offset();
+CellRing CompletionQueue::add_ring(OpenSubCq& sub_cq, std::uint32_t cell_count) {
+  const Offset cells = sub_cq.blocks.emplace_back(node_.heap().allocate(cell_count * sizeof(Cell))).offset();
   const CellRing ring{static_cast<std::uint32_t>(cells), cell_count};
-  node_.arena().at<LaneRecord>(lane.record.offset())->newest_ring.store(ring);
+  node_.arena().at<SubCqRecord>(sub_cq.record.offset())->newest_ring.store(ring);
   return ring;
 }
 
 void CompletionQueue::resize(std::uint32_t capacity) {
   const std::lock_guard lock(lock_);
-  settle_locked();
-  if (backlog_.size() > capacity) refuse(EINVAL, "more completions wait in it than the new size holds");
-  for (OpenLane& lane : lanes_) {
-    const std::uint32_t has = lane.rings_ahead.empty() ? lane.reader.cell_count() : lane.rings_ahead.back().count;
-    if (has < cells_for(capacity)) lane.rings_ahead.push_back(add_ring(lane, std::bit_ceil(cells_for(capacity))));
+  drain_sub_cqs_locked();
+  if (pending_.size() > capacity) refuse(EINVAL, "more completions wait in it than the new size holds");
+  for (OpenSubCq& sub_cq : sub_cqs_) {
+    const std::uint32_t has = sub_cq.rings_ahead.empty() ? sub_cq.reader.cell_count() : sub_cq.rings_ahead.back().count;
+    if (has < cells_for(capacity)) sub_cq.rings_ahead.push_back(add_ring(sub_cq, std::bit_ceil(cells_for(capacity))));
   }
   capacity_ = capacity;
-  publish_room();
+  publish_ticket_limit();
 }
 
-Offset CompletionQueue::open_lane(std::uint32_t slot, std::uint32_t life) {
+Offset CompletionQueue::open_sub_cq(std::uint32_t slot, std::uint32_t incarnation) {
   const std::lock_guard lock(lock_);
-  for (OpenLane& lane : lanes_) {
-    if (lane.slot != slot || lane.life != life) continue;
-    ++lane.users;
-    return lane.record.offset();
+  for (OpenSubCq& sub_cq : sub_cqs_) {
+    if (sub_cq.slot != slot || sub_cq.incarnation != incarnation) continue;
+    ++sub_cq.users;
+    return sub_cq.record.offset();
   }
 
   // Larger than a core's own cache where it can be: writing is slowest to lines that the reader still has.
   const std::uint32_t spill_bytes = std::bit_ceil(std::clamp(capacity_ * 2048, 64U << 10, 4U << 20));
-  OpenLane lane{.slot = slot, .life = life, .users = 1, .record = node_.heap().allocate(sizeof(LaneRecord))};
-  const Offset offset = lane.record.offset();
-  const Offset spill = lane.blocks.emplace_back(node_.heap().allocate(spill_bytes)).offset();
-  auto& record = *node_.arena().at<LaneRecord>(offset);
+  OpenSubCq sub_cq{
+      .slot = slot, .incarnation = incarnation, .users = 1, .record = node_.heap().allocate(sizeof(SubCqRecord))};
+  const Offset offset = sub_cq.record.offset();
+  const Offset spill = sub_cq.blocks.emplace_back(node_.heap().allocate(spill_bytes)).offset();
+  auto& record = *node_.arena().at<SubCqRecord>(offset);
   record.shape = {record_block_.offset(), spill, spill_bytes};
-  record.ring = add_ring(lane, cells_for(capacity_));
-  lane.reader = LaneReader(node_.arena(), offset);
-  lane.reader.move_to(record.ring);
-  lanes_.push_back(std::move(lane));
+  record.ring = add_ring(sub_cq, cells_for(capacity_));
+  sub_cq.reader = SubCqReader(node_.arena(), offset);
+  sub_cq.reader.move_to(record.ring);
+  sub_cqs_.push_back(std::move(sub_cq));
   return offset;
 }
 
-void CompletionQueue::close_lane(Offset lane) {
+void CompletionQueue::close_sub_cq(Offset sub_cq) {
   const std::lock_guard lock(lock_);
-  settle_locked();
-  const auto open = find_lane(lane);
+  drain_sub_cqs_locked();
+  const auto open = find_sub_cq(sub_cq);
   --open->users;
-  if (open->users == 0) lanes_.erase(open);
+  if (open->users == 0) sub_cqs_.erase(open);
 }
 
-void CompletionQueue::abandon_lane(Offset lane) {
+void CompletionQueue::abandon_sub_cq(Offset sub_cq) {
   const std::lock_guard lock(lock_);
-  const auto open = find_lane(lane);
+  const auto open = find_sub_cq(sub_cq);
   record_block_.abandon();
   open->record.abandon();
   for (Heap::Block& block : open->blocks) block.abandon();

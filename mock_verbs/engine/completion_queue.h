@@ -11,11 +11,11 @@
 #include <string>
 #include <vector>
 
-#include "mock_verbs/engine/backlog.h"
 #include "mock_verbs/engine/context.h"
-#include "mock_verbs/engine/lane.h"
+#include "mock_verbs/engine/pending_completions.h"
 #include "mock_verbs/engine/receive_queue.h"
 #include "mock_verbs/engine/send_slots.h"
+#include "mock_verbs/engine/sub_cq.h"
 
 namespace cqpoll::mock {
 
@@ -26,7 +26,7 @@ class CompletionQueue;
 class QpControl {
  public:
   // One of the queue pair's completion queues has overrun, so the queue pair goes to the error state.
-  virtual void break_down() = 0;
+  virtual void on_cq_overrun() = 0;
   // Strict mode only. Stops auditing the sends that name `key`. Returns the wr_id of such a send, if the send may still
   // read or write the region.
   virtual std::optional<std::uint64_t> forget_sends_using(std::uint32_t key) = 0;
@@ -89,39 +89,39 @@ class CompletionQueue final : Agent::Client {
   void poll(std::size_t most, Take take) {
     const std::lock_guard lock(lock_);
     std::size_t count = 0;
-    const auto hand_over = [&](const Completion& completion) {
+    const auto deliver = [&](const Completion& completion) {
       if (completion.retires_sends) retire(completion);
       take(completion);
       ++count;
     };
-    if (watched_ || !backlog_.empty()) [[unlikely]] {
-      settle_locked();
-      backlog_.poll(most, hand_over);
+    if (instrumented_ || !pending_.empty()) [[unlikely]] {
+      drain_sub_cqs_locked();
+      pending_.poll(most, deliver);
     } else {
       Completion completion;
       while (count < most) {
         if (!this->take(completion)) break;
-        hand_over(completion);
+        deliver(completion);
       }
     }
-    if (count != 0) publish_room();
+    if (count != 0) publish_ticket_limit();
   }
 
   void expect_datagrams() { takes_datagrams_.store(true); }
   bool takes_datagrams() const { return takes_datagrams_.load(); }
   bool is_empty();
   void arm(bool solicited_only);
-  void write(const Entry& entry, const Gather& payload);
+  void write(const Cqe& entry, const SgList& payload);
   // Raises the completion event that a writer has made due, if there is one.
   void deliver_event();
 
   // Takes every entry out of the lanes, which puts staged messages into their buffers and frees their receive slots.
   // The program still polls those completions as before.
-  void settle();
+  void drain_sub_cqs();
   // The same, and chaos hides none of them any longer.
   void reveal();
   // Completions of this queue pair that are still to be polled no longer free slots of its send queue.
-  void disown(std::uint32_t qpn);
+  void detach_from_send_queue(std::uint32_t qpn);
   // They vanish.
   void drop(std::uint32_t qpn);
   // For a ticket that a dead or stopped writer may hold.
@@ -131,55 +131,55 @@ class CompletionQueue final : Agent::Client {
   void resize(std::uint32_t capacity);
 
   // With the control lock held. A lane lasts while some queue pair has it open.
-  Offset open_lane(std::uint32_t slot, std::uint32_t life);
-  void close_lane(Offset lane);
+  Offset open_sub_cq(std::uint32_t slot, std::uint32_t incarnation);
+  void close_sub_cq(Offset sub_cq);
   // A stopped peer may still write to the lane, which is therefore never freed.
-  void abandon_lane(Offset lane);
+  void abandon_sub_cq(Offset sub_cq);
 
  private:
-  struct OpenLane {
-    LaneReader reader;
+  struct OpenSubCq {
+    SubCqReader reader;
     std::uint32_t slot = 0;
-    std::uint32_t life = 0;
+    std::uint32_t incarnation = 0;
     std::uint32_t users = 0;
     std::vector<CellRing> rings_ahead;  // where the writer may have gone since a resize
     Heap::Block record;
     std::vector<Heap::Block> blocks;
   };
 
-  void attend() override;
-  void mourn() override;
+  void service() override;
+  void on_peer_death() override;
 
-  CellRing add_ring(OpenLane& lane, std::uint32_t cell_count);
-  static const Cell* follow_writer(OpenLane& lane);
-  LaneReader* earliest_lane();
+  CellRing add_ring(OpenSubCq& sub_cq, std::uint32_t cell_count);
+  static const Cell* follow_writer(OpenSubCq& sub_cq);
+  SubCqReader* earliest_sub_cq();
   bool take(Completion& completion);
   bool resolve(const Cell& cell, const std::byte* payload, Completion& completion);
   void retire(const Completion& completion);
   bool take_event();
-  void settle_locked();
-  void publish_room();
-  std::vector<OpenLane>::iterator find_lane(Offset lane);
+  void drain_sub_cqs_locked();
+  void publish_ticket_limit();
+  std::vector<OpenSubCq>::iterator find_sub_cq(Offset sub_cq);
 
   Context& context_;
   NodeCore& node_;
   QueueTable& queues_;
   EventQueue* const channel_;
   void* const subject_;
-  const bool watched_;  // every completion passes through the backlog
+  const bool instrumented_;  // every completion passes through the backlog
   const std::string name_;
   Heap::Block record_block_;
   CqRecord& record_;
-  LaneWriter own_lane_;
+  SubCqWriter own_sub_cq_;
   std::atomic<bool> overrun_reported_{false};
   std::atomic<bool> takes_datagrams_{false};
 
   SpinLock lock_;
   std::uint32_t capacity_;
-  std::vector<OpenLane> lanes_;
+  std::vector<OpenSubCq> sub_cqs_;
   std::uint32_t next_ticket_ = 0;
   std::uint32_t allowance_ = 0;
-  Backlog backlog_;
+  PendingCompletions pending_;
   bool armed_for_solicited_only_ = false;
 };
 

@@ -1,25 +1,25 @@
 #include "mock_verbs/engine/context.h"
 
-#include "mock_verbs/fabric/mischief.h"
+#include "mock_verbs/fabric/fault_injection.h"
 
 namespace cqpoll::mock {
 
 Context::Context(std::shared_ptr<NodeCore> node, std::uint32_t device)
-    : node_(std::move(node)), device_(device), removals_at_opening_(weather().removed.changes.load()) {
+    : node_(std::move(node)), device_(device), removals_at_opening_(link_state().removed.changes.load()) {
   if (removals_at_opening_ % 2 != 0) refuse(ENODEV, "the device has been removed");
   if (!spec().openable) refuse(EACCES, "the device is described as one that cannot be opened");
   for (std::uint32_t port = 0; port < kMaxPorts; ++port) {
-    port_changes_reported_[port] = weather().ports[port].down.changes.load();
+    port_changes_reported_[port] = link_state().ports[port].down.changes.load();
   }
-  const std::lock_guard lock(node_->control());
+  const std::lock_guard lock(node_->control_mutex());
   chaos_ = node_->new_chaos();
-  node_->agent().serve(Topic::contexts, *this);
+  node_->agent().subscribe(Topic::contexts, *this);
   node_->agent().wake_at(*this, Clock::now());  // to set the timers of faults that are yet to come
 }
 
 Context::~Context() {
-  const std::lock_guard lock(node_->control());
-  node_->agent().dismiss(Topic::contexts, *this);
+  const std::lock_guard lock(node_->control_mutex());
+  node_->agent().unsubscribe(Topic::contexts, *this);
 }
 
 void Context::deliver(EventQueue& queue, Event event) {
@@ -42,9 +42,9 @@ void Context::forget(void* subject) {
   std::erase_if(late_, [subject](const LateEvent& late) { return late.event.subject == subject; });
 }
 
-void Context::attend() {
-  node_->agent().wake_at(*this, tend_weather(node_->fabric()));
-  follow_weather();
+void Context::service() {
+  node_->agent().wake_at(*this, advance_outages(node_->fabric()));
+  report_link_changes();
   const std::lock_guard lock(late_mutex_);
   while (!late_.empty() && (late_.front().due <= Clock::now() || removal_reported_)) {
     late_.front().queue->push(late_.front().event);
@@ -53,7 +53,7 @@ void Context::attend() {
   if (!late_.empty()) node_->agent().wake_at(*this, late_.front().due);
 }
 
-void Context::follow_weather() {
+void Context::report_link_changes() {
   if (removal_reported_) return;
   if (is_removed()) {
     removal_reported_ = true;
@@ -64,7 +64,7 @@ void Context::follow_weather() {
   }
   for (std::uint32_t port = 1; port <= spec().port_count; ++port) {
     std::uint32_t& reported = port_changes_reported_[port - 1];
-    while (reported != weather().ports[port - 1].down.changes.load()) {
+    while (reported != link_state().ports[port - 1].down.changes.load()) {
       ++reported;
       const ibv_event_type type = reported % 2 != 0 ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE;
       if (spec().port(port)->active) deliver(events_, {nullptr, type, static_cast<int>(port)});

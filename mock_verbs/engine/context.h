@@ -35,13 +35,13 @@ class Context final : Agent::Client {
   NodeCore& node() const { return *node_; }
   std::uint32_t device() const { return device_; }
   const DeviceSpec& spec() const { return node_->fabric().machine().devices[device_]; }
-  Dialect dialect() const { return spec().dialect; }
+  Api api() const { return spec().api; }
   const Limits& limits() const { return spec().limits; }
   bool is_port_active(std::uint32_t port) const {
-    return spec().port(port)->active && !weather().ports[port - 1].down.is_on();
+    return spec().port(port)->active && !link_state().ports[port - 1].down.is_active();
   }
   // For good: when the device comes back, it has to be opened again.
-  bool is_removed() const { return weather().removed.changes.load() != removals_at_opening_; }
+  bool is_removed() const { return link_state().removed.changes.load() != removals_at_opening_; }
 
   // The caller holds the control lock. A listener must be removed before it is destroyed.
   void add_listener(RemovalListener& listener) { listeners_.insert(&listener); }
@@ -62,9 +62,9 @@ class Context final : Agent::Client {
     Event event;
   };
 
-  const Weather::Device& weather() const { return node_->fabric().weather().devices[device_]; }
-  void attend() override;
-  void follow_weather();
+  const LinkState::Device& link_state() const { return node_->fabric().link_state().devices[device_]; }
+  void service() override;
+  void report_link_changes();
 
   std::shared_ptr<NodeCore> node_;
   const std::uint32_t device_;

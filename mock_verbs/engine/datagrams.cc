@@ -6,7 +6,7 @@ namespace cqpoll::mock {
 namespace {
 
 // A busy receiver pushes back, as a lossless link does. What is sent to a stopped one is dropped after this.
-constexpr std::chrono::seconds kLongestPause{1};
+constexpr std::chrono::seconds kLongestBackPressure{1};
 constexpr std::uint32_t kUseOwnQkey = 1U << 31;
 
 // RoCE packets have no service level. In its place ConnectX gives their kind, which UCX needs to read the header.
@@ -16,10 +16,10 @@ std::uint8_t kind_of_packet(const GidEntry& source) {
   return is_ipv4(source.gid) ? kInUdp | 2 : kInUdp | 1;
 }
 
-void write(Datagram& datagram, const Datagrams::Socket& from, const ibv_send_wr& request, const Gather& payload) {
+void write(Datagram& datagram, const Datagrams::UdQp& from, const ibv_send_wr& request, const SgList& payload) {
   const PortSpec& port = *from.context->spec().port(from.port);
   const ibv_ah_attr& address = static_cast<const AddressHandle*>(request.wr.ud.ah)->attributes;
-  datagram.origin = {from.qpn, port.lid, port.ethernet ? kind_of_packet(port.gids[address.grh.sgid_index]) : address.sl,
+  datagram.source = {from.qpn, port.lid, port.ethernet ? kind_of_packet(port.gids[address.grh.sgid_index]) : address.sl,
                      address.is_global != 0};
   datagram.address = address;
   datagram.is_ethernet = port.ethernet;
@@ -38,46 +38,45 @@ void write(Datagram& datagram, const Datagrams::Socket& from, const ibv_send_wr&
 }  // namespace
 
 Datagrams::Datagrams(NodeCore& node) : node_(node) {
-  const std::lock_guard lock(node_.control());
-  node_.agent().serve(Topic::mail, *this);
+  const std::lock_guard lock(node_.control_mutex());
+  node_.agent().subscribe(Topic::mailboxes, *this);
 }
 
-bool Datagrams::is_up(const Socket& socket) const {
-  return socket.context->spec().port(socket.port)->active &&
-         node_.fabric().weather().carries_packets(socket.context->device(), socket.port);
+bool Datagrams::is_up(const UdQp& qp) const {
+  return qp.context->spec().port(qp.port)->active &&
+         node_.fabric().link_state().carries_packets(qp.context->device(), qp.port);
 }
 
-bool Datagrams::send(const Socket& from, const ibv_send_wr& request, const Gather& payload,
-                     std::uint8_t receive_status) {
+bool Datagrams::send(const UdQp& from, const ibv_send_wr& request, const SgList& payload, std::uint8_t receive_status) {
   using Result = Mailboxes<Datagram>::Result;
   const std::uint32_t slot = slot_of(request.wr.ud.remote_qpn) % kProcessSlots;
   ProcessSlot& process = node_.fabric().slot(slot);
-  const std::uint32_t life = process.life.load();
-  if (!ProcessSlot::is_alive(life) || !is_up(from)) return true;
+  const std::uint32_t incarnation = process.incarnation.load();
+  if (!ProcessSlot::is_alive(incarnation) || !is_up(from)) return true;
 
   std::unique_lock lock(sending_);
-  const Result result = node_.arena_of(slot).datagrams.post(node_.slot(), life, [&](Datagram& datagram) {
+  const Result result = node_.arena_of(slot).datagrams.post(node_.slot(), incarnation, [&](Datagram& datagram) {
     write(datagram, from, request, payload);
     datagram.receive_status = receive_status;
   });
   if (result == Result::full) {
     if (full_since_[slot] == Clock::time_point()) full_since_[slot] = Clock::now();
-    return Clock::now() - full_since_[slot] > kLongestPause;
+    return Clock::now() - full_since_[slot] > kLongestBackPressure;
   }
   full_since_[slot] = {};
   lock.unlock();
   if (slot == node_.slot()) {
     collect();
-  } else if (result == Result::tell_reader) {
-    process.ring(Topic::mail);
+  } else if (result == Result::notify_reader) {
+    process.notify(Topic::mailboxes);
   }
   return true;
 }
 
-void Datagrams::open(const Socket& socket, const QpEntry& queue_pair) {
+void Datagrams::open(const UdQp& qp, const QpEntry& queue_pair) {
   collect();
   const std::lock_guard lock(receiving_);
-  recipients_[socket.qpn] = {socket, &queue_pair};
+  recipients_[qp.qpn] = {qp, &queue_pair};
 }
 
 void Datagrams::close(std::uint32_t qpn) {
@@ -90,33 +89,33 @@ void Datagrams::collect() {
   const std::lock_guard lock(receiving_);
   ProcessSlot& own = node_.fabric().slot(node_.slot());
   const bool has_more = node_.arena().datagrams.collect(
-      own.life.load(), [this](Datagram& datagram) { deliver(datagram); },
-      [this](std::uint32_t slot) { node_.fabric().slot(slot).ring(Topic::queue_pairs); });
-  if (has_more) own.ring(Topic::mail);
+      own.incarnation.load(), [this](Datagram& datagram) { deliver(datagram); },
+      [this](std::uint32_t slot) { node_.fabric().slot(slot).notify(Topic::queue_pairs); });
+  if (has_more) own.notify(Topic::mailboxes);
 }
 
 void Datagrams::deliver(Datagram& datagram) {
   const auto found = recipients_.find(datagram.qpn);
   if (found == recipients_.end()) return;
-  const auto& [socket, queue_pair] = found->second;
-  const PortSpec& port = *socket.context->spec().port(socket.port);
-  Door& door = node_.arena().queue_pairs[index_of(socket.qpn)].door;
-  if (!door.state().is_open() || !is_up(socket) || datagram.qkey != socket.qkey) return;
+  const auto& [qp, queue_pair] = found->second;
+  const PortSpec& port = *qp.context->spec().port(qp.port);
+  ResponderGate& gate = node_.arena().queue_pairs[index_of(qp.qpn)].gate;
+  if (!gate.state().is_open() || !is_up(qp) || datagram.qkey != qp.qkey) return;
   if (port.ethernet != datagram.is_ethernet || !port.answers_to(datagram.address)) return;
 
-  std::optional<Entry> entry = queue_pair->receives.fill_next(socket.qpn, {datagram.bytes.data(), datagram.length});
+  std::optional<Cqe> entry = queue_pair->receives.fill_next(qp.qpn, {datagram.bytes.data(), datagram.length});
   if (!entry) return;
   if (datagram.receive_status != IBV_WC_SUCCESS) entry->status = datagram.receive_status;
   entry->immediate = datagram.immediate;
-  entry->flags = static_cast<std::uint8_t>(Entry::datagram | (datagram.has_immediate ? Entry::with_immediate : 0) |
-                                           (datagram.is_solicited ? Entry::solicited : 0));
+  entry->flags = static_cast<std::uint8_t>(Cqe::datagram | (datagram.has_immediate ? Cqe::with_immediate : 0) |
+                                           (datagram.is_solicited ? Cqe::solicited : 0));
   if (entry->status != IBV_WC_SUCCESS) {
-    door.slam(Offence::bad_receive);
-    node_.fabric().slot(node_.slot()).ring(Topic::queue_pairs);
+    gate.close_with_error(ResponderError::bad_receive);
+    node_.fabric().slot(node_.slot()).notify(Topic::queue_pairs);
   }
-  Gather origin;
-  origin.add(&datagram.origin, sizeof(datagram.origin));
-  queue_pair->receive_completions.write(*entry, origin);
+  SgList source;
+  source.add(&datagram.source, sizeof(datagram.source));
+  queue_pair->receive_completions.write(*entry, source);
 }
 
 }  // namespace cqpoll::mock

@@ -11,9 +11,9 @@
 #include "mock_verbs/engine/arena.h"
 #include "mock_verbs/engine/completion_queue.h"
 #include "mock_verbs/engine/context.h"
-#include "mock_verbs/engine/gather.h"
 #include "mock_verbs/engine/node_core.h"
 #include "mock_verbs/engine/receive_queue.h"
+#include "mock_verbs/engine/sg_list.h"
 
 namespace cqpoll::mock {
 
@@ -27,7 +27,7 @@ struct AddressHandle : ibv_ah {
 // next polls or posts, or else by its agent. Any thread.
 class Datagrams final : Agent::Client {
  public:
-  struct Socket {
+  struct UdQp {
     const Context* context = nullptr;
     std::uint32_t qpn = 0;
     std::uint32_t port = 0;
@@ -38,10 +38,10 @@ class Datagrams final : Agent::Client {
   explicit Datagrams(NodeCore& node);
 
   // Returns false if it has to be sent again, as the receiver has yet to make room.
-  bool send(const Socket& from, const ibv_send_wr& request, const Gather& payload, std::uint8_t receive_status);
+  bool send(const UdQp& from, const ibv_send_wr& request, const SgList& payload, std::uint8_t receive_status);
 
   // With the queue pair's lock held. Nothing is delivered to it once close() has returned.
-  void open(const Socket& socket, const QpEntry& queue_pair);
+  void open(const UdQp& qp, const QpEntry& queue_pair);
   void close(std::uint32_t qpn);
 
   // On return, all that was sent before the call has been delivered or dropped.
@@ -57,13 +57,13 @@ class Datagrams final : Agent::Client {
 
  private:
   struct Recipient {
-    Socket socket;
+    UdQp qp;
     const QpEntry* queue_pair = nullptr;
   };
 
-  void attend() override { collect(); }
+  void service() override { collect(); }
   void deliver(Datagram& datagram);
-  bool is_up(const Socket& socket) const;
+  bool is_up(const UdQp& qp) const;
 
   NodeCore& node_;
   std::mutex sending_;

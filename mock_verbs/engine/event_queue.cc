@@ -63,9 +63,9 @@ void EventQueue::withdraw(void* subject) {
   }
 }
 
-unsigned EventQueue::wait_for_acknowledgement(void* subject, std::chrono::seconds patience) {
+unsigned EventQueue::wait_for_acknowledgement(void* subject, std::chrono::seconds timeout) {
   std::unique_lock lock(mutex_);
-  if (!acknowledged_.wait_for(lock, patience, [&] { return unacknowledged_[subject] == 0; })) {
+  if (!acknowledged_.wait_for(lock, timeout, [&] { return unacknowledged_[subject] == 0; })) {
     return unacknowledged_[subject];
   }
   unacknowledged_.erase(subject);

@@ -36,7 +36,7 @@ class EventQueue {
   // Drops the events that nobody has popped, as the subject is being destroyed.
   void withdraw(void* subject);
   // Returns how many are still unacknowledged after `patience`.
-  unsigned wait_for_acknowledgement(void* subject, std::chrono::seconds patience);
+  unsigned wait_for_acknowledgement(void* subject, std::chrono::seconds timeout);
 
  private:
   void add_token();

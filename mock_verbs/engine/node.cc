@@ -12,8 +12,8 @@ void Node::close_region(std::uint32_t key) {
   datagrams_.collect();  // those that have arrived
   windows_.revoke_region(key);
   datagrams_.collect();  // outlasts a delivery that has just found the region
-  wait_out_visitors();
-  for (CompletionQueue* queue : queues_.completion_queues()) queue->settle();
+  wait_for_requesters();
+  for (CompletionQueue* queue : queues_.completion_queues()) queue->drain_sub_cqs();
 }
 
 void Node::reregister(std::uint32_t key, const Region& region) {
@@ -21,21 +21,21 @@ void Node::reregister(std::uint32_t key, const Region& region) {
   regions().publish(key, region);
 }
 
-void Node::deregister(std::uint32_t key, Dialect dialect) {
+void Node::deregister(std::uint32_t key, Api api) {
   close_region(key);
-  if (fabric().settings().strict) report_users_of(key, dialect);
+  if (fabric().settings().strict) report_users_of(key, api);
   regions().remove(key);
 }
 
-void Node::report_users_of(std::uint32_t key, Dialect dialect) {
+void Node::report_users_of(std::uint32_t key, Api api) {
   const auto report = [&](std::optional<std::uint64_t> wr_id, const std::string& place) {
     if (!wr_id) return;
-    fabric().instruments().report_misuse(name_of(Verb::dereg_mr, dialect) + " on " + name_of(Object::mr, dialect) +
-                                         " " + hex(key) + ": " + name_of_request(*wr_id, dialect) + ", " + place +
-                                         ", still uses it; poll its completion or destroy its queue first");
+    fabric().launch_state().report_misuse(name_of(Verb::dereg_mr, api) + " on " + name_of(Object::mr, api) + " " +
+                                          hex(key) + ": " + name_of_request(*wr_id, api) + ", " + place +
+                                          ", still uses it; poll its completion or destroy its queue first");
   };
   queues_.for_each_queue_pair([&](const QpEntry& each) {
-    report(each.control.forget_sends_using(key), "posted to " + name_of(Object::qp, dialect) + " " + hex(each.qpn));
+    report(each.control.forget_sends_using(key), "posted to " + name_of(Object::qp, api) + " " + hex(each.qpn));
   });
   for (ReceiveQueue* queue : receive_queues_) report(queue->find_user_of(key), "a posted receive");
 }

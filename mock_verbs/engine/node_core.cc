@@ -4,7 +4,7 @@
 
 #include <span>
 
-#include "mock_verbs/fabric/mischief.h"
+#include "mock_verbs/fabric/fault_injection.h"
 
 namespace cqpoll::mock {
 
@@ -37,8 +37,8 @@ void NodeCore::lock_memory(std::uint64_t bytes) {
 
 // Like most NICs, this lets a number rest before it is used again. Chaos does not.
 std::uint32_t NodeCore::allocate_qp_number() {
-  const std::size_t resting = fabric_->settings().chaos_seed ? 0 : 256;
-  const bool reuse = free_indexes_.size() > resting || indexes_used_ == arena_.queue_pairs.size();
+  const std::size_t reuse_delay = fabric_->settings().chaos_seed ? 0 : 256;
+  const bool reuse = free_indexes_.size() > reuse_delay || indexes_used_ == arena_.queue_pairs.size();
   if (reuse && free_indexes_.empty()) refuse(ENOMEM, "no queue pair number is free");
   if (!reuse) return make_qpn(slot_, indexes_used_++);
   const std::uint32_t index = free_indexes_.front();
@@ -46,9 +46,9 @@ std::uint32_t NodeCore::allocate_qp_number() {
   return make_qpn(slot_, index);
 }
 
-void NodeCore::wait_out_visitors() {
+void NodeCore::wait_for_requesters() {
   for (QpRecord& record : std::span(arena_.queue_pairs).first(indexes_used_.load())) {
-    record.door.wait_out(*fabric_, slot_, record.door.state().visits(), record.peer_life.load());
+    record.gate.wait_for_requester(*fabric_, slot_, record.gate.state().sequence(), record.peer_incarnation.load());
   }
 }
 

@@ -34,11 +34,11 @@ class NodeCore {
   std::uint32_t slot() const { return slot_; }
   Arena& arena() const { return arena_; }
   Agent& agent() { return *agent_; }
-  std::mutex& control() { return control_; }
+  std::mutex& control_mutex() { return control_; }
   // Maps the arena of the process in `slot` on first use. The mapping lasts as long as the node.
   Arena& arena_of(std::uint32_t slot);
   // Returns once every peer has finished with the memory that it was reading or writing at the time of the call.
-  void wait_out_visitors();
+  void wait_for_requesters();
   // True in a forked child, where the arena still belongs to the parent and the agent thread does not exist.
   bool is_inherited() const;
 

@@ -1,61 +1,63 @@
 #include "mock_verbs/engine/queue_pair.h"
 
-#include "mock_verbs/engine/errand.h"
+#include "mock_verbs/engine/remote_copy.h"
 #include "mock_verbs/engine/transitions.h"
 
 namespace cqpoll::mock {
 
-QueuePair::QueuePair(Node& node, Context& context, const Parts& parts)
+QueuePair::QueuePair(Node& node, Context& context, const InitAttributes& init)
     : context_(context),
       node_(node),
-      parts_(parts),
-      receives_(parts.shared_receives != nullptr
-                    ? *parts.shared_receives
-                    : own_receives_.emplace(context, node.receive_queues(), parts.pd, parts.capacity.max_recv_wr,
-                                            parts.capacity.max_recv_sge, nullptr)),
-      sends_(node, context, parts.pd, parts.type, *parts.send_completions, parts.capacity, parts.signal_all,
-             parts.carries_on),
+      init_(init),
+      receives_(init.shared_receives != nullptr
+                    ? *init.shared_receives
+                    : own_receives_.emplace(context, node.receive_queues(), init.pd, init.capacity.max_recv_wr,
+                                            init.capacity.max_recv_sge, nullptr)),
+      sends_(node, context, init.pd, init.type, *init.send_completions, init.capacity, init.signal_all,
+             init.continues_after_error),
       qpn_(node_.allocate_qp_number()),
       record_(node_.arena().queue_pairs[index_of(qpn_)]),
-      entry_{qpn_, receives_, sends_.slots(), *parts.send_completions, *parts.receive_completions, *this, parts.owner} {
-  attributes_.cap = parts.capacity;
-  record_.errand.buffer = 0;
+      entry_{qpn_, receives_, sends_.slots(), *init.send_completions, *init.receive_completions, *this, init.owner} {
+  attributes_.cap = init.capacity;
+  record_.copy_request.buffer = 0;
   node_.queues().add(entry_);
   context_.add_listener(*this);
-  node_.agent().serve(Topic::queue_pairs, *this);
+  node_.agent().subscribe(Topic::queue_pairs, *this);
 }
 
 // Completions that are written already stay in their queues, as the specification allows.
 QueuePair::~QueuePair() {
-  node_.agent().dismiss(Topic::queue_pairs, *this);
+  node_.agent().unsubscribe(Topic::queue_pairs, *this);
   context_.remove_listener(*this);
   const std::lock_guard lock(lock_);
   reset();
-  if (parts_.subject != nullptr) context_.forget(parts_.subject);
+  if (init_.subject != nullptr) context_.forget(init_.subject);
   node_.queues().remove(entry_);
-  if (!visitor_stalled_) node_.free_qp_number(qpn_);
-  if (visitor_stalled_) parts_.receive_completions->settle();  // outlasts a poll that has just found this queue pair
+  if (!requester_stalled_) node_.free_qp_number(qpn_);
+  if (requester_stalled_) {
+    init_.receive_completions->drain_sub_cqs();  // outlasts a poll that has just found this queue pair
+  }
 }
 
 void QueuePair::modify(const ibv_qp_attr& change, int mask) {
   const std::lock_guard lock(lock_);
-  notice_offence();
-  const ibv_qp_attr next = attributes_after(parts_.type, attributes_, change, mask, context_.spec());
+  handle_responder_error();
+  const ibv_qp_attr next = attributes_after(init_.type, attributes_, change, mask, context_.spec());
   record_.access.store(next.qp_access_flags);
   record_.min_rnr_timer.store(next.min_rnr_timer);
   const bool is_ready = next.qp_state == IBV_QPS_RTR || next.qp_state == IBV_QPS_RTS;
-  if (parts_.type == IBV_QPT_UD && is_ready) take_datagrams(next);
+  if (init_.type == IBV_QPT_UD && is_ready) take_datagrams(next);
   if (next.qp_state != state()) {
     switch (next.qp_state) {
       case IBV_QPS_RESET:
         reset();
-        if (dialect() != Dialect::verbs) break;
+        if (api() != Api::verbs) break;
         // As on ConnectX. Programs that reuse a queue pair count on it.
-        parts_.send_completions->drop(qpn_);
-        parts_.receive_completions->drop(qpn_);
+        init_.send_completions->drop(qpn_);
+        init_.receive_completions->drop(qpn_);
         break;
       case IBV_QPS_RTR:
-        if (parts_.type != IBV_QPT_UD) open_door(next);
+        if (init_.type != IBV_QPT_UD) open_gate(next);
         break;
       case IBV_QPS_RTS:
         if (state() == IBV_QPS_SQE) {
@@ -73,27 +75,27 @@ void QueuePair::modify(const ibv_qp_attr& change, int mask) {
 
 ibv_qp_attr QueuePair::query() {
   const std::lock_guard lock(lock_);
-  notice_offence();
+  handle_responder_error();
   return attributes_;
 }
 
-int QueuePair::post_send(ibv_send_wr* request, ibv_send_wr** refused) {
+int QueuePair::post_send(ibv_send_wr* request, ibv_send_wr** bad_wr) {
   const std::lock_guard lock(lock_);
-  return post_locked(request, refused);
+  return post_locked(request, bad_wr);
 }
 
-int QueuePair::post_all_or_none(ibv_send_wr* request, ibv_send_wr** refused) {
+int QueuePair::post_all_or_none(ibv_send_wr* request, ibv_send_wr** bad_wr) {
   const std::lock_guard lock(lock_);
-  const int error = sends_.check(request, refused);
-  return error != 0 ? error : post_locked(request, refused);
+  const int error = sends_.check(request, bad_wr);
+  return error != 0 ? error : post_locked(request, bad_wr);
 }
 
-int QueuePair::post_locked(ibv_send_wr* request, ibv_send_wr** refused) {
+int QueuePair::post_locked(ibv_send_wr* request, ibv_send_wr** bad_wr) {
   if (state() < IBV_QPS_RTS) [[unlikely]] {
-    *refused = request;
+    *bad_wr = request;
     return context_.is_removed() ? EIO : EINVAL;
   }
-  const int error = sends_.post(request, refused);
+  const int error = sends_.post(request, bad_wr);
   if (sends_.has_failed() || sends_.is_waiting()) [[unlikely]] {
     follow_sends();
   }
@@ -105,24 +107,24 @@ std::uint32_t QueuePair::free_send_slots() {
   return sends_.slots().free_count();
 }
 
-int QueuePair::post_receive(ibv_recv_wr* request, ibv_recv_wr** refused) {
+int QueuePair::post_receive(ibv_recv_wr* request, ibv_recv_wr** bad_wr) {
   const std::lock_guard lock(lock_);
   if (state() == IBV_QPS_RESET || !own_receives_) [[unlikely]] {
-    *refused = request;
+    *bad_wr = request;
     return context_.is_removed() ? EIO : EINVAL;
   }
   node_.datagrams().collect_for(receives_);
-  const int error = receives_.post(request, refused);
+  const int error = receives_.post(request, bad_wr);
   if (state() == IBV_QPS_ERR) flush_receives();
   return error;
 }
 
-void QueuePair::attend() {
+void QueuePair::service() {
   const std::lock_guard lock(lock_);
-  notice_offence();
-  if (record_.errand.state.load() == Errand::State::posted && record_.door.state().is_open()) {
-    if (serve_errand(node_, record_.errand, errand_buffer_)) {
-      node_.fabric().slot(slot_of(attributes_.dest_qp_num)).ring(Topic::queue_pairs);
+  handle_responder_error();
+  if (record_.copy_request.state.load() == RemoteCopyRequest::State::posted && record_.gate.state().is_open()) {
+    if (serve_copy_request(node_, record_.copy_request, bounce_buffer_)) {
+      node_.fabric().slot(slot_of(attributes_.dest_qp_num)).notify(Topic::queue_pairs);
     } else {
       node_.agent().wake_at(*this, Clock::now());
     }
@@ -135,25 +137,25 @@ void QueuePair::follow_sends() {
   if (sends_.has_failed() && state() == IBV_QPS_RTS) {
     // Without a reliable connection, the receive queue outlives the send queue's failure.
     attributes_.qp_state = attributes_.cur_qp_state = IBV_QPS_SQE;
-    if (parts_.type == IBV_QPT_RC) enter_error();
+    if (init_.type == IBV_QPT_RC) enter_error();
   }
   if (sends_.is_waiting()) node_.agent().wake_at(*this, sends_.resume_at());
 }
 
 void QueuePair::raise(ibv_event_type type) {
-  if (parts_.subject != nullptr) context_.raise(type, parts_.subject);
+  if (init_.subject != nullptr) context_.raise(type, init_.subject);
 }
 
-void QueuePair::notice_offence() {
-  const Offence offence = record_.door.state().offence();
-  if (offence == Offence::none) return;
+void QueuePair::handle_responder_error() {
+  const ResponderError error = record_.gate.state().error();
+  if (error == ResponderError::none) return;
   // A bad receive is reported by its own completion.
-  if (offence == Offence::bad_access) raise(IBV_EVENT_QP_ACCESS_ERR);
-  if (offence == Offence::bad_request) raise(IBV_EVENT_QP_REQ_ERR);
+  if (error == ResponderError::bad_access) raise(IBV_EVENT_QP_ACCESS_ERR);
+  if (error == ResponderError::bad_request) raise(IBV_EVENT_QP_REQ_ERR);
   enter_error();
 }
 
-void QueuePair::break_down() {
+void QueuePair::on_cq_overrun() {
   const std::lock_guard lock(lock_);
   if (state() == IBV_QPS_RESET || state() == IBV_QPS_ERR) return;
   raise(IBV_EVENT_QP_FATAL);
@@ -172,91 +174,92 @@ std::optional<std::uint64_t> QueuePair::forget_sends_using(std::uint32_t key) {
   return state() != IBV_QPS_ERR ? wr_id : std::nullopt;
 }
 
-void QueuePair::open_door(const ibv_qp_attr& attributes) {
+void QueuePair::open_gate(const ibv_qp_attr& attributes) {
   const std::uint32_t peer_slot = slot_of(attributes.dest_qp_num);
-  const std::uint32_t peer_life = node_.fabric().slot(peer_slot).life.load();
-  if (!ProcessSlot::is_alive(peer_life)) return;  // nobody will ever knock
-  lane_ = parts_.receive_completions->open_lane(peer_slot, peer_life);
-  node_.agent().watch(peer_slot, peer_life);
-  record_.peer_life.store(peer_life);
-  record_.listing = {.type = parts_.type,
-                     .device = context_.device(),
-                     .port = attributes.port_num,
-                     .pd = parts_.pd,
-                     .mtu_bytes = bytes_of(attributes.path_mtu),
-                     .first_psn = attributes.rq_psn,
-                     .receive_ring = receives_.offset(),
-                     .lane = lane_};
-  record_.errand.state.store(Errand::State::idle);
-  record_.door.open(attributes.dest_qp_num);
+  const std::uint32_t peer_incarnation = node_.fabric().slot(peer_slot).incarnation.load();
+  if (!ProcessSlot::is_alive(peer_incarnation)) return;  // nobody will ever knock
+  sub_cq_ = init_.receive_completions->open_sub_cq(peer_slot, peer_incarnation);
+  node_.agent().watch(peer_slot, peer_incarnation);
+  record_.peer_incarnation.store(peer_incarnation);
+  record_.responder = {.type = init_.type,
+                       .device = context_.device(),
+                       .port = attributes.port_num,
+                       .pd = init_.pd,
+                       .mtu_bytes = bytes_of(attributes.path_mtu),
+                       .first_psn = attributes.rq_psn,
+                       .receive_ring = receives_.offset(),
+                       .sub_cq = sub_cq_};
+  record_.copy_request.state.store(RemoteCopyRequest::State::idle);
+  record_.gate.open(attributes.dest_qp_num);
 }
 
 // Nobody comes through the door. It is open so that a bad receive can slam it.
 void QueuePair::take_datagrams(const ibv_qp_attr& attributes) {
   if (state() == IBV_QPS_INIT) {
-    record_.listing = {.type = IBV_QPT_UD};
-    record_.door.open(0);
+    record_.responder = {.type = IBV_QPT_UD};
+    record_.gate.open(0);
     receives_.expect_datagrams();
-    parts_.receive_completions->expect_datagrams();
+    init_.receive_completions->expect_datagrams();
   }
   sends_.set_qkey(attributes.qkey);
   node_.datagrams().open({&context_, qpn_, attributes.port_num, attributes.qkey}, entry_);
 }
 
 // Returns the entry that flushes a receive which the peer had begun on, if there is one.
-std::optional<Entry> QueuePair::shut_door() {
-  Door& door = record_.door;
-  if (parts_.type == IBV_QPT_UD) node_.datagrams().close(qpn_);
-  door.shut();
-  const auto visitor = door.wait_out(node_.fabric(), node_.slot(), door.state().visits(), record_.peer_life.load());
-  if (visitor != Door::Visitor::left) parts_.receive_completions->allow_for_lost_ticket();
-  if (visitor == Door::Visitor::dead) door.remove_dead_visitor();
-  visitor_stalled_ = visitor_stalled_ || visitor == Door::Visitor::stalled;
+std::optional<Cqe> QueuePair::close_gate() {
+  ResponderGate& gate = record_.gate;
+  if (init_.type == IBV_QPT_UD) node_.datagrams().close(qpn_);
+  gate.close();
+  const auto requester =
+      gate.wait_for_requester(node_.fabric(), node_.slot(), gate.state().sequence(), record_.peer_incarnation.load());
+  if (requester != ResponderGate::WaitResult::left) init_.receive_completions->allow_for_lost_ticket();
+  if (requester == ResponderGate::WaitResult::dead) gate.remove_dead_requester();
+  requester_stalled_ = requester_stalled_ || requester == ResponderGate::WaitResult::stalled;
   const std::uint32_t claim = record_.claim.exchange(0);
   return claim != 0 ? receives_.flush_claimed(qpn_, claim - 1) : std::nullopt;
 }
 
 void QueuePair::enter_error() {
   attributes_.qp_state = attributes_.cur_qp_state = IBV_QPS_ERR;
-  const std::optional<Entry> begun = shut_door();
+  const std::optional<Cqe> begun = close_gate();
   sends_.flush(qpn_);
-  if (begun) parts_.receive_completions->write(*begun, Gather());
+  if (begun) init_.receive_completions->write(*begun, SgList());
   if (own_receives_) {
     flush_receives();
   } else {
-    parts_.receive_completions->reveal();
-    if (dialect() == Dialect::verbs) raise(IBV_EVENT_QP_LAST_WQE_REACHED);
+    init_.receive_completions->reveal();
+    if (api() == Api::verbs) raise(IBV_EVENT_QP_LAST_WQE_REACHED);
   }
 }
 
 void QueuePair::flush_receives() {
-  while (const std::optional<Entry> entry = receives_.flush_next(qpn_)) {
-    parts_.receive_completions->write(*entry, Gather());
+  while (const std::optional<Cqe> entry = receives_.flush_next(qpn_)) {
+    init_.receive_completions->write(*entry, SgList());
   }
 }
 
 // Drops every outstanding request with no completion.
 void QueuePair::reset() {
-  const std::optional<Entry> begun = shut_door();
-  CompletionQueue& receive_completions = *parts_.receive_completions;
-  receive_completions.settle();
-  parts_.send_completions->settle();
-  parts_.send_completions->disown(qpn_);
+  const std::optional<Cqe> begun = close_gate();
+  CompletionQueue& receive_completions = *init_.receive_completions;
+  receive_completions.drain_sub_cqs();
+  init_.send_completions->drain_sub_cqs();
+  init_.send_completions->detach_from_send_queue(qpn_);
   sends_.reset();
   if (begun) receives_.discard(*begun);
   if (own_receives_) {
-    while (const std::optional<Entry> entry = receives_.flush_next(qpn_)) receives_.discard(*entry);
+    while (const std::optional<Cqe> entry = receives_.flush_next(qpn_)) receives_.discard(*entry);
   }
 
-  const Offset lane = std::exchange(lane_, 0);
-  if (lane == 0) return;
-  if (!visitor_stalled_) {
-    receive_completions.close_lane(lane);
+  const Offset sub_cq = std::exchange(sub_cq_, 0);
+  if (sub_cq == 0) return;
+  if (!requester_stalled_) {
+    receive_completions.close_sub_cq(sub_cq);
     return;
   }
-  receive_completions.abandon_lane(lane);
+  receive_completions.abandon_sub_cq(sub_cq);
   receives_.abandon();
-  errand_buffer_.abandon();
+  bounce_buffer_.abandon();
 }
 
 }  // namespace cqpoll::mock

@@ -18,20 +18,20 @@ ReceiveQueue::ReceiveQueue(Context& context, Registry& registry, std::uint32_t p
   header->shape = shape;
   ring_ = ReceiveRing(header);
   registry_.insert(this);
-  if (subject_ != nullptr) node.agent().serve(Topic::shared_receive_queues, *this);
+  if (subject_ != nullptr) node.agent().subscribe(Topic::shared_receive_queues, *this);
 }
 
 ReceiveQueue::~ReceiveQueue() {
-  context_.node().agent().dismiss(Topic::shared_receive_queues, *this);
+  context_.node().agent().unsubscribe(Topic::shared_receive_queues, *this);
   registry_.erase(this);
   if (subject_ != nullptr) context_.forget(subject_);
 }
 
-int ReceiveQueue::post(ibv_recv_wr* request, ibv_recv_wr** refused) {
+int ReceiveQueue::post(ibv_recv_wr* request, ibv_recv_wr** bad_wr) {
   const std::lock_guard lock(post_lock_);
   for (; request != nullptr; request = request->next) {
     if (const int error = post_one(*request); error != 0) [[unlikely]] {
-      *refused = request;
+      *bad_wr = request;
       return error;
     }
   }
@@ -64,12 +64,12 @@ int ReceiveQueue::post_one(const ibv_recv_wr& request) {
   return 0;
 }
 
-bool ReceiveQueue::finish(const Entry& entry, const std::byte* payload, ibv_wc& wc) {
+bool ReceiveQueue::finish(const Cqe& entry, const std::byte* payload, ibv_wc& wc) {
   if (entry.slot >= max_wr()) return false;
   Posted& posted = posted_[entry.slot];
   if (entry.tag == 0 || posted.tag.load() != entry.tag) return false;
   wc.wr_id = posted.wr_id;
-  if ((entry.flags & Entry::staged) != 0 && entry.length != 0) {
+  if ((entry.flags & Cqe::staged) != 0 && entry.length != 0) {
     const RegionRecord& region = regions_.place_of(posted.key);
     if (region.placing_key.load() == posted.key) {
       std::memcpy(region.translate(posted.iova), payload, entry.length);
@@ -93,7 +93,7 @@ std::optional<std::uint64_t> ReceiveQueue::find_user_of(std::uint32_t key) {
   return std::nullopt;
 }
 
-Entry ReceiveQueue::flush_entry(std::uint32_t qpn, std::uint32_t index) const {
+Cqe ReceiveQueue::flush_entry(std::uint32_t qpn, std::uint32_t index) const {
   return {.qpn = qpn,
           .slot = index,
           .tag = posted_[index].tag.load(),
@@ -101,14 +101,14 @@ Entry ReceiveQueue::flush_entry(std::uint32_t qpn, std::uint32_t index) const {
           .opcode = IBV_WC_RECV};
 }
 
-std::optional<Entry> ReceiveQueue::flush_next(std::uint32_t qpn) {
+std::optional<Cqe> ReceiveQueue::flush_next(std::uint32_t qpn) {
   const std::uint32_t index = ring_.claim(qpn, [](std::uint32_t) { return true; });
   if (index == ReceiveRing::kNone) return std::nullopt;
   return flush_entry(qpn, index);
 }
 
-std::optional<Entry> ReceiveQueue::fill_next(std::uint32_t qpn, std::span<const std::byte> bytes) {
-  std::optional<Entry> entry = flush_next(qpn);
+std::optional<Cqe> ReceiveQueue::fill_next(std::uint32_t qpn, std::span<const std::byte> bytes) {
+  std::optional<Cqe> entry = flush_next(qpn);
   if (!entry) return entry;
   if (ring_.check_limit()) context_.node().agent().wake_at(*this, Clock::now());
   entry->length = static_cast<std::uint32_t>(bytes.size());
@@ -130,17 +130,17 @@ std::optional<Entry> ReceiveQueue::fill_next(std::uint32_t qpn, std::span<const 
 
 // The peer may have been just about to claim the slot; taking it here makes that attempt fail. It may also have
 // written its completion already; then the flush comes second, and finish() drops it.
-std::optional<Entry> ReceiveQueue::flush_claimed(std::uint32_t qpn, std::uint32_t index) {
+std::optional<Cqe> ReceiveQueue::flush_claimed(std::uint32_t qpn, std::uint32_t index) {
   const std::lock_guard lock(post_lock_);
   std::atomic<std::uint64_t>& state = ring_.slot(index).state;
   std::uint64_t seen = state.load();
   if (ReceiveSlot::is_posted(seen)) state.compare_exchange_strong(seen, ReceiveSlot::claimed_by(qpn));
-  const Entry entry = flush_entry(qpn, index);
+  const Cqe entry = flush_entry(qpn, index);
   if (state.load() != ReceiveSlot::claimed_by(qpn) || entry.tag == 0) return std::nullopt;
   return entry;
 }
 
-void ReceiveQueue::attend() {
+void ReceiveQueue::service() {
   if (ring_.header().limit_reached.exchange(false)) context_.raise(IBV_EVENT_SRQ_LIMIT_REACHED, subject_);
 }
 

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "mock_verbs/engine/context.h"
-#include "mock_verbs/engine/lane.h"
 #include "mock_verbs/engine/receive_ring.h"
+#include "mock_verbs/engine/sub_cq.h"
 
 namespace cqpoll::mock {
 
@@ -32,7 +32,7 @@ class ReceiveQueue final : Agent::Client {
   void abandon() { block_.abandon(); }
 
   // Any thread.
-  int post(ibv_recv_wr* request, ibv_recv_wr** refused);
+  int post(ibv_recv_wr* request, ibv_recv_wr** bad_wr);
   std::uint32_t limit() const { return ring_.header().limit.load(); }
   void arm_limit(std::uint32_t limit) { ring_.header().limit.store(limit); }
 
@@ -40,20 +40,20 @@ class ReceiveQueue final : Agent::Client {
   std::optional<std::uint64_t> find_user_of(std::uint32_t key);
 
   // Copies `bytes` into the oldest receive, if there is one, and returns its entry.
-  std::optional<Entry> fill_next(std::uint32_t qpn, std::span<const std::byte> bytes);
+  std::optional<Cqe> fill_next(std::uint32_t qpn, std::span<const std::byte> bytes);
   // From then on, what was sent before a post cannot land in it.
   void expect_datagrams() { takes_datagrams_.store(true); }
   bool takes_datagrams() const { return takes_datagrams_.load(); }
 
   // Each takes a receive for `qpn` and returns the entry that flushes it: the oldest, or one that a peer had begun on.
-  std::optional<Entry> flush_next(std::uint32_t qpn);
-  std::optional<Entry> flush_claimed(std::uint32_t qpn, std::uint32_t index);
+  std::optional<Cqe> flush_next(std::uint32_t qpn);
+  std::optional<Cqe> flush_claimed(std::uint32_t qpn, std::uint32_t index);
 
   // With the completion queue's lock held. Puts a staged message in place, fills in the wr_id and frees the slot.
   // Returns false if the receive has been completed already.
-  bool finish(const Entry& entry, const std::byte* payload, ibv_wc& wc);
+  bool finish(const Cqe& entry, const std::byte* payload, ibv_wc& wc);
   // Frees the slot with no completion, unless it has been completed already.
-  void discard(Entry entry) { posted_[entry.slot].tag.compare_exchange_strong(entry.tag, 0); }
+  void discard(Cqe entry) { posted_[entry.slot].tag.compare_exchange_strong(entry.tag, 0); }
 
  private:
   // A private copy of what finish() needs, as the shared slot is in the sender's cache by then.
@@ -64,9 +64,9 @@ class ReceiveQueue final : Agent::Client {
     std::uint64_t wr_id = 0;
   };
 
-  void attend() override;
+  void service() override;
   int post_one(const ibv_recv_wr& request);
-  Entry flush_entry(std::uint32_t qpn, std::uint32_t index) const;
+  Cqe flush_entry(std::uint32_t qpn, std::uint32_t index) const;
 
   Context& context_;
   Registry& registry_;

@@ -49,9 +49,9 @@ std::uint32_t RegionTable::add(const Region& region) {
 
 std::uint32_t RegionTable::reserve() {
   constexpr std::uint32_t kGenerations = (1U << kKeyGenerationBits) - 1;  // from 1, so that no key is 0
-  constexpr std::size_t kRestingRecords = 256;
+  constexpr std::size_t kReuseDelay = 256;
   std::uint32_t key = 0;
-  if (retired_keys_.size() <= kRestingRecords && records_used_ < RegionRecords::kCount) {
+  if (retired_keys_.size() <= kReuseDelay && records_used_ < RegionRecords::kCount) {
     key = records_used_++ << kKeyGenerationBits | 0x5a;
   } else if (!retired_keys_.empty()) {
     const std::uint32_t last = retired_keys_.front();

@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <span>
 
-#include "mock_verbs/engine/gather.h"
 #include "mock_verbs/engine/node_core.h"
+#include "mock_verbs/engine/sg_list.h"
 
 namespace cqpoll::mock {
 
@@ -28,21 +28,22 @@ class RemoteMemory {
     std::size_t length;
   };
 
-  void aim_at(NodeCore& node, Arena& arena, std::uint32_t qpn);
+  void connect(NodeCore& node, Arena& arena, std::uint32_t qpn);
   // Forgets how far the last request got.
-  void start_over();
-  bool is_idle() const { return moved_ == 0 && !errand_posted_; }
+  void reset_progress();
+  bool is_idle() const { return moved_ == 0 && !request_posted_; }
 
   // `kind` is read or write.
-  Result copy(Errand::Kind kind, std::span<const Range> remote, const Gather& local);
+  Result copy(RemoteCopyRequest::Kind kind, std::span<const Range> remote, const SgList& local);
   // `kind` is compare_swap or fetch_add. The old value goes to `result`.
-  Result apply(Errand::Kind kind, const Range& word, std::uint64_t operand, std::uint64_t swap, const Gather& result);
+  Result apply(RemoteCopyRequest::Kind kind, const Range& word, std::uint64_t operand, std::uint64_t swap,
+               const SgList& result);
 
  private:
   enum class Path : std::uint8_t { same_process, kernel, agent };
 
-  Result copy_directly(Errand::Kind kind, std::byte* address, const Gather& local);
-  Result run_errand(Errand::Kind kind, const Range& range, const Gather& local);
+  Result copy_directly(RemoteCopyRequest::Kind kind, std::byte* address, const SgList& local);
+  Result copy_through_agent(RemoteCopyRequest::Kind kind, const Range& range, const SgList& local);
   void fall_back_to_agent(const char* reason);
 
   NodeCore* node_ = nullptr;
@@ -52,7 +53,7 @@ class RemoteMemory {
   std::uint32_t qpn_ = 0;
   Path path_ = Path::kernel;
   std::size_t moved_ = 0;
-  bool errand_posted_ = false;
+  bool request_posted_ = false;
 };
 
 }  // namespace cqpoll::mock

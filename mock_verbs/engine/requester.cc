@@ -27,40 +27,40 @@ void Requester::connect(std::uint32_t own_qpn, const ibv_qp_attr& attributes) {
   if (arena_ == nullptr) return;
   process_ = &node_.fabric().slot(slot_of(peer_qpn_));
   record_ = &arena_->queue_pairs[index_of(peer_qpn_)];
-  memory_.aim_at(node_, *arena_, peer_qpn_);
+  memory_.connect(node_, *arena_, peer_qpn_);
 }
 
 Outcome Requester::execute(const ibv_send_wr& request, std::uint8_t receive_status) {
   if (is_among(request.opcode, kWindowChanges)) [[unlikely]] {
     return {Kind::finished, static_cast<std::uint8_t>(node_.windows().execute(request, pd_, own_qpn_))};
   }
-  Gather local;
+  SgList local;
   if (const ibv_wc_status status = gather(request, local); status != IBV_WC_SUCCESS) return failure(status);
   if (type_ == IBV_QPT_UD) [[unlikely]] {
     return send_datagram(request, local, receive_status);
   }
-  const Outcome outcome = call_on_peer(request, local, receive_status);
+  const Outcome outcome = execute_connected(request, local, receive_status);
   // UC has no acknowledgements, so its sender never learns what became of a request.
   return type_ == IBV_QPT_RC || outcome.kind == Kind::pending ? outcome : Outcome{};
 }
 
-Outcome Requester::send_datagram(const ibv_send_wr& request, const Gather& local, std::uint8_t receive_status) {
+Outcome Requester::send_datagram(const ibv_send_wr& request, const SgList& local, std::uint8_t receive_status) {
   if (request.wr.ud.ah->handle != pd_) return failure(IBV_WC_LOC_QP_OP_ERR);
   const bool is_sent = node_.datagrams().send({&context_, own_qpn_, port_, qkey_}, request, local, receive_status);
   return {is_sent ? Kind::finished : Kind::pending};
 }
 
-Outcome Requester::call_on_peer(const ibv_send_wr& request, const Gather& local, std::uint8_t receive_status) {
+Outcome Requester::execute_connected(const ibv_send_wr& request, const SgList& local, std::uint8_t receive_status) {
   for (;;) {
-    if (!enter()) return {Kind::unanswered};
-    Outcome outcome = visit(request, local, receive_status);
-    if (!record_->door.leave()) return {Kind::unanswered};
+    if (!enter()) return {Kind::no_response};
+    Outcome outcome = execute_at_responder(request, local, receive_status);
+    if (!record_->gate.leave()) return {Kind::no_response};
     outcome.length = static_cast<std::uint32_t>(local.size());
     if (outcome.kind != Kind::evicted) return outcome;
   }
 }
 
-ibv_wc_status Requester::gather(const ibv_send_wr& request, Gather& local) const {
+ibv_wc_status Requester::gather(const ibv_send_wr& request, SgList& local) const {
   const std::uint32_t rights = is_among(request.opcode, kFetches) ? std::uint32_t{IBV_ACCESS_LOCAL_WRITE} : kLocalRead;
   for (const ibv_sge& sge : std::span(request.sg_list, static_cast<std::size_t>(request.num_sge))) {
     if (sge.length == 0) continue;
@@ -79,56 +79,66 @@ ibv_wc_status Requester::gather(const ibv_send_wr& request, Gather& local) const
 }
 
 void Requester::report_bad_key(const ibv_send_wr& request, const ibv_sge& sge) const {
-  const Dialect dialect = context_.dialect();
-  node_.fabric().instruments().report_misuse(
-      name_of(Verb::post_send, dialect) + " on " + name_of(Object::qp, dialect) + " " + hex(own_qpn_) + ": " +
-      name_of_request(request.wr_id, dialect) + " names " + std::to_string(sge.length) + " bytes at " + hex(sge.addr) +
-      (dialect == Dialect::verbs ? " with lkey " + hex(sge.lkey) +
-                                       ", which is not a live region of this PD that holds them with the rights needed"
-                                 : ", but not a live segment, registered on this context, that holds them"));
+  const Api api = context_.api();
+  node_.fabric().launch_state().report_misuse(
+      name_of(Verb::post_send, api) + " on " + name_of(Object::qp, api) + " " + hex(own_qpn_) + ": " +
+      name_of_request(request.wr_id, api) + " names " + std::to_string(sge.length) + " bytes at " + hex(sge.addr) +
+      (api == Api::verbs ? " with lkey " + hex(sge.lkey) +
+                               ", which is not a live region of this PD that holds them with the rights needed"
+                         : ", but not a live segment, registered on this context, that holds them"));
 }
 
 bool Requester::enter() {
   if (arena_ == nullptr) return false;
   for (;;) {
-    const std::uint32_t life = process_->life.load();
-    const Door::State door = record_->door.state();
-    if (!ProcessSlot::is_alive(life) || !door.is_open() || door.is_occupied() || door.peer() != own_qpn_) return false;
-    if (!record_->door.enter(door)) continue;
-    if (door.identity() == route_.identity && life == route_.life && weather_.epoch.load() == route_.weather_epoch) {
+    const std::uint32_t incarnation = process_->incarnation.load();
+    const ResponderGate::State gate = record_->gate.state();
+    if (!ProcessSlot::is_alive(incarnation) || !gate.is_open() || gate.is_occupied() || gate.peer() != own_qpn_) {
+      return false;
+    }
+    if (!record_->gate.enter(gate)) continue;
+    if (gate.identity() == route_.identity && incarnation == route_.incarnation &&
+        link_state_.epoch.load() == route_.link_epoch) {
       return true;
     }
-    if (learn_route(door, life)) return true;
-    record_->door.leave();
+    if (refresh_route(gate, incarnation)) return true;
+    record_->gate.leave();
     return false;
   }
 }
 
 // Returns false where a real packet would be dropped unanswered.
-bool Requester::learn_route(Door::State door, std::uint32_t life) {
-  const std::uint32_t weather_epoch = weather_.epoch.load();
-  const Listing& listing = record_->listing;
+bool Requester::refresh_route(ResponderGate::State gate, std::uint32_t incarnation) {
+  const std::uint32_t link_epoch = link_state_.epoch.load();
+  const ResponderInfo& responder = record_->responder;
   const PortSpec* near = context_.spec().port(port_);
-  const PortSpec* far = node_.fabric().machine().devices[listing.device].port(listing.port);
+  const PortSpec* far = node_.fabric().machine().devices[responder.device].port(responder.port);
   if (far == nullptr || !near->active || !far->active || near->ethernet != far->ethernet) return false;
-  if (context_.dialect() != node_.fabric().machine().devices[listing.device].dialect) return false;
-  if (!weather_.carries_packets(context_.device(), port_) || !weather_.carries_packets(listing.device, listing.port)) {
+  if (context_.api() != node_.fabric().machine().devices[responder.device].api) return false;
+  if (!link_state_.carries_packets(context_.device(), port_) ||
+      !link_state_.carries_packets(responder.device, responder.port)) {
     return false;
   }
-  if (!far->answers_to(address_) || listing.type != type_) return false;
-  if (type_ == IBV_QPT_RC && listing.first_psn != first_psn_) return false;  // UC takes up any sequence
-  if (record_->peer_life.load() != node_.fabric().slot(node_.slot()).life.load()) return false;
+  if (!far->answers_to(address_) || responder.type != type_) return false;
+  if (type_ == IBV_QPT_RC && responder.first_psn != first_psn_) return false;  // UC takes up any sequence
+  if (record_->peer_incarnation.load() != node_.fabric().slot(node_.slot()).incarnation.load()) return false;
 
   // With two path MTUs, only a message that is one packet to both ends gets through.
-  const std::uint32_t largest = listing.mtu_bytes == mtu_bytes_ ? ~0U : std::min(listing.mtu_bytes, mtu_bytes_);
-  const ReceiveRing receives(arena_->at<ReceiveRing::Header>(listing.receive_ring));
-  if (door.identity() != route_.identity || life != route_.life) memory_.start_over();
-  route_ = {door.identity(), life, weather_epoch, listing.pd, largest, receives, LaneWriter(*arena_, listing.lane)};
+  const std::uint32_t largest = responder.mtu_bytes == mtu_bytes_ ? ~0U : std::min(responder.mtu_bytes, mtu_bytes_);
+  const ReceiveRing receives(arena_->at<ReceiveRing::Header>(responder.receive_ring));
+  if (gate.identity() != route_.identity || incarnation != route_.incarnation) memory_.reset_progress();
+  route_ = {gate.identity(),
+            incarnation,
+            link_epoch,
+            responder.pd,
+            largest,
+            receives,
+            SubCqWriter(*arena_, responder.sub_cq)};
   return true;
 }
 
-Outcome Requester::visit(const ibv_send_wr& request, const Gather& local, std::uint8_t receive_status) {
-  if (local.size() > route_.largest_message) return offend(Offence::bad_request, IBV_WC_REM_INV_REQ_ERR);
+Outcome Requester::execute_at_responder(const ibv_send_wr& request, const SgList& local, std::uint8_t receive_status) {
+  if (local.size() > route_.largest_message) return fail_responder(ResponderError::bad_request, IBV_WC_REM_INV_REQ_ERR);
   switch (request.opcode) {
     case IBV_WR_SEND:
     case IBV_WR_SEND_WITH_INV:
@@ -139,8 +149,8 @@ Outcome Requester::visit(const ibv_send_wr& request, const Gather& local, std::u
   }
 }
 
-Outcome Requester::send(const ibv_send_wr& request, const Gather& local, std::uint8_t receive_status) {
-  Entry entry;
+Outcome Requester::send(const ibv_send_wr& request, const SgList& local, std::uint8_t receive_status) {
+  Cqe entry;
   if (!claim_receive(request, local.size(), entry)) return no_receive();
   if (receive_status != IBV_WC_SUCCESS) {
     return fail_receive(entry, static_cast<ibv_wc_status>(receive_status), IBV_WC_REM_OP_ERR);
@@ -148,7 +158,7 @@ Outcome Requester::send(const ibv_send_wr& request, const Gather& local, std::ui
   ReceiveSlot& slot = route_.receives.slot(entry.slot);
   if (request.opcode == IBV_WR_SEND_WITH_INV) [[unlikely]] {
     if (!may_invalidate(request.invalidate_rkey)) return fail_receive(entry, IBV_WC_MW_BIND_ERR, IBV_WC_REM_ACCESS_ERR);
-    entry.flags = static_cast<std::uint8_t>((entry.flags & Entry::solicited) | Entry::invalidates);
+    entry.flags = static_cast<std::uint8_t>((entry.flags & Cqe::solicited) | Cqe::invalidates);
     return send_directly(entry, slot, local);
   }
   if (const ibv_sge& first = slot.sges()[0]; may_stage_ && slot.sge_count != 0 && local.size() <= first.length) {
@@ -156,15 +166,15 @@ Outcome Requester::send(const ibv_send_wr& request, const Gather& local, std::ui
     const RegionRecord* region = arena_->regions.find(first.lkey, first.addr, local.size());
     if (region != nullptr && region->allows(route_.receives.shape().pd, IBV_ACCESS_LOCAL_WRITE) &&
         (region->access & (kRemoteRights | IBV_ACCESS_MW_BIND)) == 0 && memory_.is_idle()) {
-      Entry staged = entry;
-      staged.flags |= Entry::staged;
+      Cqe staged = entry;
+      staged.flags |= Cqe::staged;
       if (complete_receive(staged, local)) return {};
     }
   }
   return send_directly(entry, slot, local);
 }
 
-Outcome Requester::send_directly(Entry entry, ReceiveSlot& slot, const Gather& local) {
+Outcome Requester::send_directly(Cqe entry, ReceiveSlot& slot, const SgList& local) {
   std::array<Range, kMaxSge> ranges;  // NOLINT(cppcoreguidelines-pro-type-member-init): filled up to `count`
   std::size_t count = 0;
   std::size_t left = local.size();
@@ -180,13 +190,13 @@ Outcome Requester::send_directly(Entry entry, ReceiveSlot& slot, const Gather& l
   }
   if (left != 0) return fail_receive(entry, IBV_WC_LOC_LEN_ERR, IBV_WC_REM_INV_REQ_ERR);
 
-  const RemoteMemory::Result result = memory_.copy(Errand::Kind::write, {ranges.data(), count}, local);
+  const RemoteMemory::Result result = memory_.copy(RemoteCopyRequest::Kind::write, {ranges.data(), count}, local);
   if (result != RemoteMemory::Result::done) return outcome_of(result);
-  if ((entry.flags & Entry::invalidates) != 0) {
+  if ((entry.flags & Cqe::invalidates) != 0) {
     std::uint32_t key = entry.immediate;
     arena_->regions.place_of(key).key.compare_exchange_strong(key, 0);
   }
-  complete_receive(entry, Gather());
+  complete_receive(entry, SgList());
   return {};
 }
 
@@ -204,45 +214,49 @@ bool Requester::may_invalidate(std::uint32_t key) const {
   return key != 0 && window.key.load() == key && window.qpn == peer_qpn_;
 }
 
-Outcome Requester::transfer(const ibv_send_wr& request, const Gather& local) {
+Outcome Requester::transfer(const ibv_send_wr& request, const SgList& local) {
   const bool reading = request.opcode == IBV_WR_RDMA_READ;
   const std::uint32_t right = reading ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
-  if ((record_->access.load() & right) == 0) return offend(Offence::bad_access, IBV_WC_REM_ACCESS_ERR);
+  if ((record_->access.load() & right) == 0) return fail_responder(ResponderError::bad_access, IBV_WC_REM_ACCESS_ERR);
 
   // A request for no bytes names no memory, so its key is not looked at.
   Range range{request.wr.rdma.rkey, request.wr.rdma.remote_addr, nullptr, local.size()};
   if (range.length != 0) {
     const RegionRecord* region = find_remote(range.key, range.iova, range.length, right);
-    if (region == nullptr) return offend(Offence::bad_access, IBV_WC_REM_ACCESS_ERR);
+    if (region == nullptr) return fail_responder(ResponderError::bad_access, IBV_WC_REM_ACCESS_ERR);
     range.address = region->translate(range.iova);
   }
 
-  Entry entry;
+  Cqe entry;
   const bool notifies = request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
   if (notifies && !claim_receive(request, local.size(), entry)) return no_receive();
-  const auto result = memory_.copy(reading ? Errand::Kind::read : Errand::Kind::write, {&range, 1}, local);
-  if (notifies && result == RemoteMemory::Result::done) complete_receive(entry, Gather());
+  const auto result =
+      memory_.copy(reading ? RemoteCopyRequest::Kind::read : RemoteCopyRequest::Kind::write, {&range, 1}, local);
+  if (notifies && result == RemoteMemory::Result::done) complete_receive(entry, SgList());
   return outcome_of(result);
 }
 
-Outcome Requester::apply_atomic(const ibv_send_wr& request, const Gather& local) {
+Outcome Requester::apply_atomic(const ibv_send_wr& request, const SgList& local) {
   const auto& atomic = request.wr.atomic;
   if (local.size() != sizeof(std::uint64_t)) return failure(IBV_WC_LOC_LEN_ERR);
-  if (atomic.remote_addr % local.size() != 0) return offend(Offence::bad_request, IBV_WC_REM_INV_REQ_ERR);
+  if (atomic.remote_addr % local.size() != 0) {
+    return fail_responder(ResponderError::bad_request, IBV_WC_REM_INV_REQ_ERR);
+  }
   const RegionRecord* region = find_remote(atomic.rkey, atomic.remote_addr, local.size(), IBV_ACCESS_REMOTE_ATOMIC);
-  if (region == nullptr) return offend(Offence::bad_access, IBV_WC_REM_ACCESS_ERR);
-  const auto kind = request.opcode == IBV_WR_ATOMIC_CMP_AND_SWP ? Errand::Kind::compare_swap : Errand::Kind::fetch_add;
+  if (region == nullptr) return fail_responder(ResponderError::bad_access, IBV_WC_REM_ACCESS_ERR);
+  const auto kind = request.opcode == IBV_WR_ATOMIC_CMP_AND_SWP ? RemoteCopyRequest::Kind::compare_swap
+                                                                : RemoteCopyRequest::Kind::fetch_add;
   const Range word{atomic.rkey, atomic.remote_addr, region->translate(atomic.remote_addr), local.size()};
   return outcome_of(memory_.apply(kind, word, atomic.compare_add, atomic.swap, local));
 }
 
 // A claim is noted before it is made, and stands until its completion is written, over as many visits as that takes.
-bool Requester::claim_receive(const ibv_send_wr& request, std::size_t length, Entry& entry) {
+bool Requester::claim_receive(const ibv_send_wr& request, std::size_t length, Cqe& entry) {
   entry.slot = record_->claim.load() - 1;
   if (entry.slot == ReceiveRing::kNone) {
     entry.slot = route_.receives.claim(peer_qpn_, [this](std::uint32_t index) {
       record_->claim.store(index + 1);
-      return !record_->door.is_evicted();
+      return !record_->gate.is_evicted();
     });
   }
   if (entry.slot == ReceiveRing::kNone) {
@@ -255,43 +269,43 @@ bool Requester::claim_receive(const ibv_send_wr& request, std::size_t length, En
   entry.tag = route_.receives.slot(entry.slot).tag;
   entry.opcode = request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV;
   entry.immediate = with_immediate ? request.imm_data : 0;
-  entry.flags = static_cast<std::uint8_t>((with_immediate ? Entry::with_immediate : 0) |
-                                          ((request.send_flags & IBV_SEND_SOLICITED) != 0 ? Entry::solicited : 0));
-  return !record_->door.is_evicted();
+  entry.flags = static_cast<std::uint8_t>((with_immediate ? Cqe::with_immediate : 0) |
+                                          ((request.send_flags & IBV_SEND_SOLICITED) != 0 ? Cqe::solicited : 0));
+  return !record_->gate.is_evicted();
 }
 
 Outcome Requester::no_receive() const {
-  if (record_->door.is_evicted()) return {Kind::evicted};
-  return {Kind::not_ready, IBV_WC_SUCCESS, static_cast<std::uint8_t>(record_->min_rnr_timer.load())};
+  if (record_->gate.is_evicted()) return {Kind::evicted};
+  return {Kind::receiver_not_ready, IBV_WC_SUCCESS, static_cast<std::uint8_t>(record_->min_rnr_timer.load())};
 }
 
 // Returns false if the payload cannot travel with the completion.
-bool Requester::complete_receive(const Entry& entry, const Gather& payload) {
-  const LaneWriter::Result result = route_.lane.write(entry, payload);
-  if (result == LaneWriter::Result::payload_does_not_fit) return false;
+bool Requester::complete_receive(const Cqe& entry, const SgList& payload) {
+  const SubCqWriter::Result result = route_.sub_cq.write(entry, payload);
+  if (result == SubCqWriter::Result::payload_does_not_fit) return false;
   record_->claim.store(0, std::memory_order_release);  // release: whoever sees no claim sees its completion
-  if (route_.receives.check_limit()) process_->ring(Topic::shared_receive_queues);
-  if (result == LaneWriter::Result::written) return true;
+  if (route_.receives.check_limit()) process_->notify(Topic::shared_receive_queues);
+  if (result == SubCqWriter::Result::written) return true;
   if (slot_of(peer_qpn_) == node_.slot()) {
     node_.queues().find_queue_pair(peer_qpn_)->receive_completions.deliver_event();
   } else {
-    process_->ring(Topic::completion_queues);
+    process_->notify(Topic::completion_queues);
   }
   return true;
 }
 
 // The door is slammed first, so that a program that polls the error finds its queue pair in the error state.
-Outcome Requester::fail_receive(Entry entry, ibv_wc_status theirs, ibv_wc_status ours) {
-  const Outcome outcome = offend(Offence::bad_receive, ours);
-  entry.status = static_cast<std::uint8_t>(theirs);
-  complete_receive(entry, Gather());
+Outcome Requester::fail_receive(Cqe entry, ibv_wc_status responder_status, ibv_wc_status requester_status) {
+  const Outcome outcome = fail_responder(ResponderError::bad_receive, requester_status);
+  entry.status = static_cast<std::uint8_t>(responder_status);
+  complete_receive(entry, SgList());
   return outcome;
 }
 
-Outcome Requester::offend(Offence offence, ibv_wc_status status) {
-  if (type_ == IBV_QPT_UC && offence != Offence::bad_receive) return failure(status);  // dropped in silence
-  record_->door.slam(offence);
-  process_->ring(Topic::queue_pairs);
+Outcome Requester::fail_responder(ResponderError error, ibv_wc_status status) {
+  if (type_ == IBV_QPT_UC && error != ResponderError::bad_receive) return failure(status);  // dropped in silence
+  record_->gate.close_with_error(error);
+  process_->notify(Topic::queue_pairs);
   return failure(status);
 }
 
@@ -300,10 +314,10 @@ Outcome Requester::outcome_of(RemoteMemory::Result result) {
     case RemoteMemory::Result::done: return {};
     case RemoteMemory::Result::pending: return {Kind::pending};
     case RemoteMemory::Result::evicted: return {Kind::evicted};
-    case RemoteMemory::Result::gone: return {Kind::unanswered};
+    case RemoteMemory::Result::gone: return {Kind::no_response};
     case RemoteMemory::Result::fault: break;
   }
-  return offend(Offence::bad_access, IBV_WC_REM_OP_ERR);
+  return fail_responder(ResponderError::bad_access, IBV_WC_REM_OP_ERR);
 }
 
 }  // namespace cqpoll::mock

@@ -5,20 +5,20 @@
 #include <cstdint>
 
 #include "mock_verbs/engine/context.h"
-#include "mock_verbs/engine/lane.h"
 #include "mock_verbs/engine/node.h"
 #include "mock_verbs/engine/receive_ring.h"
 #include "mock_verbs/engine/remote_memory.h"
+#include "mock_verbs/engine/sub_cq.h"
 
 namespace cqpoll::mock {
 
 struct Outcome {
   enum class Kind : std::uint8_t {
-    finished,    // with `status`
-    not_ready,   // the peer has no receive posted, and asks for a pause of `rnr_timer`
-    unanswered,  // nobody is there
-    pending,     // waiting for the peer's agent
-    evicted,     // never leaves the requester, which starts again
+    finished,            // with `status`
+    receiver_not_ready,  // the peer has no receive posted, and asks for a pause of `rnr_timer`
+    no_response,         // nobody is there
+    pending,             // waiting for the peer's agent
+    evicted,             // never leaves the requester, which starts again
   };
 
   Kind kind = Kind::finished;
@@ -34,7 +34,7 @@ class Requester {
   Requester(Node& node, Context& context, std::uint32_t pd, ibv_qp_type type)
       : context_(context),
         node_(node),
-        weather_(node_.fabric().weather()),
+        link_state_(node_.fabric().link_state()),
         pd_(pd),
         type_(type),
         may_stage_(node_.fabric().settings().copy_path == CopyPath::automatic) {}
@@ -51,40 +51,40 @@ class Requester {
   // What was learnt about the peer at its door, valid while the door, its process and the weather are the same.
   struct Route {
     std::uint64_t identity = 0;
-    std::uint32_t life = 0;
-    std::uint32_t weather_epoch = 0;
+    std::uint32_t incarnation = 0;
+    std::uint32_t link_epoch = 0;
     std::uint32_t pd = 0;
     std::uint32_t largest_message = 0;
     ReceiveRing receives;
-    LaneWriter lane;
+    SubCqWriter sub_cq;
   };
 
-  ibv_wc_status gather(const ibv_send_wr& request, Gather& local) const;
+  ibv_wc_status gather(const ibv_send_wr& request, SgList& local) const;
   [[gnu::cold]] void report_bad_key(const ibv_send_wr& request, const ibv_sge& sge) const;
-  Outcome send_datagram(const ibv_send_wr& request, const Gather& local, std::uint8_t receive_status);
-  Outcome call_on_peer(const ibv_send_wr& request, const Gather& local, std::uint8_t receive_status);
+  Outcome send_datagram(const ibv_send_wr& request, const SgList& local, std::uint8_t receive_status);
+  Outcome execute_connected(const ibv_send_wr& request, const SgList& local, std::uint8_t receive_status);
   bool enter();
-  bool learn_route(Door::State door, std::uint32_t life);
-  Outcome visit(const ibv_send_wr& request, const Gather& local, std::uint8_t receive_status);
+  bool refresh_route(ResponderGate::State gate, std::uint32_t incarnation);
+  Outcome execute_at_responder(const ibv_send_wr& request, const SgList& local, std::uint8_t receive_status);
 
-  Outcome send(const ibv_send_wr& request, const Gather& local, std::uint8_t receive_status);
-  Outcome send_directly(Entry entry, ReceiveSlot& slot, const Gather& local);
-  Outcome transfer(const ibv_send_wr& request, const Gather& local);
-  Outcome apply_atomic(const ibv_send_wr& request, const Gather& local);
+  Outcome send(const ibv_send_wr& request, const SgList& local, std::uint8_t receive_status);
+  Outcome send_directly(Cqe entry, ReceiveSlot& slot, const SgList& local);
+  Outcome transfer(const ibv_send_wr& request, const SgList& local);
+  Outcome apply_atomic(const ibv_send_wr& request, const SgList& local);
 
   const RegionRecord* find_remote(std::uint32_t key, std::uint64_t iova, std::uint64_t length,
                                   std::uint32_t right) const;
   bool may_invalidate(std::uint32_t key) const;
-  bool claim_receive(const ibv_send_wr& request, std::size_t length, Entry& entry);
+  bool claim_receive(const ibv_send_wr& request, std::size_t length, Cqe& entry);
   Outcome no_receive() const;
-  bool complete_receive(const Entry& entry, const Gather& payload);
-  Outcome fail_receive(Entry entry, ibv_wc_status theirs, ibv_wc_status ours);
-  Outcome offend(Offence offence, ibv_wc_status status);
+  bool complete_receive(const Cqe& entry, const SgList& payload);
+  Outcome fail_receive(Cqe entry, ibv_wc_status responder_status, ibv_wc_status requester_status);
+  Outcome fail_responder(ResponderError error, ibv_wc_status status);
   Outcome outcome_of(RemoteMemory::Result result);
 
   Context& context_;
   Node& node_;
-  const Weather& weather_;
+  const LinkState& link_state_;
   const std::uint32_t pd_;
   const ibv_qp_type type_;
   const bool may_stage_;

@@ -35,9 +35,9 @@ void SendAudit::on_retire(std::uint32_t qpn, std::uint32_t count, bool succeeded
     const Posted posted = std::move(posted_.front());
     posted_.pop_front();
     if (!succeeded || !posted.digest || digest_of(posted.sges).value_or(*posted.digest) == *posted.digest) continue;
-    node_.fabric().instruments().report_misuse(
-        name_of(Verb::post_send, dialect_) + " on " + name_of(Object::qp, dialect_) + " " + hex(qpn) +
-        ": the buffer of " + name_of_request(posted.wr_id, dialect_) +
+    node_.fabric().launch_state().report_misuse(
+        name_of(Verb::post_send, api_) + " on " + name_of(Object::qp, api_) + " " + hex(qpn) + ": the buffer of " +
+        name_of_request(posted.wr_id, api_) +
         " changed before its completion was polled; the device may read it until then, unless it is sent inline");
   }
 }

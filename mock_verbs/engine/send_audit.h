@@ -16,7 +16,7 @@ namespace cqpoll::mock {
 // execution would otherwise hide a program that reuses or frees it early. Any thread.
 class SendAudit {
  public:
-  explicit SendAudit(const Context& context) : node_(context.node()), dialect_(context.dialect()) {}
+  explicit SendAudit(const Context& context) : node_(context.node()), api_(context.api()) {}
 
   // `count` is the request's place in the queue's sequence.
   void on_post(const ibv_send_wr& request, std::uint32_t count);
@@ -38,7 +38,7 @@ class SendAudit {
   std::optional<std::size_t> digest_of(const std::vector<ibv_sge>& sges) const;
 
   NodeCore& node_;
-  const Dialect dialect_;
+  const Api api_;
   std::mutex mutex_;
   std::deque<Posted> posted_;
 };

@@ -21,9 +21,9 @@ std::chrono::microseconds rnr_delay(unsigned code) {
 }  // namespace
 
 SendQueue::SendQueue(Node& node, Context& context, std::uint32_t pd, ibv_qp_type type, CompletionQueue& completions,
-                     const ibv_qp_cap& capacity, bool signal_all, bool carries_on)
+                     const ibv_qp_cap& capacity, bool signal_all, bool continues_after_error)
     : fabric_(node.fabric()),
-      watched_(fabric_.settings().watched),
+      instrumented_(fabric_.settings().instrumented),
       chaos_(node.new_chaos()),
       slots_(context, capacity.max_send_wr),
       completions_(completions),
@@ -31,7 +31,7 @@ SendQueue::SendQueue(Node& node, Context& context, std::uint32_t pd, ibv_qp_type
       opcodes_(opcodes_of(type)),
       capacity_(capacity),
       forced_flags_(signal_all ? IBV_SEND_SIGNALED : 0),
-      carries_on_(carries_on),
+      continues_after_error_(continues_after_error),
       requester_(node, context, pd, type) {}
 
 void SendQueue::start(std::uint32_t qpn, const ibv_qp_attr& attributes) {
@@ -43,56 +43,57 @@ void SendQueue::start(std::uint32_t qpn, const ibv_qp_attr& attributes) {
 }
 
 void SendQueue::reset() {
-  parked_.clear();
+  deferred_.clear();
   slots_.reset();
   failed_ = false;
   timeouts_ = rnr_retries_ = 0;
   finished_ = 0;
 }
 
-int SendQueue::post(ibv_send_wr* request, ibv_send_wr** refused) {
+int SendQueue::post(ibv_send_wr* request, ibv_send_wr** bad_wr) {
   for (; request != nullptr; request = request->next) {
-    if (const int error = slots_.free_count() == 0 ? ENOMEM : admit(*request); error != 0) [[unlikely]] {
-      *refused = request;
+    if (const int error = slots_.free_count() == 0 ? ENOMEM : validate(*request); error != 0) [[unlikely]] {
+      *bad_wr = request;
       return error;
     }
     slots_.take();
-    if (watched_) [[unlikely]] {
-      post_watched(*request);
-    } else if (!parked_.empty() || !attempt(*request, {})) {
-      park(*request);
+    if (instrumented_) [[unlikely]] {
+      post_instrumented(*request);
+    } else if (!deferred_.empty() || !attempt(*request, {})) {
+      defer(*request);
     }
   }
   return 0;
 }
 
-int SendQueue::check(ibv_send_wr* request, ibv_send_wr** refused) const {
+int SendQueue::check(ibv_send_wr* request, ibv_send_wr** bad_wr) const {
   std::uint32_t room = slots_.free_count();
   for (; request != nullptr; request = request->next) {
-    *refused = request;
+    *bad_wr = request;
     if (room == 0) return ENOMEM;
-    if (const int error = admit(*request); error != 0) return error;
+    if (const int error = validate(*request); error != 0) return error;
     --room;
   }
   return 0;
 }
 
-void SendQueue::post_watched(const ibv_send_wr& request) {
+void SendQueue::post_instrumented(const ibv_send_wr& request) {
   if (SendAudit* audit = slots_.audit()) audit->on_post(request, slots_.posted());
-  Mischief mischief = failed_ ? Mischief{} : mischief_for_request(fabric_, is_among(request.opcode, kMessages));
+  InjectedFault injected =
+      failed_ ? InjectedFault{} : inject_into_request(fabric_, is_among(request.opcode, kMessages));
   if (const auto delay = chaos_ ? chaos_->delay() : std::chrono::microseconds(); delay.count() != 0) {
-    mischief.delay += delay;
-    fabric_.instruments().trace("chaos defers request " + std::to_string(slots_.posted()) + " of QP " + hex(qpn_) +
-                                " by " + std::to_string(delay.count()) + " us");
+    injected.delay += delay;
+    fabric_.launch_state().trace("chaos defers request " + std::to_string(slots_.posted()) + " of QP " + hex(qpn_) +
+                                 " by " + std::to_string(delay.count()) + " us");
   }
-  Parked& parked = park(request);
-  parked.mischief = mischief;
-  parked.not_before = Clock::now() + mischief.delay;
-  if (parked_.size() == 1) resume_at_ = {};
+  Deferred& deferred = defer(request);
+  deferred.injected = injected;
+  deferred.not_before = Clock::now() + injected.delay;
+  if (deferred_.size() == 1) resume_at_ = {};
   resume();
 }
 
-int SendQueue::admit(const ibv_send_wr& request) const {
+int SendQueue::validate(const ibv_send_wr& request) const {
   if (static_cast<std::uint32_t>(request.num_sge) > capacity_.max_send_sge) return EINVAL;
   if (!is_among(request.opcode, opcodes_) || (type_ == IBV_QPT_UD && request.wr.ud.ah == nullptr)) return EINVAL;
   if (request.opcode == IBV_WR_BIND_MW) [[unlikely]] {
@@ -105,28 +106,28 @@ int SendQueue::admit(const ibv_send_wr& request) const {
   return length <= capacity_.max_inline_data && !is_among(request.opcode, kFetches) ? 0 : EINVAL;
 }
 
-SendQueue::Parked& SendQueue::park(const ibv_send_wr& request) {
-  Parked& parked = parked_.emplace_back();
-  parked.sges.assign(request.sg_list, request.sg_list + request.num_sge);
+SendQueue::Deferred& SendQueue::defer(const ibv_send_wr& request) {
+  Deferred& deferred = deferred_.emplace_back();
+  deferred.sges.assign(request.sg_list, request.sg_list + request.num_sge);
   if ((request.send_flags & IBV_SEND_INLINE) != 0) {
-    std::vector<std::byte>& bytes = parked.inline_bytes;
-    for (const ibv_sge& sge : parked.sges) {
+    std::vector<std::byte>& bytes = deferred.inline_bytes;
+    for (const ibv_sge& sge : deferred.sges) {
       const auto* start = reinterpret_cast<const std::byte*>(sge.addr);
       bytes.insert(bytes.end(), start, start + sge.length);
     }
-    parked.sges = {{reinterpret_cast<std::uintptr_t>(bytes.data()), static_cast<std::uint32_t>(bytes.size()), 0}};
+    deferred.sges = {{reinterpret_cast<std::uintptr_t>(bytes.data()), static_cast<std::uint32_t>(bytes.size()), 0}};
   }
-  parked.request = request;
-  parked.request.next = nullptr;
-  parked.request.sg_list = parked.sges.data();
-  parked.request.num_sge = static_cast<int>(parked.sges.size());
-  Handles& handles = parked.handles;
+  deferred.request = request;
+  deferred.request.next = nullptr;
+  deferred.request.sg_list = deferred.sges.data();
+  deferred.request.num_sge = static_cast<int>(deferred.sges.size());
+  Handles& handles = deferred.handles;
   if (type_ == IBV_QPT_UD) {
     handles.address = static_cast<AddressHandle&>(*request.wr.ud.ah);
-    parked.request.wr.ud.ah = &handles.address;
+    deferred.request.wr.ud.ah = &handles.address;
   }
   if (request.opcode == IBV_WR_BIND_MW) {
-    auto& bind = parked.request.bind_mw;
+    auto& bind = deferred.request.bind_mw;
     handles.window = *bind.mw;
     bind.mw = &handles.window;
     if (bind.bind_info.mr != nullptr) {
@@ -134,20 +135,20 @@ SendQueue::Parked& SendQueue::park(const ibv_send_wr& request) {
       bind.bind_info.mr = &handles.region;
     }
   }
-  return parked;
+  return deferred;
 }
 
 void SendQueue::resume() {
-  if (parked_.empty() || (!failed_ && !awaits_agent_ && Clock::now() < resume_at_)) return;
-  while (!parked_.empty()) {
-    const Parked& oldest = parked_.front();
+  if (deferred_.empty() || (!failed_ && !awaits_agent_ && Clock::now() < resume_at_)) return;
+  while (!deferred_.empty()) {
+    const Deferred& oldest = deferred_.front();
     if (!failed_ && Clock::now() < oldest.not_before) {
       resume_at_ = oldest.not_before;
       awaits_agent_ = false;
       return;
     }
-    if (!attempt(oldest.request, oldest.mischief)) return;
-    parked_.pop_front();
+    if (!attempt(oldest.request, oldest.injected)) return;
+    deferred_.pop_front();
   }
 }
 
@@ -158,10 +159,10 @@ void SendQueue::flush(std::uint32_t qpn) {
 }
 
 // Returns whether the request is finished, well or badly.
-bool SendQueue::attempt(const ibv_send_wr& request, const Mischief& mischief) {
-  const std::uint8_t foregone = failed_ ? std::uint8_t{IBV_WC_WR_FLUSH_ERR} : mischief.status;
-  const Outcome outcome = foregone != IBV_WC_SUCCESS ? Outcome{Outcome::Kind::finished, foregone}
-                                                     : requester_.execute(request, mischief.receive_status);
+bool SendQueue::attempt(const ibv_send_wr& request, const InjectedFault& injected) {
+  const std::uint8_t forced_status = failed_ ? std::uint8_t{IBV_WC_WR_FLUSH_ERR} : injected.status;
+  const Outcome outcome = forced_status != IBV_WC_SUCCESS ? Outcome{Outcome::Kind::finished, forced_status}
+                                                          : requester_.execute(request, injected.receive_status);
   if (outcome.kind != Outcome::Kind::finished) [[unlikely]] {
     return !retry_later(request, outcome);
   }
@@ -177,7 +178,7 @@ bool SendQueue::retry_later(const ibv_send_wr& request, Outcome outcome) {
     resume_at_ = now + kAgentCheckInterval;
     return true;
   }
-  if (outcome.kind == Outcome::Kind::not_ready) {
+  if (outcome.kind == Outcome::Kind::receiver_not_ready) {
     timeouts_ = 0;
     resume_at_ = now + rnr_delay(outcome.rnr_timer);
     if (rnr_retry_limit_ == kRetryForEver) return true;
@@ -202,9 +203,9 @@ void SendQueue::complete(const ibv_send_wr& request, std::uint8_t status, std::u
   ++finished_;
   timeouts_ = rnr_retries_ = 0;
   if (status == IBV_WC_SUCCESS && ((request.send_flags | forced_flags_) & IBV_SEND_SIGNALED) == 0) return;
-  if (status != IBV_WC_SUCCESS && !carries_on_) failed_ = true;
+  if (status != IBV_WC_SUCCESS && !continues_after_error_) failed_ = true;
   std::uint64_t wr_id = request.wr_id;
-  Gather payload;
+  SgList payload;
   payload.add(&wr_id, sizeof(wr_id));
   const auto opcode = static_cast<std::uint8_t>(completion_opcode(request.opcode));
   completions_.write({.qpn = qpn_, .length = length, .tag = finished_, .status = status, .opcode = opcode}, payload);

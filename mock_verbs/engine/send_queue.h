@@ -12,7 +12,7 @@
 #include "mock_verbs/engine/node.h"
 #include "mock_verbs/engine/requester.h"
 #include "mock_verbs/engine/send_slots.h"
-#include "mock_verbs/fabric/mischief.h"
+#include "mock_verbs/fabric/fault_injection.h"
 
 namespace cqpoll::mock {
 
@@ -21,7 +21,7 @@ namespace cqpoll::mock {
 class SendQueue {
  public:
   SendQueue(Node& node, Context& context, std::uint32_t pd, ibv_qp_type type, CompletionQueue& completions,
-            const ibv_qp_cap& capacity, bool signal_all, bool carries_on);
+            const ibv_qp_cap& capacity, bool signal_all, bool continues_after_error);
 
   // With the control lock held too.
   void start(std::uint32_t qpn, const ibv_qp_attr& attributes);
@@ -31,9 +31,9 @@ class SendQueue {
   // Takes requests again after a failure.
   void recover() { failed_ = false; }
 
-  int post(ibv_send_wr* request, ibv_send_wr** refused);
+  int post(ibv_send_wr* request, ibv_send_wr** bad_wr);
   // The error that post() would return, with nothing posted.
-  int check(ibv_send_wr* request, ibv_send_wr** refused) const;
+  int check(ibv_send_wr* request, ibv_send_wr** bad_wr) const;
   // Goes on with the requests that could not finish at once, if it is time.
   void resume();
   // Completes what is left, and all that is posted later, as flushed.
@@ -41,7 +41,7 @@ class SendQueue {
 
   SendSlots& slots() { return slots_; }
   bool has_failed() const { return failed_; }
-  bool is_waiting() const { return !parked_.empty(); }
+  bool is_waiting() const { return !deferred_.empty(); }
   Clock::time_point resume_at() const { return resume_at_; }
 
  private:
@@ -51,24 +51,24 @@ class SendQueue {
     ibv_mw window{};
     ibv_mr region{};
   };
-  struct Parked {
+  struct Deferred {
     ibv_send_wr request{};
     std::vector<ibv_sge> sges;
     std::vector<std::byte> inline_bytes;
     Handles handles;
-    Mischief mischief;
+    InjectedFault injected;
     Clock::time_point not_before;
   };
 
-  int admit(const ibv_send_wr& request) const;
-  void post_watched(const ibv_send_wr& request);
-  Parked& park(const ibv_send_wr& request);
-  bool attempt(const ibv_send_wr& request, const Mischief& mischief);
+  int validate(const ibv_send_wr& request) const;
+  void post_instrumented(const ibv_send_wr& request);
+  Deferred& defer(const ibv_send_wr& request);
+  bool attempt(const ibv_send_wr& request, const InjectedFault& injected);
   bool retry_later(const ibv_send_wr& request, Outcome outcome);
   void complete(const ibv_send_wr& request, std::uint8_t status, std::uint32_t length);
 
   const Fabric& fabric_;
-  const bool watched_;
+  const bool instrumented_;
   std::optional<Chaos> chaos_;
   SendSlots slots_;
   CompletionQueue& completions_;
@@ -76,7 +76,7 @@ class SendQueue {
   const std::uint32_t opcodes_;
   const ibv_qp_cap capacity_;
   const unsigned forced_flags_;
-  const bool carries_on_;
+  const bool continues_after_error_;
   Requester requester_;
   std::uint32_t qpn_ = 0;
   std::uint8_t ack_timeout_ = 0;
@@ -87,7 +87,7 @@ class SendQueue {
   std::uint32_t finished_ = 0;
 
   // For the oldest parked request.
-  std::list<Parked> parked_;
+  std::list<Deferred> deferred_;
   Clock::time_point resume_at_;
   bool awaits_agent_ = false;
   std::uint8_t timeouts_ = 0;

@@ -18,30 +18,30 @@ SharedFile Fabric::create_file(const Machine& machine) {
 
 std::shared_ptr<Fabric> Fabric::begin(SharedFile file, const Settings& settings) {
   auto fabric =
-      std::make_shared<Fabric>(std::move(file), SharedFile::create("cqpoll-mock-launch", sizeof(Instruments)));
-  new (fabric->instruments_.get()) Instruments(settings);
+      std::make_shared<Fabric>(std::move(file), SharedFile::create("cqpoll-mock-launch", sizeof(LaunchState)));
+  new (fabric->launch_state_.get()) LaunchState(settings);
   return fabric;
 }
 
 std::shared_ptr<Fabric> Fabric::open(const std::string& locator) {
   SharedFile file = SharedFile::open(locator, kFileBytes);
   return std::make_shared<Fabric>(std::move(file),
-                                  SharedFile::open(locator.substr(locator.find(',') + 1), sizeof(Instruments)));
+                                  SharedFile::open(locator.substr(locator.find(',') + 1), sizeof(LaunchState)));
 }
 
-Fabric::Fabric(SharedFile file, SharedFile instruments_file)
+Fabric::Fabric(SharedFile file, SharedFile launch_file)
     : file_(std::move(file)),
-      instruments_file_(std::move(instruments_file)),
+      launch_file_(std::move(launch_file)),
       header_(file_.map(0, sizeof(FabricHeader))),
-      instruments_(instruments_file_.map(0, sizeof(Instruments))) {
+      launch_state_(launch_file_.map(0, sizeof(LaunchState))) {
   if (header().magic != FabricHeader::kMagic) {
     refuse(EPROTO, "the mock fabric was made by another version of cqpoll; use one version throughout");
   }
 }
 
-void Fabric::ring_everyone(Topic topic) const {
+void Fabric::notify_all(Topic topic) const {
   for (ProcessSlot& each : header().slots) {
-    if (ProcessSlot::is_alive(each.life.load())) each.ring(topic);
+    if (ProcessSlot::is_alive(each.incarnation.load())) each.notify(topic);
   }
 }
 

@@ -7,11 +7,11 @@
 #include <memory>
 #include <string>
 
-#include "mock_verbs/fabric/instruments.h"
+#include "mock_verbs/fabric/launch_state.h"
+#include "mock_verbs/fabric/link_state.h"
 #include "mock_verbs/fabric/machine.h"
 #include "mock_verbs/fabric/process_slot.h"
 #include "mock_verbs/fabric/shared_file.h"
-#include "mock_verbs/fabric/weather.h"
 
 namespace cqpoll::mock {
 
@@ -28,7 +28,7 @@ struct FabricHeader {
 
   std::uint64_t magic = kMagic;
   Machine machine;
-  alignas(kCacheLine) Weather weather;
+  alignas(kCacheLine) LinkState link_state;
   std::atomic<std::uint32_t> next_slot{0};
   std::array<ProcessSlot, kProcessSlots> slots{};
 };
@@ -42,29 +42,29 @@ class Fabric {
   static std::shared_ptr<Fabric> begin(SharedFile file, const Settings& settings);
   // Joins a launch.
   static std::shared_ptr<Fabric> open(const std::string& locator);
-  Fabric(SharedFile file, SharedFile instruments_file);
+  Fabric(SharedFile file, SharedFile launch_file);
 
   FabricHeader& header() const { return *static_cast<FabricHeader*>(header_.get()); }
   const Machine& machine() const { return header().machine; }
-  Weather& weather() const { return header().weather; }
+  LinkState& link_state() const { return header().link_state; }
   ProcessSlot& slot(std::uint32_t index) const { return header().slots[index]; }
-  Instruments& instruments() const { return *static_cast<Instruments*>(instruments_.get()); }
-  const Settings& settings() const { return instruments().settings; }
+  LaunchState& launch_state() const { return *static_cast<LaunchState*>(launch_state_.get()); }
+  const Settings& settings() const { return launch_state().settings; }
 
-  std::string locator() const { return file_.locator() + "," + instruments_file_.locator(); }
-  std::array<int, 2> descriptors() const { return {file_.descriptor(), instruments_file_.descriptor()}; }
+  std::string locator() const { return file_.locator() + "," + launch_file_.locator(); }
+  std::array<int, 2> descriptors() const { return {file_.descriptor(), launch_file_.descriptor()}; }
 
   Mapping map_arena(std::uint32_t slot) const { return file_.map(off_t{slot} * off_t{kArenaBytes}, kArenaBytes); }
   void wipe_arena(std::uint32_t slot) const { file_.wipe(off_t{slot} * off_t{kArenaBytes}, kArenaBytes); }
   // Zeros at first, and common to all processes. It lies behind the header, in the place of slot 0's arena.
-  Mapping map_commons(std::size_t bytes) const { return file_.map(kArenaBytes / 2, bytes); }
-  void ring_everyone(Topic topic) const;
+  Mapping map_common_area(std::size_t bytes) const { return file_.map(kArenaBytes / 2, bytes); }
+  void notify_all(Topic topic) const;
 
  private:
   SharedFile file_;
-  SharedFile instruments_file_;
+  SharedFile launch_file_;
   Mapping header_;
-  Mapping instruments_;
+  Mapping launch_state_;
 };
 
 }  // namespace cqpoll::mock

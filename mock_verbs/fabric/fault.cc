@@ -105,7 +105,7 @@ void read_trigger(Fault& fault, Options& options) {
 void read_failure(Fault& fault, std::string_view verb, Options& options) {
   fault.trigger = Trigger::call;
   fault.verb = parse_verb(verb);
-  const std::string name = name_of(fault.verb, Dialect::verbs);
+  const std::string name = name_of(fault.verb, Api::verbs);
   if (name.starts_with("ibv_ack")) refuse(EINVAL, name + " has no way to fail");
   const bool needs_memory = name.find("_create_") != std::string::npos || name.starts_with("ibv_post") ||
                             name.starts_with("ibv_alloc") || fault.verb == Verb::reg_mr;

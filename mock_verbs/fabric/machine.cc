@@ -36,7 +36,7 @@ void fill_default_gids(DeviceSpec& device, std::uint32_t port_number) {
   const std::uint64_t interface_id = htobe64(device.guid + port_number);
   port.gids[0] = {{0xfe, 0x80}, type};
   std::memcpy(&port.gids[0].gid[8], &interface_id, sizeof(interface_id));
-  if (device.dialect == Dialect::urma) {
+  if (device.api == Api::urma) {
     std::swap(port.gids[0], port.gids[2]);
   } else if (port.ethernet) {
     port.gids[1] = {gid_of_ipv4(htobe32(0x7f00'0001)), type};
@@ -45,11 +45,11 @@ void fill_default_gids(DeviceSpec& device, std::uint32_t port_number) {
 
 Machine default_machine() {
   Machine machine;
-  for (const Dialect dialect : {Dialect::verbs, Dialect::urma}) {
+  for (const Api api : {Api::verbs, Api::urma}) {
     DeviceSpec& device = machine.devices[machine.device_count];
-    std::string_view(dialect == Dialect::verbs ? "mock0" : "mockub0").copy(device.name.data(), device.name.size());
+    std::string_view(api == Api::verbs ? "mock0" : "mockub0").copy(device.name.data(), device.name.size());
     device.guid = guid_of_device(machine.device_count++);
-    device.dialect = dialect;
+    device.api = api;
     device.port_count = 1;
     fill_default_gids(device, 1);
   }

@@ -68,7 +68,7 @@ struct DeviceSpec {
   std::uint64_t guid = 0;
   std::uint32_t part_id = 1;
   bool openable = true;
-  Dialect dialect = Dialect::verbs;
+  Api api = Api::verbs;
   bool has_rc = true;     // URMA only, as is the next: it has RC jetties beside RM ones
   bool uses_ctp = false;  // in place of RTP
   Limits limits;

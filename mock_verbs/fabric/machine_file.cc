@@ -101,10 +101,10 @@ class Parser {
       DeviceSpec& device = machine_.devices[index];
       device.port_count = std::max(device.port_count, 1U);
       const std::string title = "[device " + std::string(device.name.data()) + "]";
-      if (device.dialect == Dialect::verbs && (!device.has_rc || device.uses_ctp)) {
+      if (device.api == Api::verbs && (!device.has_rc || device.uses_ctp)) {
         refuse(EINVAL, title + " sets jetties or path, so it needs api = urma");
       }
-      if (device.dialect == Dialect::urma && (device.port_count > 1 || !device.ports[0].ethernet)) {
+      if (device.api == Api::urma && (device.port_count > 1 || !device.ports[0].ethernet)) {
         refuse(EINVAL, title + " is for URMA, so give it one port and no link_layer");
       }
       for (std::uint32_t number = 1; number <= device.port_count; ++number) {
@@ -164,7 +164,7 @@ class Parser {
       return;
     }
     if (key == "api") {
-      device_->dialect = parse_choice(value, {"verbs"}, {"urma"}) ? Dialect::verbs : Dialect::urma;
+      device_->api = parse_choice(value, {"verbs"}, {"urma"}) ? Api::verbs : Api::urma;
     } else if (key == "jetties") {
       device_->has_rc = parse_choice(value, {"rc"}, {"rm"});
     } else if (key == "path") {

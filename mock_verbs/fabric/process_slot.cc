@@ -8,17 +8,17 @@
 
 namespace cqpoll::mock {
 
-void ProcessSlot::ring_bits(std::uint32_t bits) {
-  doorbell.fetch_or(bits);
+void ProcessSlot::set_wake_bits(std::uint32_t bits) {
+  wake_word.fetch_or(bits);
   // Even if the bits were set already: whoever set them may have been stopped before this line.
-  ::syscall(SYS_futex, &doorbell, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+  ::syscall(SYS_futex, &wake_word, FUTEX_WAKE, 1, nullptr, nullptr, 0);
 }
 
-std::uint32_t ProcessSlot::wait_for_ring(std::chrono::steady_clock::time_point deadline) {
+std::uint32_t ProcessSlot::wait_for_notification(std::chrono::steady_clock::time_point deadline) {
   const auto nanoseconds = std::chrono::nanoseconds(deadline.time_since_epoch()).count();
   const timespec until{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
-  ::syscall(SYS_futex, &doorbell, FUTEX_WAIT_BITSET, 0, &until, nullptr, FUTEX_BITSET_MATCH_ANY);
-  return doorbell.exchange(0);
+  ::syscall(SYS_futex, &wake_word, FUTEX_WAIT_BITSET, 0, &until, nullptr, FUTEX_BITSET_MATCH_ANY);
+  return wake_word.exchange(0);
 }
 
 std::uint64_t own_pid_namespace() {

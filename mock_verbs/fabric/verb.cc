@@ -10,9 +10,9 @@ namespace cqpoll::mock {
 Verb parse_verb(std::string_view name) {
   const std::string wanted = lowered(name);
   std::vector<std::string> known;
-  for (const Dialect dialect : {Dialect::verbs, Dialect::urma}) {
+  for (const Api api : {Api::verbs, Api::urma}) {
     for (std::size_t index = 0; index < kVerbNames.size(); ++index) {
-      const std::string each = name_of(static_cast<Verb>(index), dialect);
+      const std::string each = name_of(static_cast<Verb>(index), api);
       if (each.empty()) continue;
       if (each == wanted || each.substr(each.find('_') + 1) == wanted) return static_cast<Verb>(index);
       known.push_back(each);

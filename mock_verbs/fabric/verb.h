@@ -10,7 +10,7 @@
 namespace cqpoll::mock {
 
 // The library through which a device is reached.
-enum class Dialect : std::uint8_t { verbs, urma };
+enum class Api : std::uint8_t { verbs, urma };
 
 // BOTH(a call of verbs, URMA's for the same job); VERBS, URMA and CM, which is librdmacm, have no counterpart.
 // clang-format off
@@ -52,8 +52,8 @@ enum class Verb : std::uint8_t {
 inline constexpr std::array kVerbNames{
     CQPOLL_MOCK_CALLS(CQPOLL_MOCK_BOTH_NAMES, CQPOLL_MOCK_VERBS_NAME, CQPOLL_MOCK_URMA_NAME, CQPOLL_MOCK_CM_NAME)};
 
-inline std::string name_of(Verb verb, Dialect dialect) {
-  return kVerbNames[static_cast<std::size_t>(verb)][static_cast<std::size_t>(dialect)];
+inline std::string name_of(Verb verb, Api api) {
+  return kVerbNames[static_cast<std::size_t>(verb)][static_cast<std::size_t>(api)];
 }
 
 // In either dialect, with or without its prefix. Throws, listing the names.
@@ -73,12 +73,12 @@ inline constexpr std::array kObjectNames{Names{"context", "context"},
                                          Names{"CM channel", "CM channel"},
                                          Names{"CM id", "CM id"}};
 
-inline std::string name_of(Object kind, Dialect dialect) {
-  return kObjectNames[static_cast<std::size_t>(kind)][static_cast<std::size_t>(dialect)];
+inline std::string name_of(Object kind, Api api) {
+  return kObjectNames[static_cast<std::size_t>(kind)][static_cast<std::size_t>(api)];
 }
 
-inline std::string name_of_request(std::uint64_t id, Dialect dialect) {
-  return (dialect == Dialect::verbs ? "wr_id " : "user_ctx ") + std::to_string(id);
+inline std::string name_of_request(std::uint64_t id, Api api) {
+  return (api == Api::verbs ? "wr_id " : "user_ctx ") + std::to_string(id);
 }
 
 // ibv_wc_status, without "IBV_WC_".

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <thread>
 
-#include "mock_verbs/fabric/mischief.h"
+#include "mock_verbs/fabric/fault_injection.h"
 
 namespace cqpoll::mock {
 namespace {
@@ -18,20 +18,20 @@ bool is_misuse(Verb verb, int error) {
 
 }  // namespace
 
-Call::Call(Verb verb, Dialect dialect, std::shared_ptr<Fabric> fabric, std::string subject)
+Call::Call(Verb verb, Api api, std::shared_ptr<Fabric> fabric, std::string subject)
     : verb_(verb),
-      dialect_(dialect),
-      fabric_(fabric && fabric->settings().watched ? std::move(fabric) : nullptr),
+      api_(api),
+      fabric_(fabric && fabric->settings().instrumented ? std::move(fabric) : nullptr),
       subject_(std::move(subject)) {}
 
-Call::Call(Verb verb, const Tracked& subject) : verb_(verb), dialect_(subject.home->dialect) {
-  if (!subject.home->watched) return;
-  fabric_ = subject.home->fabric.lock();
+Call::Call(Verb verb, const Tracked& subject) : verb_(verb), api_(subject.open_device->api) {
+  if (!subject.open_device->instrumented) return;
+  fabric_ = subject.open_device->fabric.lock();
   tracked_ = &subject;
   subject_ = subject.name;
 }
 
-void Call::admit() {
+void Call::check_and_inject() {
   if (tracked_ != nullptr && tracked_->destroyed.load()) {
     refuse_as_misuse(EINVAL, "it has been destroyed, or its device closed");
   }
@@ -39,11 +39,11 @@ void Call::admit() {
   if (provider_has_exited()) {
     refuse_as_misuse(EINVAL, "the provider's exit handler has shut it down; stop using it before then");
   }
-  fabric_->instruments().calls[static_cast<std::size_t>(verb_)].fetch_add(1);
-  const Mischief mischief = mischief_for_call(*fabric_, verb_);
-  std::this_thread::sleep_for(mischief.delay);
-  is_explained_ = mischief.error != 0;
-  if (is_explained_) refuse(mischief.error, "a fault was injected");
+  fabric_->launch_state().calls[static_cast<std::size_t>(verb_)].fetch_add(1);
+  const InjectedFault injected = inject_into_call(*fabric_, verb_);
+  std::this_thread::sleep_for(injected.delay);
+  is_explained_ = injected.error != 0;
+  if (is_explained_) refuse(injected.error, "a fault was injected");
 }
 
 void Call::require_alive(const Tracked& argument) {
@@ -57,36 +57,36 @@ void Call::refuse_as_misuse(int error, const std::string& rule) {
 }
 
 void Call::report_misuse(const std::string& rule) const {
-  if (fabric_) fabric_->instruments().report_misuse(name_of(verb_, dialect_) + " on " + subject_ + ": " + rule);
+  if (fabric_) fabric_->launch_state().report_misuse(name_of(verb_, api_) + " on " + subject_ + ": " + rule);
 }
 
-int Call::conclude(int error, const char* why) const {
+int Call::finish(int error, const char* why) const {
   if (error != 0 && !is_explained_ && is_misuse(verb_, error)) report_misuse(why);
   if (is_traced() && (error != 0 || !quiet_)) {
     const char* error_name = ::strerrorname_np(error);
     const std::string outcome =
         error == 0 ? "" : std::string(" fails with ") + (error_name ? error_name : "?") + ": " + why;
-    fabric_->instruments().trace(name_of(verb_, dialect_) + " on " + subject_ + details_ + outcome);
+    fabric_->launch_state().trace(name_of(verb_, api_) + " on " + subject_ + details_ + outcome);
   }
   if (error != 0) errno = error;
   return error;
 }
 
-std::unique_lock<std::mutex> take_control_to_destroy(OpenDevice& opened) {
+std::unique_lock<std::mutex> lock_control_to_destroy(OpenDevice& opened) {
   require(!opened.node().is_inherited(), EIO, "the device was opened before a fork; open it again in the child");
-  return std::unique_lock(opened.node().control());
+  return std::unique_lock(opened.node().control_mutex());
 }
 
-std::unique_lock<std::mutex> take_control(OpenDevice& opened) {
-  std::unique_lock lock = take_control_to_destroy(opened);
+std::unique_lock<std::mutex> lock_control(OpenDevice& opened) {
+  std::unique_lock lock = lock_control_to_destroy(opened);
   require(!opened.engine->is_removed(), EIO, "the device has been removed; all that is left to do is to close it");
   return lock;
 }
 
 void call_arm_hook(OpenDevice& opened, void* queue) {
-  const Instruments& instruments = opened.node().fabric().instruments();
-  if (instruments.hook != nullptr && instruments.hook_pid == ::getpid()) {
-    instruments.hook(instruments.hook_argument, queue);
+  const LaunchState& launch_state = opened.node().fabric().launch_state();
+  if (launch_state.hook != nullptr && launch_state.hook_pid == ::getpid()) {
+    launch_state.hook(launch_state.hook_argument, queue);
   }
 }
 

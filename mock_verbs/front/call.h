@@ -15,7 +15,7 @@ namespace cqpoll::mock {
 // On a fabric that nobody watches it does nothing.
 class Call {
  public:
-  Call(Verb verb, Dialect dialect, std::shared_ptr<Fabric> fabric, std::string subject);
+  Call(Verb verb, Api api, std::shared_ptr<Fabric> fabric, std::string subject);
   Call(Verb verb, const Tracked& subject);
 
   // Runs `body` unless the call is to be refused, and lets out no exception but a thread's cancellation. Returns 0, or
@@ -23,13 +23,13 @@ class Call {
   template <class Body>
   int run(Body body) {
     try {
-      admit();
+      check_and_inject();
       body();
-      return conclude();
+      return finish();
     } catch (const std::system_error& refusal) {
-      return conclude(refusal.code().value(), refusal.what());
+      return finish(refusal.code().value(), refusal.what());
     } catch (const std::bad_alloc&) {
-      return conclude(ENOMEM, "the process is out of memory");
+      return finish(ENOMEM, "the process is out of memory");
     }
   }
 
@@ -42,17 +42,17 @@ class Call {
   void report_misuse(const std::string& rule) const;
   // All three throw. Unlike a plain refusal, which may be a program finding out what the device can do, it is a misuse.
   [[noreturn]] void refuse_as_misuse(int error, const std::string& rule);
-  void insist(bool holds, int error, const char* rule) {
+  void require_or_misuse(bool holds, int error, const char* rule) {
     if (!holds) refuse_as_misuse(error, rule);
   }
   void require_alive(const Tracked& argument);
 
  private:
-  void admit();
-  int conclude(int error = 0, const char* why = nullptr) const;
+  void check_and_inject();
+  int finish(int error = 0, const char* why = nullptr) const;
 
   const Verb verb_{};
-  const Dialect dialect_{};
+  const Api api_{};
   std::shared_ptr<Fabric> fabric_;  // null if nobody watches
   const Tracked* tracked_ = nullptr;
   std::string subject_;
@@ -66,15 +66,15 @@ inline void require(bool holds, int error, const char* rule) {
 }
 
 // Both throw if the context is a parent process's; the first also if its device has been removed.
-std::unique_lock<std::mutex> take_control(OpenDevice& opened);
-std::unique_lock<std::mutex> take_control_to_destroy(OpenDevice& opened);
+std::unique_lock<std::mutex> lock_control(OpenDevice& opened);
+std::unique_lock<std::mutex> lock_control_to_destroy(OpenDevice& opened);
 
 // A call on the control path: `body(context)` runs with the control lock held. `Opened` is the front end's context.
 template <class Opened, class Body>
 int control(Call& call, const Tracked& subject, Body body) noexcept {
   return call.run([&] {
-    const auto lock = take_control(*subject.home);
-    body(static_cast<Opened&>(*subject.home));
+    const auto lock = lock_control(*subject.open_device);
+    body(static_cast<Opened&>(*subject.open_device));
   });
 }
 

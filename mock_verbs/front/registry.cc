@@ -6,7 +6,7 @@
 #include <mutex>
 #include <string>
 
-#include "mock_verbs/fabric/mischief.h"
+#include "mock_verbs/fabric/fault_injection.h"
 #include "mock_verbs/fabric/text.h"
 
 namespace cqpoll::mock {
@@ -19,7 +19,7 @@ struct Registry {
   std::array<ListedDevice*, kMaxDevices> devices{};
   std::vector<std::weak_ptr<Node>> nodes;
   std::vector<std::shared_ptr<void>> kept;
-  Dialect dialect = Dialect::verbs;  // of the device that was opened last
+  Api api = Api::verbs;  // of the device that was opened last
   bool has_exit_hook = false;
 };
 
@@ -50,12 +50,12 @@ void run_exit_hook() {
     for (std::size_t kind = 0; kind < kObjectNames.size(); ++kind) {
       const std::uint32_t count = node->fabric().slot(node->slot()).live_objects[kind].load();
       if (count != 0) {
-        leaks.push_back(std::to_string(count) + " " + name_of(static_cast<Object>(kind), registry().dialect));
+        leaks.push_back(std::to_string(count) + " " + name_of(static_cast<Object>(kind), registry().api));
       }
     }
     if (leaks.empty()) continue;
-    node->fabric().instruments().warn("the process exits with objects that it never destroyed, which is legal: " +
-                                      listed(leaks));
+    node->fabric().launch_state().warn("the process exits with objects that it never destroyed, which is legal: " +
+                                       listed(leaks));
   }
 }
 
@@ -76,18 +76,17 @@ std::shared_ptr<Fabric> current_fabric() {
   return registry().fabric;
 }
 
-std::vector<ListedDevice*> current_devices(Dialect dialect,
-                                           std::shared_ptr<ListedDevice> (*make)(const DeviceSpec&,
-                                                                                 std::uint32_t index)) {
+std::vector<ListedDevice*> current_devices(Api api, std::shared_ptr<ListedDevice> (*make)(const DeviceSpec&,
+                                                                                          std::uint32_t index)) {
   Registry& state = registry();
   const std::lock_guard lock(state.mutex);
   follow_the_environment(state);
-  tend_weather(*state.fabric);
+  advance_outages(*state.fabric);
 
   std::vector<ListedDevice*> present;
   for (std::uint32_t index = 0; index < state.fabric->machine().device_count; ++index) {
     const DeviceSpec& spec = state.fabric->machine().devices[index];
-    if (spec.dialect != dialect || state.fabric->weather().devices[index].removed.is_on()) continue;
+    if (spec.api != api || state.fabric->link_state().devices[index].removed.is_active()) continue;
     if (state.devices[index] == nullptr) {
       const std::shared_ptr<ListedDevice> device = make(spec, index);
       *device = {state.fabric, index};
@@ -104,7 +103,7 @@ std::shared_ptr<Node> node_for(const ListedDevice& device) {
   const std::lock_guard lock(state.mutex);
   std::shared_ptr<Fabric> fabric = device.fabric.lock();
   if (!fabric) refuse(ENODEV, "the device's fabric is gone");
-  state.dialect = fabric->machine().devices[device.index].dialect;
+  state.api = fabric->machine().devices[device.index].api;
   if (has_exit_hook(*fabric, false) && !state.has_exit_hook) {
     state.has_exit_hook = true;
     std::atexit(run_exit_hook);
@@ -119,7 +118,7 @@ std::shared_ptr<Node> node_for(const ListedDevice& device) {
   return node;
 }
 
-void keep_for_ever(std::shared_ptr<void> closed) {
+void leak(std::shared_ptr<void> closed) {
   const std::lock_guard lock(registry().mutex);
   registry().kept.push_back(std::move(closed));
 }

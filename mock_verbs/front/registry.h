@@ -18,14 +18,14 @@ struct ListedDevice {
 std::shared_ptr<Fabric> current_fabric();
 
 // Its devices of that dialect, but for those that have been removed. `make` is called once for each.
-std::vector<ListedDevice*> current_devices(Dialect dialect, std::shared_ptr<ListedDevice> (*make)(const DeviceSpec&,
-                                                                                                  std::uint32_t index));
+std::vector<ListedDevice*> current_devices(Api api, std::shared_ptr<ListedDevice> (*make)(const DeviceSpec&,
+                                                                                          std::uint32_t index));
 
 // This process's node on the device's fabric, joining it if need be.
 std::shared_ptr<Node> node_for(const ListedDevice& device);
 
 // Keeps a closed context's memory, so that strict mode can recognise its use.
-void keep_for_ever(std::shared_ptr<void> closed);
+void leak(std::shared_ptr<void> closed);
 
 // Whether the exit handler that the `exithook` fault asks for has run.
 bool provider_has_exited();

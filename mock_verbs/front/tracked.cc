@@ -14,10 +14,10 @@ void OpenDevice::open(const ListedDevice& device, const char* device_name) {
   node_ = joined.get();
   engine.emplace(std::move(joined), device.index);
   name = device_name;
-  home = this;
+  open_device = this;
   fabric = device.fabric;
-  dialect = engine->dialect();
-  watched = node().fabric().settings().watched;
+  api = engine->api();
+  instrumented = node().fabric().settings().instrumented;
   ++open_contexts(node());
 }
 

@@ -22,7 +22,7 @@ struct OpenDevice;
 struct Tracked {
   std::string name;  // such as "QP 0x10000"
   std::atomic<bool> destroyed{false};
-  OpenDevice* home = nullptr;
+  OpenDevice* open_device = nullptr;
 };
 
 // What a context of any dialect is.
@@ -33,8 +33,8 @@ struct OpenDevice : Tracked {
   Node& node() { return *node_; }
 
   std::weak_ptr<Fabric> fabric;
-  Dialect dialect = Dialect::verbs;
-  bool watched = false;
+  Api api = Api::verbs;
+  bool instrumented = false;
   std::optional<Context> engine;
 
  private:
@@ -42,19 +42,19 @@ struct OpenDevice : Tracked {
 };
 
 template <class Type, Object kind>
-struct Member {
+struct ListMember {
   static constexpr Object kKind = kind;
-  typename std::list<Type>::iterator place;
+  typename std::list<Type>::iterator position;
   std::size_t users = 0;  // other objects, which must be destroyed first
   std::uint64_t locked_bytes = 0;
 };
 
 template <class Type, Object kind>
-struct Placed : Tracked, Member<Type, kind> {};
+struct TrackedObject : Tracked, ListMember<Type, kind> {};
 
 // A context owns what was made on it. The control lock guards it.
 template <class Type>
-class Owned {
+class ObjectList {
  public:
   std::size_t size() const { return objects_.size(); }
   auto begin() { return objects_.begin(); }
@@ -62,13 +62,13 @@ class Owned {
 
   // Keeps the object only if `build(object)` does not throw. `locked_bytes` is what a real device would pin for it.
   template <class Build>
-  Type* add(OpenDevice& home, std::uint64_t locked_bytes, Build build) {
-    Node& node = home.node();
+  Type* add(OpenDevice& open_device, std::uint64_t locked_bytes, Build build) {
+    Node& node = open_device.node();
     std::list<Type> added(1);
     Type& object = added.front();
-    object.name = name_of(Type::kKind, home.dialect) + " " + std::to_string(node.new_number());
-    object.home = &home;
-    object.place = added.begin();
+    object.name = name_of(Type::kKind, open_device.api) + " " + std::to_string(node.new_number());
+    object.open_device = &open_device;
+    object.position = added.begin();
     object.locked_bytes = locked_bytes;
     with_locked(node, locked_bytes, [&] { build(object); });
     objects_.splice(objects_.end(), added);
@@ -86,7 +86,7 @@ class Owned {
 
   void remove(Node& node, Type& object) {
     retire(node, object);
-    if (!node.fabric().settings().strict) remains_.erase(object.place);
+    if (!node.fabric().settings().strict) destroyed_.erase(object.position);
   }
 
   // Keeps its memory.
@@ -94,7 +94,7 @@ class Owned {
     node.unlock_memory(object.locked_bytes);
     --node.fabric().slot(node.slot()).live_objects[kIndex];
     object.destroyed.store(true);
-    remains_.splice(remains_.end(), objects_, object.place);
+    destroyed_.splice(destroyed_.end(), objects_, object.position);
   }
 
   template <class Destroy>
@@ -120,7 +120,7 @@ class Owned {
   }
 
   std::list<Type> objects_;
-  std::list<Type> remains_;
+  std::list<Type> destroyed_;
 };
 
 }  // namespace cqpoll::mock

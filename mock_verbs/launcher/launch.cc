@@ -50,7 +50,7 @@ void set_environment(const Launch& launch, const Fabric& fabric) {
   ::setenv(kFabricVariable, fabric.locator().c_str(), 1);
 }
 
-[[noreturn]] void become(std::vector<std::string> command, const Fabric& fabric, pid_t launcher) {
+[[noreturn]] void exec_command(std::vector<std::string> command, const Fabric& fabric, pid_t launcher) {
   // SIGKILL cannot be passed on, so the kernel is asked to.
   if (::prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || ::getppid() != launcher) ::_exit(kCannotRun);
   for (const int fd : fabric.descriptors()) ::fcntl(fd, F_SETFD, 0);
@@ -66,7 +66,7 @@ int wait_for(pid_t child, const Descriptor& signals, const SharedName* name) {
   for (;;) {
     std::array<pollfd, 2> waits{{{signals.get(), POLLIN, 0}, {name != nullptr ? name->descriptor() : -1, POLLIN, 0}}};
     if (::poll(waits.data(), waits.size(), -1) < 0 && errno != EINTR) refuse_for_errno("poll");
-    if (name != nullptr && waits[1].revents != 0) name->admit_newcomer();
+    if (name != nullptr && waits[1].revents != 0) name->serve_joining_launcher();
     for (;;) {
       signalfd_siginfo signal{};
       if (::read(signals.get(), &signal, sizeof(signal)) <= 0) break;
@@ -78,11 +78,13 @@ int wait_for(pid_t child, const Descriptor& signals, const SharedName* name) {
   }
 }
 
-int judge(Instruments& instruments, int status) {
-  for (const std::string& spec : instruments.unfired_faults()) say("the fault " + in_quotes(spec) + " never fired");
-  if (instruments.misuse_count() == 0) return status;
-  say("strict mode found " + std::to_string(instruments.misuse_count()) +
-      " misuse(s); the first: " + instruments.misuse(0));
+int final_status(LaunchState& launch_state, int status) {
+  for (const std::string& spec : launch_state.unfired_faults()) {
+    print_line("the fault " + in_quotes(spec) + " never fired");
+  }
+  if (launch_state.misuse_count() == 0) return status;
+  print_line("strict mode found " + std::to_string(launch_state.misuse_count()) +
+             " misuse(s); the first: " + launch_state.misuse(0));
   return status != 0 ? status : W_EXITCODE(1, 0);
 }
 
@@ -97,12 +99,12 @@ int run(const Launch& launch) {
   std::unique_ptr<SharedName> name;
   if (!launch.fabric_name.empty()) name = std::make_unique<SharedName>(launch.fabric_name, file);
   Settings settings = launch.settings;
-  settings.watched = settings.strict || settings.trace || settings.chaos_seed || !launch.faults.empty();
+  settings.instrumented = settings.strict || settings.trace || settings.chaos_seed || !launch.faults.empty();
   const std::shared_ptr<Fabric> fabric = Fabric::begin(std::move(file), settings);
   if (launch.machine_file && fabric->machine() != machine) {
     refuse(EINVAL, "that fabric is running with another machine; give each launch the same --machine");
   }
-  for (const std::string& spec : launch.faults) fabric->instruments().add(parse_fault(spec, fabric->machine()));
+  for (const std::string& spec : launch.faults) fabric->launch_state().add(parse_fault(spec, fabric->machine()));
   set_environment(launch, *fabric);
 
   const sigset_t taken = signals_to_take();
@@ -113,10 +115,10 @@ int run(const Launch& launch) {
   const pid_t launcher = ::getpid();
   const pid_t child = ::fork();
   if (child < 0) refuse_for_errno("fork");
-  if (child != 0) return judge(fabric->instruments(), wait_for(child, signals, name.get()));
+  if (child != 0) return final_status(fabric->launch_state(), wait_for(child, signals, name.get()));
   std::signal(SIGCHLD, sigchld_before);
   ::sigprocmask(SIG_SETMASK, &mask_before, nullptr);
-  become(launch.command, *fabric, launcher);
+  exec_command(launch.command, *fabric, launcher);
 }
 
 void exit_like(int wait_status) {

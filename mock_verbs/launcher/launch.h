@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "mock_verbs/fabric/instruments.h"
+#include "mock_verbs/fabric/launch_state.h"
 
 namespace cqpoll::mock {
 

@@ -78,7 +78,7 @@ bool SharedName::receive_from(const Descriptor& connection, SharedFile& fabric) 
   return true;
 }
 
-void SharedName::admit_newcomer() const {
+void SharedName::serve_joining_launcher() const {
   const Descriptor connection(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
   if (!connection || !is_own_user(connection)) return;  // another launcher may have taken it
   Handover handover;

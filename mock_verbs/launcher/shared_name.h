@@ -15,7 +15,7 @@ class SharedName {
 
   // Readable when a newcomer waits.
   int descriptor() const { return listener_.get(); }
-  void admit_newcomer() const;
+  void serve_joining_launcher() const;
 
  private:
   bool receive_from(const Descriptor& connection, SharedFile& fabric);

@@ -17,10 +17,10 @@ std::atomic<pid_t> process_of_contexts{0};
 
 template <class Body>
 int on_library(Verb verb, Body body) noexcept try {
-  Call call(verb, Dialect::urma, current_fabric(), "the library");
+  Call call(verb, Api::urma, current_fabric(), "the library");
   return call.run([&] { body(call); });
 } catch (const std::exception& error) {
-  say(error.what());
+  print_line(error.what());
   errno = ENODEV;
   return ENODEV;
 }
@@ -28,12 +28,12 @@ int on_library(Verb verb, Body body) noexcept try {
 // `body(spec, call)`
 template <class Body>
 int on_device(Verb verb, urma_device_t* device, Body body) noexcept {
-  const std::shared_ptr<Fabric> fabric = own(device).fabric.lock();
-  Call call(verb, Dialect::urma, fabric, device->name);
+  const std::shared_ptr<Fabric> fabric = to_mock(device).fabric.lock();
+  Call call(verb, Api::urma, fabric, device->name);
   return call.run([&] {
-    require(fabric && !fabric->weather().devices[own(device).index].removed.is_on(), ENODEV,
+    require(fabric && !fabric->link_state().devices[to_mock(device).index].removed.is_active(), ENODEV,
             "the device has been removed");
-    body(fabric->machine().devices[own(device).index], call);
+    body(fabric->machine().devices[to_mock(device).index], call);
   });
 }
 
@@ -60,8 +60,8 @@ urma_status_t cqpoll_mock::urma_init(urma_init_attr_t* /*attributes*/) {
 
 urma_status_t cqpoll_mock::urma_uninit() {
   return status_of(on_library(Verb::uninit, [](Call& call) {
-    call.insist(contexts.load() == 0, EAGAIN,
-                "contexts are open, maybe another part of the program's; urma_init keeps no count");
+    call.require_or_misuse(contexts.load() == 0, EAGAIN,
+                           "contexts are open, maybe another part of the program's; urma_init keeps no count");
     is_initialised.store(false);
   }));
 }
@@ -69,10 +69,10 @@ urma_status_t cqpoll_mock::urma_uninit() {
 urma_device_t** cqpoll_mock::urma_get_device_list(int* count) {
   urma_device_t** list = nullptr;
   on_library(Verb::get_device_list, [&](Call& call) {
-    call.insist(count != nullptr, EINVAL, "the count may not be null");
+    call.require_or_misuse(count != nullptr, EINVAL, "the count may not be null");
     *count = 0;
-    call.insist(is_initialised.load(), ENODEV, "urma_init must come first");
-    const std::vector<ListedDevice*> devices = current_devices(Dialect::urma, make_device);
+    call.require_or_misuse(is_initialised.load(), ENODEV, "urma_init must come first");
+    const std::vector<ListedDevice*> devices = current_devices(Api::urma, make_device);
     require(!devices.empty(), ENODEV, "there is no URMA device");
     list = new urma_device_t*[devices.size()];
     for (ListedDevice* device : devices) list[(*count)++] = static_cast<Device*>(device);
@@ -96,7 +96,8 @@ urma_status_t cqpoll_mock::urma_query_device(urma_device_t* device, urma_device_
     caps.trans_mode = static_cast<std::uint16_t>(URMA_TM_RM | (spec.has_rc ? URMA_TM_RC : 0U));
     caps.priority_info[priority_of(spec)].tp_type.bs = {!spec.uses_ctp, spec.uses_ctp, false};
     const bool is_down =
-        !spec.ports[0].active || own(device).fabric.lock()->weather().devices[own(device).index].ports[0].down.is_on();
+        !spec.ports[0].active ||
+        to_mock(device).fabric.lock()->link_state().devices[to_mock(device).index].ports[0].down.is_active();
     attributes->port_cnt = 1;
     attributes->port_attr[0].state = is_down ? URMA_PORT_DOWN : URMA_PORT_ACTIVE;
   }));
@@ -119,22 +120,22 @@ void cqpoll_mock::urma_free_eid_list(urma_eid_info_t* list) { delete[] list; }
 urma_context_t* cqpoll_mock::urma_create_context(urma_device_t* device, std::uint32_t eid_index) {
   urma_context_t* context = nullptr;
   on_device(Verb::open_device, device, [&](const DeviceSpec& spec, Call& call) {
-    call.insist(is_initialised.load(), EINVAL, "urma_uninit has been called");
-    call.insist(contexts.load() == 0 || process_of_contexts.load() == ::getpid(), EPERM,
-                "the process was forked while a context was open, which liburma does not support");
-    call.insist(!std::string_view(device->name).starts_with("bonding_dev"), EOPNOTSUPP,
-                "a bonding device needs calls of its own, which the mock lacks");
-    call.insist(eid_index < kMaxGids && spec.ports[0].gids[eid_index].present(), EINVAL,
-                "there is no EID at that index; take eid_index from urma_get_eid_list");
+    call.require_or_misuse(is_initialised.load(), EINVAL, "urma_uninit has been called");
+    call.require_or_misuse(contexts.load() == 0 || process_of_contexts.load() == ::getpid(), EPERM,
+                           "the process was forked while a context was open, which liburma does not support");
+    call.require_or_misuse(!std::string_view(device->name).starts_with("bonding_dev"), EOPNOTSUPP,
+                           "a bonding device needs calls of its own, which the mock lacks");
+    call.require_or_misuse(eid_index < kMaxGids && spec.ports[0].gids[eid_index].present(), EINVAL,
+                           "there is no EID at that index; take eid_index from urma_get_eid_list");
 
     auto opened = std::make_unique<Opened>();
-    opened->open(own(device), device->name);
+    opened->open(to_mock(device), device->name);
     opened->dev = device;
     opened->async_fd = opened->engine->events().descriptor();
     opened->eid = eid_at(spec, eid_index);
     opened->eid_index = eid_index;
     opened->uasid = opened->node().slot();
-    const std::lock_guard lock(opened->node().control());
+    const std::lock_guard lock(opened->node().control_mutex());
     opened->pd = opened->node().new_number();
     process_of_contexts.store(::getpid());
     ++contexts;
@@ -145,7 +146,7 @@ urma_context_t* cqpoll_mock::urma_create_context(urma_device_t* device, std::uin
 
 urma_status_t cqpoll_mock::urma_delete_context(urma_context_t* context) {
   std::unique_ptr<Opened> closed;  // outlives the call, which names it
-  return undo(Verb::close_device, own(context), [&](Opened& opened, Call& call, auto& lock) {
+  return teardown(Verb::close_device, to_mock(context), [&](Opened& opened, Call& call, auto& lock) {
     const std::size_t left = opened.jfces.size() + opened.jfcs.size() + opened.jfrs.size() + opened.jetties.size() +
                              opened.targets.size() + opened.segments.size() + opened.imported_segments.size();
     if (left != 0) {
@@ -156,6 +157,6 @@ urma_status_t cqpoll_mock::urma_delete_context(urma_context_t* context) {
     opened.close();
     --contexts;
     closed.reset(&opened);
-    if (call.is_strict()) keep_for_ever(std::move(closed));
+    if (call.is_strict()) leak(std::move(closed));
   });
 }

@@ -4,7 +4,7 @@
 
 #include "mock_verbs/engine/queue_pair.h"
 #include "mock_verbs/front/call.h"
-#include "mock_verbs/urma/legs.h"
+#include "mock_verbs/urma/jetty_queue_pairs.h"
 
 // The objects that programs hold: liburma's public structure, with the engine's objects behind it.
 namespace cqpoll::mock::urma {
@@ -16,11 +16,11 @@ struct Device : urma_device_t, ListedDevice {
   Device() : urma_device_t{} {}
 };
 
-struct Jfce : urma_jfce_t, Placed<Jfce, Object::channel> {
+struct Jfce : urma_jfce_t, TrackedObject<Jfce, Object::channel> {
   std::optional<EventQueue> engine;
 };
 
-struct Jfc : urma_jfc_t, Placed<Jfc, Object::cq> {
+struct Jfc : urma_jfc_t, TrackedObject<Jfc, Object::cq> {
   // Arming counts once for each acknowledgement.
   enum class Stage : std::uint8_t { may_arm, armed_for_solicited, armed, event_read };
 
@@ -29,16 +29,16 @@ struct Jfc : urma_jfc_t, Placed<Jfc, Object::cq> {
   std::atomic<std::uint32_t> armings{0};
 };
 
-struct Jfr : urma_jfr_t, Placed<Jfr, Object::srq> {
+struct Jfr : urma_jfr_t, TrackedObject<Jfr, Object::srq> {
   std::optional<ReceiveQueue> engine;
   std::atomic<bool> has_failed{false};
 };
 
-struct Jetty : urma_jetty_t, Placed<Jetty, Object::qp> {
-  std::optional<Legs> engine;
+struct Jetty : urma_jetty_t, TrackedObject<Jetty, Object::qp> {
+  std::optional<JettyQueuePairs> engine;
 };
 
-struct TargetJetty : urma_target_jetty_t, Placed<TargetJetty, Object::import> {
+struct TargetJetty : urma_target_jetty_t, TrackedObject<TargetJetty, Object::import> {
   Peer peer;
   urma_transport_mode_t mode = URMA_TM_RM;
 };
@@ -50,28 +50,28 @@ struct Segment : urma_target_seg_t, Tracked {
   bool is_imported = false;
 };
 
-struct OwnSegment : Segment, Member<OwnSegment, Object::mr> {};
-struct ImportedSegment : Segment, Member<ImportedSegment, Object::import> {};
+struct OwnSegment : Segment, ListMember<OwnSegment, Object::mr> {};
+struct ImportedSegment : Segment, ListMember<ImportedSegment, Object::import> {};
 
 struct Opened : urma_context_t, OpenDevice {
   std::uint32_t pd = 0;  // URMA has none, so each context is one
-  Owned<Jfce> jfces;
-  Owned<Jfc> jfcs;
-  Owned<Jfr> jfrs;
-  Owned<Jetty> jetties;
-  Owned<TargetJetty> targets;
-  Owned<OwnSegment> segments;
-  Owned<ImportedSegment> imported_segments;
+  ObjectList<Jfce> jfces;
+  ObjectList<Jfc> jfcs;
+  ObjectList<Jfr> jfrs;
+  ObjectList<Jetty> jetties;
+  ObjectList<TargetJetty> targets;
+  ObjectList<OwnSegment> segments;
+  ObjectList<ImportedSegment> imported_segments;
 };
 
-inline Device& own(urma_device_t* device) { return static_cast<Device&>(*device); }
-inline Opened& own(urma_context_t* context) { return static_cast<Opened&>(*context); }
-inline Jfce& own(urma_jfce_t* jfce) { return static_cast<Jfce&>(*jfce); }
-inline Jfc& own(urma_jfc_t* jfc) { return static_cast<Jfc&>(*jfc); }
-inline Jfr& own(urma_jfr_t* jfr) { return static_cast<Jfr&>(*jfr); }
-inline Jetty& own(urma_jetty_t* jetty) { return static_cast<Jetty&>(*jetty); }
-inline TargetJetty& own(urma_target_jetty_t* target) { return static_cast<TargetJetty&>(*target); }
-inline Segment& own(urma_target_seg_t* segment) { return static_cast<Segment&>(*segment); }
+inline Device& to_mock(urma_device_t* device) { return static_cast<Device&>(*device); }
+inline Opened& to_mock(urma_context_t* context) { return static_cast<Opened&>(*context); }
+inline Jfce& to_mock(urma_jfce_t* jfce) { return static_cast<Jfce&>(*jfce); }
+inline Jfc& to_mock(urma_jfc_t* jfc) { return static_cast<Jfc&>(*jfc); }
+inline Jfr& to_mock(urma_jfr_t* jfr) { return static_cast<Jfr&>(*jfr); }
+inline Jetty& to_mock(urma_jetty_t* jetty) { return static_cast<Jetty&>(*jetty); }
+inline TargetJetty& to_mock(urma_target_jetty_t* target) { return static_cast<TargetJetty&>(*target); }
+inline Segment& to_mock(urma_target_seg_t* segment) { return static_cast<Segment&>(*segment); }
 
 // liburma passes on a few errno values, and says URMA_FAIL for the rest.
 inline urma_status_t status_of(int error) {
@@ -89,21 +89,21 @@ urma_status_t control(Verb verb, const Tracked& subject, Body body) noexcept {
 
 // The same for an undoing, which works on a removed device too: `body(context, call, lock)`.
 template <class Body>
-urma_status_t undo(Verb verb, const Tracked& subject, Body body) noexcept {
+urma_status_t teardown(Verb verb, const Tracked& subject, Body body) noexcept {
   Call call(verb, subject);
   return status_of(call.run([&] {
-    std::unique_lock lock = take_control_to_destroy(*subject.home);
-    body(static_cast<Opened&>(*subject.home), call, lock);
+    std::unique_lock lock = lock_control_to_destroy(*subject.open_device);
+    body(static_cast<Opened&>(*subject.open_device), call, lock);
   }));
 }
 
 // Gives a default order type its meaning, in place, as liburma does. Throws if the mode cannot have that one.
 template <class Flags>
-void settle_order(Call& call, urma_transport_mode_t mode, Flags& flags) {
+void resolve_order_type(Call& call, urma_transport_mode_t mode, Flags& flags) {
   const unsigned usual = mode == URMA_TM_RC ? URMA_OL : URMA_OI;
   if (flags.bs.order_type == URMA_DEF_ORDER) flags.bs.order_type = usual & 0xff;
-  call.insist(flags.bs.order_type == usual || (mode == URMA_TM_RC && flags.bs.order_type == URMA_OT), EINVAL,
-              "order_type does not suit trans_mode");
+  call.require_or_misuse(flags.bs.order_type == usual || (mode == URMA_TM_RC && flags.bs.order_type == URMA_OT), EINVAL,
+                         "order_type does not suit trans_mode");
 }
 
 inline void require_mode(const Opened& opened, urma_transport_mode_t mode) {

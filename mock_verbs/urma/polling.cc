@@ -17,7 +17,7 @@ constexpr int kRestartCall = 512;          // the kernel's ERESTARTSYS, which it
 bool is_chaotic(OpenDevice& opened) { return opened.node().fabric().settings().chaos_seed.has_value(); }
 
 int poll_records(Jfc& jfc, int most, urma_cr_t* records) {
-  const QueueTable& queues = jfc.home->node().queues();
+  const QueueTable& queues = jfc.open_device->node().queues();
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): filled as far as `stops`
   std::array<std::uint32_t, kLargestBatch> suspended;
   int count = 0;
@@ -30,18 +30,18 @@ int poll_records(Jfc& jfc, int most, urma_cr_t* records) {
                        again = true;
                        const QpEntry* queue_pair = queues.find_queue_pair(completion.wc.qp_num);
                        if (queue_pair == nullptr) return;  // its jetty is being deleted
-                       const auto& leg = *static_cast<const Legs::Leg*>(queue_pair->owner);
-                       bool owes_marker = false;
-                       if (!leg.legs->translate(leg, completion, records[count], owes_marker)) return;
-                       if (owes_marker) suspended[stops++] = records[count].local_id;
+                       const auto& peer_qp = *static_cast<const JettyQueuePairs::PeerQp*>(queue_pair->owner);
+                       bool needs_marker = false;
+                       if (!peer_qp.queue_pairs->translate(peer_qp, completion, records[count], needs_marker)) return;
+                       if (needs_marker) suspended[stops++] = records[count].local_id;
                        ++count;
                      });
-    for (std::size_t left = stops; left > 0; --left) Legs::mark_suspended(*jfc.engine, suspended[left - 1]);
+    for (std::size_t left = stops; left > 0; --left) JettyQueuePairs::mark_suspended(*jfc.engine, suspended[left - 1]);
   }
   return count;
 }
 
-[[gnu::noinline]] int poll_watched(Jfc& jfc, int most, urma_cr_t* records) {
+[[gnu::noinline]] int poll_instrumented(Jfc& jfc, int most, urma_cr_t* records) {
   int count = 0;
   Call call(Verb::poll_cq, jfc);
   const int error = call.run([&] {
@@ -77,17 +77,17 @@ void acknowledge(Call& call, EventQueue* events, void* subject, unsigned count) 
 }  // namespace
 
 int cqpoll_mock::urma_poll_jfc(urma_jfc_t* jfc, int most, urma_cr_t* records) {
-  if (own(jfc).home->watched) return poll_watched(own(jfc), most, records);
-  return poll_records(own(jfc), most, records);
+  if (to_mock(jfc).open_device->instrumented) return poll_instrumented(to_mock(jfc), most, records);
+  return poll_records(to_mock(jfc), most, records);
 }
 
 urma_status_t cqpoll_mock::urma_rearm_jfc(urma_jfc_t* jfc, bool solicited_only) {
-  Jfc& queue = own(jfc);
+  Jfc& queue = to_mock(jfc);
   Call call(Verb::req_notify_cq, queue);
   return status_of(call.run([&] {
-    call_arm_hook(*queue.home, nullptr);
+    call_arm_hook(*queue.open_device, nullptr);
     // The guides say that it fails while records remain, and udma's never does. Chaos does both.
-    if (is_chaotic(*queue.home)) {
+    if (is_chaotic(*queue.open_device)) {
       const std::uint32_t arming = ++queue.armings;
       require(arming % 2 == 0 || queue.engine->is_empty(), ENODATA, "records remain; poll them first");
     }
@@ -103,9 +103,9 @@ urma_status_t cqpoll_mock::urma_rearm_jfc(urma_jfc_t* jfc, bool solicited_only) 
 int cqpoll_mock::urma_wait_jfc(urma_jfce_t* jfce, std::uint32_t most, int milliseconds, urma_jfc_t** jfcs) {
   static std::atomic<std::uint32_t> waits{0};
   std::size_t count = 0;
-  Call call(Verb::get_cq_event, own(jfce));
+  Call call(Verb::get_cq_event, to_mock(jfce));
   const int error = call.run([&] {
-    if (is_chaotic(*own(jfce).home)) {
+    if (is_chaotic(*to_mock(jfce).open_device)) {
       const std::uint32_t wait = ++waits;
       require(wait % 8 != 1, kRestartCall, "chaos interrupts it");
     }
@@ -114,10 +114,10 @@ int cqpoll_mock::urma_wait_jfc(urma_jfce_t* jfce, std::uint32_t most, int millis
     }
     for (; count < std::min<std::size_t>(most, kLargestBatch); ++count) {
       Event event;
-      if (!own(jfce).engine->pop(event)) break;
+      if (!to_mock(jfce).engine->pop(event)) break;
       jfcs[count] = static_cast<urma_jfc_t*>(event.subject);
-      own(jfcs[count]).stage.store(Stage::event_read);
-      call.note("gives " + own(jfcs[count]).name);
+      to_mock(jfcs[count]).stage.store(Stage::event_read);
+      call.note("gives " + to_mock(jfcs[count]).name);
     }
     if (count == 0) call.leave_out_of_trace();
   });
@@ -128,16 +128,17 @@ void cqpoll_mock::urma_ack_jfc(urma_jfc_t** jfcs, std::uint32_t* events, std::ui
   for (std::uint32_t index = 0; index < count; ++index) {
     urma_jfc_t* jfc = jfcs[index];
     if (events[index] == 0) continue;
-    Call call(Verb::ack_cq_events, own(jfc));
+    Call call(Verb::ack_cq_events, to_mock(jfc));
     call.run([&] {
-      own(jfc).stage.store(Stage::may_arm);
-      acknowledge(call, jfc->jfc_cfg.jfce != nullptr ? &*own(jfc->jfc_cfg.jfce).engine : nullptr, jfc, events[index]);
+      to_mock(jfc).stage.store(Stage::may_arm);
+      acknowledge(call, jfc->jfc_cfg.jfce != nullptr ? &*to_mock(jfc->jfc_cfg.jfce).engine : nullptr, jfc,
+                  events[index]);
     });
   }
 }
 
 urma_status_t cqpoll_mock::urma_get_async_event(urma_context_t* context, urma_async_event_t* event) {
-  Opened& opened = own(context);
+  Opened& opened = to_mock(context);
   const int errno_before = errno;
   bool is_reset = false;
   Call call(Verb::get_async_event, opened);
@@ -153,9 +154,10 @@ urma_status_t cqpoll_mock::urma_get_async_event(urma_context_t* context, urma_as
     // Under chaos the device goes by a reset, whose event liburma turns into a failure with no cause.
     is_reset = event->event_type == URMA_EVENT_DEV_FATAL && is_chaotic(opened);
     if (event->event_type != URMA_EVENT_JETTY_ERR) return;
-    const std::lock_guard lock(opened.node().control());
-    if (std::optional<Legs>& legs = own(event->element.jetty).engine; legs && !opened.engine->is_removed()) {
-      legs->fail();
+    const std::lock_guard lock(opened.node().control_mutex());
+    if (std::optional<JettyQueuePairs>& queue_pairs = to_mock(event->element.jetty).engine;
+        queue_pairs && !opened.engine->is_removed()) {
+      queue_pairs->fail();
     }
   });
   if (is_reset) errno = errno_before;
@@ -163,7 +165,7 @@ urma_status_t cqpoll_mock::urma_get_async_event(urma_context_t* context, urma_as
 }
 
 void cqpoll_mock::urma_ack_async_event(urma_async_event_t* event) {
-  Opened& opened = own(const_cast<urma_context_t*>(event->urma_ctx));
+  Opened& opened = to_mock(const_cast<urma_context_t*>(event->urma_ctx));
   Call call(Verb::ack_async_event, opened);
   call.run([&] {
     if (event->priv != nullptr) acknowledge(call, &opened.engine->events(), event->priv, 1);

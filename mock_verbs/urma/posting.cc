@@ -7,7 +7,7 @@ using namespace cqpoll::mock::urma;
 namespace {
 
 // Why a request is not taken. A value, as the data path throws nothing on a fabric that nobody watches.
-struct Objection {
+struct PostError {
   int error = 0;
   const char* rule = "";
 };
@@ -19,26 +19,26 @@ constexpr unsigned kImmediateBits = 20;
 struct Send {  // NOLINT(cppcoreguidelines-pro-type-member-init): translate() fills in what is read
   ibv_send_wr request;
   std::array<ibv_sge, kMaxSge> sges;
-  QueuePair* leg;
+  QueuePair* queue_pair;
 };
 
 // Returns their length.
 std::uint64_t translate(const urma_sg_t& pieces, bool is_inline, ibv_sge* next) {
   std::uint64_t length = 0;
   for (const urma_sge_t& piece : std::span(pieces.sge, pieces.num_sge)) {
-    *next++ = {piece.addr, piece.len, !is_inline && piece.tseg != nullptr ? own(piece.tseg).local_key : 0};
+    *next++ = {piece.addr, piece.len, !is_inline && piece.tseg != nullptr ? to_mock(piece.tseg).local_key : 0};
     length += piece.len;
   }
   return length;
 }
 
-Objection translate_target(const Jetty& jetty, const urma_jfs_wr_t& wanted, ibv_send_wr& request) {
+PostError translate_target(const Jetty& jetty, const urma_jfs_wr_t& wanted, ibv_send_wr& request) {
   const bool is_read = wanted.opcode == URMA_OPC_READ;
   const urma_sg_t& remote = is_read ? wanted.rw.src : wanted.rw.dst;
   if (jetty.jetty_cfg.jfs_cfg.max_rsge == 0) return {EINVAL, "READ and WRITE need a jetty with max_rsge set"};
   if (remote.num_sge != 1) return {EINVAL, "the remote side is one piece: dst for a WRITE, src for a READ"};
   const urma_sge_t& far = *remote.sge;
-  if (far.tseg == nullptr || !own(far.tseg).is_imported || own(far.tseg).destroyed.load()) {
+  if (far.tseg == nullptr || !to_mock(far.tseg).is_imported || to_mock(far.tseg).destroyed.load()) {
     return {EINVAL, "the remote side needs a live segment from urma_import_seg: dst for a WRITE, src for a READ"};
   }
   if (is_read && wanted.rw.dst.num_sge > kMostPiecesOfARead) return {EINVAL, "a READ has at most 6 local pieces"};
@@ -50,21 +50,21 @@ Objection translate_target(const Jetty& jetty, const urma_jfs_wr_t& wanted, ibv_
   } else {
     request.opcode = wanted.opcode == URMA_OPC_WRITE ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_WRITE_WITH_IMM;
   }
-  request.wr.rdma = {far.addr, own(far.tseg).remote_key};
+  request.wr.rdma = {far.addr, to_mock(far.tseg).remote_key};
   return {};
 }
 
-Objection find_leg(Jetty& jetty, const urma_jfs_wr_t& wanted, QueuePair*& leg) {
+PostError find_queue_pair(Jetty& jetty, const urma_jfs_wr_t& wanted, QueuePair*& queue_pair) {
   if (jetty.jetty_cfg.jfs_cfg.trans_mode == URMA_TM_RC) {
-    leg = &jetty.engine->first();
-    return jetty.remote_jetty != nullptr ? Objection{}
-                                         : Objection{EINVAL, "the RC jetty is not bound, on which udma crashes"};
+    queue_pair = &jetty.engine->first();
+    return jetty.remote_jetty != nullptr ? PostError{}
+                                         : PostError{EINVAL, "the RC jetty is not bound, on which udma crashes"};
   }
-  if (wanted.tjetty == nullptr || own(wanted.tjetty).destroyed.load()) {
+  if (wanted.tjetty == nullptr || to_mock(wanted.tjetty).destroyed.load()) {
     return {EINVAL, "on RM each request needs a live tjetty, without which udma crashes"};
   }
   try {
-    leg = &jetty.engine->towards(own(wanted.tjetty).peer);
+    queue_pair = &jetty.engine->queue_pair_for(to_mock(wanted.tjetty).peer);
   } catch (const std::exception&) {
     return {EIO, "the mock is out of queue pairs or memory"};
   }
@@ -76,15 +76,15 @@ const urma_sg_t& local_side_of(const urma_jfs_wr_t& wanted) {
   return wanted.opcode == URMA_OPC_READ ? wanted.rw.dst : wanted.rw.src;
 }
 
-Objection translate(Jetty& jetty, const urma_jfs_wr_t& wanted, Send& send) {
+PostError translate(Jetty& jetty, const urma_jfs_wr_t& wanted, Send& send) {
   ibv_send_wr& request = send.request;
   const bool is_send = wanted.opcode == URMA_OPC_SEND || wanted.opcode == URMA_OPC_SEND_IMM;
   if (is_send) {
     request.opcode = wanted.opcode == URMA_OPC_SEND ? IBV_WR_SEND : IBV_WR_SEND_WITH_IMM;
   } else if (wanted.opcode > URMA_OPC_WRITE_IMM && wanted.opcode != URMA_OPC_READ) {
     return {EINVAL, "the mock has SEND, WRITE and READ, and no other opcode"};
-  } else if (const Objection objection = translate_target(jetty, wanted, request); objection.error != 0) {
-    return objection;
+  } else if (const PostError failure = translate_target(jetty, wanted, request); failure.error != 0) {
+    return failure;
   }
 
   std::uint64_t immediate = 0;
@@ -100,7 +100,7 @@ Objection translate(Jetty& jetty, const urma_jfs_wr_t& wanted, Send& send) {
   const urma_sg_t& local = local_side_of(wanted);
   if (local.num_sge > jetty.jetty_cfg.jfs_cfg.max_sge) return {EINVAL, "it has more pieces than the jetty's max_sge"};
   const std::uint64_t length = translate(local, flags.inline_flag != 0, send.sges.data());
-  if (is_send && length > 4096 && (length > 65536 || jetty.home->engine->spec().uses_ctp)) {
+  if (is_send && length > 4096 && (length > 65536 || jetty.open_device->engine->spec().uses_ctp)) {
     return {EINVAL, "a SEND is at most 4 KB over CTP, and 64 KB over RTP"};
   }
 
@@ -112,19 +112,19 @@ Objection translate(Jetty& jetty, const urma_jfs_wr_t& wanted, Send& send) {
   request.send_flags = (flags.complete_enable != 0 ? unsigned{IBV_SEND_SIGNALED} : 0U) |
                        (flags.solicited_enable != 0 ? unsigned{IBV_SEND_SOLICITED} : 0U) |
                        (flags.inline_flag != 0 ? unsigned{IBV_SEND_INLINE} : 0U);
-  return find_leg(jetty, wanted, send.leg);
+  return find_queue_pair(jetty, wanted, send.queue_pair);
 }
 
-Objection post(Jetty& jetty, Send& send) {
-  ibv_send_wr* refused = nullptr;
-  const int error = send.leg->post_send(&send.request, &refused);
+PostError post(Jetty& jetty, Send& send) {
+  ibv_send_wr* bad_wr = nullptr;
+  const int error = send.queue_pair->post_send(&send.request, &bad_wr);
   if (error == 0) return {};
   if (error == ENOMEM) {
     return {error,
             "the send queue overflows its depth; a request keeps its slot until its record, or a later one, has been "
             "polled"};
   }
-  if (jetty.home->engine->is_removed()) return {EIO, "the device has been removed"};
+  if (jetty.open_device->engine->is_removed()) return {EIO, "the device has been removed"};
   return {error, "if it is inline, it must be a SEND or WRITE of at most max_inline_data bytes"};
 }
 
@@ -132,31 +132,31 @@ Objection post(Jetty& jetty, Send& send) {
 [[gnu::noinline]] bool lets_next_overtake(Jetty& jetty, const urma_jfs_wr_t& wanted, const Send& send) {
   if (wanted.next->flag.bs.place_order == URMA_STRONG_ORDER || wanted.next->flag.bs.comp_order != 0) return false;
   Send next;  // NOLINT(cppcoreguidelines-pro-type-member-init): see Send
-  return send.leg->free_send_slots() >= 2 && translate(jetty, *wanted.next, next).error == 0 &&
+  return send.queue_pair->free_send_slots() >= 2 && translate(jetty, *wanted.next, next).error == 0 &&
          post(jetty, next).error == 0;
 }
 
 // Leaves `wanted` at the request that is refused.
-Objection post_all(Jetty& jetty, urma_jfs_wr_t*& wanted) {
+PostError post_all(Jetty& jetty, urma_jfs_wr_t*& wanted) {
   for (; wanted != nullptr; wanted = wanted->next) {
     Send send;  // NOLINT(cppcoreguidelines-pro-type-member-init): see Send
-    if (const Objection objection = translate(jetty, *wanted, send); objection.error != 0) return objection;
+    if (const PostError failure = translate(jetty, *wanted, send); failure.error != 0) return failure;
     const bool is_overtaken = wanted->next != nullptr && jetty.jetty_cfg.jfs_cfg.trans_mode == URMA_TM_RM &&
                               lets_next_overtake(jetty, *wanted, send);
-    if (const Objection objection = post(jetty, send); objection.error != 0) return objection;
+    if (const PostError failure = post(jetty, send); failure.error != 0) return failure;
     if (is_overtaken) wanted = wanted->next;
   }
   return {};
 }
 
-Objection post_all(Jfr& jfr, urma_jfr_wr_t*& wanted) {
+PostError post_all(Jfr& jfr, urma_jfr_wr_t*& wanted) {
   if (jfr.has_failed.load()) return {EINVAL, "the JFR is in the error state"};
   for (; wanted != nullptr; wanted = wanted->next) {
     if (wanted->src.num_sge > jfr.jfr_cfg.max_sge) return {EINVAL, "it has more pieces than the JFR's max_sge"};
     std::array<ibv_sge, kMaxSge> sges;  // NOLINT(cppcoreguidelines-pro-type-member-init): filled as far as it is read
     translate(wanted->src, false, sges.data());
     ibv_recv_wr request{wanted->user_ctx, nullptr, sges.data(), static_cast<int>(wanted->src.num_sge)};
-    if (ibv_recv_wr* refused = nullptr; jfr.engine->post(&request, &refused) != 0) {
+    if (ibv_recv_wr* bad_wr = nullptr; jfr.engine->post(&request, &bad_wr) != 0) {
       return {ENOMEM, "the JFR overflows its depth"};
     }
   }
@@ -164,36 +164,36 @@ Objection post_all(Jfr& jfr, urma_jfr_wr_t*& wanted) {
 }
 
 template <class Queue, class Request>
-[[gnu::noinline]] int post_watched(Verb verb, Queue& queue, Request*& next, bool may_report) {
+[[gnu::noinline]] int post_instrumented(Verb verb, Queue& queue, Request*& next, bool may_report) {
   Call call(verb, queue);
   return call.run([&] {
-    call.insist(may_report, EINVAL, "bad_wr may not be null");
+    call.require_or_misuse(may_report, EINVAL, "bad_wr may not be null");
     for (const Request* each = next; each != nullptr && call.is_traced(); each = each->next) {
       call.note("[user_ctx " + std::to_string(each->user_ctx) + "]");
     }
-    const Objection objection = post_all(queue, next);
-    if (objection.error != 0) {
-      refuse(objection.error, "user_ctx " + std::to_string(next->user_ctx) + " is refused: " + objection.rule);
+    const PostError failure = post_all(queue, next);
+    if (failure.error != 0) {
+      refuse(failure.error, "user_ctx " + std::to_string(next->user_ctx) + " is refused: " + failure.rule);
     }
   });
 }
 
 template <class Queue, class Request>
-urma_status_t post(Verb verb, Queue& queue, Request* next, Request** refused) {
-  const bool is_plain = !queue.home->watched && refused != nullptr;
-  const int error = is_plain ? post_all(queue, next).error : post_watched(verb, queue, next, refused != nullptr);
+urma_status_t post(Verb verb, Queue& queue, Request* next, Request** bad_wr) {
+  const bool is_plain = !queue.open_device->instrumented && bad_wr != nullptr;
+  const int error = is_plain ? post_all(queue, next).error : post_instrumented(verb, queue, next, bad_wr != nullptr);
   if (error == 0) return URMA_SUCCESS;
-  if (refused != nullptr) *refused = next;
+  if (bad_wr != nullptr) *bad_wr = next;
   return status_of(error);
 }
 
 }  // namespace
 
 urma_status_t cqpoll_mock::urma_post_jetty_send_wr(urma_jetty_t* jetty, urma_jfs_wr_t* request,
-                                                   urma_jfs_wr_t** refused) {
-  return post(Verb::post_send, own(jetty), request, refused);
+                                                   urma_jfs_wr_t** bad_wr) {
+  return post(Verb::post_send, to_mock(jetty), request, bad_wr);
 }
 
-urma_status_t cqpoll_mock::urma_post_jfr_wr(urma_jfr_t* jfr, urma_jfr_wr_t* request, urma_jfr_wr_t** refused) {
-  return post(Verb::post_srq_recv, own(jfr), request, refused);
+urma_status_t cqpoll_mock::urma_post_jfr_wr(urma_jfr_t* jfr, urma_jfr_wr_t* request, urma_jfr_wr_t** bad_wr) {
+  return post(Verb::post_srq_recv, to_mock(jfr), request, bad_wr);
 }

@@ -15,21 +15,23 @@ std::uint32_t mask_of(unsigned policy, std::uint32_t token) {
 }  // namespace
 
 urma_target_seg_t* cqpoll_mock::urma_register_seg(urma_context_t* context, urma_seg_cfg_t* wanted) {
-  return create<Opened>(Verb::reg_mr, own(context), [&](Opened& opened, Call& call) {
+  return create<Opened>(Verb::reg_mr, to_mock(context), [&](Opened& opened, Call& call) {
     const auto flags = wanted->flag.bs;
     const auto has = [&](unsigned right) { return (flags.access & right) != 0; };
     call.note("for " + std::to_string(wanted->len) + " bytes at " + hex(wanted->va));
-    call.insist(wanted->va != 0 && wanted->va % 4096 == 0, EINVAL, "va must be the start of a page");
-    call.insist(!has(URMA_ACCESS_LOCAL_ONLY) || flags.access == URMA_ACCESS_LOCAL_ONLY, EINVAL,
-                "LOCAL_ONLY excludes the other rights");
-    call.insist(!has(URMA_ACCESS_WRITE) || has(URMA_ACCESS_READ), EINVAL, "WRITE needs READ");
-    call.insist(!has(URMA_ACCESS_ATOMIC) || has(URMA_ACCESS_WRITE), EINVAL, "ATOMIC needs READ and WRITE");
-    call.insist(flags.token_policy <= URMA_TOKEN_PLAIN_TEXT, EINVAL, "the token policy is NONE or PLAIN_TEXT");
-    call.insist(flags.token_id_valid == 0 && wanted->token_id == nullptr, EINVAL, "leave token_id to the library");
+    call.require_or_misuse(wanted->va != 0 && wanted->va % 4096 == 0, EINVAL, "va must be the start of a page");
+    call.require_or_misuse(!has(URMA_ACCESS_LOCAL_ONLY) || flags.access == URMA_ACCESS_LOCAL_ONLY, EINVAL,
+                           "LOCAL_ONLY excludes the other rights");
+    call.require_or_misuse(!has(URMA_ACCESS_WRITE) || has(URMA_ACCESS_READ), EINVAL, "WRITE needs READ");
+    call.require_or_misuse(!has(URMA_ACCESS_ATOMIC) || has(URMA_ACCESS_WRITE), EINVAL, "ATOMIC needs READ and WRITE");
+    call.require_or_misuse(flags.token_policy <= URMA_TOKEN_PLAIN_TEXT, EINVAL,
+                           "the token policy is NONE or PLAIN_TEXT");
+    call.require_or_misuse(flags.token_id_valid == 0 && wanted->token_id == nullptr, EINVAL,
+                           "leave token_id to the library");
     require(opened.segments.size() < opened.engine->limits().max_mr, ENOMEM, "the device's max_mr is reached");
     if (has(URMA_ACCESS_READ) && flags.token_policy == URMA_TOKEN_NONE) {
-      opened.node().fabric().instruments().warn("urma_register_seg on " + opened.name +
-                                                ": with no token, any host on the fabric may reach this memory");
+      opened.node().fabric().launch_state().warn("urma_register_seg on " + opened.name +
+                                                 ": with no token, any host on the fabric may reach this memory");
     }
 
     return opened.segments.add(opened, wanted->len, [&](OwnSegment& segment) {
@@ -47,18 +49,18 @@ urma_target_seg_t* cqpoll_mock::urma_register_seg(urma_context_t* context, urma_
 }
 
 urma_status_t cqpoll_mock::urma_unregister_seg(urma_target_seg_t* segment) {
-  return undo(Verb::dereg_mr, own(segment), [&](Opened& opened, Call& call, auto&) {
-    call.insist(!own(segment).is_imported, EINVAL, "it was imported, so it needs urma_unimport_seg");
-    opened.node().deregister(own(segment).local_key, Dialect::urma);
-    opened.segments.remove(opened.node(), static_cast<OwnSegment&>(own(segment)));
+  return teardown(Verb::dereg_mr, to_mock(segment), [&](Opened& opened, Call& call, auto&) {
+    call.require_or_misuse(!to_mock(segment).is_imported, EINVAL, "it was imported, so it needs urma_unimport_seg");
+    opened.node().deregister(to_mock(segment).local_key, Api::urma);
+    opened.segments.remove(opened.node(), static_cast<OwnSegment&>(to_mock(segment)));
   });
 }
 
 urma_target_seg_t* cqpoll_mock::urma_import_seg(urma_context_t* context, urma_seg_t* remote, urma_token_t* token,
                                                 std::uint64_t /*address*/, urma_import_seg_flag_t flags) {
-  return create<Opened>(Verb::import_seg, own(context), [&](Opened& opened, Call& call) {
+  return create<Opened>(Verb::import_seg, to_mock(context), [&](Opened& opened, Call& call) {
     const unsigned policy = remote->attr.bs.token_policy;
-    call.insist(policy == URMA_TOKEN_NONE || token != nullptr, EINVAL, "the segment's policy needs a token");
+    call.require_or_misuse(policy == URMA_TOKEN_NONE || token != nullptr, EINVAL, "the segment's policy needs a token");
     require(flags.bs.mapping == 0, EOPNOTSUPP, "segments cannot be mapped");
     return opened.imported_segments.add(opened, 0, [&](ImportedSegment& segment) {
       segment.seg = *remote;
@@ -69,8 +71,8 @@ urma_target_seg_t* cqpoll_mock::urma_import_seg(urma_context_t* context, urma_se
 }
 
 urma_status_t cqpoll_mock::urma_unimport_seg(urma_target_seg_t* segment) {
-  return undo(Verb::unimport_seg, own(segment), [&](Opened& opened, Call& call, auto&) {
-    call.insist(own(segment).is_imported, EINVAL, "it was registered, so it needs urma_unregister_seg");
-    opened.imported_segments.remove(opened.node(), static_cast<ImportedSegment&>(own(segment)));
+  return teardown(Verb::unimport_seg, to_mock(segment), [&](Opened& opened, Call& call, auto&) {
+    call.require_or_misuse(to_mock(segment).is_imported, EINVAL, "it was registered, so it needs urma_unregister_seg");
+    opened.imported_segments.remove(opened.node(), static_cast<ImportedSegment&>(to_mock(segment)));
   });
 }

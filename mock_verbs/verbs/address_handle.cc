@@ -13,15 +13,15 @@ ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
       ah.pd = pd;
       ah.handle = pd->handle;
       ah.attributes = *attr;
-      ++own(pd).users;
+      ++to_mock(pd).users;
     });
   });
 }
 
 int ibv_destroy_ah(ibv_ah* ah) {
   return control(Verb::destroy_ah, ah, [&](Opened& opened) {
-    --own(ah->pd).users;
-    opened.ahs.remove(opened.node(), own(ah));
+    --to_mock(ah->pd).users;
+    opened.ahs.remove(opened.node(), to_mock(ah));
   });
 }
 

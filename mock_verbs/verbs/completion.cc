@@ -16,14 +16,14 @@ ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
 int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
   return control(Verb::destroy_comp_channel, channel, [&](Opened& opened) {
     require(channel->refcnt == 0, EBUSY, "completion queues still use it");
-    own(channel).engine.reset();
-    opened.channels.remove(opened.node(), own(channel));
+    to_mock(channel).engine.reset();
+    opened.channels.remove(opened.node(), to_mock(channel));
   });
 }
 
 ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context, ibv_comp_channel* channel, int comp_vector) {
   return create(Verb::create_cq, context, [&](Opened& opened, Call& call) {
-    if (channel != nullptr) call.require_alive(own(channel));
+    if (channel != nullptr) call.require_alive(to_mock(channel));
     const Limits& limits = opened.engine->limits();
     const auto capacity = static_cast<std::uint32_t>(cqe);
     call.note("for " + std::to_string(cqe) + " entries");
@@ -33,7 +33,7 @@ ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context, ibv_comp_
     require(opened.cqs.size() < limits.max_cq, ENOMEM, "the device's max_cq is reached");
     return opened.cqs.add(opened, std::uint64_t{capacity} * kLockedBytesPerEntry, [&](Cq& cq) {
       cq.engine.emplace(*opened.engine, opened.node().queues(), capacity,
-                        channel != nullptr ? &*own(channel).engine : nullptr, static_cast<ibv_cq*>(&cq), cq.name);
+                        channel != nullptr ? &*to_mock(channel).engine : nullptr, static_cast<ibv_cq*>(&cq), cq.name);
       cq.datagrams = &opened.node().datagrams();
       cq.context = context;
       cq.channel = channel;
@@ -49,24 +49,24 @@ int ibv_resize_cq(ibv_cq* cq, int cqe) {
     const auto capacity = static_cast<std::uint32_t>(cqe);
     require(capacity >= 1 && capacity <= opened.engine->limits().max_cqe, EINVAL,
             "cqe must be from 1 to the device's max_cqe");
-    opened.cqs.change(opened.node(), own(cq), capacity * kLockedBytesPerEntry,
-                      [&] { own(cq).engine->resize(capacity); });
+    opened.cqs.change(opened.node(), to_mock(cq), capacity * kLockedBytesPerEntry,
+                      [&] { to_mock(cq).engine->resize(capacity); });
     cq->cqe = cqe;
   });
 }
 
 int ibv_destroy_cq(ibv_cq* cq) {
-  Call call(Verb::destroy_cq, own(cq));
+  Call call(Verb::destroy_cq, to_mock(cq));
   return call.run([&] {
-    Opened& opened = own(cq->context);
-    std::unique_lock lock = take_control(opened);
-    require(own(cq).users == 0, EBUSY, "queue pairs still use it");
-    own(cq).engine.reset();
+    Opened& opened = to_mock(cq->context);
+    std::unique_lock lock = lock_control(opened);
+    require(to_mock(cq).users == 0, EBUSY, "queue pairs still use it");
+    to_mock(cq).engine.reset();
     lock.unlock();
-    if (cq->channel != nullptr) await_acknowledgements(call, *own(cq->channel).engine, cq);
+    if (cq->channel != nullptr) await_acknowledgements(call, *to_mock(cq->channel).engine, cq);
     await_acknowledgements(call, opened.engine->events(), cq);
     lock.lock();
     if (cq->channel != nullptr) --cq->channel->refcnt;
-    opened.cqs.remove(opened.node(), own(cq));
+    opened.cqs.remove(opened.node(), to_mock(cq));
   });
 }

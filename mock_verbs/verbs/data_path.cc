@@ -6,23 +6,23 @@
 namespace cqpoll::mock::verbs {
 namespace {
 
-int poll_cq(ibv_cq* cq, int count, ibv_wc* completions) noexcept { return poll_into(own(cq), count, completions); }
+int poll_cq(ibv_cq* cq, int count, ibv_wc* completions) noexcept { return poll_into(to_mock(cq), count, completions); }
 
 int req_notify_cq(ibv_cq* cq, int solicited_only) noexcept {
-  own(cq).engine->arm(solicited_only != 0);
+  to_mock(cq).engine->arm(solicited_only != 0);
   return 0;
 }
 
-int post_send(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** refused) noexcept {
-  return own(qp).engine->post_send(request, refused);
+int post_send(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** bad_wr) noexcept {
+  return to_mock(qp).engine->post_send(request, bad_wr);
 }
 
-int post_recv(ibv_qp* qp, ibv_recv_wr* request, ibv_recv_wr** refused) noexcept {
-  return own(qp).engine->post_receive(request, refused);
+int post_recv(ibv_qp* qp, ibv_recv_wr* request, ibv_recv_wr** bad_wr) noexcept {
+  return to_mock(qp).engine->post_receive(request, bad_wr);
 }
 
-int post_srq_recv(ibv_srq* srq, ibv_recv_wr* request, ibv_recv_wr** refused) noexcept {
-  return post_to_srq(own(srq), request, refused);
+int post_srq_recv(ibv_srq* srq, ibv_recv_wr* request, ibv_recv_wr** bad_wr) noexcept {
+  return post_to_srq(to_mock(srq), request, bad_wr);
 }
 
 }  // namespace

@@ -19,9 +19,9 @@ inline int poll_into(Cq& cq, int most, ibv_wc* completions) {
 }
 
 // Posts a list of receives, and returns 0 or an errno. Any thread may call this.
-inline int post_to_srq(Srq& srq, ibv_recv_wr* request, ibv_recv_wr** refused) {
+inline int post_to_srq(Srq& srq, ibv_recv_wr* request, ibv_recv_wr** bad_wr) {
   srq.datagrams->collect_for(*srq.engine);
-  return srq.engine->post(request, refused);
+  return srq.engine->post(request, bad_wr);
 }
 
 // Fills in the operations for posting, polling and arming, for a launch that is not instrumented.

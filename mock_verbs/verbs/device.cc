@@ -4,11 +4,11 @@
 
 #include "mock_verbs/verbs/data_path.h"
 #include "mock_verbs/verbs/extended_polling.h"
+#include "mock_verbs/verbs/instrumented_data_path.h"
+#include "mock_verbs/verbs/memory_windows.h"
 #include "mock_verbs/verbs/objects.h"
 #include "mock_verbs/verbs/query.h"
 #include "mock_verbs/verbs/queue_pair.h"
-#include "mock_verbs/verbs/watched_data_path.h"
-#include "mock_verbs/verbs/windows.h"
 
 using namespace cqpoll::mock;
 using namespace cqpoll::mock::verbs;
@@ -27,12 +27,12 @@ std::shared_ptr<ListedDevice> make_device(const DeviceSpec& spec, std::uint32_t 
 
 void destroy_what_is_left(Opened& opened) {
   Node& node = opened.node();
-  const std::lock_guard lock(node.control());
+  const std::lock_guard lock(node.control_mutex());
   const std::size_t left = opened.qps.size() + opened.srqs.size() + opened.cqs.size() + opened.channels.size() +
                            opened.mws.size() + opened.ahs.size() + opened.mrs.size() + opened.pds.size();
   if (left != 0 && !opened.engine->is_removed()) {
-    node.fabric().instruments().warn("ibv_close_device on " + opened.name + ": " + std::to_string(left) +
-                                     " object(s) made on it were never destroyed");
+    node.fabric().launch_state().warn("ibv_close_device on " + opened.name + ": " + std::to_string(left) +
+                                      " object(s) made on it were never destroyed");
   }
   const auto stop_engine = [](auto& object) { object.engine.reset(); };
   opened.qps.remove_all(node, stop_engine);
@@ -41,7 +41,7 @@ void destroy_what_is_left(Opened& opened) {
   opened.channels.remove_all(node, stop_engine);
   opened.ahs.remove_all(node, [](Ah&) {});
   opened.mws.remove_all(node, [&](Mw& mw) { node.windows().remove(mw.handle); });
-  opened.mrs.remove_all(node, [&](Mr& mr) { node.deregister(mr.lkey, Dialect::verbs); });
+  opened.mrs.remove_all(node, [&](Mr& mr) { node.deregister(mr.lkey, Api::verbs); });
   opened.pds.remove_all(node, [](Pd&) {});
 }
 
@@ -50,11 +50,11 @@ void destroy_what_is_left(Opened& opened) {
 ibv_device** ibv_get_device_list(int* num_devices) {
   std::vector<Device*> devices;
   try {
-    for (ListedDevice* device : current_devices(Dialect::verbs, make_device)) {
+    for (ListedDevice* device : current_devices(Api::verbs, make_device)) {
       devices.push_back(static_cast<Device*>(device));
     }
   } catch (const std::exception& error) {
-    say(error.what());  // the program can only report that it found no device
+    print_line(error.what());  // the program can only report that it found no device
   }
   auto** list = new (std::nothrow) ibv_device*[devices.size() + 1]();
   if (list != nullptr) std::copy(devices.begin(), devices.end(), list);
@@ -66,15 +66,15 @@ void ibv_free_device_list(ibv_device** list) { delete[] list; }
 
 const char* ibv_get_device_name(ibv_device* device) { return device->name; }
 
-int ibv_get_device_index(ibv_device* device) { return static_cast<int>(own(device).index); }
+int ibv_get_device_index(ibv_device* device) { return static_cast<int>(to_mock(device).index); }
 
-__be64 ibv_get_device_guid(ibv_device* device) { return htobe64(guid_of_device(own(device).index)); }
+__be64 ibv_get_device_guid(ibv_device* device) { return htobe64(guid_of_device(to_mock(device).index)); }
 
 ibv_context* ibv_open_device(ibv_device* device) {
   ibv_context* context = nullptr;
-  Call(Verb::open_device, Dialect::verbs, own(device).fabric.lock(), device->name).run([&] {
+  Call(Verb::open_device, Api::verbs, to_mock(device).fabric.lock(), device->name).run([&] {
     auto opened = std::make_unique<Opened>();
-    opened->open(own(device), device->name);
+    opened->open(to_mock(device), device->name);
     opened->sz = sizeof(verbs_context);
     opened->context.device = device;
     // There is no command channel, but programs duplicate its descriptor before they learn that nothing can be
@@ -82,8 +82,8 @@ ibv_context* ibv_open_device(ibv_device* device) {
     opened->context.cmd_fd = opened->context.async_fd = opened->engine->events().descriptor();
     opened->context.num_comp_vectors = 1;
     opened->context.abi_compat = __VERBS_ABI_IS_EXTENDED;
-    if (opened->watched) {
-      install_watched_data_path(opened->context.ops);
+    if (opened->instrumented) {
+      install_instrumented_data_path(opened->context.ops);
     } else {
       install_data_path(opened->context.ops);
     }
@@ -98,14 +98,14 @@ ibv_context* ibv_open_device(ibv_device* device) {
 }
 
 int ibv_close_device(ibv_context* context) {
-  Call call(Verb::close_device, own(context));
+  Call call(Verb::close_device, to_mock(context));
   const int error = call.run([&] {
-    Opened& opened = own(context);
+    Opened& opened = to_mock(context);
     require(!opened.node().is_inherited(), EIO, "the device was opened before a fork, and is still the parent's");
     destroy_what_is_left(opened);
     opened.close();
     std::unique_ptr<Opened> remains(&opened);
-    if (call.is_strict()) keep_for_ever(std::move(remains));
+    if (call.is_strict()) leak(std::move(remains));
   });
   return error != 0 ? -1 : 0;
 }

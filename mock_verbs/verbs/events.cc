@@ -10,7 +10,7 @@ namespace {
 template <class Handle, class Use>
 int pop_event(Verb verb, Handle* handle, EventQueue& (*queue_of)(Handle*), Use use) {
   int empty = 0;
-  Call call(verb, own(handle));
+  Call call(verb, to_mock(handle));
   const int error = call.run([&] {
     Event event;
     if (queue_of(handle).pop(event)) {
@@ -27,7 +27,7 @@ int pop_event(Verb verb, Handle* handle, EventQueue& (*queue_of)(Handle*), Use u
 
 template <class Handle>
 void acknowledge(Verb verb, Handle* subject, unsigned count, EventQueue* (*queue_of)(Handle*)) {
-  Call call(verb, own(subject));
+  Call call(verb, to_mock(subject));
   call.run([&] {
     EventQueue* queue = queue_of(subject);
     if (count != 0 && (queue == nullptr || !queue->acknowledge(subject, count))) {
@@ -39,28 +39,29 @@ void acknowledge(Verb verb, Handle* subject, unsigned count, EventQueue* (*queue
 template <class Handle>
 void acknowledge_async(Handle* subject) {
   acknowledge<Handle>(Verb::ack_async_event, subject, 1,
-                      [](Handle* each) { return &own(each->context).engine->events(); });
+                      [](Handle* each) { return &to_mock(each->context).engine->events(); });
 }
 
 }  // namespace
 
 int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) {
-  const auto queue_of = +[](ibv_comp_channel* each) -> EventQueue& { return *own(each).engine; };
+  const auto queue_of = +[](ibv_comp_channel* each) -> EventQueue& { return *to_mock(each).engine; };
   const int error = pop_event(Verb::get_cq_event, channel, queue_of, [&](Call& call, const Event& event) {
     *cq = static_cast<ibv_cq*>(event.subject);
     *cq_context = (*cq)->cq_context;
-    if (call.is_traced()) call.note("gives " + own(*cq).name);
+    if (call.is_traced()) call.note("gives " + to_mock(*cq).name);
   });
   return error != 0 ? -1 : 0;
 }
 
 void ibv_ack_cq_events(ibv_cq* cq, unsigned nevents) {
-  acknowledge<ibv_cq>(Verb::ack_cq_events, cq, nevents,
-                      [](ibv_cq* each) { return each->channel != nullptr ? &*own(each->channel).engine : nullptr; });
+  acknowledge<ibv_cq>(Verb::ack_cq_events, cq, nevents, [](ibv_cq* each) {
+    return each->channel != nullptr ? &*to_mock(each->channel).engine : nullptr;
+  });
 }
 
 int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
-  const auto queue_of = +[](ibv_context* each) -> EventQueue& { return own(each).engine->events(); };
+  const auto queue_of = +[](ibv_context* each) -> EventQueue& { return to_mock(each).engine->events(); };
   const int error = pop_event(Verb::get_async_event, context, queue_of, [&](Call& call, const Event& next) {
     event->event_type = static_cast<ibv_event_type>(next.type);
     event->element.cq = static_cast<ibv_cq*>(next.subject);  // the union's pointers share one place

@@ -7,7 +7,7 @@ namespace cqpoll::mock::verbs {
 namespace {
 
 int next_poll(ibv_cq_ex* extended) {
-  Cq& cq = own(ibv_cq_ex_to_cq(extended));
+  Cq& cq = to_mock(ibv_cq_ex_to_cq(extended));
   const int count = ibv_poll_cq(&cq, 1, &cq.current);
   if (count != 1) return count == 0 ? ENOENT : -count;
   extended->wr_id = cq.current.wr_id;
@@ -17,17 +17,17 @@ int next_poll(ibv_cq_ex* extended) {
 
 int start_poll(ibv_cq_ex* extended, ibv_poll_cq_attr* attributes) {
   if (attributes != nullptr && attributes->comp_mask != 0) return EINVAL;
-  std::unique_lock lock(own(ibv_cq_ex_to_cq(extended)).polling);
+  std::unique_lock lock(to_mock(ibv_cq_ex_to_cq(extended)).polling);
   const int error = next_poll(extended);
   if (error == 0) lock.release();
   return error;
 }
 
-void end_poll(ibv_cq_ex* extended) { own(ibv_cq_ex_to_cq(extended)).polling.unlock(); }
+void end_poll(ibv_cq_ex* extended) { to_mock(ibv_cq_ex_to_cq(extended)).polling.unlock(); }
 
 // The current completion. `field` is what the queue must have been made with for this read, if anything.
 const ibv_wc& current(ibv_cq_ex* extended, std::uint64_t field = 0) {
-  const Cq& cq = own(ibv_cq_ex_to_cq(extended));
+  const Cq& cq = to_mock(ibv_cq_ex_to_cq(extended));
   if ((cq.readable_fields & field) != field) {
     Call(Verb::poll_cq, cq).report_misuse("a field is read that is not in the wc_flags that it was made with");
   }
@@ -56,7 +56,7 @@ ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* wanted) noexc
   const std::uint32_t flags = (wanted->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) != 0 ? wanted->flags : 0;
   if ((wanted->wc_flags & ~std::uint64_t{IBV_WC_STANDARD_FLAGS}) != 0 ||
       wanted->comp_mask > IBV_CQ_INIT_ATTR_MASK_FLAGS || flags > IBV_CREATE_CQ_ATTR_SINGLE_THREADED) {
-    Call(Verb::create_cq, own(context)).run([] {
+    Call(Verb::create_cq, to_mock(context)).run([] {
       refuse(EOPNOTSUPP, "timestamps, tags, parent domains and ignoring overruns are not supported");
     });
     return nullptr;
@@ -64,9 +64,9 @@ ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* wanted) noexc
   ibv_cq* cq = ibv_create_cq(context, static_cast<int>(wanted->cqe), wanted->cq_context, wanted->channel,
                              static_cast<int>(wanted->comp_vector));
   if (cq == nullptr) return nullptr;
-  own(cq).readable_fields = wanted->wc_flags;
-  install_readers(own(cq).extended());
-  return &own(cq).extended();
+  to_mock(cq).readable_fields = wanted->wc_flags;
+  install_readers(to_mock(cq).extended());
+  return &to_mock(cq).extended();
 }
 
 }  // namespace cqpoll::mock::verbs

@@ -1,15 +1,15 @@
 // The ibv_wr_* interface, which builds a list for the ordinary post.
 #include "mock_verbs/verbs/extended_posting.h"
 
+#include "mock_verbs/verbs/instrumented_data_path.h"
 #include "mock_verbs/verbs/objects.h"
-#include "mock_verbs/verbs/watched_data_path.h"
 
 namespace cqpoll::mock::verbs {
 namespace {
 
 using Request = RequestBatch::Request;
 
-RequestBatch& batch_of(ibv_qp_ex* qp) { return *own(&qp->qp_base).batch; }
+RequestBatch& batch_of(ibv_qp_ex* qp) { return *to_mock(&qp->qp_base).batch; }
 
 ibv_send_wr& begin(ibv_qp_ex* qp, ibv_wr_opcode opcode) {
   RequestBatch& batch = batch_of(qp);
@@ -62,7 +62,7 @@ int complete(ibv_qp_ex* qp) {
   RequestBatch& batch = batch_of(qp);
   const std::lock_guard lock(batch.building, std::adopt_lock);
   if (batch.broken_rule != nullptr) {
-    return Call(Verb::post_send, own(&qp->qp_base)).run([&] { refuse(EINVAL, batch.broken_rule); });
+    return Call(Verb::post_send, to_mock(&qp->qp_base)).run([&] { refuse(EINVAL, batch.broken_rule); });
   }
   ibv_send_wr* first = nullptr;
   for (std::size_t left = batch.count; left > 0; --left) {

@@ -18,8 +18,8 @@ ibv_pd* ibv_alloc_pd(ibv_context* context) {
 
 int ibv_dealloc_pd(ibv_pd* pd) {
   return control(Verb::dealloc_pd, pd, [&](Opened& opened) {
-    require(own(pd).users == 0, EBUSY, "memory regions, windows, address handles or queues still belong to it");
-    opened.pds.remove(opened.node(), own(pd));
+    require(to_mock(pd).users == 0, EBUSY, "memory regions, windows, address handles or queues still belong to it");
+    opened.pds.remove(opened.node(), to_mock(pd));
   });
 }
 
@@ -36,7 +36,7 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, std::size_t length, std::uint64
       mr.pd = pd;
       mr.addr = addr;
       mr.length = length;
-      ++own(pd).users;
+      ++to_mock(pd).users;
       keep_from_children(pages);
     });
   });
@@ -58,12 +58,12 @@ int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, std::size_t leng
     errno = EINVAL;
     return IBV_REREG_MR_ERR_INPUT;
   }
-  Call call(Verb::rereg_mr, own(mr));
-  const int error = control<Opened>(call, own(mr), [&](Opened& opened) {
+  Call call(Verb::rereg_mr, to_mock(mr));
+  const int error = control<Opened>(call, to_mock(mr), [&](Opened& opened) {
     ibv_pd* const domain = changes(IBV_REREG_MR_CHANGE_PD) ? pd : mr->pd;
-    call.require_alive(own(domain));
+    call.require_alive(to_mock(domain));
     require(domain->context == mr->context, EINVAL, "the PD belongs to another context");
-    Region region = own(mr).region;
+    Region region = to_mock(mr).region;
     if (changes(IBV_REREG_MR_CHANGE_TRANSLATION)) {
       region = {0, addr, length, reinterpret_cast<std::uintptr_t>(addr), region.access};
     }
@@ -73,11 +73,11 @@ int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, std::size_t leng
 
     const Pages before(mr->addr, mr->length);
     const Pages after(region.address, region.length);
-    opened.mrs.change(opened.node(), own(mr), after.bytes, [&] { opened.node().reregister(mr->handle, region); });
-    ++own(domain).users;
-    --own(mr->pd).users;
+    opened.mrs.change(opened.node(), to_mock(mr), after.bytes, [&] { opened.node().reregister(mr->handle, region); });
+    ++to_mock(domain).users;
+    --to_mock(mr->pd).users;
     mr->pd = domain;
-    own(mr).region = region;
+    to_mock(mr).region = region;
     mr->addr = region.address;
     mr->length = region.length;
     keep_from_children(after);
@@ -89,9 +89,9 @@ int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, std::size_t leng
 int ibv_dereg_mr(ibv_mr* mr) {
   return control(Verb::dereg_mr, mr, [&](Opened& opened) {
     const Pages pages(mr->addr, mr->length);
-    opened.node().deregister(mr->handle, Dialect::verbs);
-    --own(mr->pd).users;
-    opened.mrs.remove(opened.node(), own(mr));
+    opened.node().deregister(mr->handle, Api::verbs);
+    --to_mock(mr->pd).users;
+    opened.mrs.remove(opened.node(), to_mock(mr));
     return_to_children(pages, opened);
   });
 }

@@ -35,19 +35,19 @@ struct Extensible : Plain {
   std::array<std::byte, sizeof(Extended) - sizeof(Plain)> extension{};
 };
 
-struct Pd : ibv_pd, Placed<Pd, Object::pd> {};
-struct Mw : ibv_mw, Placed<Mw, Object::mw> {};
-struct Ah : AddressHandle, Placed<Ah, Object::ah> {};
+struct Pd : ibv_pd, TrackedObject<Pd, Object::pd> {};
+struct Mw : ibv_mw, TrackedObject<Mw, Object::mw> {};
+struct Ah : AddressHandle, TrackedObject<Ah, Object::ah> {};
 
-struct Mr : ibv_mr, Placed<Mr, Object::mr> {
+struct Mr : ibv_mr, TrackedObject<Mr, Object::mr> {
   Region region;
 };
 
-struct Channel : ibv_comp_channel, Placed<Channel, Object::channel> {
+struct Channel : ibv_comp_channel, TrackedObject<Channel, Object::channel> {
   std::optional<EventQueue> engine;
 };
 
-struct Cq : Extensible<ibv_cq, ibv_cq_ex>, Placed<Cq, Object::cq> {
+struct Cq : Extensible<ibv_cq, ibv_cq_ex>, TrackedObject<Cq, Object::cq> {
   std::optional<CompletionQueue> engine;
   Datagrams* datagrams = nullptr;  // The node owns this service. The pointer is kept here for the data path.
   std::uint64_t readable_fields = 0;
@@ -55,12 +55,12 @@ struct Cq : Extensible<ibv_cq, ibv_cq_ex>, Placed<Cq, Object::cq> {
   ibv_wc current{};
 };
 
-struct Srq : ibv_srq, Placed<Srq, Object::srq> {
+struct Srq : ibv_srq, TrackedObject<Srq, Object::srq> {
   std::optional<ReceiveQueue> engine;
   Datagrams* datagrams = nullptr;  // The node owns this service. The pointer is kept here for the data path.
 };
 
-struct Qp : Extensible<ibv_qp, ibv_qp_ex>, Placed<Qp, Object::qp> {
+struct Qp : Extensible<ibv_qp, ibv_qp_ex>, TrackedObject<Qp, Object::qp> {
   bool signal_all = false;
   std::optional<QueuePair> engine;
   std::unique_ptr<RequestBatch> batch;  // null unless it was made for ibv_wr_*
@@ -68,36 +68,36 @@ struct Qp : Extensible<ibv_qp, ibv_qp_ex>, Placed<Qp, Object::qp> {
 
 // What is left on it when it closes is destroyed, as by the kernel.
 struct Opened : verbs_context, OpenDevice {
-  Owned<Pd> pds;
-  Owned<Mr> mrs;
-  Owned<Mw> mws;
-  Owned<Ah> ahs;
-  Owned<Channel> channels;
-  Owned<Cq> cqs;
-  Owned<Srq> srqs;
-  Owned<Qp> qps;
+  ObjectList<Pd> pds;
+  ObjectList<Mr> mrs;
+  ObjectList<Mw> mws;
+  ObjectList<Ah> ahs;
+  ObjectList<Channel> channels;
+  ObjectList<Cq> cqs;
+  ObjectList<Srq> srqs;
+  ObjectList<Qp> qps;
 };
 
-inline Device& own(ibv_device* device) { return static_cast<Device&>(*device); }
-inline Opened& own(ibv_context* context) { return static_cast<Opened&>(*verbs_get_ctx(context)); }
-inline Pd& own(ibv_pd* pd) { return static_cast<Pd&>(*pd); }
-inline Mr& own(ibv_mr* mr) { return static_cast<Mr&>(*mr); }
-inline Mw& own(ibv_mw* mw) { return static_cast<Mw&>(*mw); }
-inline Ah& own(ibv_ah* ah) { return static_cast<Ah&>(*ah); }
-inline Channel& own(ibv_comp_channel* channel) { return static_cast<Channel&>(*channel); }
-inline Cq& own(ibv_cq* cq) { return static_cast<Cq&>(*cq); }
-inline Srq& own(ibv_srq* srq) { return static_cast<Srq&>(*srq); }
-inline Qp& own(ibv_qp* qp) { return static_cast<Qp&>(*qp); }
+inline Device& to_mock(ibv_device* device) { return static_cast<Device&>(*device); }
+inline Opened& to_mock(ibv_context* context) { return static_cast<Opened&>(*verbs_get_ctx(context)); }
+inline Pd& to_mock(ibv_pd* pd) { return static_cast<Pd&>(*pd); }
+inline Mr& to_mock(ibv_mr* mr) { return static_cast<Mr&>(*mr); }
+inline Mw& to_mock(ibv_mw* mw) { return static_cast<Mw&>(*mw); }
+inline Ah& to_mock(ibv_ah* ah) { return static_cast<Ah&>(*ah); }
+inline Channel& to_mock(ibv_comp_channel* channel) { return static_cast<Channel&>(*channel); }
+inline Cq& to_mock(ibv_cq* cq) { return static_cast<Cq&>(*cq); }
+inline Srq& to_mock(ibv_srq* srq) { return static_cast<Srq&>(*srq); }
+inline Qp& to_mock(ibv_qp* qp) { return static_cast<Qp&>(*qp); }
 
 template <class Handle, class Body>
 int control(Verb verb, Handle* handle, Body body) noexcept {
-  Call call(verb, own(handle));
-  return mock::control<Opened>(call, own(handle), body);
+  Call call(verb, to_mock(handle));
+  return mock::control<Opened>(call, to_mock(handle), body);
 }
 
 template <class Handle, class Body>
 auto create(Verb verb, Handle* handle, Body body) noexcept {
-  return mock::create<Opened>(verb, own(handle), body);
+  return mock::create<Opened>(verb, to_mock(handle), body);
 }
 
 }  // namespace cqpoll::mock::verbs

@@ -11,7 +11,7 @@ using namespace cqpoll::mock::verbs;
 
 namespace {
 
-void check_wishes(const ibv_qp_init_attr& wanted, const ibv_context* context, const Limits& limits) {
+void check_init_attributes(const ibv_qp_init_attr& wanted, const ibv_context* context, const Limits& limits) {
   require(wanted.qp_type == IBV_QPT_RC || wanted.qp_type == IBV_QPT_UC || wanted.qp_type == IBV_QPT_UD, EOPNOTSUPP,
           "only RC, UC and UD queue pairs are supported");
   if (wanted.send_cq == nullptr || wanted.recv_cq == nullptr) refuse(EINVAL, "send_cq and recv_cq are both needed");
@@ -26,10 +26,10 @@ void check_wishes(const ibv_qp_init_attr& wanted, const ibv_context* context, co
 
 template <class Change>
 void count_as_user(ibv_qp& qp, Change change) {
-  change(own(qp.pd).users);
-  change(own(qp.send_cq).users);
-  change(own(qp.recv_cq).users);
-  if (qp.srq != nullptr) change(own(qp.srq).users);
+  change(to_mock(qp.pd).users);
+  change(to_mock(qp.send_cq).users);
+  change(to_mock(qp.recv_cq).users);
+  if (qp.srq != nullptr) change(to_mock(qp.srq).users);
 }
 
 }  // namespace
@@ -38,23 +38,24 @@ ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
   return create(Verb::create_qp, pd, [&](Opened& opened, Call& call) {
     ibv_qp_init_attr& wanted = *qp_init_attr;
     if (wanted.srq != nullptr) wanted.cap.max_recv_wr = wanted.cap.max_recv_sge = 0;
-    check_wishes(wanted, pd->context, opened.engine->limits());
+    check_init_attributes(wanted, pd->context, opened.engine->limits());
     require(opened.qps.size() < opened.engine->limits().max_qp, ENOMEM, "the device's max_qp is reached");
-    call.require_alive(own(wanted.send_cq));
-    call.require_alive(own(wanted.recv_cq));
-    if (wanted.srq != nullptr) call.require_alive(own(wanted.srq));
+    call.require_alive(to_mock(wanted.send_cq));
+    call.require_alive(to_mock(wanted.recv_cq));
+    if (wanted.srq != nullptr) call.require_alive(to_mock(wanted.srq));
     const std::uint64_t entries = wanted.cap.max_send_wr + wanted.cap.max_recv_wr;
     return opened.qps.add(opened, entries * kLockedBytesPerEntry, [&](Qp& qp) {
       qp.signal_all = wanted.sq_sig_all != 0;
-      const QueuePair::Parts parts{.type = wanted.qp_type,
-                                   .pd = pd->handle,
-                                   .send_completions = &*own(wanted.send_cq).engine,
-                                   .receive_completions = &*own(wanted.recv_cq).engine,
-                                   .shared_receives = wanted.srq != nullptr ? &*own(wanted.srq).engine : nullptr,
-                                   .capacity = wanted.cap,
-                                   .signal_all = qp.signal_all,
-                                   .subject = static_cast<ibv_qp*>(&qp)};
-      qp.qp_num = qp.handle = qp.engine.emplace(opened.node(), *opened.engine, parts).number();
+      const QueuePair::InitAttributes init{
+          .type = wanted.qp_type,
+          .pd = pd->handle,
+          .send_completions = &*to_mock(wanted.send_cq).engine,
+          .receive_completions = &*to_mock(wanted.recv_cq).engine,
+          .shared_receives = wanted.srq != nullptr ? &*to_mock(wanted.srq).engine : nullptr,
+          .capacity = wanted.cap,
+          .signal_all = qp.signal_all,
+          .subject = static_cast<ibv_qp*>(&qp)};
+      qp.qp_num = qp.handle = qp.engine.emplace(opened.node(), *opened.engine, init).number();
       qp.name = "QP " + hex(qp.qp_num);
       qp.context = pd->context;
       qp.qp_context = wanted.qp_context;
@@ -77,7 +78,7 @@ ibv_qp* verbs::create_qp_ex(ibv_context* context, ibv_qp_init_attr_ex* wanted) n
                             (!has(IBV_QP_INIT_ATTR_MAX_TSO_HEADER) || wanted->max_tso_header == 0) &&
                             (!builds || (wanted->send_ops_flags & ~std::uint64_t{opcodes_of(wanted->qp_type)}) == 0);
   if (!is_supported || !has(IBV_QP_INIT_ATTR_PD) || wanted->pd == nullptr) {
-    Call(Verb::create_qp, own(context)).run([&] {
+    Call(Verb::create_qp, to_mock(context)).run([&] {
       require(is_supported, EOPNOTSUPP, "it asks for a flag, a field or an operation that its type does not have here");
       refuse(EINVAL, "a PD is needed");
     });
@@ -89,46 +90,46 @@ ibv_qp* verbs::create_qp_ex(ibv_context* context, ibv_qp_init_attr_ex* wanted) n
   if (qp == nullptr) return nullptr;
   wanted->cap = plain.cap;
   if (builds) {
-    own(qp).batch = std::make_unique<RequestBatch>();
-    own(qp).batch->opcodes = wanted->send_ops_flags;
-    install_builders(own(qp).extended());
+    to_mock(qp).batch = std::make_unique<RequestBatch>();
+    to_mock(qp).batch->opcodes = wanted->send_ops_flags;
+    install_builders(to_mock(qp).extended());
   }
   return qp;
 }
 
 int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
-  Call call(Verb::modify_qp, own(qp));
+  Call call(Verb::modify_qp, to_mock(qp));
   if ((attr_mask & IBV_QP_STATE) != 0) call.note(std::string("to ") + name_of(attr->qp_state));
-  return control<Opened>(call, own(qp), [&](Opened&) {
-    own(qp).engine->modify(*attr, attr_mask);
+  return control<Opened>(call, to_mock(qp), [&](Opened&) {
+    to_mock(qp).engine->modify(*attr, attr_mask);
     if ((attr_mask & IBV_QP_STATE) != 0) qp->state = attr->qp_state;
   });
 }
 
 int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask, ibv_qp_init_attr* init_attr) {
   return control(Verb::query_qp, qp, [&](Opened&) {
-    *attr = own(qp).engine->query();
+    *attr = to_mock(qp).engine->query();
     *init_attr = {
-        qp->qp_context, qp->send_cq, qp->recv_cq, qp->srq, attr->cap, qp->qp_type, own(qp).signal_all ? 1 : 0};
+        qp->qp_context, qp->send_cq, qp->recv_cq, qp->srq, attr->cap, qp->qp_type, to_mock(qp).signal_all ? 1 : 0};
     if ((attr_mask & IBV_QP_STATE) != 0) qp->state = attr->qp_state;
   });
 }
 
 int ibv_destroy_qp(ibv_qp* qp) {
-  Call call(Verb::destroy_qp, own(qp));
+  Call call(Verb::destroy_qp, to_mock(qp));
   return call.run([&] {
-    Opened& opened = own(qp->context);
-    std::unique_lock lock = take_control(opened);
-    own(qp).engine.reset();
+    Opened& opened = to_mock(qp->context);
+    std::unique_lock lock = lock_control(opened);
+    to_mock(qp).engine.reset();
     lock.unlock();
     await_acknowledgements(call, opened.engine->events(), qp);
     lock.lock();
     count_as_user(*qp, [](std::size_t& users) { --users; });
-    opened.qps.remove(opened.node(), own(qp));
+    opened.qps.remove(opened.node(), to_mock(qp));
   });
 }
 
-ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* qp) { return own(qp).batch ? &own(qp).extended() : nullptr; }
+ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* qp) { return to_mock(qp).batch ? &to_mock(qp).extended() : nullptr; }
 
 // Only the last byte of a write is known to arrive last.
 int ibv_query_qp_data_in_order(ibv_qp* /*qp*/, ibv_wr_opcode /*op*/, std::uint32_t /*flags*/) { return 0; }

@@ -18,7 +18,7 @@ ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_attr) {
       srq.context = pd->context;
       srq.srq_context = srq_init_attr->srq_context;
       srq.pd = pd;
-      ++own(pd).users;
+      ++to_mock(pd).users;
     });
   });
 }
@@ -27,29 +27,29 @@ int ibv_modify_srq(ibv_srq* srq, ibv_srq_attr* srq_attr, int srq_attr_mask) {
   return control(Verb::modify_srq, srq, [&](Opened&) {
     require((srq_attr_mask & ~IBV_SRQ_LIMIT) == 0, EINVAL, "only the limit can change: queues cannot be resized");
     if (srq_attr_mask == 0) return;
-    require(srq_attr->srq_limit <= own(srq).engine->max_wr(), EINVAL, "srq_limit is above max_wr");
-    own(srq).engine->arm_limit(srq_attr->srq_limit);
+    require(srq_attr->srq_limit <= to_mock(srq).engine->max_wr(), EINVAL, "srq_limit is above max_wr");
+    to_mock(srq).engine->arm_limit(srq_attr->srq_limit);
   });
 }
 
 int ibv_query_srq(ibv_srq* srq, ibv_srq_attr* srq_attr) {
   return control(Verb::query_srq, srq, [&](Opened&) {
-    const ReceiveQueue& queue = *own(srq).engine;
+    const ReceiveQueue& queue = *to_mock(srq).engine;
     *srq_attr = {queue.max_wr(), queue.max_sge(), queue.limit()};
   });
 }
 
 int ibv_destroy_srq(ibv_srq* srq) {
-  Call call(Verb::destroy_srq, own(srq));
+  Call call(Verb::destroy_srq, to_mock(srq));
   return call.run([&] {
-    Opened& opened = own(srq->context);
-    std::unique_lock lock = take_control(opened);
-    require(own(srq).users == 0, EBUSY, "queue pairs still use it");
-    own(srq).engine.reset();
+    Opened& opened = to_mock(srq->context);
+    std::unique_lock lock = lock_control(opened);
+    require(to_mock(srq).users == 0, EBUSY, "queue pairs still use it");
+    to_mock(srq).engine.reset();
     lock.unlock();
     await_acknowledgements(call, opened.engine->events(), srq);
     lock.lock();
-    --own(srq->pd).users;
-    opened.srqs.remove(opened.node(), own(srq));
+    --to_mock(srq->pd).users;
+    opened.srqs.remove(opened.node(), to_mock(srq));
   });
 }

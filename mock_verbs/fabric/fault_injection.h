@@ -9,16 +9,16 @@
 namespace cqpoll::mock {
 
 // What is to befall one call or request.
-struct Mischief {
+struct InjectedFault {
   std::chrono::nanoseconds delay{};
   int error = 0;
   std::uint8_t status = IBV_WC_SUCCESS;
   std::uint8_t receive_status = IBV_WC_SUCCESS;
 };
 
-Mischief mischief_for_call(const Fabric& fabric, Verb verb);
+InjectedFault inject_into_call(const Fabric& fabric, Verb verb);
 // `is_message`: a SEND, which takes a receive.
-Mischief mischief_for_request(const Fabric& fabric, bool is_message);
+InjectedFault inject_into_request(const Fabric& fabric, bool is_message);
 
 // Whether a process that would have `bytes` locked is over a cap.
 bool exceeds_locked_memory(const Fabric& fabric, std::uint64_t bytes);
@@ -26,7 +26,7 @@ bool exceeds_locked_memory(const Fabric& fabric, std::uint64_t bytes);
 bool has_exit_hook(const Fabric& fabric, bool firing);
 
 // Begins and ends the outages whose time has come. Returns when to call again.
-Clock::time_point tend_weather(const Fabric& fabric);
+Clock::time_point advance_outages(const Fabric& fabric);
 // Disarms every fault, and ends every outage.
 void heal(const Fabric& fabric);
 

@@ -1,4 +1,4 @@
-#include "mock_verbs/engine/cm_exchange.h"
+#include "mock_verbs/engine/cm_dispatcher.h"
 
 #include <set>
 
@@ -14,73 +14,73 @@ constexpr std::chrono::seconds kMessageLifetime{10};
 
 }  // namespace
 
-CmExchange::CmExchange(NodeCore& node) : node_(node), ports_(node.fabric(), node.slot()) {
-  for (const Topic topic : {Topic::mail, Topic::contexts}) node_.agent().serve(topic, *this);
+CmDispatcher::CmDispatcher(NodeCore& node) : node_(node), ports_(node.fabric(), node.slot()) {
+  for (const Topic topic : {Topic::mailboxes, Topic::contexts}) node_.agent().subscribe(topic, *this);
 }
 
-CmExchange::~CmExchange() {
-  for (const Topic topic : {Topic::mail, Topic::contexts}) node_.agent().dismiss(topic, *this);
+CmDispatcher::~CmDispatcher() {
+  for (const Topic topic : {Topic::mailboxes, Topic::contexts}) node_.agent().unsubscribe(topic, *this);
 }
 
-CmId& CmExchange::add(bool for_datagrams) {
+CmId& CmDispatcher::add(bool for_datagrams) {
   const std::uint32_t number = node_.new_number();
   CmHost& host = *this;
   return ids_.try_emplace(number, host, fabric(), number, for_datagrams).first->second;
 }
 
-void CmExchange::remove(CmId& id) {
+void CmDispatcher::remove(CmId& id) {
   for (const CmId::Event& event : id.unread_events()) {
-    if (event.caller != nullptr) remove(*event.caller);
+    if (event.new_id != nullptr) remove(*event.new_id);
   }
-  id.abandon();
+  id.close();
   ids_.erase(id.number());
 }
 
-void CmExchange::send(CmMessage message) {
-  message.from = {own_name().slot, own_name().life, message.from.number};
-  node_.agent().watch(message.to.slot, message.to.life);
+void CmDispatcher::send(CmMessage message) {
+  message.from = {own_comm_id().slot, own_comm_id().incarnation, message.from.number};
+  node_.agent().watch(message.to.slot, message.to.incarnation);
   outgoing_.push_back({message, Clock::now() + kMessageLifetime});
-  send_what_can_go();
+  send_outgoing();
 }
 
-void CmExchange::send_what_can_go() {
+void CmDispatcher::send_outgoing() {
   using Result = Mailboxes<CmMessage>::Result;
-  std::set<std::uint32_t> held_up;  // ids whose later messages must not overtake
+  std::set<std::uint32_t> blocked_ids;  // ids whose later messages must not overtake
   std::erase_if(outgoing_, [&](const Outgoing& each) {
     const CmMessage& message = each.message;
     ProcessSlot& process = node_.fabric().slot(message.to.slot);
-    if (process.life.load() != message.to.life || Clock::now() > each.expires) return true;
-    const bool can_go = !held_up.contains(message.from.number) && is_up(fabric(), message.source) &&
+    if (process.incarnation.load() != message.to.incarnation || Clock::now() > each.expires) return true;
+    const bool can_go = !blocked_ids.contains(message.from.number) && is_up(fabric(), message.source) &&
                         is_up(fabric(), message.destination);
-    const auto write = [&](CmMessage& letter) { letter = message; };
+    const auto write = [&](CmMessage& posted) { posted = message; };
     bool is_posted = false;
     if (can_go) {
       Mailboxes<CmMessage>& mailboxes = node_.arena_of(message.to.slot).cm_messages;
-      is_posted = mailboxes.post(node_.slot(), message.to.life, write) != Result::full;
+      is_posted = mailboxes.post(node_.slot(), message.to.incarnation, write) != Result::full;
     }
     if (!is_posted) {
-      held_up.insert(message.from.number);
+      blocked_ids.insert(message.from.number);
       return false;
     }
-    process.ring(Topic::mail);
+    process.notify(Topic::mailboxes);
     return true;
   });
   if (!outgoing_.empty()) wake_at(Clock::now() + kRetryInterval);
 }
 
-void CmExchange::dispatch(const CmMessage& message) {
+void CmDispatcher::dispatch(const CmMessage& message) {
   if (message.kind == MessageKind::request) {
     const auto listener = std::ranges::find_if(ids_, [&](const auto& each) { return each.second.listens_to(message); });
     if (listener == ids_.end()) {
       send(rejection_of(message, kRejectedForNoListener));
       return;
     }
-    if (!listener->second.has_room_for_caller()) {
+    if (!listener->second.has_room_for_request()) {
       beyond_backlog_.push_back(message);
       return;
     }
-    node_.agent().watch(message.from.slot, message.from.life);
-    listener->second.introduce(add(message.for_datagrams), message);
+    node_.agent().watch(message.from.slot, message.from.incarnation);
+    listener->second.add_connect_request(add(message.for_datagrams), message);
     return;
   }
   std::erase_if(beyond_backlog_, [&](const CmMessage& request) { return request.from == message.from; });
@@ -88,7 +88,7 @@ void CmExchange::dispatch(const CmMessage& message) {
   const auto id =
       message.to.number != 0
           ? ids_.find(message.to.number)
-          : std::ranges::find_if(ids_, [&](const auto& each) { return each.second.talks_to(message.from); });
+          : std::ranges::find_if(ids_, [&](const auto& each) { return each.second.has_peer(message.from); });
   if (id != ids_.end()) {
     id->second.receive(message);
     return;
@@ -98,23 +98,26 @@ void CmExchange::dispatch(const CmMessage& message) {
   }
 }
 
-void CmExchange::attend() {
-  for (std::uint32_t slot = 0; slot < kProcessSlots; ++slot) lives_[slot] = fabric().slot(slot).life.load();
+void CmDispatcher::service() {
+  for (std::uint32_t slot = 0; slot < kProcessSlots; ++slot) {
+    incarnations_[slot] = fabric().slot(slot).incarnation.load();
+  }
   const std::list<CmMessage> waiting = std::exchange(beyond_backlog_, {});
   for (const CmMessage& request : waiting) {
     if (!has_died(request.from)) dispatch(request);
   }
   const auto receive = [this](const CmMessage& message) {
-    if (ProcessSlot::is_alive(fabric().slot(message.from.slot).life.load())) {
-      lives_[message.from.slot] = fabric().slot(message.from.slot).life.load();  // it may have joined meanwhile
+    if (ProcessSlot::is_alive(fabric().slot(message.from.slot).incarnation.load())) {
+      incarnations_[message.from.slot] =
+          fabric().slot(message.from.slot).incarnation.load();  // it may have joined meanwhile
     }
     dispatch(message);
   };
-  node_.arena().cm_messages.collect(own_name().life, receive,
+  node_.arena().cm_messages.collect(own_comm_id().incarnation, receive,
                                     [](std::uint32_t) {});  // every post rings, and retries by itself
-  send_what_can_go();
+  send_outgoing();
   Clock::time_point next = beyond_backlog_.empty() ? Clock::time_point::max() : Clock::now() + kRetryInterval;
-  for (auto& [number, id] : ids_) next = std::min(next, id.tend());
+  for (auto& [number, id] : ids_) next = std::min(next, id.service());
   wake_at(next);
 }
 

@@ -1,9 +1,9 @@
 // Memory windows, which programs reach through the context.
-#include "mock_verbs/verbs/windows.h"
+#include "mock_verbs/verbs/memory_windows.h"
 
 #include "mock_verbs/fabric/text.h"
+#include "mock_verbs/verbs/instrumented_data_path.h"
 #include "mock_verbs/verbs/objects.h"
-#include "mock_verbs/verbs/watched_data_path.h"
 
 namespace cqpoll::mock::verbs {
 namespace {
@@ -18,7 +18,7 @@ ibv_mw* alloc_mw(ibv_pd* pd, ibv_mw_type type) noexcept {
       mw.context = pd->context;
       mw.pd = pd;
       mw.type = type;
-      ++own(pd).users;
+      ++to_mock(pd).users;
     });
   });
 }
@@ -26,8 +26,8 @@ ibv_mw* alloc_mw(ibv_pd* pd, ibv_mw_type type) noexcept {
 int dealloc_mw(ibv_mw* mw) noexcept {
   return control(Verb::dealloc_mw, mw, [&](Opened& opened) {
     opened.node().windows().remove(mw->handle);
-    --own(mw->pd).users;
-    opened.mws.remove(opened.node(), own(mw));
+    --to_mock(mw->pd).users;
+    opened.mws.remove(opened.node(), to_mock(mw));
   });
 }
 

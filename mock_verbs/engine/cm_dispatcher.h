@@ -11,10 +11,10 @@ namespace cqpoll::mock {
 
 // Owns a process's connection-manager ids and carries their messages, which wait while a link is down. The node's
 // control lock guards it, and its making and destruction too.
-class CmExchange final : Agent::Client, CmHost {
+class CmDispatcher final : Agent::Client, CmHost {
  public:
-  explicit CmExchange(NodeCore& node);
-  ~CmExchange();
+  explicit CmDispatcher(NodeCore& node);
+  ~CmDispatcher();
 
   CmId& add(bool for_datagrams);
   // With the callers that it has not handed over.
@@ -31,19 +31,19 @@ class CmExchange final : Agent::Client, CmHost {
   void send(CmMessage message) override;
   void wake_at(Clock::time_point time) override { node_.agent().wake_at(*this, time); }
   CmPorts& ports() override { return ports_; }
-  CmName own_name() const override { return {node_.slot(), fabric().slot(node_.slot()).life.load()}; }
-  bool has_died(const CmName& peer) const override { return lives_[peer.slot] != peer.life; }
+  CmCommId own_comm_id() const override { return {node_.slot(), fabric().slot(node_.slot()).incarnation.load()}; }
+  bool has_died(const CmCommId& peer) const override { return incarnations_[peer.slot] != peer.incarnation; }
 
-  void attend() override;
+  void service() override;
   void dispatch(const CmMessage& message);
-  void send_what_can_go();
+  void send_outgoing();
 
   NodeCore& node_;
   CmPorts ports_;
   std::map<std::uint32_t, CmId> ids_;
   std::list<Outgoing> outgoing_;
-  std::list<CmMessage> beyond_backlog_;               // requests, which their senders would repeat
-  std::array<std::uint32_t, kProcessSlots> lives_{};  // as they were before the mail was last collected
+  std::list<CmMessage> beyond_backlog_;                      // requests, which their senders would repeat
+  std::array<std::uint32_t, kProcessSlots> incarnations_{};  // as they were before the mail was last collected
 };
 
 }  // namespace cqpoll::mock

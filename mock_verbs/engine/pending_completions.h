@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "mock_verbs/engine/chaos.h"
-#include "mock_verbs/fabric/instruments.h"
+#include "mock_verbs/fabric/launch_state.h"
 
 namespace cqpoll::mock {
 
@@ -23,12 +23,13 @@ struct Completion {
 
 // Completions that have left their lanes and wait to be polled. This is where a test holds them back and where chaos
 // hides and reorders them; one work queue's completions always keep their order. The queue's lock guards it.
-class Backlog {
+class PendingCompletions {
  public:
-  Backlog(const Instruments& instruments, std::optional<Chaos> chaos) : instruments_(instruments), chaos_(chaos) {}
+  PendingCompletions(const LaunchState& launch_state, std::optional<Chaos> chaos)
+      : launch_state_(launch_state), chaos_(chaos) {}
 
-  bool empty() const { return waiting_.empty(); }
-  std::uint32_t size() const { return static_cast<std::uint32_t>(waiting_.size()); }
+  bool empty() const { return pending_.empty(); }
+  std::uint32_t size() const { return static_cast<std::uint32_t>(pending_.size()); }
 
   void push(const Completion& completion);
   // Moves the completions that one poll may see, at most `most`, to `take`.
@@ -38,40 +39,40 @@ class Backlog {
     std::size_t index = 0;
     for (std::size_t taken = 0; taken < most; ++taken) {
       index = next_visible(index);
-      if (index >= waiting_.size()) break;
-      take(waiting_[index].completion);
-      waiting_.erase(waiting_.begin() + static_cast<std::ptrdiff_t>(index));
+      if (index >= pending_.size()) break;
+      take(pending_[index].completion);
+      pending_.erase(pending_.begin() + static_cast<std::ptrdiff_t>(index));
     }
   }
-  void disown(std::uint32_t qpn);
+  void detach_from_send_queue(std::uint32_t qpn);
   void drop(std::uint32_t qpn);
 
   // Ends chaos's hiding, as a program that arms the queue or gets an event may count on seeing what is there.
   void reveal();
   // Whether a completion has come, or been released, since the last forget_news().
-  bool has_news(bool solicited_only);
-  void forget_news();
+  bool has_new_completions(bool solicited_only);
+  void clear_new_completions();
 
  private:
-  struct Waiting {
+  struct Pending {
     Completion completion;
     bool held = false;
     std::uint8_t hidden_for_polls = 0;
   };
 
-  void note_news(const Completion& completion);
+  void note_new_completion(const Completion& completion);
   void follow_releases();
   void begin_poll();
   std::size_t next_visible(std::size_t from) const;
   bool is_held(const Completion& completion) const;
   void scramble_undefined_fields(Completion& completion);
 
-  const Instruments& instruments_;
+  const LaunchState& launch_state_;
   std::optional<Chaos> chaos_;
-  std::deque<Waiting> waiting_;
+  std::deque<Pending> pending_;
   std::size_t held_count_ = 0;
-  bool any_news_ = false;
-  bool solicited_news_ = false;
+  bool any_new_ = false;
+  bool solicited_new_ = false;
 };
 
 }  // namespace cqpoll::mock

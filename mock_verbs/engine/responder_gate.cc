@@ -1,4 +1,4 @@
-#include "mock_verbs/engine/door.h"
+#include "mock_verbs/engine/responder_gate.h"
 
 #include <unistd.h>
 
@@ -14,7 +14,7 @@ namespace {
 
 // For a visitor that /proc cannot show to be stopped: a frozen cgroup, another PID namespace. Far longer than the
 // largest single kernel copy takes.
-constexpr std::chrono::seconds kLongestVisit{2};
+constexpr std::chrono::seconds kLongestOperation{2};
 
 // A stop signal takes effect only between system calls, so a thread that is not running is not inside a copy.
 bool is_stopped_or_gone(int pid, int thread) {
@@ -27,29 +27,29 @@ bool is_stopped_or_gone(int pid, int thread) {
 
 }  // namespace
 
-void Door::slam(Offence offence) {
-  const std::uint64_t cause = std::uint64_t{static_cast<std::uint8_t>(offence)} << kOffenceShift;
+void ResponderGate::close_with_error(ResponderError error) {
+  const std::uint64_t cause = std::uint64_t{static_cast<std::uint8_t>(error)} << kErrorShift;
   std::uint64_t word = word_.load();
   while ((word & kOpen) != 0) {
     if (word_.compare_exchange_weak(word, (word & ~kOpen) | cause)) return;
   }
 }
 
-const iovec* Door::begin_copy(std::byte* address, std::size_t length, std::size_t tail) {
+const iovec* ResponderGate::begin_copy(std::byte* address, std::size_t length, std::size_t tail) {
   static thread_local const int thread = ::gettid();
   copier_.store(thread);
-  windows_[0].base.store(address);
-  windows_[0].length.store(length - tail);
-  windows_[1].base.store(address + length - tail);
-  windows_[1].length.store(tail);
+  copy_ranges_[0].base.store(address);
+  copy_ranges_[0].length.store(length - tail);
+  copy_ranges_[1].base.store(address + length - tail);
+  copy_ranges_[1].length.store(tail);
   // Checked after the windows are set: an eviction that this misses comes later, and empties them.
-  return is_evicted() ? nullptr : reinterpret_cast<const iovec*>(windows_.data());
+  return is_evicted() ? nullptr : reinterpret_cast<const iovec*>(copy_ranges_.data());
 }
 
-void Door::open(std::uint32_t peer_qpn) {
+void ResponderGate::open(std::uint32_t peer_qpn) {
   const auto opened = [peer_qpn](std::uint64_t word) {
-    const std::uint64_t last_visitor = (word & ~(kVisit - 1)) | (word & kMarks);
-    return last_visitor | std::uint64_t{peer_qpn} << kPeerShift | ((word + kEpoch) & kEpochMask) | kOpen;
+    const std::uint64_t last_requester = (word & ~(kSequenceUnit - 1)) | (word & kMarks);
+    return last_requester | std::uint64_t{peer_qpn} << kPeerShift | ((word + kEpoch) & kEpochMask) | kOpen;
   };
   std::uint64_t word = word_.load();
   for (;;) {
@@ -57,50 +57,50 @@ void Door::open(std::uint32_t peer_qpn) {
   }
 }
 
-void Door::remove_dead_visitor() {
+void ResponderGate::remove_dead_requester() {
   copier_.store(0);
-  if (state().is_occupied()) word_.fetch_add(kVisit);
+  if (state().is_occupied()) word_.fetch_add(kSequenceUnit);
 }
 
 // Returns false if that visit is over.
-bool Door::mark(std::uint32_t visits, std::uint64_t bit) {
+bool ResponderGate::mark(std::uint32_t sequence, std::uint64_t bit) {
   std::uint64_t word = word_.load();
-  while (State(word).visits() == visits) {
+  while (State(word).sequence() == sequence) {
     if (word_.compare_exchange_weak(word, word | bit)) return true;
   }
   return false;
 }
 
-void Door::evict(std::uint32_t visits) {
-  if (!mark(visits, kEvicted)) return;
+void ResponderGate::evict(std::uint32_t sequence) {
+  if (!mark(sequence, kEvicted)) return;
   // The tail first: with only the head emptied, the kernel would put the first bytes where the last belong.
-  windows_[1].length.store(0);
-  windows_[0].length.store(0);
+  copy_ranges_[1].length.store(0);
+  copy_ranges_[0].length.store(0);
 }
 
-Door::Visitor Door::wait_out(const Fabric& fabric, std::uint32_t own_slot, std::uint32_t visits,
-                             std::uint32_t peer_life) {
+ResponderGate::WaitResult ResponderGate::wait_for_requester(const Fabric& fabric, std::uint32_t own_slot,
+                                                            std::uint32_t sequence, std::uint32_t peer_incarnation) {
   const State seen = state();
-  if (!seen.is_occupied() || seen.visits() != visits) return Visitor::left;
+  if (!seen.is_occupied() || seen.sequence() != sequence) return WaitResult::left;
   const ProcessSlot& peer = fabric.slot(slot_of(seen.peer()));
   const bool in_this_process = slot_of(seen.peer()) == own_slot;
   const bool visible = peer.pid_namespace.load() == fabric.slot(own_slot).pid_namespace.load();
-  const auto deadline = std::chrono::steady_clock::now() + kLongestVisit;
+  const auto deadline = std::chrono::steady_clock::now() + kLongestOperation;
 
   Backoff backoff;
-  while (state().visits() == seen.visits()) {
+  while (state().sequence() == seen.sequence()) {
     if (!in_this_process && backoff.is_sleeping()) {
-      evict(seen.visits());
-      const bool dead = peer.life.load() != peer_life;
+      evict(seen.sequence());
+      const bool dead = peer.incarnation.load() != peer_incarnation;
       const int pid = peer.pid.load();
       const int copier = copier_.load();
       const bool harmless = (dead && copier == 0) || (visible && is_stopped_or_gone(pid, copier != 0 ? copier : pid));
       const bool gives_up = harmless || std::chrono::steady_clock::now() > deadline;
-      if (gives_up && mark(seen.visits(), kAbandoned)) return dead ? Visitor::dead : Visitor::stalled;
+      if (gives_up && mark(seen.sequence(), kAbandoned)) return dead ? WaitResult::dead : WaitResult::stalled;
     }
     backoff.wait();
   }
-  return Visitor::left;
+  return WaitResult::left;
 }
 
 }  // namespace cqpoll::mock

@@ -1,6 +1,6 @@
 // Posting, polling and arming on a fabric that is watched: the same engine calls as in data_path.cc, past the
 // instruments.
-#include "mock_verbs/verbs/watched_data_path.h"
+#include "mock_verbs/verbs/instrumented_data_path.h"
 
 #include <unistd.h>
 
@@ -36,18 +36,18 @@ std::string describe(const ibv_wc& wc) {
 
 void check_handles(Call& call, const ibv_qp& qp, const ibv_send_wr* request) {
   for (; request != nullptr; request = request->next) {
-    if (qp.qp_type == IBV_QPT_UD && request->wr.ud.ah != nullptr) call.require_alive(own(request->wr.ud.ah));
+    if (qp.qp_type == IBV_QPT_UD && request->wr.ud.ah != nullptr) call.require_alive(to_mock(request->wr.ud.ah));
     if (request->opcode == IBV_WR_BIND_MW && request->bind_mw.mw != nullptr) {
-      call.require_alive(own(request->bind_mw.mw));
+      call.require_alive(to_mock(request->bind_mw.mw));
     }
   }
 }
 
 // `rule(error)` says what a refusal by the engine means.
 template <class Handle, class Request, class Post, class Rule>
-int post(Verb verb, Handle* handle, Request* request, Request** refused, Post post_to_engine, Rule rule) {
-  Call call(verb, own(handle));
-  Request* first_refused = request;
+int post(Verb verb, Handle* handle, Request* request, Request** bad_wr, Post post_to_engine, Rule rule) {
+  Call call(verb, to_mock(handle));
+  Request* first_bad_wr = request;
   const int error = call.run([&] {
     for (const Request* each = request; each != nullptr && call.is_traced(); each = each->next) {
       call.note(describe(*each));
@@ -55,20 +55,20 @@ int post(Verb verb, Handle* handle, Request* request, Request** refused, Post po
     if constexpr (std::is_same_v<Request, ibv_send_wr>) {
       if (call.is_strict()) check_handles(call, *handle, request);
     }
-    const int refusal = post_to_engine(request, &first_refused);
+    const int refusal = post_to_engine(request, &first_bad_wr);
     if (refusal != 0) {
-      refuse(refusal, "wr_id " + std::to_string(first_refused->wr_id) + " is refused: " + rule(refusal));
+      refuse(refusal, "wr_id " + std::to_string(first_bad_wr->wr_id) + " is refused: " + rule(refusal));
     }
   });
-  if (error != 0) *refused = first_refused;
+  if (error != 0) *bad_wr = first_bad_wr;
   return error;
 }
 
 std::string rule_for(ibv_qp* qp, int error, bool sending) {
   if (error == EIO) return "the device has been removed";
   const ibv_qp_attr now = [&] {
-    const std::lock_guard lock(own(qp->context).node().control());
-    return own(qp).engine->query();
+    const std::lock_guard lock(to_mock(qp->context).node().control_mutex());
+    return to_mock(qp).engine->query();
   }();
   const ibv_qp_cap& cap = now.cap;
   if (!sending && qp->srq != nullptr) return "the queue pair takes its receives from a shared queue";
@@ -88,61 +88,61 @@ std::string rule_for(ibv_qp* qp, int error, bool sending) {
          std::to_string(cap.max_inline_data) + " bytes";
 }
 
-int watched_post_send(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** refused) noexcept {
+int instrumented_post_send(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** bad_wr) noexcept {
   return post(
-      Verb::post_send, qp, request, refused, [&](auto... both) { return own(qp).engine->post_send(both...); },
+      Verb::post_send, qp, request, bad_wr, [&](auto... both) { return to_mock(qp).engine->post_send(both...); },
       [&](int error) { return rule_for(qp, error, true); });
 }
 
-int watched_post_recv(ibv_qp* qp, ibv_recv_wr* request, ibv_recv_wr** refused) noexcept {
+int instrumented_post_recv(ibv_qp* qp, ibv_recv_wr* request, ibv_recv_wr** bad_wr) noexcept {
   return post(
-      Verb::post_recv, qp, request, refused, [&](auto... both) { return own(qp).engine->post_receive(both...); },
+      Verb::post_recv, qp, request, bad_wr, [&](auto... both) { return to_mock(qp).engine->post_receive(both...); },
       [&](int error) { return rule_for(qp, error, false); });
 }
 
-int watched_post_srq_recv(ibv_srq* srq, ibv_recv_wr* request, ibv_recv_wr** refused) noexcept {
+int instrumented_post_srq_recv(ibv_srq* srq, ibv_recv_wr* request, ibv_recv_wr** bad_wr) noexcept {
   return post(
-      Verb::post_srq_recv, srq, request, refused, [&](auto... both) { return post_to_srq(own(srq), both...); },
+      Verb::post_srq_recv, srq, request, bad_wr, [&](auto... both) { return post_to_srq(to_mock(srq), both...); },
       [&](int error) {
-        const ReceiveQueue& queue = *own(srq).engine;
+        const ReceiveQueue& queue = *to_mock(srq).engine;
         return error == ENOMEM ? "the shared queue overflows its max_wr of " + std::to_string(queue.max_wr())
                                : "it has more pieces than max_sge, which is " + std::to_string(queue.max_sge());
       });
 }
 
-int watched_poll_cq(ibv_cq* cq, int count, ibv_wc* completions) noexcept {
+int instrumented_poll_cq(ibv_cq* cq, int count, ibv_wc* completions) noexcept {
   int polled = 0;
-  Call call(Verb::poll_cq, own(cq));
+  Call call(Verb::poll_cq, to_mock(cq));
   const int error = call.run([&] {
-    polled = poll_into(own(cq), count, completions);
+    polled = poll_into(to_mock(cq), count, completions);
     if (polled == 0) call.leave_out_of_trace();
     for (int i = 0; i < polled && call.is_traced(); ++i) call.note(describe(completions[i]));
   });
   return error != 0 ? -error : polled;
 }
 
-int watched_req_notify_cq(ibv_cq* cq, int solicited_only) noexcept {
-  return Call(Verb::req_notify_cq, own(cq)).run([&] {
-    call_arm_hook(own(cq->context), cq);
-    own(cq).engine->arm(solicited_only != 0);
+int instrumented_req_notify_cq(ibv_cq* cq, int solicited_only) noexcept {
+  return Call(Verb::req_notify_cq, to_mock(cq)).run([&] {
+    call_arm_hook(to_mock(cq->context), cq);
+    to_mock(cq).engine->arm(solicited_only != 0);
   });
 }
 
 }  // namespace
 
 int post_whole_list(ibv_qp* qp, ibv_send_wr* first) noexcept {
-  ibv_send_wr* refused = nullptr;
+  ibv_send_wr* bad_wr = nullptr;
   return post(
-      Verb::post_send, qp, first, &refused, [&](auto... both) { return own(qp).engine->post_all_or_none(both...); },
+      Verb::post_send, qp, first, &bad_wr, [&](auto... both) { return to_mock(qp).engine->post_all_or_none(both...); },
       [&](int error) { return rule_for(qp, error, true); });
 }
 
-void install_watched_data_path(ibv_context_ops& ops) {
-  ops.poll_cq = watched_poll_cq;
-  ops.req_notify_cq = watched_req_notify_cq;
-  ops.post_send = watched_post_send;
-  ops.post_recv = watched_post_recv;
-  ops.post_srq_recv = watched_post_srq_recv;
+void install_instrumented_data_path(ibv_context_ops& ops) {
+  ops.poll_cq = instrumented_poll_cq;
+  ops.req_notify_cq = instrumented_req_notify_cq;
+  ops.post_send = instrumented_post_send;
+  ops.post_recv = instrumented_post_recv;
+  ops.post_srq_recv = instrumented_post_srq_recv;
 }
 
 }  // namespace cqpoll::mock::verbs

@@ -12,9 +12,9 @@ namespace cqpoll::mock {
 
 // A process's memory windows. Each has a region record, which holds a key while the window is bound. The sender of a
 // SEND_WITH_INV clears that key itself.
-class Windows {
+class MemoryWindows {
  public:
-  explicit Windows(NodeCore& node) : node_(node) {}
+  explicit MemoryWindows(NodeCore& node) : node_(node) {}
 
   // With the control lock held. A window is named by its first key.
   std::uint32_t add(std::uint32_t pd, ibv_mw_type type);

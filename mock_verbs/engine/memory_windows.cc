@@ -1,4 +1,4 @@
-#include "mock_verbs/engine/windows.h"
+#include "mock_verbs/engine/memory_windows.h"
 
 #include "mock_verbs/fabric/text.h"
 
@@ -9,7 +9,7 @@ std::uint32_t index_of_key(std::uint32_t key) { return key >> kKeyGenerationBits
 
 }  // namespace
 
-std::uint32_t Windows::add(std::uint32_t pd, ibv_mw_type type) {
+std::uint32_t MemoryWindows::add(std::uint32_t pd, ibv_mw_type type) {
   RegionTable& regions = node_.regions();
   std::uint32_t name = regions.reserve();
   // The program chooses the low byte of each key, and no key may be 0.
@@ -23,7 +23,7 @@ std::uint32_t Windows::add(std::uint32_t pd, ibv_mw_type type) {
   return name;
 }
 
-void Windows::remove(std::uint32_t name) {
+void MemoryWindows::remove(std::uint32_t name) {
   const std::lock_guard lock(mutex_);
   const std::uint32_t last_key = node_.arena().regions.place_of(name).key.load();
   unbind(name);
@@ -31,7 +31,7 @@ void Windows::remove(std::uint32_t name) {
   node_.regions().remove(last_key != 0 ? last_key : name);
 }
 
-void Windows::revoke_region(std::uint32_t key) {
+void MemoryWindows::revoke_region(std::uint32_t key) {
   const std::lock_guard lock(mutex_);
   for (const auto& [index, window] : by_index_) {
     if (window.region_key == key && node_.arena().regions.records[index].key.load() != 0) {
@@ -41,18 +41,18 @@ void Windows::revoke_region(std::uint32_t key) {
   node_.regions().revoke(key);
 }
 
-ibv_wc_status Windows::execute(const ibv_send_wr& request, std::uint32_t pd, std::uint32_t qpn) {
+ibv_wc_status MemoryWindows::execute(const ibv_send_wr& request, std::uint32_t pd, std::uint32_t qpn) {
   const std::lock_guard lock(mutex_);
   const char* broken_rule =
       request.opcode == IBV_WR_BIND_MW ? bind(request, pd, qpn) : invalidate(request.invalidate_rkey, pd);
   if (broken_rule == nullptr) return IBV_WC_SUCCESS;
-  node_.fabric().instruments().report_misuse("ibv_post_send on QP " + hex(qpn) + ": wr_id " +
-                                             std::to_string(request.wr_id) + " fails, as " + broken_rule);
+  node_.fabric().launch_state().report_misuse("ibv_post_send on QP " + hex(qpn) + ": wr_id " +
+                                              std::to_string(request.wr_id) + " fails, as " + broken_rule);
   return IBV_WC_MW_BIND_ERR;
 }
 
 // Like the next, returns the rule that the request breaks, or null.
-const char* Windows::bind(const ibv_send_wr& request, std::uint32_t pd, std::uint32_t qpn) {
+const char* MemoryWindows::bind(const ibv_send_wr& request, std::uint32_t pd, std::uint32_t qpn) {
   const ibv_mw_bind_info& wanted = request.bind_mw.bind_info;
   const std::uint32_t index = index_of_key(request.bind_mw.mw->handle);
   const auto found = by_index_.find(index);
@@ -88,7 +88,7 @@ const char* Windows::bind(const ibv_send_wr& request, std::uint32_t pd, std::uin
   return nullptr;
 }
 
-const char* Windows::invalidate(std::uint32_t key, std::uint32_t pd) {
+const char* MemoryWindows::invalidate(std::uint32_t key, std::uint32_t pd) {
   const auto found = by_index_.find(index_of_key(key));
   if (found == by_index_.end() || found->second.pd != pd || found->second.type != IBV_MW_TYPE_2) {
     return "only a type 2 window of the queue pair's PD can be invalidated";
@@ -99,9 +99,9 @@ const char* Windows::invalidate(std::uint32_t key, std::uint32_t pd) {
   return nullptr;
 }
 
-void Windows::unbind(std::uint32_t key) {
+void MemoryWindows::unbind(std::uint32_t key) {
   node_.arena().regions.place_of(key).key.store(0);
-  node_.wait_out_visitors();
+  node_.wait_for_requesters();
 }
 
 }  // namespace cqpoll::mock

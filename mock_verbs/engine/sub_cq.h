@@ -7,14 +7,14 @@
 #include <mutex>
 
 #include "mock_verbs/engine/arena.h"
-#include "mock_verbs/engine/gather.h"
+#include "mock_verbs/engine/sg_list.h"
 #include "mock_verbs/engine/spin_lock.h"
 
 // A completion queue is a set of lanes, one for each process that writes to it, so that a writer that dies or stops
 // half-way leaves no hole in front of the others. A ticket from the queue puts the lanes' entries in one order.
 namespace cqpoll::mock {
 
-struct Entry {
+struct Cqe {
   enum Flag : std::uint8_t {
     with_immediate = 1,
     staged = 2,
@@ -43,7 +43,7 @@ struct alignas(2 * kCacheLine) Cell {
 
   std::atomic<std::uint32_t> sequence;  // written last
   std::uint32_t ticket;
-  Entry entry;
+  Cqe entry;
   std::array<std::byte, kPayloadBytes> payload;  // a send's wr_id, a message, or the message's position in the spill
 };
 static_assert(sizeof(Cell) == 2 * kCacheLine);
@@ -77,14 +77,14 @@ struct alignas(8) CellRing {
 };
 static_assert(kArenaBytes - 1 <= ~std::uint32_t{0});
 
-struct LaneShape {
+struct SubCqShape {
   Offset queue = 0;
   Offset spill = 0;  // a ring of bytes for messages that are too long for a cell
   std::uint32_t spill_bytes = 0;
 };
 
-struct LaneRecord {
-  LaneShape shape;
+struct SubCqRecord {
+  SubCqShape shape;
   // A larger one is put here before the queue admits more entries. The writer moves over when it hears of that room.
   std::atomic<CellRing> newest_ring;
   // The writing process's.
@@ -100,12 +100,12 @@ struct LaneRecord {
 };
 
 // A lane as one process sees it.
-class Lane {
+class SubCq {
  public:
-  Lane() = default;
-  Lane(Arena& arena, Offset lane)
+  SubCq() = default;
+  SubCq(Arena& arena, Offset sub_cq)
       : arena_(&arena),
-        record_(arena.at<LaneRecord>(lane)),
+        record_(arena.at<SubCqRecord>(sub_cq)),
         shape_(record_->shape),
         queue_(arena.at<CqRecord>(shape_.queue)),
         spill_(arena.at<std::byte>(shape_.spill)) {}
@@ -116,20 +116,20 @@ class Lane {
   std::byte* spill_at(std::uint64_t position) const { return spill_ + (position & (shape_.spill_bytes - 1)); }
 
   Arena* arena_ = nullptr;
-  LaneRecord* record_ = nullptr;
-  LaneShape shape_;
+  SubCqRecord* record_ = nullptr;
+  SubCqShape shape_;
   CqRecord* queue_ = nullptr;
   std::byte* spill_ = nullptr;
 };
 
 // Any thread of the lane's writing process.
-class LaneWriter : Lane {
+class SubCqWriter : SubCq {
  public:
-  enum class Result : std::uint8_t { written, tell_owner, payload_does_not_fit };
+  enum class Result : std::uint8_t { written, notify_owner, payload_does_not_fit };
 
-  using Lane::Lane;
+  using SubCq::SubCq;
 
-  Result write(const Entry& entry, const Gather& payload) {
+  Result write(const Cqe& entry, const SgList& payload) {
     const std::lock_guard lock(record_->lock);
     std::uint64_t position = 0;
     const bool spills = payload.size() > Cell::kPayloadBytes;
@@ -137,7 +137,7 @@ class LaneWriter : Lane {
     const std::uint32_t ticket = queue_->next_ticket.fetch_add(1);
     if (!has_room_for(ticket)) [[unlikely]] {
       queue_->overrun.store(true);
-      return Result::tell_owner;
+      return Result::notify_owner;
     }
 
     Cell* const cells = arena_->at<Cell>(record_->ring.offset);
@@ -153,8 +153,8 @@ class LaneWriter : Lane {
     cell.sequence.store(++record_->written);
     record_->next_cell = record_->ring.after(record_->next_cell);
     __builtin_prefetch(&cells[record_->next_cell].payload.back(), 1);
-    const bool urgent = (entry.flags & Entry::solicited) != 0 || entry.status != IBV_WC_SUCCESS;
-    return queue_->fire(urgent) ? Result::tell_owner : Result::written;
+    const bool urgent = (entry.flags & Cqe::solicited) != 0 || entry.status != IBV_WC_SUCCESS;
+    return queue_->fire(urgent) ? Result::notify_owner : Result::written;
   }
 
  private:
@@ -173,7 +173,7 @@ class LaneWriter : Lane {
     return !queue_->overrun.load();
   }
 
-  bool spill(const Gather& payload, std::uint64_t& position) {
+  bool spill(const SgList& payload, std::uint64_t& position) {
     const std::uint64_t size = spill_size(payload.size());
     if (size > std::min(shape_.spill_bytes / 8, kLargestSpilled)) return false;
     position = record_->spill_written;
@@ -189,9 +189,9 @@ class LaneWriter : Lane {
 };
 
 // The queue's owner, with the queue's lock held.
-class LaneReader : Lane {
+class SubCqReader : SubCq {
  public:
-  using Lane::Lane;
+  using SubCq::SubCq;
 
   // Goes on in `ring` if the lane's next entry is the first there, or if it has no ring yet.
   bool move_to(CellRing ring) {
@@ -226,7 +226,7 @@ class LaneReader : Lane {
 
  private:
   static bool is_spilled(const Cell& cell) {
-    return (cell.entry.flags & Entry::staged) != 0 && cell.entry.length > Cell::kPayloadBytes;
+    return (cell.entry.flags & Cqe::staged) != 0 && cell.entry.length > Cell::kPayloadBytes;
   }
   static std::uint64_t position_of(const Cell& cell) {
     std::uint64_t position = 0;

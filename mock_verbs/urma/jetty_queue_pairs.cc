@@ -1,8 +1,8 @@
-#include "mock_verbs/urma/legs.h"
+#include "mock_verbs/urma/jetty_queue_pairs.h"
 
 #include <cstring>
 
-#include "mock_verbs/engine/introduction.h"
+#include "mock_verbs/engine/connect_request.h"
 
 namespace cqpoll::mock::urma {
 namespace {
@@ -16,9 +16,9 @@ constexpr std::uint64_t kGarbage = 0xdead'bee7'dead'bee7;
 
 void write_marker(CompletionQueue& queue, std::uint32_t jetty_id, std::uint8_t status) {
   std::uint64_t user_ctx = kGarbage;
-  Gather payload;
+  SgList payload;
   payload.add(&user_ctx, sizeof(user_ctx));
-  queue.write({.qpn = jetty_id, .status = status, .flags = Entry::marker}, payload);
+  queue.write({.qpn = jetty_id, .status = status, .flags = Cqe::marker}, payload);
 }
 
 // The engine drops packets whose first sequence number is not the one expected, so that stands for the token.
@@ -50,38 +50,38 @@ void enter(QueuePair& queue_pair, ibv_qp_state state) {
 
 }  // namespace
 
-Legs::Legs(Node& node, Context& context, urma_jetty_t& jetty, QueuePair::Parts parts)
-    : node_(node), context_(context), jetty_(jetty), parts_(parts), first_(&*add_leg(&jetty).queue_pair) {
+JettyQueuePairs::JettyQueuePairs(Node& node, Context& context, urma_jetty_t& jetty, QueuePair::InitAttributes init)
+    : node_(node), context_(context), jetty_(jetty), init_(init), first_(&*add_peer_qp(&jetty).queue_pair) {
   jetty.jetty_id = {jetty.urma_ctx->eid, jetty.urma_ctx->uasid, first_->number()};
   if (jetty.jetty_cfg.jfs_cfg.trans_mode != URMA_TM_RM) return;
-  node_.agent().serve(Topic::queue_pairs, *this);
-  take_callers(node_, first_->number(), true);
+  node_.agent().subscribe(Topic::queue_pairs, *this);
+  set_listening(node_, first_->number(), true);
 }
 
-Legs::~Legs() {
-  take_callers(node_, first_->number(), false);
-  node_.agent().dismiss(Topic::queue_pairs, *this);
-  for (Leg& leg : legs_) {
-    const std::uint32_t qpn = leg.queue_pair->number();
-    leg.queue_pair.reset();
-    for (CompletionQueue* queue : {parts_.send_completions, parts_.receive_completions}) queue->drop(qpn);
+JettyQueuePairs::~JettyQueuePairs() {
+  set_listening(node_, first_->number(), false);
+  node_.agent().unsubscribe(Topic::queue_pairs, *this);
+  for (PeerQp& peer_qp : peer_qps_) {
+    const std::uint32_t qpn = peer_qp.queue_pair->number();
+    peer_qp.queue_pair.reset();
+    for (CompletionQueue* queue : {init_.send_completions, init_.receive_completions}) queue->drop(qpn);
   }
 }
 
-Legs::Leg& Legs::add_leg(void* subject) {
-  std::list<Leg> added(1);
-  Leg& leg = added.front();
-  leg.legs = this;
-  QueuePair::Parts parts = parts_;
-  parts.subject = subject;
-  parts.owner = &leg;
-  enter(leg.queue_pair.emplace(node_, context_, parts), IBV_QPS_INIT);
-  legs_.splice(legs_.end(), added);
-  return leg;
+JettyQueuePairs::PeerQp& JettyQueuePairs::add_peer_qp(void* subject) {
+  std::list<PeerQp> added(1);
+  PeerQp& peer_qp = added.front();
+  peer_qp.queue_pairs = this;
+  QueuePair::InitAttributes init = init_;
+  init.subject = subject;
+  init.owner = &peer_qp;
+  enter(peer_qp.queue_pair.emplace(node_, context_, init), IBV_QPS_INIT);
+  peer_qps_.splice(peer_qps_.end(), added);
+  return peer_qp;
 }
 
-void Legs::connect(Leg& leg, const Peer& peer, std::uint32_t peer_qpn) {
-  if (leg.queue_pair->query().qp_state != IBV_QPS_INIT) return;  // it has failed meanwhile
+void JettyQueuePairs::connect(PeerQp& peer_qp, const Peer& peer, std::uint32_t peer_qpn) {
+  if (peer_qp.queue_pair->query().qp_state != IBV_QPS_INIT) return;  // it has failed meanwhile
   const urma_jfs_cfg_t& sends = jetty_.jetty_cfg.jfs_cfg;
   const urma_jfr_cfg_t& receives = jetty_.jetty_cfg.shared.jfr->jfr_cfg;
   const bool wants_token = receives.flag.bs.token_policy != URMA_TOKEN_NONE;
@@ -89,17 +89,17 @@ void Legs::connect(Leg& leg, const Peer& peer, std::uint32_t peer_qpn) {
       .grh = {.sgid_index = static_cast<std::uint8_t>(jetty_.urma_ctx->eid_index)}, .is_global = 1, .port_num = 1};
   std::memcpy(path.grh.dgid.raw, peer.id.eid.raw, sizeof(path.grh.dgid));
 
-  leg.peer = peer.id;
-  leg.queue_pair->modify({.qp_state = IBV_QPS_RTR,
-                          .path_mtu = context_.spec().port(1)->mtu,
-                          .rq_psn = wants_token ? psn_of(receives.token_value.token) : 0,
-                          .dest_qp_num = peer_qpn,
-                          .ah_attr = path,
-                          .min_rnr_timer = receives.min_rnr_timer},
-                         IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-                             IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+  peer_qp.peer = peer.id;
+  peer_qp.queue_pair->modify({.qp_state = IBV_QPS_RTR,
+                              .path_mtu = context_.spec().port(1)->mtu,
+                              .rq_psn = wants_token ? psn_of(receives.token_value.token) : 0,
+                              .dest_qp_num = peer_qpn,
+                              .ah_attr = path,
+                              .min_rnr_timer = receives.min_rnr_timer},
+                             IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                                 IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
   // Eight tries in udma's 128 ms, 1 s, 8 s or 64 s.
-  leg.queue_pair->modify(
+  peer_qp.queue_pair->modify(
       {.qp_state = IBV_QPS_RTS,
        .sq_psn = psn_of(peer.token),
        .timeout = static_cast<std::uint8_t>(12 + sends.err_timeout / 8 * 3),
@@ -108,56 +108,57 @@ void Legs::connect(Leg& leg, const Peer& peer, std::uint32_t peer_qpn) {
       IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC);
 }
 
-void Legs::bind(const Peer& peer) { connect(legs_.front(), peer, peer.id.id); }
+void JettyQueuePairs::bind(const Peer& peer) { connect(peer_qps_.front(), peer, peer.id.id); }
 
-void Legs::unbind() {
+void JettyQueuePairs::unbind() {
   if (has_failed_.load()) return;
   enter(*first_, IBV_QPS_RESET);
   enter(*first_, IBV_QPS_INIT);
 }
 
-void Legs::fail() {
+void JettyQueuePairs::fail() {
   const bool had_failed = has_failed_.exchange(true);
   if (had_failed) return;
-  take_callers(node_, first_->number(), false);
-  for (Leg& leg : legs_) enter(*leg.queue_pair, IBV_QPS_ERR);
-  write_marker(*parts_.send_completions, first_->number(), kFlushed);
+  set_listening(node_, first_->number(), false);
+  for (PeerQp& peer_qp : peer_qps_) enter(*peer_qp.queue_pair, IBV_QPS_ERR);
+  write_marker(*init_.send_completions, first_->number(), kFlushed);
 }
 
-QueuePair& Legs::towards(const Peer& peer) {
+QueuePair& JettyQueuePairs::queue_pair_for(const Peer& peer) {
   const std::lock_guard lock(outward_mutex_);
   QueuePair*& known = outward_[{peer.id.id, peer.token}];
   if (known != nullptr) return *known;
 
-  std::unique_lock control(node_.control());
+  std::unique_lock control(node_.control_mutex());
   if (has_failed_.load() || context_.is_removed()) return *first_;
-  Leg& leg = add_leg(nullptr);
+  PeerQp& peer_qp = add_peer_qp(nullptr);
   control.unlock();
-  const Caller caller{leg.queue_pair->number() & 0xff'ffff, first_->number() & 0xff'ffff, context_.device() & 0xff,
-                      jetty_.urma_ctx->eid_index & 0xff};
-  const std::uint32_t peer_qpn = introduce(node_, caller, peer.id.id);
+  const ConnectRequest request{peer_qp.queue_pair->number() & 0xff'ffff, first_->number() & 0xff'ffff,
+                               context_.device() & 0xff, jetty_.urma_ctx->eid_index & 0xff};
+  const std::uint32_t peer_qpn = send_connect_request(node_, request, peer.id.id);
   control.lock();
-  connect(leg, peer, peer_qpn);
-  known = &*leg.queue_pair;
+  connect(peer_qp, peer, peer_qpn);
+  known = &*peer_qp.queue_pair;
   return *known;
 }
 
-void Legs::attend() {
-  const std::optional<Caller> caller = waiting_caller(node_, first_->number());
-  if (!caller) return;
-  Peer peer{{.uasid = slot_of(caller->qpn), .id = static_cast<std::uint32_t>(caller->public_qpn)}};
-  const Gid& eid = node_.fabric().machine().devices[caller->device].ports[0].gids[caller->gid_index].gid;
+void JettyQueuePairs::service() {
+  const std::optional<ConnectRequest> request = pending_connect_request(node_, first_->number());
+  if (!request) return;
+  Peer peer{{.uasid = slot_of(request->qpn), .id = static_cast<std::uint32_t>(request->public_qpn)}};
+  const Gid& eid = node_.fabric().machine().devices[request->device].ports[0].gids[request->gid_index].gid;
   std::memcpy(peer.id.eid.raw, eid.data(), eid.size());
   try {
-    Leg& leg = add_leg(nullptr);
-    connect(leg, peer, caller->qpn);
-    answer(node_, first_->number(), *caller, leg.queue_pair->number());
+    PeerQp& peer_qp = add_peer_qp(nullptr);
+    connect(peer_qp, peer, request->qpn);
+    reply_to_connect_request(node_, first_->number(), *request, peer_qp.queue_pair->number());
   } catch (const std::exception&) {
-    answer(node_, first_->number(), *caller, 0);
+    reply_to_connect_request(node_, first_->number(), *request, 0);
   }
 }
 
-bool Legs::translate(const Leg& leg, const Completion& completion, urma_cr_t& record, bool& owes_marker) {
+bool JettyQueuePairs::translate(const PeerQp& peer_qp, const Completion& completion, urma_cr_t& record,
+                                bool& needs_marker) {
   const ibv_wc& wc = completion.wc;
   record.status = URMA_CR_SUCCESS;
   record.user_ctx = wc.wr_id;
@@ -171,18 +172,18 @@ bool Legs::translate(const Leg& leg, const Completion& completion, urma_cr_t& re
     } else {
       record.opcode = URMA_CR_OPC_WRITE_WITH_IMM;
     }
-    record.remote_id = leg.peer;
+    record.remote_id = peer_qp.peer;
     record.imm_data = with_immediate ? wc.imm_data : kGarbage;
     return true;
   }
   record.opcode = URMA_CR_OPC_SEND_WITH_INV;
   std::memset(&record.remote_id, 0xa5, sizeof(record.remote_id));
   record.imm_data = kGarbage;
-  return wc.status == IBV_WC_SUCCESS || translate_failure(completion, record, owes_marker);
+  return wc.status == IBV_WC_SUCCESS || translate_failure(completion, record, needs_marker);
 }
 
 // Of the sends that the engine flushes, only the first had been begun. The rest wait for urma_flush_jetty().
-bool Legs::translate_failure(const Completion& completion, urma_cr_t& record, bool& owes_marker) {
+bool JettyQueuePairs::translate_failure(const Completion& completion, urma_cr_t& record, bool& needs_marker) {
   record.status = record_status_of(completion.wc.status);
   if (completion.is_receive) return true;
   const std::lock_guard lock(flush_mutex_);
@@ -194,17 +195,19 @@ bool Legs::translate_failure(const Completion& completion, urma_cr_t& record, bo
     unhandled_.emplace_back(record).status = URMA_CR_WR_UNHANDLED;
     return false;
   }
-  owes_marker = false;
-  if (record.status < URMA_CR_WR_FLUSH_ERR && !parts_.carries_on && !has_stopped_) {
+  needs_marker = false;
+  if (record.status < URMA_CR_WR_FLUSH_ERR && !init_.continues_after_error && !has_stopped_) {
     has_stopped_ = true;
-    owes_marker = !has_failed_.load();
+    needs_marker = !has_failed_.load();
   }
   return true;
 }
 
-void Legs::mark_suspended(CompletionQueue& queue, std::uint32_t jetty_id) { write_marker(queue, jetty_id, kSuspended); }
+void JettyQueuePairs::mark_suspended(CompletionQueue& queue, std::uint32_t jetty_id) {
+  write_marker(queue, jetty_id, kSuspended);
+}
 
-std::size_t Legs::take_unhandled(std::span<urma_cr_t> records) {
+std::size_t JettyQueuePairs::take_unhandled(std::span<urma_cr_t> records) {
   const std::lock_guard lock(flush_mutex_);
   std::size_t count = 0;
   while (is_flushed_ && count < records.size() && !unhandled_.empty()) {
@@ -214,7 +217,7 @@ std::size_t Legs::take_unhandled(std::span<urma_cr_t> records) {
   return count;
 }
 
-bool Legs::has_unhandled() {
+bool JettyQueuePairs::has_unhandled() {
   const std::lock_guard lock(flush_mutex_);
   return is_flushed_ && !unhandled_.empty();
 }

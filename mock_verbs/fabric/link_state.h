@@ -17,16 +17,16 @@ struct Outage {
   std::atomic<std::uint32_t> changes{0};  // odd while it lasts
   std::atomic<Clock::time_point> ends_at{Clock::time_point::max()};
 
-  bool is_on() const { return changes.load() % 2 != 0; }
+  bool is_active() const { return changes.load() % 2 != 0; }
   // Returns whether that changed anything.
-  bool turn(bool on) {
+  bool set_active(bool on) {
     std::uint32_t seen = changes.load();
     return (seen % 2 != 0) != on && changes.compare_exchange_strong(seen, seen + 1);
   }
 };
 
 // The state of the fabric's devices and links, the same for every process on it.
-struct Weather {
+struct LinkState {
   struct Port {
     Outage down;
     Outage black_hole;
@@ -41,7 +41,7 @@ struct Weather {
 
   bool carries_packets(std::uint32_t device, std::uint32_t port) const {
     const Port& state = devices[device].ports[port - 1];
-    return !devices[device].removed.is_on() && !state.down.is_on() && !state.black_hole.is_on();
+    return !devices[device].removed.is_active() && !state.down.is_active() && !state.black_hole.is_active();
   }
 
   template <class Visit>

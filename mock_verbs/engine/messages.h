@@ -13,7 +13,7 @@
 namespace cqpoll::mock {
 
 // The sender of a datagram, as the receiver's completion names it.
-struct Origin {
+struct DatagramSource {
   std::uint32_t qpn;
   std::uint16_t lid;
   std::uint8_t service_level;
@@ -21,7 +21,7 @@ struct Origin {
 };
 
 struct Datagram {
-  Origin origin;
+  DatagramSource source;
   ibv_ah_attr address;
   bool is_ethernet;
   bool has_immediate;
@@ -47,7 +47,7 @@ struct CmAddress {
 };
 
 // What one end of a connection tells the other about itself.
-struct CmTerms {
+struct CmConnParams {
   std::uint32_t qpn = 0;
   std::uint32_t psn = 0;
   std::uint8_t responder_resources = 0;
@@ -61,25 +61,25 @@ struct CmTerms {
 };
 
 // An id of some process.
-struct CmName {
+struct CmCommId {
   std::uint32_t slot = 0;
-  std::uint32_t life = 0;
+  std::uint32_t incarnation = 0;
   std::uint32_t number = 0;  // 0 while it is unknown
 
-  bool operator==(const CmName&) const = default;
+  bool operator==(const CmCommId&) const = default;
 };
 
 struct CmMessage {
-  enum class Kind : std::uint8_t { request, reply, ready, reject, disconnect, disconnected };
+  enum class Kind : std::uint8_t { request, reply, ready_to_use, reject, disconnect, disconnected };
 
   Kind kind = Kind::request;
   bool for_datagrams = false;
   int reason = 0;
-  CmName from;
-  CmName to;
+  CmCommId from;
+  CmCommId to;
   CmAddress source;
   CmAddress destination;
-  CmTerms terms;
+  CmConnParams params;
 };
 
 // Returns the message that rejects `message`, addressed to its sender.

@@ -1,4 +1,4 @@
-#include "mock_verbs/engine/errand.h"
+#include "mock_verbs/engine/remote_copy.h"
 
 namespace cqpoll::mock {
 
@@ -20,7 +20,7 @@ struct AsDma {
 
 }  // namespace
 
-void place_in_order(std::byte* destination, const Gather& source) {
+void place_in_order(std::byte* destination, const SgList& source) {
   const std::size_t last = source.size() - 1;
   source.slice(0, last).copy_to(destination);
   std::byte tail{};
@@ -28,45 +28,45 @@ void place_in_order(std::byte* destination, const Gather& source) {
   std::atomic_ref(destination[last]).store(tail);
 }
 
-bool serve_errand(Node& node, Errand& errand, Heap::Block& buffer) {
-  const auto finish = [&](Errand::State state) {
-    errand.state.store(state);
+bool serve_copy_request(Node& node, RemoteCopyRequest& copy_request, Heap::Block& buffer) {
+  const auto finish = [&](RemoteCopyRequest::State state) {
+    copy_request.state.store(state);
     return true;
   };
-  if (errand.kind == Errand::Kind::make_buffer) {
+  if (copy_request.kind == RemoteCopyRequest::Kind::make_buffer) {
     try {
-      buffer = node.heap().allocate(Errand::kBufferBytes);
+      buffer = node.heap().allocate(RemoteCopyRequest::kBufferBytes);
     } catch (const std::system_error&) {
-      return finish(Errand::State::failed);
+      return finish(RemoteCopyRequest::State::failed);
     }
-    errand.buffer = buffer.offset();
-    return finish(Errand::State::done);
+    copy_request.buffer = buffer.offset();
+    return finish(RemoteCopyRequest::State::done);
   }
 
   const auto windows = node.windows().hold();
-  const RegionRecord* region = node.arena().regions.find(errand.key, errand.iova, errand.length);
-  if (region == nullptr) return finish(Errand::State::failed);
+  const RegionRecord* region = node.arena().regions.find(copy_request.key, copy_request.iova, copy_request.length);
+  if (region == nullptr) return finish(RemoteCopyRequest::State::failed);
   [[maybe_unused]] const AsDma unseen;
-  std::byte* memory = region->translate(errand.iova);
-  Gather carried;
-  carried.add(node.arena().at<std::byte>(buffer.offset()), errand.length);
-  if (errand.kind == Errand::Kind::write) {
-    place_in_order(memory, carried);
-  } else if (errand.kind == Errand::Kind::read) {
-    carried.fill_from(memory);
+  std::byte* memory = region->translate(copy_request.iova);
+  SgList bounce;
+  bounce.add(node.arena().at<std::byte>(buffer.offset()), copy_request.length);
+  if (copy_request.kind == RemoteCopyRequest::Kind::write) {
+    place_in_order(memory, bounce);
+  } else if (copy_request.kind == RemoteCopyRequest::Kind::read) {
+    bounce.fill_from(memory);
   } else {
-    const AtomicsTurn turn(node, node.arena(), AtomicsTurn::kAgent);
-    if (!turn.is_held()) return false;
+    const AtomicsLock atomics_lock(node, node.arena(), AtomicsLock::kAgent);
+    if (!atomics_lock.is_held()) return false;
     std::uint64_t value = 0;
     std::memcpy(&value, memory, sizeof(value));
-    carried.fill_from(&value);
-    value = atomic_result(errand.kind, value, errand.operand, errand.swap);
+    bounce.fill_from(&value);
+    value = atomic_result(copy_request.kind, value, copy_request.operand, copy_request.swap);
     std::memcpy(memory, &value, sizeof(value));
   }
-  return finish(Errand::State::done);
+  return finish(RemoteCopyRequest::State::done);
 }
 
-AtomicsTurn::AtomicsTurn(NodeCore& node, Arena& target, std::uint64_t name)
+AtomicsLock::AtomicsLock(NodeCore& node, Arena& target, std::uint64_t name)
     : holder_(target.atomics_holder), name_(name) {
   std::uint64_t holder = 0;
   while (!holder_.compare_exchange_strong(holder, name)) {
@@ -75,12 +75,12 @@ AtomicsTurn::AtomicsTurn(NodeCore& node, Arena& target, std::uint64_t name)
     // Once that visit is over, one way or another, a turn that still bears its name is free to take.
     const auto qpn = static_cast<std::uint32_t>(holder >> 32);
     QpRecord& record = target.queue_pairs[index_of(qpn)];
-    record.door.wait_out(node.fabric(), node.slot(), holder & 0xffff, record.peer_life.load());
+    record.gate.wait_for_requester(node.fabric(), node.slot(), holder & 0xffff, record.peer_incarnation.load());
   }
   held_ = true;
 }
 
-AtomicsTurn::~AtomicsTurn() {
+AtomicsLock::~AtomicsLock() {
   std::uint64_t mine = name_;
   if (held_) holder_.compare_exchange_strong(mine, 0);
 }

@@ -18,17 +18,17 @@ struct Peer {
 
 // The engine's queue pairs behind one jetty. An RC jetty is its first. An RM jetty is only known by that one, and has
 // another for each jetty that it sends to, and for each that sends to it.
-class Legs final : Agent::Client {
+class JettyQueuePairs final : Agent::Client {
  public:
-  struct Leg {
-    Legs* legs = nullptr;
+  struct PeerQp {
+    JettyQueuePairs* queue_pairs = nullptr;
     urma_jetty_id_t peer{};
     std::optional<QueuePair> queue_pair;
   };
 
   // With the control lock held. `jetty` has its configuration, and is given its id.
-  Legs(Node& node, Context& context, urma_jetty_t& jetty, QueuePair::Parts parts);
-  ~Legs();
+  JettyQueuePairs(Node& node, Context& context, urma_jetty_t& jetty, QueuePair::InitAttributes init);
+  ~JettyQueuePairs();
   void bind(const Peer& peer);
   void unbind();
   // Into the error state: what is outstanding is flushed, and a marker follows.
@@ -37,26 +37,26 @@ class Legs final : Agent::Client {
   // Any thread.
   QueuePair& first() const { return *first_; }
   // Without the control lock, as the first call for a peer waits for its process.
-  QueuePair& towards(const Peer& peer);
+  QueuePair& queue_pair_for(const Peer& peer);
   // With the lock of its JFC held. Returns false if the completion is not to be seen there. Sets `owes_marker` if
   // mark_suspended() is to follow.
-  bool translate(const Leg& leg, const Completion& completion, urma_cr_t& record, bool& owes_marker);
+  bool translate(const PeerQp& peer_qp, const Completion& completion, urma_cr_t& record, bool& needs_marker);
   static void mark_suspended(CompletionQueue& queue, std::uint32_t jetty_id);
   // The requests that the device never began, once the flush's marker has been polled.
   std::size_t take_unhandled(std::span<urma_cr_t> records);
   bool has_unhandled();
 
  private:
-  void attend() override;
-  Leg& add_leg(void* subject);
-  void connect(Leg& leg, const Peer& peer, std::uint32_t peer_qpn);
-  bool translate_failure(const Completion& completion, urma_cr_t& record, bool& owes_marker);
+  void service() override;
+  PeerQp& add_peer_qp(void* subject);
+  void connect(PeerQp& peer_qp, const Peer& peer, std::uint32_t peer_qpn);
+  bool translate_failure(const Completion& completion, urma_cr_t& record, bool& needs_marker);
 
   Node& node_;
   Context& context_;
   urma_jetty_t& jetty_;
-  const QueuePair::Parts parts_;
-  std::list<Leg> legs_;  // under the control lock
+  const QueuePair::InitAttributes init_;
+  std::list<PeerQp> peer_qps_;  // under the control lock
   QueuePair* const first_;
   std::atomic<bool> has_failed_{false};
 

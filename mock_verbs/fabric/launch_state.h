@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "mock_verbs/fabric/fault.h"
-#include "mock_verbs/fabric/weather.h"
+#include "mock_verbs/fabric/link_state.h"
 
 namespace cqpoll::mock {
 
@@ -20,7 +20,7 @@ enum class CopyPath : std::uint8_t { automatic, kernel, agent };
 // Fixed when a launch begins.
 struct Settings {
   // Whether calls and requests pass the instruments at all. If not, they cost nothing.
-  bool watched = false;
+  bool instrumented = false;
   bool strict = false;
   bool trace = false;
   std::optional<std::uint64_t> chaos_seed;
@@ -37,12 +37,12 @@ struct ArmedFault {
 
 // What one launch, or one test, has asked of the mock, and what came of it. Shared by the processes of that launch;
 // launches that share a fabric each have their own. Any thread of any of them may use it.
-class Instruments {
+class LaunchState {
  public:
-  enum Held : std::uint32_t { sends = 1, receives = 2 };
+  enum HoldMask : std::uint32_t { sends = 1, receives = 2 };
   using ArmHook = void (*)(void* argument, void* queue);
 
-  explicit Instruments(const Settings& chosen) : settings(chosen) {}
+  explicit LaunchState(const Settings& chosen) : settings(chosen) {}
 
   // One thread at a time. Throws if there are too many.
   void add(const Fault& fault);
@@ -68,7 +68,7 @@ class Instruments {
   void* hook_argument = nullptr;
 
  private:
-  struct Sentence {
+  struct MisuseText {
     std::atomic<bool> written{false};
     std::array<char, 500> text{};
   };
@@ -76,10 +76,10 @@ class Instruments {
   std::atomic<std::uint32_t> fault_count_{0};
   std::array<ArmedFault, 256> faults_{};
   std::atomic<std::uint32_t> misuse_count_{0};
-  std::array<Sentence, 64> misuses_{};
+  std::array<MisuseText, 64> misuses_{};
 };
 
 // One line on standard error, written whole, so that the lines of several processes do not mix.
-void say(const std::string& line);
+void print_line(const std::string& line);
 
 }  // namespace cqpoll::mock

@@ -8,7 +8,7 @@
 // agent makes another for it. The word is written in one step, so a caller that dies leaves nothing locked.
 namespace cqpoll::mock {
 
-struct Caller {
+struct ConnectRequest {
   std::uint64_t qpn : 24;
   std::uint64_t public_qpn : 24;
   std::uint64_t device : 8;
@@ -16,12 +16,12 @@ struct Caller {
 };
 
 // Without the control lock. Returns the number of the queue pair that was made, or 0 if nobody answers in time.
-std::uint32_t introduce(NodeCore& node, Caller caller, std::uint32_t public_qpn);
+std::uint32_t send_connect_request(NodeCore& node, ConnectRequest request, std::uint32_t public_qpn);
 
 // The other end, with the control lock held. The agent is rung about Topic::queue_pairs for each caller.
-void take_callers(NodeCore& node, std::uint32_t public_qpn, bool takes);
-std::optional<Caller> waiting_caller(NodeCore& node, std::uint32_t public_qpn);
+void set_listening(NodeCore& node, std::uint32_t public_qpn, bool listening);
+std::optional<ConnectRequest> pending_connect_request(NodeCore& node, std::uint32_t public_qpn);
 // `qpn` is 0 to refuse.
-void answer(NodeCore& node, std::uint32_t public_qpn, Caller caller, std::uint32_t qpn);
+void reply_to_connect_request(NodeCore& node, std::uint32_t public_qpn, ConnectRequest request, std::uint32_t qpn);
 
 }  // namespace cqpoll::mock

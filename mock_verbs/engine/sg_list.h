@@ -13,7 +13,7 @@
 namespace cqpoll::mock {
 
 // The local side of a work request, as addresses in this process.
-class Gather {  // NOLINT(cppcoreguidelines-pro-type-member-init): only the first count_ pieces are ever read
+class SgList {  // NOLINT(cppcoreguidelines-pro-type-member-init): only the first count_ pieces are ever read
  public:
   void add(void* address, std::size_t length) {
     pieces_[count_++] = {address, length};
@@ -23,8 +23,8 @@ class Gather {  // NOLINT(cppcoreguidelines-pro-type-member-init): only the firs
   std::size_t size() const { return size_; }
   std::span<const iovec> pieces() const { return {pieces_.data(), count_}; }
 
-  Gather slice(std::size_t offset, std::size_t length) const {
-    Gather part;
+  SgList slice(std::size_t offset, std::size_t length) const {
+    SgList part;
     for (const iovec& piece : pieces()) {
       const std::size_t skipped = std::min(offset, piece.iov_len);
       const std::size_t taken = std::min(length - part.size(), piece.iov_len - skipped);
