@@ -1,4 +1,10 @@
-# The fabric is shared by the launcher, the device library and the control API. None links anything else of this project.
+# Includes between the folders go one way. Each folder may include only the folders to its right:
+#   cm, verbs, front, engine, fabric
+#   urma, front, engine, fabric
+#   control or launcher, fabric
+
+# The launcher, the device library and the control API all contain the fabric's code. None of them links any other part
+# of this project.
 add_library(cqpoll_mock_fabric OBJECT
   fabric/fabric.cc
   fabric/fault.cc
@@ -92,17 +98,17 @@ target_include_directories(cqpoll_mock SYSTEM PRIVATE urma/include)
 add_library(cqpoll_mock_urma INTERFACE)
 target_include_directories(cqpoll_mock_urma SYSTEM INTERFACE urma/include)
 target_link_libraries(cqpoll_mock_urma INTERFACE cqpoll_mock)
-# Of two libraries with one soname the linker heeds the first, so -libverbs has to find this one too.
+# If two libraries have the same soname, the linker uses the first. So -libverbs has to find the mock as well.
 target_link_directories(cqpoll_mock_urma INTERFACE ${PROJECT_BINARY_DIR}/${CQPOLL_MOCK_DIRECTORY})
 
 include(symbols.cmake)
 target_include_directories(cqpoll_mock PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 
-# nodelete: the agent thread and the fork handlers must outlast a dlclose.
+# The library is linked with nodelete, because the agent thread and the fork handlers must survive a dlclose().
 set(symbols ${CMAKE_CURRENT_BINARY_DIR}/generated/symbols.map)
 target_link_options(cqpoll_mock PRIVATE LINKER:--version-script=${symbols} LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
 
-# In a folder of its own, so that nothing finds it in place of the system's library unless asked to.
+# The library has a folder of its own, so that no program loads it in place of the system's library by accident.
 set_target_properties(cqpoll_mock PROPERTIES
   EXPORT_NAME mock
   OUTPUT_NAME ibverbs
@@ -115,7 +121,7 @@ foreach(name librdmacm.so librdmacm.so.1)
   file(CREATE_LINK libibverbs.so.1 ${PROJECT_BINARY_DIR}/${CQPOLL_MOCK_DIRECTORY}/${name} SYMBOLIC)
 endforeach()
 
-# Every program of a launch loads it, so it is never sanitized and needs only the C library.
+# Every program of a launch loads this module, so the module is never sanitized and needs only the C library.
 add_library(cqpoll_device_nodes MODULE launcher/device_nodes.cc)
 block()
   set(CQPOLL_SANITIZE "")
@@ -125,6 +131,6 @@ target_link_options(cqpoll_device_nodes PRIVATE LINKER:--as-needed)
 set_target_properties(cqpoll_device_nodes PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CQPOLL_MOCK_DIRECTORY})
 add_dependencies(cqpoll_mock cqpoll_device_nodes)
 
-# Linking this also makes a test load the mock in place of libibverbs, with no launcher.
+# A test that links this library also loads the mock in place of libibverbs, and needs no launcher.
 cqpoll_add_library(mock_control STATIC control/test_fabric.cc $<TARGET_OBJECTS:cqpoll_mock_fabric>)
 target_link_libraries(cqpoll_mock_control PUBLIC cqpoll_mock PRIVATE ${CMAKE_DL_LIBS})

@@ -11,7 +11,7 @@ foreach(export IN LISTS exports)
   set(kind ${CMAKE_MATCH_1})
   set(name ${CMAKE_MATCH_2})
   set(private_version ${CMAKE_MATCH_3})
-  if(name STREQUAL "ibv_query_gid_type") # rdma-core's own tools need that one to work
+  if(name STREQUAL "ibv_query_gid_type") # The mock implements this private function, because rdma-core's tools need it.
     continue()
   endif()
   string(APPEND private_names " ${name};")

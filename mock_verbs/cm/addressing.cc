@@ -27,7 +27,7 @@ int rdma_listen(rdma_cm_id* id, int backlog) {
   });
 }
 
-// Both answer at once, so their timeouts never matter.
+// Resolving an address or a route gives its result at once, so the timeouts of these two calls never matter.
 int rdma_resolve_addr(rdma_cm_id* id, sockaddr* src_addr, sockaddr* dst_addr, int /*timeout_ms*/) {
   return call_on(Verb::cm_resolve_addr, to_mock(id), [&] {
     if (dst_addr == nullptr) refuse(EINVAL, "a destination is needed");
@@ -42,6 +42,6 @@ int rdma_resolve_route(rdma_cm_id* id, int /*timeout_ms*/) {
                  [&] { start_operation(to_mock(id), [](CmId& engine) { engine.resolve_route(); }); });
 }
 
-// The port is in the same place in both families.
+// sockaddr_in and sockaddr_in6 keep the port at the same offset, so these two calls work for both families.
 __be16 rdma_get_src_port(rdma_cm_id* id) { return id->route.addr.src_sin.sin_port; }
 __be16 rdma_get_dst_port(rdma_cm_id* id) { return id->route.addr.dst_sin.sin_port; }

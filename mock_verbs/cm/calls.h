@@ -4,13 +4,14 @@
 
 namespace cqpoll::mock::cm {
 
-// Runs a call past the instruments. Returns 0, or -1 with errno set.
+// Runs `body` as a Call, which is counted, traced and open to faults. Returns 0, or -1 with errno set.
 template <class Body>
 int call_on(Verb verb, const Tracked& subject, Body body) {
   return Call(verb, subject).run(body) != 0 ? -1 : 0;
 }
 
-// Throws what a failed call of either library has left in errno.
+// Returns `object`, the result of the libibverbs or librdmacm function `call`. If the result is null, throws the error
+// that the function left in errno.
 template <class Made>
 Made* check_created(Made* object, const char* call) {
   if (object == nullptr) refuse_for_errno(call);

@@ -12,7 +12,8 @@ using namespace cqpoll::mock::cm;
 
 namespace {
 
-// What InfiniBand's messages leave for the program. The peer is given all of it, padded with zeros.
+// The number of bytes of private data that each InfiniBand CM message can carry. The peer always receives the full
+// size, padded with zeros.
 struct DataLimit {
   std::uint8_t connected;
   std::uint8_t datagram;
@@ -30,7 +31,8 @@ CmConnParams with_data(const Id& id, const void* data, std::uint8_t length, Data
   return params;
 }
 
-// Records the program's wishes in the id, and returns what the peer is to be told.
+// Resolves the program's connection parameters against the device's limits and records them in the id. Returns the
+// parameters to send to the peer.
 CmConnParams resolve_params(Id& id, const rdma_conn_param* given, DataLimit limit, bool is_active_side) {
   if (id.verbs == nullptr) refuse(EINVAL, "it has no address yet");
   constexpr rdma_conn_param kDefault{nullptr, 0, RDMA_MAX_RESP_RES, RDMA_MAX_INIT_DEPTH, 0, 7, 7, 0, 0};
@@ -83,7 +85,8 @@ int rdma_accept(rdma_cm_id* id, rdma_conn_param* conn_param) {
       to_mock(id).engine->accept(params);
       return;
     }
-    const bool waits = to_mock(id).is_synchronous;  // otherwise it may be gone when the step returns
+    // Read the flag first. Another thread may destroy an asynchronous id as soon as the accept has been sent.
+    const bool waits = to_mock(id).is_synchronous;
     connect_queue_pair(to_mock(id), [&](CmId& engine) { engine.accept(params); });
     if (waits) await_event(to_mock(id));
   });
@@ -105,7 +108,7 @@ int rdma_establish(rdma_cm_id* id) {
   });
 }
 
-// No message is lost for good, so the ESTABLISHED that this stands in for comes by itself.
+// The mock never loses a message for good, so the ESTABLISHED event that this call would force arrives anyway.
 int rdma_notify(rdma_cm_id* /*id*/, ibv_event_type event) {
   if (event == IBV_EVENT_COMM_EST) return 0;
   errno = EINVAL;

@@ -1,4 +1,4 @@
-// The synchronous endpoint calls, and the address lookup that feeds them.
+// The synchronous endpoint calls, and rdma_getaddrinfo(), which provides their addresses.
 #include <netdb.h>
 #include <rdma/rdma_verbs.h>
 

@@ -12,7 +12,8 @@ namespace {
 
 struct DeliveredEvent : rdma_cm_event {
   CmConnParams params;
-  Id* counted_against = nullptr;  // a request counts against its listener
+  // The id that waits for the acknowledgement. For a CONNECT_REQUEST, this is the listener.
+  Id* counted_against = nullptr;
   EventQueue* queue = nullptr;
 };
 
@@ -21,7 +22,7 @@ void fill_parameters(DeliveredEvent& event) {
   const CmConnParams& params = event.params;
   const void* data = params.data_length != 0 ? params.data.data() : nullptr;
   if (!is_for_datagrams(id)) {
-    // What the peer may initiate is what this end has to respond to.
+    // The two depths are swapped: the peer's initiator depth is the responder resources that this end needs.
     event.param.conn = {data,
                         params.data_length,
                         params.initiator_depth,
@@ -42,7 +43,8 @@ void fill_parameters(DeliveredEvent& event) {
   event.param.ud.qkey = RDMA_UDP_QKEY;
 }
 
-// Returns false, having rejected the caller, if it cannot be given an id.
+// Creates the rdma_cm_id for a connection request, and puts the new id into the event. If that fails, rejects the
+// request and returns false.
 bool create_request_id(DeliveredEvent& event, CmId& engine) {
   Id& listener = to_mock(event.id);
   Id* new_id = nullptr;
@@ -69,7 +71,8 @@ bool create_request_id(DeliveredEvent& event, CmId& engine) {
   return true;
 }
 
-// An id without a queue pair of its own leaves the rest to the program, and rdma_establish.
+// If the id has a queue pair, connects the queue pair and turns the event into ESTABLISHED. Otherwise the program has
+// to connect its own queue pair and call rdma_establish().
 void handle_connect_response(DeliveredEvent& event) {
   Id& id = to_mock(event.id);
   id.responder_resources = event.params.initiator_depth;
@@ -79,8 +82,8 @@ void handle_connect_response(DeliveredEvent& event) {
   event.event = RDMA_CM_EVENT_ESTABLISHED;
 }
 
-// Does what the library does before the program sees an event. Where that fails, the event becomes its error.
-// Returns false if the program is not to see it.
+// Does the work that librdmacm does before the program sees an event. If the work fails, the event is replaced by the
+// matching error event. Returns false if the event is to be hidden from the program.
 bool preprocess(DeliveredEvent& event, CmId* new_id) try {
   Id& id = to_mock(event.id);
   switch (event.event) {
@@ -106,14 +109,15 @@ bool preprocess(DeliveredEvent& event, CmId* new_id) try {
   return true;
 }
 
-// Programs end their event threads by cancelling them, so the count is kept by a destructor.
+// Programs end their event threads by cancelling them. A destructor decrements the count of readers, so that the count
+// also stays right after a cancellation.
 bool wait_for_notification(Channel& channel, Event& notification) {
   ++channel.readers;
   const std::unique_ptr<Channel, void (*)(Channel*)> reading(&channel, [](Channel* each) { --each->readers; });
   return channel.engine->pop(notification);
 }
 
-// Null, with errno set, if there is none.
+// Returns the next event for the program. Returns null, with errno set, if no event can be read.
 std::unique_ptr<DeliveredEvent> next_event(Channel& channel) {
   for (;;) {
     Event notification;
@@ -152,7 +156,8 @@ void rdma_destroy_event_channel(rdma_event_channel* channel) {
     Library& library = library_of(to_mock(channel));
     const auto lock = library.lock();
     require(to_mock(channel).users == 0, EBUSY, "ids still use it; destroy them first");
-    // A thread may still sleep in rdma_get_cm_event, which the kernel would leave asleep.
+    // A thread may still be blocked in rdma_get_cm_event(). The kernel would leave that thread asleep, so keep the
+    // channel's memory and descriptor.
     if (to_mock(channel).readers.load() != 0) {
       library.channels.retire(library.first_device().node(), to_mock(channel));
       return;

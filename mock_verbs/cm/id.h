@@ -16,15 +16,16 @@ namespace cqpoll::mock::cm {
 struct Id : rdma_cm_id, TrackedObject<Id, Object::cm_id> {
   LibraryCore* library = nullptr;
   CmId* engine = nullptr;
-  bool is_synchronous = false;                 // then its channel is its own
-  std::atomic<bool> had_connect_error{false};  // which is its last event
+  bool is_synchronous = false;                 // A synchronous id has a private channel.
+  std::atomic<bool> had_connect_error{false};  // CONNECT_ERROR is the id's last event, so later events are hidden.
   ibv_sa_path_rec path{};
   std::uint8_t type_of_service = 0;
   std::uint8_t ack_timeout = 16;
   std::uint8_t retry_count = 7;
   std::uint8_t responder_resources = 0;
   std::uint8_t initiator_depth = 0;
-  std::optional<ibv_qp_init_attr> qp_init_for_requests;  // of a listener that rdma_create_ep made
+  // Set for a listener that rdma_create_ep() created. Each incoming request gets a queue pair with these attributes.
+  std::optional<ibv_qp_init_attr> qp_init_for_requests;
 };
 
 inline Id& to_mock(rdma_cm_id* id) { return static_cast<Id&>(*id); }

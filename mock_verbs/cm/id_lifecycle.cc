@@ -1,4 +1,4 @@
-// Making, moving and destroying ids, and their options.
+// Creating, migrating and destroying ids, and setting their options.
 #include "mock_verbs/cm/id_lifecycle.h"
 
 #include <cstring>
@@ -10,7 +10,8 @@ using namespace cqpoll::mock::cm;
 
 namespace {
 
-// Blocks until the events that the program has read about the id are acknowledged. Later ones wait in the engine.
+// Detaches the id from its channel. Blocks until the program has acknowledged every event that it has read for the id.
+// Unread and later events stay queued in the CmId.
 void leave_channel(const Call& call, Id& id) {
   if (id.event != nullptr) rdma_ack_cm_event(std::exchange(id.event, nullptr));
   {
@@ -25,7 +26,7 @@ void leave_channel(const Call& call, Id& id) {
   if (id.is_synchronous) rdma_destroy_event_channel(id.channel);
 }
 
-// With the control lock held.
+// The caller holds the control lock.
 void join_channel(Id& id, rdma_event_channel* channel, bool is_its_own) {
   id.channel = channel;
   id.is_synchronous = is_its_own;

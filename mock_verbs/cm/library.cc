@@ -10,11 +10,12 @@
 namespace cqpoll::mock::cm {
 
 Library& Library::current() {
-  // Never destroyed: programs make calls from their own exit handlers.
+  // The list is never destroyed, because programs call librdmacm from their own exit handlers.
   static constinit std::mutex mutex;
   static auto& libraries = *new std::list<Library>;
   const std::shared_ptr<Fabric> fabric = current_fabric();
-  // After the registry's, so that a fork takes the two locks in the order in which they are held.
+  // These fork handlers are registered after the registry's handlers, which current_fabric() has just installed. A fork
+  // therefore takes the two locks in the same order as other code does.
   [[maybe_unused]] static const int across_forks =
       ::pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
   const std::lock_guard lock(mutex);

@@ -8,7 +8,8 @@
 namespace cqpoll::mock::cm {
 namespace {
 
-// What the library keeps is no leak of the program's.
+// Returns the process's count of live objects of one kind. The library subtracts its own contexts and PDs from the
+// count, so that they are not reported as leaks of the program.
 std::atomic<std::uint32_t>& count_of(ibv_context* context, Object kind) {
   Node& node = verbs::to_mock(context).node();
   return node.fabric().slot(node.slot()).live_objects[static_cast<std::size_t>(kind)];

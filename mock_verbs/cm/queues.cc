@@ -1,4 +1,4 @@
-// The queues that the library makes for an id, and the attributes with which a queue pair follows its connection.
+// The queues that the library creates for an id, and the attributes that a queue pair takes from its connection.
 #include "mock_verbs/cm/queues.h"
 
 #include <rdma/rdma_verbs.h>
@@ -11,7 +11,7 @@ using namespace cqpoll::mock::cm;
 
 namespace {
 
-// Returns the mask.
+// Fills in the attributes for the transition to `out.qp_state`, and returns their mask.
 int fill_attributes(Id& id, ibv_qp_attr& out) {
   const auto lock = id.library->lock();
   const CmId& engine = *id.engine;
@@ -19,7 +19,7 @@ int fill_attributes(Id& id, ibv_qp_attr& out) {
   out = {.qp_state = out.qp_state, .sq_psn = engine.first_psn(), .port_num = id.port_num};
   if (out.qp_state == IBV_QPS_INIT) {
     out.qkey = RDMA_UDP_QKEY;
-    // Remote access opens with the connection.
+    // Remote access is allowed only after the peer's request or reply has arrived.
     if (engine.peer_params()) {
       out.qp_access_flags = IBV_ACCESS_REMOTE_WRITE |
                             (id.responder_resources != 0 ? IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC : 0U);
@@ -57,7 +57,7 @@ void make_completion_queue(Id& id, std::uint32_t depth, ibv_comp_channel*& chann
       "ibv_create_cq");
 }
 
-// A program may have put its own there, and the same for both directions.
+// A program may have stored its own CQs and channels in the id, and may use the same CQ or channel for both directions.
 void destroy_completion_queues(rdma_cm_id& id) {
   if (id.send_cq == id.recv_cq) id.send_cq = nullptr;
   if (id.send_cq_channel == id.recv_cq_channel) id.send_cq_channel = nullptr;

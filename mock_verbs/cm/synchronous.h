@@ -4,7 +4,7 @@
 
 #include "mock_verbs/cm/id.h"
 
-// A synchronous id has no event channel of the program's, so each call on it waits for its own result. Call these
+// A synchronous id was created without an event channel, so each call on the id waits for its own result. Call these
 // functions without the control lock.
 namespace cqpoll::mock::cm {
 
@@ -12,8 +12,9 @@ namespace cqpoll::mock::cm {
 // failure.
 void await_event(Id& id);
 
-// Takes a step that an event will end, and waits for that on a synchronous id. On any other, a second thread may read
-// the event and destroy the id as soon as the lock is released, so nothing may follow this.
+// Runs `step`, with the control lock held, to start an operation that ends with an event. If the id is synchronous,
+// also waits for the event. If the id is asynchronous, another thread may read the event and destroy the id as soon as
+// the lock is released, so the caller must not touch the id afterwards.
 template <class Step>
 void start_operation(Id& id, Step step) {
   std::unique_lock lock = id.library->lock();

@@ -1,4 +1,4 @@
-// Multicast, enhanced connection establishment and rsockets, which the library exports and the mock does not do.
+// librdmacm exports multicast, enhanced connection establishment and rsockets, but the mock supports none of them.
 #include <rdma/rdma_cma.h>
 #include <rdma/rsocket.h>
 
@@ -19,7 +19,7 @@ int rdma_leave_multicast(rdma_cm_id*, sockaddr*) { return unsupported(); }
 int rdma_set_local_ece(rdma_cm_id*, ibv_ece*) { return unsupported(); }
 int rdma_get_remote_ece(rdma_cm_id*, ibv_ece*) { return unsupported(); }
 
-// These two also take ordinary descriptors, which are the only ones here.
+// rpoll() and rselect() also accept ordinary descriptors. No rsocket can exist here, so every descriptor is ordinary.
 int rpoll(pollfd* fds, nfds_t nfds, int timeout) { return ::poll(fds, nfds, timeout); }
 int rselect(int nfds, fd_set* readfds, fd_set* writefds, fd_set* exceptfds, timeval* timeout) {
   return ::select(nfds, readfds, writefds, exceptfds, timeout);

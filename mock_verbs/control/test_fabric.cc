@@ -12,7 +12,8 @@
 namespace cqpoll::mock {
 namespace {
 
-// The device library may outlive the TestFabric, so the hook that it calls is kept apart, for the life of the process.
+// Holds the hook of before_arm(). The mock library may call the hook after the TestFabric is gone, so this slot is kept
+// apart from the TestFabric and lasts as long as the process.
 struct HookSlot {
   std::mutex mutex;
   std::shared_ptr<const std::function<void(ibv_cq*)>> hook;
@@ -31,7 +32,7 @@ HookSlot& hook_slot() {
   return *slot;
 }
 
-// Returns the folder of the libibverbs that this process has loaded.
+// Returns the folder of the mock libibverbs that this process has loaded. Throws if the real library is loaded instead.
 std::string require_mock_library() {
   Dl_info library{};
   void* marker = ::dlsym(RTLD_DEFAULT, "cqpoll_mock_is_loaded");
@@ -103,7 +104,8 @@ TestFabric::TestFabric(const FabricOptions& options) : state_(std::make_unique<S
   launch_state.hook_pid = ::getpid();
   launch_state.hook = HookSlot::call;
   launch_state.hook_argument = &hook_slot();
-  // The library joins now, so that a test which counts its descriptors sees no change on the first real call.
+  // Make the library open the fabric now. A test that counts its descriptors then sees no change on its first real
+  // call.
   ibv_free_device_list(ibv_get_device_list(nullptr));
 }
 

@@ -13,7 +13,8 @@ namespace {
 
 constexpr std::chrono::milliseconds kDeathCheckInterval{250};
 
-// A thread started meanwhile inherits the mask, and so never takes a signal meant for the program.
+// Blocks all signals while it exists. A thread that is started meanwhile inherits the mask, and so never takes a signal
+// that is meant for the program.
 class SignalsBlocked {
  public:
   SignalsBlocked() {
@@ -50,7 +51,8 @@ Agent::~Agent() {
   thread_.join();
 }
 
-// Makes the slot ours but not yet alive, and clears what its last owner left.
+// Takes the slot if its incarnation word still has the value `incarnation`, and clears what the last owner left behind.
+// The FUTEX_WAITERS bit keeps the slot from counting as alive yet.
 bool Agent::try_claim_slot(std::uint32_t slot, std::uint32_t incarnation) {
   std::atomic<std::uint32_t>& word = fabric_.slot(slot).incarnation;
   robust_head_.futex_offset = reinterpret_cast<char*>(&word) - reinterpret_cast<char*>(&robust_entry_);
@@ -73,7 +75,7 @@ void Agent::claim_slot() {
       fabric_.slot(slot).incarnation.store(0);
     }
   }
-  // Round robin, so that a slot rests as long as possible between two owners.
+  // Slots are handed out round robin, so that each slot stays unused for as long as possible between two owners.
   for (std::uint32_t tries = 0; tries < 2 * kProcessSlots; ++tries) {
     const std::uint32_t slot = fabric_.header().next_slot.fetch_add(1) % kProcessSlots;
     if (slot == 0 || !try_claim_slot(slot, 0)) continue;
@@ -93,7 +95,8 @@ void Agent::unsubscribe(Topic topic, Client& client) {
   clients_[static_cast<std::size_t>(topic)].erase(&client);
   const std::lock_guard lock(timers_mutex_);
   timers_.erase({client.due_, &client});
-  client.due_ = Clock::time_point::min();  // earlier than any request, so none is taken from now on
+  // This is earlier than any requested time, so wake_at() ignores the client from now on.
+  client.due_ = Clock::time_point::min();
 }
 
 void Agent::watch(std::uint32_t slot, std::uint32_t incarnation) {
@@ -146,7 +149,7 @@ void Agent::run() {
         }
       }
     }
-    // Bounded, so that many short timers cannot keep the control lock from the program.
+    // The loop is bounded, so that many short timers cannot keep the program from getting the control lock.
     for (int served = 0; served < 64; ++served) {
       Client* client = next_due_client();
       if (client == nullptr) break;

@@ -16,15 +16,18 @@
 
 namespace cqpoll::mock {
 
-// The one thread that the mock adds to a process. It sleeps until a peer rings or a timer is due, and does what a NIC
-// would do unasked: retries, events, flushes. While it lives, the process counts as alive on the fabric.
+// The only thread that the mock adds to a process. The thread sleeps until it is notified or a timer is due. It then
+// does what a NIC does in the background: retries, events and flushes. The process counts as alive on the fabric for as
+// long as this thread lives. The node owns the agent.
 class Agent {
  public:
   class Client {
    public:
-    // Called with the control lock held, when the client's topic was rung or its time came. May be spurious.
+    // The agent calls this with the control lock held, when the client's topic has been notified or the client's timer
+    // is due. A call may be spurious.
     virtual void service() = 0;
-    // A watched process has died, maybe between doing something and ringing about it.
+    // The agent calls this in place of service() when a watched process has died. The process may have died after
+    // changing shared memory but before sending the notification for the change.
     virtual void on_peer_death() { service(); }
 
    protected:
@@ -35,18 +38,20 @@ class Agent {
     Clock::time_point due_ = Clock::time_point::max();
   };
 
-  // Takes a process slot. `control` is the node's control lock.
+  // Starts the thread and claims a process slot. `control` is the node's control lock.
   Agent(Fabric& fabric, std::mutex& control);
   ~Agent();
 
   std::uint32_t slot() const { return slot_; }
 
-  // With the control lock held.
+  // The caller of these three holds the control lock. After watch(), the agent checks periodically whether the process
+  // in `slot` has died.
   void subscribe(Topic topic, Client& client);
   void unsubscribe(Topic topic, Client& client);
   void watch(std::uint32_t slot, std::uint32_t incarnation);
 
-  // Any thread. Of several requests, the earliest stands.
+  // Asks for a call of `client.service()` at `time`. A client has one timer, so the earliest of several requests wins.
+  // Any thread may call this.
   void wake_at(Client& client, Clock::time_point time);
 
  private:

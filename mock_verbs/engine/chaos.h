@@ -5,8 +5,9 @@
 
 namespace cqpoll::mock {
 
-// One object's share of the launch's chaos. What it draws depends only on the seed, on which object of its process
-// this is, and on how often it has drawn, so the same program meets the same schedule however its threads interleave.
+// The random source of one object under --chaos. A drawn value depends only on the seed, on the object's ordinal in its
+// process, and on the number of earlier draws. The same program therefore gets the same schedule however its threads
+// interleave. The object that owns a Chaos must guard it with a lock.
 class Chaos {
  public:
   Chaos(std::uint64_t seed, std::uint64_t object) : state_(mix(mix(seed) + object)) {}
@@ -17,7 +18,7 @@ class Chaos {
   }
   bool one_in(std::uint64_t odds) { return draw() % odds == 0; }
 
-  // Mostly none, often as long as a busy network takes, and now and then as long as a retransmission.
+  // The delay is usually zero, often as long as on a busy network, and occasionally as long as a retransmission.
   std::chrono::microseconds delay() {
     if (one_in(200)) return std::chrono::microseconds(1 + draw() % 3000);
     if (one_in(4)) return std::chrono::microseconds(1 + draw() % 150);
@@ -25,7 +26,7 @@ class Chaos {
   }
 
  private:
-  // The finaliser of SplitMix64.
+  // This is the finaliser of SplitMix64.
   static std::uint64_t mix(std::uint64_t value) {
     value = (value ^ value >> 30) * 0xbf58'476d'1ce4'e5b9;
     value = (value ^ value >> 27) * 0x94d0'49bb'1331'11eb;

@@ -22,7 +22,8 @@ bool is_of_this_machine(const Gid& ip) {
   return false;
 }
 
-// Takes the first GID that fits, on a port that is up if there is one.
+// Fills in the device, port and GID index of the first port that has a GID for which `fits` is true. A port that is up
+// is preferred to a port that is down.
 template <class Fits>
 bool find_gid(const Fabric& fabric, CmAddress& address, Fits fits) {
   CmAddress best = address;
@@ -35,7 +36,7 @@ bool find_gid(const Fabric& fabric, CmAddress& address, Fits fits) {
     }
     for (each.device_port = 1; each.device_port <= device.port_count; ++each.device_port) {
       const auto& gids = port_at(fabric, each).gids;
-      // From the end, as RoCE v2 is listed after v1.
+      // Search from the end to prefer RoCE v2, which is listed after v1.
       const auto found =
           std::find_if(gids.rbegin(), gids.rend(), [&](const GidEntry& gid) { return gid.present() && fits(gid.gid); });
       if (found == gids.rend()) continue;

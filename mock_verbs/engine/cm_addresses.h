@@ -5,17 +5,18 @@
 #include "mock_verbs/engine/messages.h"
 #include "mock_verbs/fabric/fabric.h"
 
-// Which device an IP address stands for. The fabric is one machine, so only this machine's addresses lead anywhere.
+// Maps IP addresses to devices. The fabric is a single machine, so only this machine's addresses can be reached.
 namespace cqpoll::mock {
 
-// Throws EAFNOSUPPORT unless it is IPv4 or IPv6.
+// Throws EAFNOSUPPORT unless the address is IPv4 or IPv6.
 CmAddress cm_address_of(const sockaddr& address);
 sockaddr_storage socket_address_of(const CmAddress& address);
 
 inline bool is_any(const CmAddress& address) { return address.ip == Gid{}; }
 Gid loopback_of(sa_family_t family);
 
-// Fills in the port that has the address as a GID or, for another address of this machine, the first active one.
+// Fills in the device port that has `address.ip` as a GID. Any other address of this machine gets the first active
+// port. Returns false if no port serves the address.
 bool find_device(const Fabric& fabric, CmAddress& address);
 
 const PortSpec& port_at(const Fabric& fabric, const CmAddress& address);

@@ -45,7 +45,7 @@ void CmDispatcher::send(CmMessage message) {
 
 void CmDispatcher::send_outgoing() {
   using Result = Mailboxes<CmMessage>::Result;
-  std::set<std::uint32_t> blocked_ids;  // ids whose later messages must not overtake
+  std::set<std::uint32_t> blocked_ids;  // These ids have a message stuck, which their later messages must not overtake.
   std::erase_if(outgoing_, [&](const Outgoing& each) {
     const CmMessage& message = each.message;
     ProcessSlot& process = node_.fabric().slot(message.to.slot);
@@ -84,7 +84,7 @@ void CmDispatcher::dispatch(const CmMessage& message) {
     return;
   }
   std::erase_if(beyond_backlog_, [&](const CmMessage& request) { return request.from == message.from; });
-  // A caller that gives up has not yet learnt which id took its request.
+  // An active side that gives up early has not yet learnt which id took its request, so its message has no id number.
   const auto id =
       message.to.number != 0
           ? ids_.find(message.to.number)
@@ -108,13 +108,14 @@ void CmDispatcher::service() {
   }
   const auto receive = [this](const CmMessage& message) {
     if (ProcessSlot::is_alive(fabric().slot(message.from.slot).incarnation.load())) {
-      incarnations_[message.from.slot] =
-          fabric().slot(message.from.slot).incarnation.load();  // it may have joined meanwhile
+      // The sender may have joined the fabric since the snapshot above.
+      incarnations_[message.from.slot] = fabric().slot(message.from.slot).incarnation.load();
     }
     dispatch(message);
   };
-  node_.arena().cm_messages.collect(own_comm_id().incarnation, receive,
-                                    [](std::uint32_t) {});  // every post rings, and retries by itself
+  // Every post sends a notification, and a sender that finds a mailbox full retries on a timer. So no sender has to be
+  // resumed, and messages that arrive meanwhile need no second pass.
+  node_.arena().cm_messages.collect(own_comm_id().incarnation, receive, [](std::uint32_t) {});
   send_outgoing();
   Clock::time_point next = beyond_backlog_.empty() ? Clock::time_point::max() : Clock::now() + kRetryInterval;
   for (auto& [number, id] : ids_) next = std::min(next, id.service());

@@ -9,15 +9,15 @@
 
 namespace cqpoll::mock {
 
-// Owns a process's connection-manager ids and carries their messages, which wait while a link is down. The node's
-// control lock guards it, and its making and destruction too.
+// Owns the connection-manager ids of a process, and sends and receives their messages. A message waits while a link is
+// down. Hold the node's control lock for every call, including the constructor and the destructor.
 class CmDispatcher final : Agent::Client, CmHost {
  public:
   explicit CmDispatcher(NodeCore& node);
   ~CmDispatcher();
 
   CmId& add(bool for_datagrams);
-  // With the callers that it has not handed over.
+  // Closes and destroys the id. Also removes the new ids of any connection requests that the program has not yet read.
   void remove(CmId& id);
 
   const Fabric& fabric() const { return node_.fabric(); }
@@ -42,8 +42,10 @@ class CmDispatcher final : Agent::Client, CmHost {
   CmPorts ports_;
   std::map<std::uint32_t, CmId> ids_;
   std::list<Outgoing> outgoing_;
-  std::list<CmMessage> beyond_backlog_;                      // requests, which their senders would repeat
-  std::array<std::uint32_t, kProcessSlots> incarnations_{};  // as they were before the mail was last collected
+  // These requests found the listener's backlog full. A real sender would repeat them, so they are tried again later.
+  std::list<CmMessage> beyond_backlog_;
+  // The incarnation of each process slot, as it was just before the mailboxes were last read.
+  std::array<std::uint32_t, kProcessSlots> incarnations_{};
 };
 
 }  // namespace cqpoll::mock

@@ -7,15 +7,16 @@ namespace {
 
 using MessageKind = CmMessage::Kind;
 
-constexpr std::chrono::seconds kResponseTimeout{10};  // Linux waits about a minute, which is too long for a test
+constexpr std::chrono::seconds kResponseTimeout{10};  // Linux waits about a minute: too long for a test.
 constexpr std::chrono::seconds kTimeWait{4};
-// A real request takes milliseconds to prepare and arrive, and programs such as perftest count on that to start
-// listening. A busy machine can lose more than that.
+// A real request takes milliseconds to prepare and to arrive, and programs such as perftest rely on that delay to start
+// listening. So a request waits this long for a listener. The wait is generous because a busy machine can delay the
+// listener by much more than milliseconds.
 constexpr std::chrono::seconds kWaitForListener{1};
 constexpr std::chrono::milliseconds kResendRequestAfter{10};
 constexpr std::size_t kLargestBacklog = 1024;
 
-// The statuses with which a datagram service's lookup fails.
+// The event statuses with which the lookup of a datagram service fails.
 constexpr int kNoSuchService = 1;
 constexpr int kLookupRejected = 2;
 
@@ -125,7 +126,7 @@ void CmId::connect(const CmConnParams& params) {
 
 void CmId::send_request() {
   enter(State::connecting, kResponseTimeout);
-  // With no holder, this process's own exchange refuses it.
+  // If no process holds the port, the request goes to this process's own dispatcher, which rejects it.
   peer_ = host_.ports().holder_of(for_datagrams_, destination_).value_or(host_.own_comm_id());
   send(MessageKind::request, request_);
 }
@@ -216,7 +217,7 @@ void CmId::on_reject(int reason, const CmConnParams& params) {
     will_resend_request_ = true;
     return;
   }
-  // Until it accepts, Linux tells it nothing; the accept fails.
+  // Linux reports no event to a passive side that has not accepted yet. Its rdma_accept() fails instead.
   const bool is_reported = state_ != State::requested;
   enter(State::closed);
   if (!is_reported) return;
@@ -258,7 +259,7 @@ Clock::time_point CmId::service() {
     close();
     raise(RDMA_CM_EVENT_DEVICE_REMOVAL);
   }
-  // A dead process's kernel would have closed its ids.
+  // The kernel would have closed the ids of a dead process, so act as if the peer had rejected or disconnected.
   if (peer_.incarnation != 0 && host_.has_died(peer_)) on_reject(kRejectedByProgram, {});
   if (Clock::now() >= deadline_) on_timeout();
   return deadline_;

@@ -28,15 +28,16 @@ class CmHost {
   ~CmHost() = default;
 };
 
-// One end of a connection, or a listener, as the kernel's connection manager keeps it. It touches no queue pair: that
-// is the library's job. The node's control lock guards it. A call in the wrong state throws EINVAL.
+// A listener, or one end of a connection, as the kernel's connection manager keeps it. A CmId never touches a queue
+// pair, because that is librdmacm's job. The dispatcher owns the id, and the node's control lock guards it. A call in
+// the wrong state throws EINVAL.
 class CmId {
  public:
   struct Event {
     rdma_cm_event_type type{};
     int status = 0;
     CmConnParams params;
-    CmId* new_id = nullptr;  // the new id of a CONNECT_REQUEST
+    CmId* new_id = nullptr;  // Only a CONNECT_REQUEST has a new id.
   };
   struct Options {
     bool shares_port = false;
@@ -53,14 +54,15 @@ class CmId {
   void accept(const CmConnParams& params);
   void reject(const CmConnParams& params, int reason);
   void establish();
-  // Returns false if the connection has ended already, so that no event will follow.
+  // Returns false if the connection has already ended. In that case no event will follow.
   bool disconnect();
-  // Tells the peer, as the id is being destroyed.
+  // Rejects or disconnects the peer, if there is a peer, and releases the port. The id cannot connect afterwards.
   void close();
 
-  // Each event is announced on `queue`, with `subject`. While that is null they wait here.
+  // Each event stays in this id, and a notification that names `subject` is pushed to `queue`. While `queue` is null,
+  // the events wait here without a notification.
   void set_event_queue(EventQueue* queue, void* subject);
-  // The oldest, once its announcement has been read.
+  // Removes and returns the oldest event. Call this once for each notification that is popped from the event queue.
   Event take_event();
   const std::deque<Event>& unread_events() const { return events_; }
 
@@ -69,17 +71,17 @@ class CmId {
   const CmAddress& destination() const { return destination_; }
   bool has_route() const { return state_ >= State::routed; }
   std::uint32_t first_psn() const { return number_ * 0x9e37'79b1 >> 8; }
-  // Null until the peer's request or reply has come.
+  // The result is empty until the peer's request or reply has arrived.
   const std::optional<CmConnParams>& peer_params() const { return peer_params_; }
   Options& options() { return options_; }
 
-  // For the exchange.
+  // Only the dispatcher calls the functions of this group.
   bool listens_to(const CmMessage& request) const;
   bool has_room_for_request() const { return events_.size() < backlog_; }
   void add_connect_request(CmId& new_id, const CmMessage& request);
   bool has_peer(const CmCommId& name) const { return peer_ == name; }
   void receive(const CmMessage& message);
-  // Acts on time, deaths and removals. Returns when to call again.
+  // Handles a timeout, the peer's death and the device's removal. Returns the time at which to call again.
   Clock::time_point service();
 
  private:
@@ -90,9 +92,9 @@ class CmId {
     resolved,
     routed,
     connecting,
-    replied,  // the caller's
+    replied,  // The active side has received the reply.
     requested,
-    accepted,  // the callee's
+    accepted,  // The passive side has sent the reply.
     connected,
     disconnecting,
     time_wait,
@@ -132,7 +134,7 @@ class CmId {
   void* subject_ = nullptr;
 };
 
-// InfiniBand's reasons for a rejection.
+// These are the InfiniBand specification's reason codes for a rejection.
 inline constexpr int kRejectedForTimeout = 4;
 inline constexpr int kRejectedForNoListener = 8;
 inline constexpr int kRejectedByProgram = 28;

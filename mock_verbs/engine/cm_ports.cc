@@ -45,7 +45,8 @@ bool CmPorts::overlap(Claim held, Claim wanted) const {
          (held.address_hash == wanted.address_hash || held.address_hash == 0 || wanted.address_hash == 0);
 }
 
-// Of two that claim at once, at least one sees the other and gives way.
+// Publishes the claim first and looks for conflicts afterwards. So if two processes claim at once, at least one of them
+// sees the other's claim and withdraws.
 CmPorts::Lease CmPorts::try_claim(Claims& claims, Claim wanted) {
   for (std::atomic<Claim>& place : claims) {
     Claim seen = place.load();
@@ -67,7 +68,7 @@ CmPorts::Lease CmPorts::claim(bool for_datagrams, CmAddress& address, bool ipv6_
       return lease;
     }
   }
-  // As in Linux, a clash with a wildcard has an error of its own.
+  // As in Linux, a clash with a wildcard address gives a different error from a clash with the same address.
   const Claim wanted = claim_of(address, ipv6_only);
   const auto is_the_same = [&](const std::atomic<Claim>& place) {
     return is_live(place.load()) && place.load().address_hash == wanted.address_hash;

@@ -11,14 +11,14 @@
 
 namespace cqpoll::mock {
 
-// The connection manager's two port spaces. They belong to the fabric, and no host socket is bound. A claim is one
-// word, and lapses with its process.
+// The connection manager's two port spaces, TCP and UDP. The ports belong to the fabric, and no host socket is bound. A
+// claim on a port is one atomic word in shared memory, and lapses when its process dies.
 class CmPorts {
   struct Claim {
-    std::uint64_t incarnation : 32;  // 0 for none
+    std::uint64_t incarnation : 32;  // 0 means that there is no claim.
     std::uint64_t slot : 8;
     std::uint64_t families : 2;
-    std::uint64_t address_hash : 22;  // 0 for any address
+    std::uint64_t address_hash : 22;  // 0 means the wildcard address.
   };
   struct Release {
     void operator()(std::atomic<Claim>* claim) const { claim->store({}); }
@@ -29,13 +29,14 @@ class CmPorts {
 
   CmPorts(const Fabric& fabric, std::uint32_t own_slot);
 
-  // Chooses `address.port` if that is 0. Throws if it is taken.
+  // Claims the port for as long as the lease exists. If `address.port` is 0, chooses a free port and stores it there.
+  // Throws if the port is taken.
   Lease claim(bool for_datagrams, CmAddress& address, bool ipv6_only);
-  // The process that has claimed the address, if any.
+  // Returns the process that has claimed the address and port, if there is such a process.
   std::optional<CmCommId> holder_of(bool for_datagrams, const CmAddress& address) const;
 
  private:
-  // So many addresses can share one port number.
+  // At most this many addresses can share one port number.
   using Claims = std::array<std::atomic<Claim>, 8>;
   struct Table {
     std::atomic<std::uint32_t> ports_given;

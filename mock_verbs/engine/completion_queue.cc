@@ -10,7 +10,8 @@ using Arming = CqRecord::Arming;
 
 bool precedes(std::uint32_t ticket, std::uint32_t other) { return static_cast<std::int32_t>(ticket - other) < 0; }
 
-// One more cell than there is ever room for, as the entry of a writer that stalled can be overtaken.
+// A ring has one cell more than the queue ever admits, because other entries can overtake the entry of a stalled
+// writer.
 std::uint32_t cells_for(std::uint32_t capacity) { return capacity + CqRecord::kMaxAllowance + 1; }
 
 void fill_datagram_source(const std::byte* payload, Completion& completion) {
@@ -61,7 +62,8 @@ const Cell* CompletionQueue::follow_writer(OpenSubCq& sub_cq) {
 }
 
 SubCqReader* CompletionQueue::earliest_sub_cq() {
-  // An entry can appear in a lane just passed, ahead of the one found. So look again, until a pass changes nothing.
+  // An entry can appear in a sub-CQ that the scan has just passed, with an earlier ticket than the entry that the scan
+  // found. So scan again, until a pass changes nothing.
   SubCqReader* earliest = nullptr;
   for (;;) {
     const SubCqReader* const before = earliest;
@@ -91,7 +93,8 @@ bool CompletionQueue::take(Completion& completion) {
   return false;
 }
 
-// Returns false for an entry that an evicted peer wrote too late: its receive has been flushed already.
+// Turns an entry into a completion. Returns false for an entry that an evicted peer wrote too late, when its receive
+// had already been flushed or its queue pair destroyed.
 bool CompletionQueue::resolve(const Cell& cell, const std::byte* payload, Completion& completion) {
   const Cqe& entry = cell.entry;
   const QpEntry* queue_pair = queues_.find_queue_pair(entry.qpn);
@@ -126,7 +129,7 @@ void CompletionQueue::retire(const Completion& completion) {
 
 void CompletionQueue::publish_ticket_limit() {
   const std::uint32_t limit = next_ticket_ + capacity_ + allowance_ - pending_.size();
-  // Release: the cells have been read before a writer may reuse them.
+  // Release order: the reader must have finished with the cells before a writer may reuse them.
   record_.ticket_limit.store(limit, std::memory_order_release);
 }
 
@@ -166,7 +169,8 @@ bool CompletionQueue::is_empty() {
 
 void CompletionQueue::allow_for_lost_ticket() {
   const std::lock_guard lock(lock_);
-  allowance_ = std::min(allowance_ + 2, CqRecord::kMaxAllowance);  // that ticket, and the flush of the same receive
+  // One place is for the lost ticket, and the other for the flush of the same receive.
+  allowance_ = std::min(allowance_ + 2, CqRecord::kMaxAllowance);
   publish_ticket_limit();
 }
 
@@ -175,7 +179,7 @@ void CompletionQueue::write(const Cqe& entry, const SgList& payload) {
 }
 
 void CompletionQueue::arm(bool solicited_only) {
-  deliver_event();  // of the arming before this one
+  deliver_event();  // An event may still be due from the previous arming.
   const std::lock_guard lock(lock_);
   if (instrumented_ && record_.arming.load() == Arming::idle) {
     drain_sub_cqs_locked();
@@ -188,16 +192,18 @@ void CompletionQueue::arm(bool solicited_only) {
     break;
   }
   if (!instrumented_) return;
-  drain_sub_cqs_locked();  // again: what came just before the arming raises no event, so it must not stay hidden
+  // Drain again. A completion that arrived just before the arming raises no event, so chaos must not keep it hidden.
+  drain_sub_cqs_locked();
   pending_.reveal();
 }
 
-// Disarms the queue and returns true if its event is due.
+// If the completion event is due, disarms the queue and returns true.
 bool CompletionQueue::take_event() {
   Arming seen = Arming::fired;
   if (!instrumented_) return record_.arming.compare_exchange_strong(seen, Arming::idle);
 
-  // What a writer fired for may be held back, and what is released has no writer. So the backlog decides.
+  // A test may be holding back the completion that a writer fired the event for, and no writer fires for a completion
+  // that a test releases. So the pending completions decide whether the event is due.
   const std::lock_guard lock(lock_);
   record_.arming.compare_exchange_strong(seen, armed_for_solicited_only_ ? Arming::solicited : Arming::any);
   if (seen == Arming::idle) return false;
@@ -271,7 +277,8 @@ Offset CompletionQueue::open_sub_cq(std::uint32_t slot, std::uint32_t incarnatio
     return sub_cq.record.offset();
   }
 
-  // Larger than a core's own cache where it can be: writing is slowest to lines that the reader still has.
+  // Make the spill ring larger than a core's private cache where possible. Writes are slowest to the cache lines that
+  // the reader still holds.
   const std::uint32_t spill_bytes = std::bit_ceil(std::clamp(capacity_ * 2048, 64U << 10, 4U << 20));
   OpenSubCq sub_cq{
       .slot = slot, .incarnation = incarnation, .users = 1, .record = node_.heap().allocate(sizeof(SubCqRecord))};

@@ -79,12 +79,14 @@ class QueueTable {
 // object owns it. Any thread may call a function unless its comment asks for the control lock.
 class CompletionQueue final : Agent::Client {
  public:
-  // Both with the control lock held. `subject` names this queue in events; `channel` may be null.
+  // Hold the control lock for the constructor and the destructor. `subject` names this queue in events. `channel` may
+  // be null.
   CompletionQueue(Context& context, QueueTable& queues, std::uint32_t capacity, EventQueue* channel, void* subject,
                   std::string name);
   ~CompletionQueue();
 
-  // Any thread. `take(completion)` is called with this queue's lock held.
+  // Calls `take(completion)` for at most `most` completions, with this queue's lock held. If the queue may serve a UD
+  // queue pair, call Datagrams::collect_for() first.
   template <class Take>
   void poll(std::size_t most, Take take) {
     const std::lock_guard lock(lock_);
@@ -112,28 +114,29 @@ class CompletionQueue final : Agent::Client {
   bool is_empty();
   void arm(bool solicited_only);
   void write(const Cqe& entry, const SgList& payload);
-  // Raises the completion event that a writer has made due, if there is one.
+  // Raises the completion event, if a writer has made the event due.
   void deliver_event();
 
-  // Takes every entry out of the lanes, which puts staged messages into their buffers and frees their receive slots.
-  // The program still polls those completions as before.
+  // Moves every entry from the sub-CQs to the pending completions. This copies staged messages into their buffers and
+  // frees their receive slots. The program still polls those completions as usual.
   void drain_sub_cqs();
-  // The same, and chaos hides none of them any longer.
+  // Drains the sub-CQs, and stops chaos from hiding any of the completions that are now pending.
   void reveal();
-  // Completions of this queue pair that are still to be polled no longer free slots of its send queue.
+  // After this call, polling a pending completion of the queue pair no longer frees slots of its send queue.
   void detach_from_send_queue(std::uint32_t qpn);
-  // They vanish.
+  // Discards every completion of the queue pair that has not been polled.
   void drop(std::uint32_t qpn);
-  // For a ticket that a dead or stopped writer may hold.
+  // Makes extra room, because a dead or stopped writer may hold a ticket whose entry will never arrive.
   void allow_for_lost_ticket();
 
-  // With the control lock held. Throws if more completions wait than would fit.
+  // The caller holds the control lock. Throws if more completions are waiting than the new capacity holds.
   void resize(std::uint32_t capacity);
 
-  // With the control lock held. A lane lasts while some queue pair has it open.
+  // Returns the sub-CQ that the process in `slot` writes to, and creates it on first use. A sub-CQ lasts until every
+  // queue pair that opened it has closed it. The caller of these three functions holds the control lock.
   Offset open_sub_cq(std::uint32_t slot, std::uint32_t incarnation);
   void close_sub_cq(Offset sub_cq);
-  // A stopped peer may still write to the lane, which is therefore never freed.
+  // Never frees the sub-CQ's memory, because a stopped peer may still write there when it continues.
   void abandon_sub_cq(Offset sub_cq);
 
  private:
@@ -142,7 +145,7 @@ class CompletionQueue final : Agent::Client {
     std::uint32_t slot = 0;
     std::uint32_t incarnation = 0;
     std::uint32_t users = 0;
-    std::vector<CellRing> rings_ahead;  // where the writer may have gone since a resize
+    std::vector<CellRing> rings_ahead;  // A resize added these rings. The writer may have moved to one of them.
     Heap::Block record;
     std::vector<Heap::Block> blocks;
   };
@@ -166,7 +169,7 @@ class CompletionQueue final : Agent::Client {
   QueueTable& queues_;
   EventQueue* const channel_;
   void* const subject_;
-  const bool instrumented_;  // every completion passes through the backlog
+  const bool instrumented_;  // If this is set, every completion passes through `pending_`.
   const std::string name_;
   Heap::Block record_block_;
   CqRecord& record_;

@@ -10,7 +10,7 @@ namespace {
 constexpr std::uint64_t kClosed = 0;
 constexpr std::uint64_t kFree = 1;
 constexpr std::uint32_t kNoReplyYet = ~0U;
-constexpr std::chrono::seconds kReplyTimeout{2};  // for a process that is stopped
+constexpr std::chrono::seconds kReplyTimeout{2};  // A process that is stopped would never reply.
 
 QpRecord& record_of(NodeCore& node, std::uint32_t qpn) {
   return node.arena_of(slot_of(qpn)).queue_pairs[index_of(qpn)];

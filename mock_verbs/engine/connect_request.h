@@ -4,8 +4,10 @@
 
 #include "mock_verbs/engine/node_core.h"
 
-// How a sender that nobody expects gets a queue pair to talk to: it leaves word with a public one, whose process's
-// agent makes another for it. The word is written in one step, so a caller that dies leaves nothing locked.
+// Lets a sender get a peer queue pair from a process that does not expect the sender, as a URMA RM jetty must. The
+// sender stores a request in the record of a well-known, public queue pair. The agent of the process that owns the
+// public queue pair then creates another queue pair for the sender. A request is written in one atomic step, so a
+// sender that dies leaves nothing locked.
 namespace cqpoll::mock {
 
 struct ConnectRequest {
@@ -15,13 +17,15 @@ struct ConnectRequest {
   std::uint64_t gid_index : 8;
 };
 
-// Without the control lock. Returns the number of the queue pair that was made, or 0 if nobody answers in time.
+// Blocks until the reply arrives, so call this without the control lock. Returns the number of the queue pair that the
+// other process created, or 0 if the request is rejected or no reply arrives in time.
 std::uint32_t send_connect_request(NodeCore& node, ConnectRequest request, std::uint32_t public_qpn);
 
-// The other end, with the control lock held. The agent is rung about Topic::queue_pairs for each caller.
+// The listening side calls these three functions, with the control lock held. Each request notifies the listener's
+// agent of Topic::queue_pairs.
 void set_listening(NodeCore& node, std::uint32_t public_qpn, bool listening);
 std::optional<ConnectRequest> pending_connect_request(NodeCore& node, std::uint32_t public_qpn);
-// `qpn` is 0 to refuse.
+// `qpn` is the queue pair that was created for the request, or 0 to reject the request.
 void reply_to_connect_request(NodeCore& node, std::uint32_t public_qpn, ConnectRequest request, std::uint32_t qpn);
 
 }  // namespace cqpoll::mock

@@ -14,7 +14,7 @@ Context::Context(std::shared_ptr<NodeCore> node, std::uint32_t device)
   const std::lock_guard lock(node_->control_mutex());
   chaos_ = node_->new_chaos();
   node_->agent().subscribe(Topic::contexts, *this);
-  node_->agent().wake_at(*this, Clock::now());  // to set the timers of faults that are yet to come
+  node_->agent().wake_at(*this, Clock::now());  // The first service() sets the timers of faults that are not due yet.
 }
 
 Context::~Context() {

@@ -15,7 +15,8 @@
 
 namespace cqpoll::mock {
 
-// One opened device, and the events that it raises. Outlives every object made on it.
+// An opened device, and the events that the device raises. The front end's OpenDevice owns the context. The context
+// keeps the node alive, and outlives every object that is created on it.
 class Context final : Agent::Client {
  public:
   // An object made on the context that has to stop working when the device is removed.
@@ -28,7 +29,7 @@ class Context final : Agent::Client {
     ~RemovalListener() = default;
   };
 
-  // Both take the control lock.
+  // The constructor and the destructor take the control lock themselves.
   Context(std::shared_ptr<NodeCore> node, std::uint32_t device);
   ~Context();
 
@@ -40,19 +41,19 @@ class Context final : Agent::Client {
   bool is_port_active(std::uint32_t port) const {
     return spec().port(port)->active && !link_state().ports[port - 1].down.is_active();
   }
-  // For good: when the device comes back, it has to be opened again.
+  // Removal is permanent for this context. If the device comes back, the program has to open it again.
   bool is_removed() const { return link_state().removed.changes.load() != removals_at_opening_; }
 
   // The caller holds the control lock. A listener must be removed before it is destroyed.
   void add_listener(RemovalListener& listener) { listeners_.insert(&listener); }
   void remove_listener(RemovalListener& listener) { listeners_.erase(&listener); }
 
-  // Any thread.
+  // Any thread may call the functions of this group.
   EventQueue& events() { return events_; }
   void raise(ibv_event_type type, void* subject) { deliver(events_, {subject, type, 0}); }
-  // At once or, under chaos, late; always in order.
+  // Pushes the event to `queue`. Chaos may delay the event, but events always keep their order.
   void deliver(EventQueue& queue, Event event);
-  // The subject is being destroyed, so events about it that are running late never arrive.
+  // Drops the delayed events about `subject`. Call this when the subject is being destroyed.
   void forget(void* subject);
 
  private:
@@ -71,7 +72,7 @@ class Context final : Agent::Client {
   EventQueue events_;
   std::set<RemovalListener*> listeners_;
 
-  // The agent's.
+  // Only the agent changes the members of this group.
   const std::uint32_t removals_at_opening_;
   bool removal_reported_ = false;
   std::array<std::uint32_t, kMaxPorts> port_changes_reported_{};

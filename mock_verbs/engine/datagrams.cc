@@ -5,11 +5,13 @@
 namespace cqpoll::mock {
 namespace {
 
-// A busy receiver pushes back, as a lossless link does. What is sent to a stopped one is dropped after this.
+// A busy receiver makes the sender wait, as a lossless link does. If the receiver's mailbox stays full for this long,
+// as when the receiver is stopped, datagrams to that receiver are dropped.
 constexpr std::chrono::seconds kLongestBackPressure{1};
 constexpr std::uint32_t kUseOwnQkey = 1U << 31;
 
-// RoCE packets have no service level. In its place ConnectX gives their kind, which UCX needs to read the header.
+// RoCE packets have no service level. ConnectX reports the packet's type in that field of the completion, and UCX needs
+// the type to parse the header.
 std::uint8_t kind_of_packet(const GidEntry& source) {
   constexpr std::uint8_t kInUdp = 8;
   if (source.type != IBV_GID_TYPE_ROCE_V2) return 0;

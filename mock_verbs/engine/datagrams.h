@@ -17,14 +17,15 @@
 
 namespace cqpoll::mock {
 
-// Its `handle` is that of its PD.
+// The `handle` field holds the handle of the PD that the address handle belongs to.
 struct AddressHandle : ibv_ah {
   AddressHandle() : ibv_ah{} {}
   ibv_ah_attr attributes{};
 };
 
-// A process's UD traffic. A datagram goes to the mailbox of the receiving process, which puts it into a receive when it
-// next polls or posts, or else by its agent. Any thread.
+// Sends and receives the UD traffic of a process. A datagram goes to the mailbox of the receiving process. That process
+// copies the datagram into a receive when it next polls or posts, or else its agent does. The node owns this object,
+// and any thread may call it.
 class Datagrams final : Agent::Client {
  public:
   struct UdQp {
@@ -34,17 +35,20 @@ class Datagrams final : Agent::Client {
     std::uint32_t qkey = 0;
   };
 
-  // Takes the control lock. It lasts as long as the agent.
+  // The constructor takes the control lock. The object never unsubscribes from the agent, so the agent must be stopped
+  // before the object is destroyed.
   explicit Datagrams(NodeCore& node);
 
-  // Returns false if it has to be sent again, as the receiver has yet to make room.
+  // Returns false if the receiver's mailbox is full, in which case the caller has to send the datagram again later.
   bool send(const UdQp& from, const ibv_send_wr& request, const SgList& payload, std::uint8_t receive_status);
 
-  // With the queue pair's lock held. Nothing is delivered to it once close() has returned.
+  // These two start and stop delivery to a queue pair. The caller holds the queue pair's lock. Nothing is delivered to
+  // the queue pair after close() has returned.
   void open(const UdQp& qp, const QpEntry& queue_pair);
   void close(std::uint32_t qpn);
 
-  // On return, all that was sent before the call has been delivered or dropped.
+  // Empties this process's mailboxes. On return, every datagram that was sent before the call has been delivered or
+  // dropped.
   void collect();
   // Call this before each poll of a completion queue and each post to a receive queue. If a UD queue pair uses `queue`,
   // the poll then sees the datagrams that have arrived, and none of them can land in a receive that is posted later.

@@ -30,7 +30,7 @@ bool EventQueue::pop(Event& event) {
       errno = EIO;
       return false;
     }
-    if (events_.empty()) continue;  // withdrawn meanwhile
+    if (events_.empty()) continue;  // The token's event has been withdrawn.
     event = events_.front();
     events_.pop_front();
     if (event.subject != nullptr) ++unacknowledged_[event.subject];
@@ -59,7 +59,7 @@ void EventQueue::withdraw(void* subject) {
   for (std::size_t index = 0; index < withdrawn; ++index) {
     eventfd_t token = 0;
     const iovec into{&token, sizeof(token)};
-    if (::preadv2(tokens_.get(), &into, 1, -1, RWF_NOWAIT) < 0) break;  // pop() skips a token left over
+    if (::preadv2(tokens_.get(), &into, 1, -1, RWF_NOWAIT) < 0) break;  // pop() skips any leftover token.
   }
 }
 

@@ -11,31 +11,33 @@
 namespace cqpoll::mock {
 
 struct Event {
-  void* subject = nullptr;  // the front end's object; null for events of a port or device
+  void* subject = nullptr;  // The front end's object, or null for an event of a port or a device.
   int type = 0;
   int port = 0;
 };
 
-// A completion channel, or a context's asynchronous events. Any thread.
+// The queue behind a completion channel, a CM event channel, or a context's asynchronous events. Any thread may call
+// it.
 class EventQueue {
  public:
   EventQueue();
 
-  // Readable while an event waits. The program may make it non-blocking.
+  // The descriptor is readable while an event is waiting. The program may make the descriptor non-blocking.
   int descriptor() const { return tokens_.get(); }
 
   void push(Event event);
-  // Blocks if the descriptor does. On failure returns false with errno set.
+  // Waits for an event, unless the descriptor is non-blocking. On failure, returns false with errno set.
   bool pop(Event& event);
 
-  // Once it is empty, the descriptor stays readable and pop() fails with EIO.
+  // After this call the descriptor stays readable for ever, and pop() fails with EIO once the queue is empty.
   void hang_up();
 
-  // Returns false if that is more than was popped.
+  // Returns false if `count` is more than the subject's popped and unacknowledged events.
   bool acknowledge(void* subject, unsigned count);
-  // Drops the events that nobody has popped, as the subject is being destroyed.
+  // Drops the subject's events that have not been popped. Call this when the subject is being destroyed.
   void withdraw(void* subject);
-  // Returns how many are still unacknowledged after `patience`.
+  // Waits until the subject's popped events are acknowledged. Returns how many are still unacknowledged after
+  // `timeout`.
   unsigned wait_for_acknowledgement(void* subject, std::chrono::seconds timeout);
 
  private:

@@ -9,7 +9,8 @@
 namespace cqpoll::mock {
 namespace {
 
-// Blocks of this size and more are whole pages on every architecture, and go back to the kernel when freed.
+// A block of this size or more consists of whole pages on every architecture, so its memory goes back to the kernel
+// when the block is freed.
 constexpr std::size_t kLargeBlock = 64 * 1024;
 
 }  // namespace

@@ -10,10 +10,11 @@
 
 namespace cqpoll::mock {
 
-// Hands out the part of this process's arena that follows the tables. The node's control lock guards it.
+// Allocates from the part of this process's arena that follows the Arena structure. The node's control lock guards the
+// heap, so also hold that lock to destroy a Block.
 class Heap {
  public:
-  // Zeroed shared memory, aligned to a cache line.
+  // Owns a piece of shared memory, which starts as zeros and is aligned to a cache line.
   class Block {
    public:
     Block() = default;
@@ -27,7 +28,8 @@ class Heap {
     }
 
     Offset offset() const { return offset_; }
-    // For memory that a stopped peer may still write to when it continues: it is never used again.
+    // Leaks the memory, so that it is never used again. Call this if a stopped peer may still write there when it
+    // continues.
     void abandon() { heap_ = nullptr; }
 
    private:

@@ -9,14 +9,16 @@
 
 namespace cqpoll::mock {
 
-// How a process is reached without a connection. It has a ring for each process that may write to it, so a writer that
-// dies or stops half-way holds up no other. Lives in the reader's arena; each side keeps its own threads apart.
+// Carries messages to a process without a connection. There is one ring for each process that may write, so a writer
+// that dies or stops half-way holds up no other writer. The mailboxes live in the reader's arena. They have no lock, so
+// each process must serialise its own threads.
 template <class Message>
 class Mailboxes {
  public:
   enum class Result : std::uint8_t { posted, notify_reader, full };
 
-  // `write(letter)` fills it in. `reader_life` keeps it from a later process in the reader's slot.
+  // Calls `write(message)` to fill in the next message. `reader_incarnation` keeps the message from being delivered to
+  // a later process in the reader's slot.
   template <class Write>
   Result post(std::uint32_t own_slot, std::uint32_t reader_incarnation, Write write) {
     Box& box = boxes_[own_slot];
@@ -29,8 +31,8 @@ class Mailboxes {
     return box.read.load() == position ? Result::notify_reader : Result::posted;
   }
 
-  // Calls `read(letter)` for each that waits, and `resume(slot)` for each writer that may have found its ring full.
-  // Returns whether more have come meanwhile, of which nobody will tell.
+  // Calls `read(message)` for each waiting message, and `resume(slot)` for each writer that may have found its ring
+  // full. Returns true if more messages arrived meanwhile. No writer sends a notification for those messages.
   template <class Read, class Resume>
   bool collect(std::uint32_t own_incarnation, Read read, Resume resume) {
     bool has_more = false;
@@ -41,7 +43,8 @@ class Mailboxes {
         const std::uint32_t first = box.read.load();
         const std::uint32_t end = box.written.load();
         if (first == end) continue;
-        // More than fit: a writer to this slot's last owner has stored its count since the arena was wiped.
+        // If the ring seems to hold more than its capacity, a process that was writing to this slot's previous owner
+        // stored its count after the arena was wiped. Skip those messages.
         const std::uint32_t start = end - first > kCapacity ? end : first;
         for (std::uint32_t position = start; position != end; ++position) {
           if (box.reader_incarnations[position % kCapacity] == own_incarnation) {

@@ -12,7 +12,7 @@ std::uint32_t index_of_key(std::uint32_t key) { return key >> kKeyGenerationBits
 std::uint32_t MemoryWindows::add(std::uint32_t pd, ibv_mw_type type) {
   RegionTable& regions = node_.regions();
   std::uint32_t name = regions.reserve();
-  // The program chooses the low byte of each key, and no key may be 0.
+  // The program chooses the low byte of each key, and no key may be 0. So a window cannot use record 0.
   if (index_of_key(name) == 0) {
     const std::uint32_t unusable = name;
     name = regions.reserve();
@@ -51,7 +51,7 @@ ibv_wc_status MemoryWindows::execute(const ibv_send_wr& request, std::uint32_t p
   return IBV_WC_MW_BIND_ERR;
 }
 
-// Like the next, returns the rule that the request breaks, or null.
+// bind() and invalidate() return the rule that the request breaks, or null if the request succeeds.
 const char* MemoryWindows::bind(const ibv_send_wr& request, std::uint32_t pd, std::uint32_t qpn) {
   const ibv_mw_bind_info& wanted = request.bind_mw.bind_info;
   const std::uint32_t index = index_of_key(request.bind_mw.mw->handle);

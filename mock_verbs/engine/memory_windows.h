@@ -10,21 +10,24 @@
 
 namespace cqpoll::mock {
 
-// A process's memory windows. Each has a region record, which holds a key while the window is bound. The sender of a
-// SEND_WITH_INV clears that key itself.
+// The memory windows of a process. Each window has a region record, which holds a key while the window is bound. The
+// sender of a SEND_WITH_INV clears that key directly, without a call here. The node owns this object.
 class MemoryWindows {
  public:
   explicit MemoryWindows(NodeCore& node) : node_(node) {}
 
-  // With the control lock held. A window is named by its first key.
+  // The caller of these three functions holds the control lock. add() returns the window's first key, which stays the
+  // window's name.
   std::uint32_t add(std::uint32_t pd, ibv_mw_type type);
   void remove(std::uint32_t name);
-  // Revokes the key of a region, unless a window is bound to it: then it throws.
+  // Revokes the key of a region. Throws EBUSY instead if a window is bound to the region.
   void revoke_region(std::uint32_t key);
 
-  // Any thread. Carries out a BIND_MW or a LOCAL_INV. On return no peer uses the key that it has ended.
+  // Executes a BIND_MW or a LOCAL_INV request. On return, no peer is still using a key that the request made invalid.
+  // Any thread may call this.
   ibv_wc_status execute(const ibv_send_wr& request, std::uint32_t pd, std::uint32_t qpn);
-  // Keeps every window as it is, for the agent, which copies for peers from outside any door.
+  // No window changes while the returned lock is held. The agent needs this lock because it copies for peers without
+  // being inside a responder gate, so wait_for_requesters() does not wait for the agent.
   std::unique_lock<std::mutex> hold() { return std::unique_lock(mutex_); }
 
  private:

@@ -9,10 +9,10 @@
 
 #include "mock_verbs/fabric/machine.h"
 
-// What travels through mailboxes. Plain data, as it is stored in shared memory.
+// The messages that travel through mailboxes. They are plain data, because they are stored in shared memory.
 namespace cqpoll::mock {
 
-// The sender of a datagram, as the receiver's completion names it.
+// The sender of a datagram, as the receiver's completion reports it.
 struct DatagramSource {
   std::uint32_t qpn;
   std::uint16_t lid;
@@ -26,27 +26,27 @@ struct Datagram {
   bool is_ethernet;
   bool has_immediate;
   bool is_solicited;
-  std::uint8_t receive_status;  // a fault
+  std::uint8_t receive_status;  // An injected error for the receive, or IBV_WC_SUCCESS.
   std::uint32_t qpn;
   std::uint32_t qkey;
   std::uint32_t immediate;
-  std::uint32_t length;  // with the header
+  std::uint32_t length;  // The length includes the GRH.
   std::array<std::byte, sizeof(ibv_grh) + 4096> bytes;
 };
 
-// A place on the fabric, by its IP address and by the device behind that.
+// An IP address and port on the fabric, and the device port that serves the address.
 struct CmAddress {
   static constexpr std::uint32_t kAnyDevice = ~0U;
 
   sa_family_t family = AF_UNSPEC;
-  Gid ip{};  // IPv4 is mapped into IPv6; all zero for any
+  Gid ip{};  // An IPv4 address is mapped into IPv6. All zeros means the wildcard address.
   std::uint16_t port = 0;
   std::uint32_t device = kAnyDevice;
   std::uint8_t device_port = 0;
   std::uint8_t gid_index = 0;
 };
 
-// What one end of a connection tells the other about itself.
+// The parameters that one end of a connection sends to the other end, as in rdma_conn_param.
 struct CmConnParams {
   std::uint32_t qpn = 0;
   std::uint32_t psn = 0;
@@ -60,11 +60,11 @@ struct CmConnParams {
   std::array<std::byte, 196> data{};
 };
 
-// An id of some process.
+// A communication ID, which names a CmId of any process on the fabric.
 struct CmCommId {
   std::uint32_t slot = 0;
   std::uint32_t incarnation = 0;
-  std::uint32_t number = 0;  // 0 while it is unknown
+  std::uint32_t number = 0;  // The number is 0 while the id is not known yet.
 
   bool operator==(const CmCommId&) const = default;
 };

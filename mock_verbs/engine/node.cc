@@ -9,9 +9,9 @@ Node::Node(std::shared_ptr<Fabric> fabric) : NodeCore(std::move(fabric)) {}
 Node::~Node() { stop_agent(); }
 
 void Node::close_region(std::uint32_t key) {
-  datagrams_.collect();  // those that have arrived
+  datagrams_.collect();  // Deliver the datagrams that have already arrived, while the key is still valid.
   windows_.revoke_region(key);
-  datagrams_.collect();  // outlasts a delivery that has just found the region
+  datagrams_.collect();  // This waits for a delivery that found the region just before the revocation.
   wait_for_requesters();
   for (CompletionQueue* queue : queues_.completion_queues()) queue->drain_sub_cqs();
 }

@@ -35,7 +35,7 @@ void NodeCore::lock_memory(std::uint64_t bytes) {
   locked_bytes_ += bytes;
 }
 
-// Like most NICs, this lets a number rest before it is used again. Chaos does not.
+// Like most NICs, the mock waits a while before it reuses a number. Under chaos, a number is reused at once.
 std::uint32_t NodeCore::allocate_qp_number() {
   const std::size_t reuse_delay = fabric_->settings().chaos_seed ? 0 : 256;
   const bool reuse = free_indexes_.size() > reuse_delay || indexes_used_ == arena_.queue_pairs.size();

@@ -17,16 +17,16 @@
 
 namespace cqpoll::mock {
 
-// The state that all parts of a Node share: this process's slot, arena, agent and allocators on one fabric. It knows
-// nothing of queues, so every queue class may depend on it. It exists only as the base of a Node.
+// The state that all parts of a Node share: this process's slot, arena, agent and allocators on one fabric. NodeCore
+// knows nothing of queues, so every queue class may depend on it. It exists only as the base of a Node.
 //
 // The locks of a node are taken in this order, outermost first:
 //   1. The control lock. It covers creating, modifying and destroying objects, and everything that the agent does.
 //   2. A queue pair's lock.
 //   3. The lock of the memory windows, or a lock of the datagram service.
 //   4. A completion queue's lock.
-//   5. The leaf locks, under which no other lock is taken.
-// Posting and polling never take the control lock.
+//   5. The leaf locks.
+// The engine never takes the control lock to post or to poll.
 class NodeCore {
  public:
   // Any thread may call the functions of this group.

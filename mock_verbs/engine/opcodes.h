@@ -4,10 +4,10 @@
 
 #include <cstdint>
 
-// What each kind of send request does, and which queue pairs take it.
+// Groups the opcodes of send requests by what they do, and says which types of queue pair accept them.
 namespace cqpoll::mock {
 
-// A bit for each opcode, as in ibv_qp_create_send_ops_flags.
+// A set of opcodes, with one bit for each opcode, as in ibv_qp_create_send_ops_flags.
 template <ibv_wr_opcode... opcodes>
 inline constexpr std::uint32_t kOpcodes = ((1U << opcodes) | ...);
 

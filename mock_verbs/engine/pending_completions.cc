@@ -5,7 +5,7 @@
 namespace cqpoll::mock {
 namespace {
 
-// How far chaos looks for a completion that may overtake hidden ones.
+// Chaos looks at most this far into the list for a completion that may overtake hidden completions.
 constexpr std::size_t kReorderWindow = 32;
 
 bool share_work_queue(const Completion& one, const Completion& other) {
@@ -20,7 +20,8 @@ bool PendingCompletions::is_held(const Completion& completion) const {
 
 void PendingCompletions::push(const Completion& completion) {
   follow_releases();
-  // An error overtakes nothing: a flushed marker is the specification's own way to learn that a queue is drained.
+  // A failed completion must not overtake any other completion. Polling a flushed marker request is the specification's
+  // own way to learn that a queue has drained.
   const bool failed = completion.wc.status != IBV_WC_SUCCESS;
   if (failed) reveal();
   Pending& added = pending_.emplace_back(Pending{completion, is_held(completion)});
@@ -59,7 +60,8 @@ void PendingCompletions::note_new_completion(const Completion& completion) {
 
 void PendingCompletions::follow_releases() {
   if (held_count_ == 0) return;
-  const std::uint32_t held = launch_state_.held.load();  // once, so that a release lets go of all or none
+  // Load the mask only once, so that a concurrent release applies either to all of these completions or to none.
+  const std::uint32_t held = launch_state_.held.load();
   for (Pending& each : pending_) {
     if (!each.held || (held & (each.completion.is_receive ? LaunchState::receives : LaunchState::sends)) != 0) continue;
     each.held = false;

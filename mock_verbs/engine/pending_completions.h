@@ -11,7 +11,7 @@
 
 namespace cqpoll::mock {
 
-// A completion as the program will see it, and what polling it sets free.
+// A completion as the program will see it, together with the send slots that polling the completion frees.
 struct Completion {
   ibv_wc wc{};
   bool is_receive = false;
@@ -21,8 +21,9 @@ struct Completion {
   std::uint32_t sends_retired = 0;
 };
 
-// Completions that have left their lanes and wait to be polled. This is where a test holds them back and where chaos
-// hides and reorders them; one work queue's completions always keep their order. The queue's lock guards it.
+// The completions that have been taken out of the sub-CQs and are waiting to be polled. Here a test can hold
+// completions back, and chaos can hide and reorder them. The completions of one work queue always keep their order. The
+// completion queue owns this object and guards it with its lock.
 class PendingCompletions {
  public:
   PendingCompletions(const LaunchState& launch_state, std::optional<Chaos> chaos)
@@ -32,7 +33,7 @@ class PendingCompletions {
   std::uint32_t size() const { return static_cast<std::uint32_t>(pending_.size()); }
 
   void push(const Completion& completion);
-  // Moves the completions that one poll may see, at most `most`, to `take`.
+  // Removes at most `most` of the completions that this poll may see, and calls `take(completion)` for each.
   template <class Take>
   void poll(std::size_t most, Take take) {
     begin_poll();
@@ -47,9 +48,10 @@ class PendingCompletions {
   void detach_from_send_queue(std::uint32_t qpn);
   void drop(std::uint32_t qpn);
 
-  // Ends chaos's hiding, as a program that arms the queue or gets an event may count on seeing what is there.
+  // Makes every completion that chaos is hiding visible. A program that arms the queue or gets an event may rely on
+  // seeing the completions that are already there.
   void reveal();
-  // Whether a completion has come, or been released, since the last forget_news().
+  // Returns whether a completion has arrived, or has been released, since the last clear_new_completions().
   bool has_new_completions(bool solicited_only);
   void clear_new_completions();
 

@@ -25,7 +25,7 @@ QueuePair::QueuePair(Node& node, Context& context, const InitAttributes& init)
   node_.agent().subscribe(Topic::queue_pairs, *this);
 }
 
-// Completions that are written already stay in their queues, as the specification allows.
+// Completions that have already been written stay in their completion queues, as the specification allows.
 QueuePair::~QueuePair() {
   node_.agent().unsubscribe(Topic::queue_pairs, *this);
   context_.remove_listener(*this);
@@ -35,7 +35,7 @@ QueuePair::~QueuePair() {
   node_.queues().remove(entry_);
   if (!requester_stalled_) node_.free_qp_number(qpn_);
   if (requester_stalled_) {
-    init_.receive_completions->drain_sub_cqs();  // outlasts a poll that has just found this queue pair
+    init_.receive_completions->drain_sub_cqs();  // This waits for a poll that has just found this queue pair.
   }
 }
 
@@ -52,7 +52,7 @@ void QueuePair::modify(const ibv_qp_attr& change, int mask) {
       case IBV_QPS_RESET:
         reset();
         if (api() != Api::verbs) break;
-        // As on ConnectX. Programs that reuse a queue pair count on it.
+        // ConnectX discards the unpolled completions too, and programs that reuse a queue pair rely on that.
         init_.send_completions->drop(qpn_);
         init_.receive_completions->drop(qpn_);
         break;
@@ -135,7 +135,7 @@ void QueuePair::service() {
 
 void QueuePair::follow_sends() {
   if (sends_.has_failed() && state() == IBV_QPS_RTS) {
-    // Without a reliable connection, the receive queue outlives the send queue's failure.
+    // On UC and UD, a failed send stops only the send queue, and the receive queue keeps working.
     attributes_.qp_state = attributes_.cur_qp_state = IBV_QPS_SQE;
     if (init_.type == IBV_QPT_RC) enter_error();
   }
@@ -149,7 +149,7 @@ void QueuePair::raise(ibv_event_type type) {
 void QueuePair::handle_responder_error() {
   const ResponderError error = record_.gate.state().error();
   if (error == ResponderError::none) return;
-  // A bad receive is reported by its own completion.
+  // A bad receive raises no event, because the receive's own completion reports the error.
   if (error == ResponderError::bad_access) raise(IBV_EVENT_QP_ACCESS_ERR);
   if (error == ResponderError::bad_request) raise(IBV_EVENT_QP_REQ_ERR);
   enter_error();
@@ -177,7 +177,7 @@ std::optional<std::uint64_t> QueuePair::forget_sends_using(std::uint32_t key) {
 void QueuePair::open_gate(const ibv_qp_attr& attributes) {
   const std::uint32_t peer_slot = slot_of(attributes.dest_qp_num);
   const std::uint32_t peer_incarnation = node_.fabric().slot(peer_slot).incarnation.load();
-  if (!ProcessSlot::is_alive(peer_incarnation)) return;  // nobody will ever knock
+  if (!ProcessSlot::is_alive(peer_incarnation)) return;  // No requester will ever come, so the gate stays closed.
   sub_cq_ = init_.receive_completions->open_sub_cq(peer_slot, peer_incarnation);
   node_.agent().watch(peer_slot, peer_incarnation);
   record_.peer_incarnation.store(peer_incarnation);
@@ -193,7 +193,8 @@ void QueuePair::open_gate(const ibv_qp_attr& attributes) {
   record_.gate.open(attributes.dest_qp_num);
 }
 
-// Nobody comes through the door. It is open so that a bad receive can slam it.
+// Starts or updates the delivery of datagrams. No requester enters the gate of a UD queue pair. The gate is opened only
+// so that a bad receive can close it with an error.
 void QueuePair::take_datagrams(const ibv_qp_attr& attributes) {
   if (state() == IBV_QPS_INIT) {
     record_.responder = {.type = IBV_QPT_UD};
@@ -205,7 +206,8 @@ void QueuePair::take_datagrams(const ibv_qp_attr& attributes) {
   node_.datagrams().open({&context_, qpn_, attributes.port_num, attributes.qkey}, entry_);
 }
 
-// Returns the entry that flushes a receive which the peer had begun on, if there is one.
+// Closes the gate and waits for the requester. If the peer had claimed a receive, returns the entry that flushes the
+// receive.
 std::optional<Cqe> QueuePair::close_gate() {
   ResponderGate& gate = record_.gate;
   if (init_.type == IBV_QPT_UD) node_.datagrams().close(qpn_);
@@ -238,7 +240,7 @@ void QueuePair::flush_receives() {
   }
 }
 
-// Drops every outstanding request with no completion.
+// Drops every outstanding request without writing a completion.
 void QueuePair::reset() {
   const std::optional<Cqe> begun = close_gate();
   CompletionQueue& receive_completions = *init_.receive_completions;

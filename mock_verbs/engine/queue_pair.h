@@ -12,7 +12,8 @@
 
 namespace cqpoll::mock {
 
-// A queue pair: its state, and the door through which its peer reaches it.
+// A queue pair: its state machine, its two work queues, and the gate through which the peer reaches it. The front end's
+// QP or jetty object owns it.
 class QueuePair final : Agent::Client, Context::RemovalListener, QpControl {
  public:
   struct InitAttributes {
@@ -20,21 +21,21 @@ class QueuePair final : Agent::Client, Context::RemovalListener, QpControl {
     std::uint32_t pd = 0;
     CompletionQueue* send_completions = nullptr;
     CompletionQueue* receive_completions = nullptr;
-    ReceiveQueue* shared_receives = nullptr;  // null: the queue pair gets its own
+    ReceiveQueue* shared_receives = nullptr;  // If this is null, the queue pair gets its own receive queue.
     ibv_qp_cap capacity{};
     bool signal_all = false;
-    void* subject = nullptr;             // names the queue pair in events; null: it raises none
-    void* owner = nullptr;               // for the front end
-    bool continues_after_error = false;  // after a request has failed
+    void* subject = nullptr;             // This names the queue pair in events. If null, no event is raised.
+    void* owner = nullptr;               // The front end reads this pointer back from QpEntry::owner.
+    bool continues_after_error = false;  // If set, a failed request does not stop the send queue.
   };
 
-  // With the control lock held.
+  // The caller of the functions of this group, including the destructor, holds the control lock.
   QueuePair(Node& node, Context& context, const InitAttributes& init);
   ~QueuePair();
   void modify(const ibv_qp_attr& change, int mask);
   ibv_qp_attr query();
 
-  // Any thread.
+  // Any thread may call the functions below. Each post returns 0, or an errno with `*bad_wr` set.
   int post_send(ibv_send_wr* request, ibv_send_wr** bad_wr);
   int post_all_or_none(ibv_send_wr* request, ibv_send_wr** bad_wr);
   int post_receive(ibv_recv_wr* request, ibv_recv_wr** bad_wr);
@@ -50,7 +51,7 @@ class QueuePair final : Agent::Client, Context::RemovalListener, QpControl {
   // After the device is removed, nothing more arrives or completes, not even as flushed.
   void on_device_removed() override;
 
-  // All with lock_ held.
+  // The caller of every function below holds `lock_`.
   ibv_qp_state state() const { return attributes_.qp_state; }
   int post_locked(ibv_send_wr* request, ibv_send_wr** bad_wr);
   void take_datagrams(const ibv_qp_attr& attributes);
@@ -77,7 +78,9 @@ class QueuePair final : Agent::Client, Context::RemovalListener, QpControl {
   ibv_qp_attr attributes_{};
   Offset sub_cq_ = 0;
   Heap::Block bounce_buffer_;
-  bool requester_stalled_ = false;  // a stopped peer may still write to what it could reach, which is then never reused
+  // Set if a stopped requester was evicted. It may still write to the memory that it could reach, so that memory and
+  // this queue pair's number are never reused.
+  bool requester_stalled_ = false;
 };
 
 }  // namespace cqpoll::mock

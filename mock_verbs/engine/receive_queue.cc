@@ -41,7 +41,7 @@ int ReceiveQueue::post(ibv_recv_wr* request, ibv_recv_wr** bad_wr) {
 int ReceiveQueue::post_one(const ibv_recv_wr& request) {
   const auto sge_count = static_cast<std::uint32_t>(request.num_sge);
   if (sge_count > max_sge()) return EINVAL;
-  // Receives mostly finish in order, so the next slot is mostly the free one.
+  // Receives usually finish in order, so the next slot is usually free.
   std::uint32_t index = 0;
   for (std::uint32_t tried = 0;; ++tried) {
     if (tried == max_wr()) return ENOMEM;
@@ -55,7 +55,8 @@ int ReceiveQueue::post_one(const ibv_recv_wr& request) {
   posted.wr_id = request.wr_id;
   posted.key = sge_count != 0 ? request.sg_list[0].lkey : 0;
   posted.iova = sge_count != 0 ? request.sg_list[0].addr : 0;
-  posted.tag.store(tag, std::memory_order_release);  // release: finish() reads the fields after the tag
+  // Release order: finish() reads the other fields after it has read the tag.
+  posted.tag.store(tag, std::memory_order_release);
   ReceiveSlot& slot = ring_.slot(index);
   slot.tag = tag;
   slot.sge_count = sge_count;
@@ -74,10 +75,11 @@ bool ReceiveQueue::finish(const Cqe& entry, const std::byte* payload, ibv_wc& wc
     if (region.placing_key.load() == posted.key) {
       std::memcpy(region.translate(posted.iova), payload, entry.length);
     } else {
-      wc.status = IBV_WC_LOC_PROT_ERR;  // deregistered while the sender was stopped
+      wc.status = IBV_WC_LOC_PROT_ERR;  // The region was deregistered while the sender was stopped.
     }
   }
-  posted.tag.store(0, std::memory_order_release);  // release: the fields are read before a post overwrites them
+  // Release order: the fields above must have been read before a post may overwrite them.
+  posted.tag.store(0, std::memory_order_release);
   return true;
 }
 
@@ -128,8 +130,8 @@ std::optional<Cqe> ReceiveQueue::fill_next(std::uint32_t qpn, std::span<const st
   return entry;
 }
 
-// The peer may have been just about to claim the slot; taking it here makes that attempt fail. It may also have
-// written its completion already; then the flush comes second, and finish() drops it.
+// The peer may have been just about to claim the slot. Claiming the slot here makes the peer's attempt fail. The peer
+// may also have written its completion already. In that case the flush entry comes second, and finish() drops it.
 std::optional<Cqe> ReceiveQueue::flush_claimed(std::uint32_t qpn, std::uint32_t index) {
   const std::lock_guard lock(post_lock_);
   std::atomic<std::uint64_t>& state = ring_.slot(index).state;

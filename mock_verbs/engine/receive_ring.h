@@ -12,7 +12,7 @@
 
 namespace cqpoll::mock {
 
-// One posted receive. Its scatter list follows it in memory.
+// One posted receive. The receive's scatter list follows this structure in memory.
 struct ReceiveSlot {
   static constexpr std::uint64_t posted_at(std::uint64_t position) { return position << 1 | 1; }
   static constexpr std::uint64_t claimed_by(std::uint32_t qpn) { return std::uint64_t{qpn} << 1; }
@@ -25,12 +25,13 @@ struct ReceiveSlot {
   ibv_sge* sges() { return reinterpret_cast<ibv_sge*>(this + 1); }
 };
 
-// The shared half of a receive queue: a header, the order of posting, then the slots. The owner posts; any process
-// claims, without a lock. A claim names its queue pair, so a receive whose claimant died can still be flushed.
+// A view of the shared half of a receive queue. The memory holds a header, then a ring that gives the order of posting,
+// then the slots. Only the owner posts. Any process may claim a receive, without a lock. A claim records its queue
+// pair, so a receive can still be flushed if the claiming process dies.
 class ReceiveRing {
  public:
   struct Shape {
-    std::uint32_t order_size = 0;  // a power of two
+    std::uint32_t order_size = 0;  // This is a power of two.
     std::uint32_t slot_count = 0;
     std::uint32_t max_sge = 0;
     std::uint32_t pd = 0;
@@ -41,7 +42,8 @@ class ReceiveRing {
     Shape shape;
     std::atomic<std::uint32_t> limit;
     std::atomic<bool> limit_reached;
-    alignas(kCacheLine) std::atomic<std::uint64_t> head;  // only a hint: everything before it is claimed
+    // This position is only a hint. Every receive before it has been claimed.
+    alignas(kCacheLine) std::atomic<std::uint64_t> head;
   };
   static constexpr std::uint32_t kNone = ~0U;
 
@@ -63,17 +65,18 @@ class ReceiveRing {
     return *reinterpret_cast<ReceiveSlot*>(slots_ + index * shape_.slot_bytes());
   }
 
-  // The owner, once the slot is filled in.
+  // Makes a receive available to claim. The owner calls this after it has filled in the slot.
   void publish(std::uint64_t position, std::uint32_t index) const {
-    // Release, both: a claimant that reads either also sees the slot's contents.
+    // Both stores use release order, so that a process that reads either value also sees the slot's contents.
     slot(index).state.store(ReceiveSlot::posted_at(position), std::memory_order_release);
     order_[position & mask_].store((position + 1) << kIndexBits | index, std::memory_order_release);
   }
 
-  // Takes the oldest receive for `qpn`, or returns kNone. `may_take(index)` is asked just before each attempt.
+  // Claims the oldest receive for `qpn` and returns its slot index, or returns kNone. `may_take(index)` is called just
+  // before each attempt, and ends the search if it returns false.
   template <class MayTake>
   std::uint32_t claim(std::uint32_t qpn, MayTake may_take) const {
-    // Relaxed, here and below: the hint publishes nothing.
+    // The load of `head` here and the store below are relaxed, because the hint publishes no other data.
     for (std::uint64_t position = header_->head.load(std::memory_order_relaxed);; ++position) {
       const std::uint64_t entry = order_[position & mask_].load();
       if (entry >> kIndexBits <= position || !may_take(index_in(entry))) return kNone;
@@ -84,9 +87,10 @@ class ReceiveRing {
     }
   }
 
-  // After a claim. Returns true, once, if fewer receives are left than the armed limit.
+  // Call this after a claim. If fewer receives are left than the armed limit, disarms the limit and returns true.
   bool check_limit() const {
-    const std::uint64_t head = header_->head.load(std::memory_order_relaxed);  // relaxed: the hint again
+    // Relaxed order is enough, because `head` is only a hint and publishes no other data.
+    const std::uint64_t head = header_->head.load(std::memory_order_relaxed);
     __builtin_prefetch(&slot(index_in(order_[(head + 1) & mask_].load())), 1);
     const std::uint32_t limit = header_->limit.load();
     if (limit == 0) return false;
@@ -104,7 +108,8 @@ class ReceiveRing {
   Header* header_ = nullptr;
   Shape shape_;
   std::uint64_t mask_ = 0;
-  std::atomic<std::uint64_t>* order_ = nullptr;  // 1 + the position, above the slot's index
+  // Each entry holds the position plus one in its high bits, and the slot's index in its low kIndexBits bits.
+  std::atomic<std::uint64_t>* order_ = nullptr;
   std::byte* slots_ = nullptr;
 };
 

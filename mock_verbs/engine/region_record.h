@@ -9,25 +9,28 @@
 
 namespace cqpoll::mock {
 
-// A key is a table index above a generation, so a stale key does not open the next region in its place.
+// The high bits of a key are an index into the table, and the low bits are a generation. A stale key therefore gives no
+// access to the next region that uses the same record.
 inline constexpr std::uint32_t kKeyGenerationBits = 8;
 
 inline constexpr std::uint32_t kRemoteRights =
     IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
-// A right that every region has, and no window.
+// Every region has this right and no window has it, so a window's key cannot serve as a local key.
 inline constexpr std::uint32_t kLocalRead = 1U << 31;
 
-// A registered region or a bound window, readable by every process. The plain fields hold still while a key is set.
+// A registered region or a bound window, which every process may read. The non-atomic fields do not change while a key
+// is set.
 struct RegionRecord {
   std::atomic<std::uint32_t> key{0};
-  // Cleared later than `key`: messages that arrived before the deregistration are still put in place.
+  // This copy of the key is cleared later than `key`, so that staged messages that arrived before the deregistration
+  // can still be copied into the region.
   std::atomic<std::uint32_t> placing_key{0};
   std::uint32_t pd = 0;
   std::uint32_t access = 0;
   std::uint64_t iova = 0;
   std::uint64_t length = 0;
-  std::uint64_t address = 0;  // in the owner's address space
-  std::uint32_t qpn = 0;      // of a type 2 window: the only queue pair through which it is reached
+  std::uint64_t address = 0;  // This address is in the owner's address space.
+  std::uint32_t qpn = 0;      // A type 2 window can be reached only through this queue pair. Otherwise this is 0.
 
   bool covers(std::uint64_t start, std::uint64_t bytes) const {
     return start >= iova && bytes <= length && start - iova <= length - bytes;
@@ -42,7 +45,7 @@ struct RegionRecords {
 
   RegionRecord& place_of(std::uint32_t key) { return records[(key >> kKeyGenerationBits) % kCount]; }
 
-  // Null unless `key` is live and its region holds the whole range.
+  // Returns null unless `key` is live and its region holds the whole range.
   const RegionRecord* find(std::uint32_t key, std::uint64_t iova, std::uint64_t bytes) {
     const RegionRecord& record = place_of(key);
     return key != 0 && record.key.load() == key && record.covers(iova, bytes) ? &record : nullptr;

@@ -20,9 +20,10 @@ void check_access(std::uint32_t access) {
   }
 }
 
-// Faults the pages in as pinning would, which fails for the same ranges that pinning refuses.
+// Faults the pages in, as pinning would. This fails for the same ranges that a real device cannot pin.
 void check_pages(void* address, std::uint64_t length, bool writable) {
-  static const bool can_populate = ::madvise(nullptr, 0, MADV_POPULATE_READ) == 0;  // Linux 5.14
+  // The kernel has had MADV_POPULATE_READ since Linux 5.14.
+  static const bool can_populate = ::madvise(nullptr, 0, MADV_POPULATE_READ) == 0;
   const auto start = reinterpret_cast<std::uintptr_t>(address);
   if (start + length < start) refuse(EINVAL, "the range wraps around the address space");
   const std::uintptr_t slack = start % static_cast<std::uintptr_t>(::getpagesize());
@@ -48,7 +49,7 @@ std::uint32_t RegionTable::add(const Region& region) {
 }
 
 std::uint32_t RegionTable::reserve() {
-  constexpr std::uint32_t kGenerations = (1U << kKeyGenerationBits) - 1;  // from 1, so that no key is 0
+  constexpr std::uint32_t kGenerations = (1U << kKeyGenerationBits) - 1;  // Generations count from 1, so no key is 0.
   constexpr std::size_t kReuseDelay = 256;
   std::uint32_t key = 0;
   if (retired_keys_.size() <= kReuseDelay && records_used_ < RegionRecords::kCount) {

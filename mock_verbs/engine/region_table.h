@@ -15,22 +15,22 @@ struct Region {
   std::uint32_t access = 0;
 };
 
-// Throws where a device would refuse to register it.
+// Throws if a real device would refuse to register the region.
 void check_region(const Region& region);
 
-// The owner's side of the region records. The node's control lock guards it.
+// Allocates keys and writes this process's region records. The node owns the table, and the control lock guards it.
 class RegionTable {
  public:
   explicit RegionTable(RegionRecords& records) : records_(records) {}
 
-  // Returns the key, which serves as both local and remote key.
+  // Checks and registers the region. Returns a key that serves as both the local and the remote key.
   std::uint32_t add(const Region& region);
-  // The two halves of that, without the check. A key that has been revoked may be published again.
+  // reserve() and publish() are the two halves of add(), without the check. A revoked key may be published again.
   std::uint32_t reserve();
   void publish(std::uint32_t key, const Region& region);
-  // New work requests no longer find the region.
+  // After this call, new work requests no longer find the region.
   void revoke(std::uint32_t key);
-  // Once those under way are through.
+  // Frees the record. Call this only after the requests that were using the revoked key have finished.
   void remove(std::uint32_t key);
 
  private:

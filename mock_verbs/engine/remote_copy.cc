@@ -9,8 +9,9 @@ extern "C" void AnnotateIgnoreWritesEnd(const char* file, int line);
 
 namespace {
 
-// An errand stands for DMA that another process asked for. What orders it with the program's own accesses passes
-// through that process, where ThreadSanitizer cannot follow; so it is as unseen as the kernel's copy, or a NIC's.
+// Hides this thread's writes from ThreadSanitizer while it exists. A copy request stands for DMA that another process
+// asked for. The synchronisation between the copy and the program's own accesses passes through that other process,
+// where ThreadSanitizer cannot follow it. So the copy must be as invisible as a copy by the kernel or by a NIC.
 struct AsDma {
 #ifdef __SANITIZE_THREAD__
   AsDma() { AnnotateIgnoreWritesBegin(__FILE__, __LINE__); }
@@ -72,7 +73,8 @@ AtomicsLock::AtomicsLock(NodeCore& node, Arena& target, std::uint64_t name)
   while (!holder_.compare_exchange_strong(holder, name)) {
     if (holder == kAgent) return;
     if (holder == 0) continue;
-    // Once that visit is over, one way or another, a turn that still bears its name is free to take.
+    // Wait until the holder has left its gate or has been evicted. If the lock still has the holder's id after that,
+    // the next compare-exchange takes the lock over.
     const auto qpn = static_cast<std::uint32_t>(holder >> 32);
     QpRecord& record = target.queue_pairs[index_of(qpn)];
     record.gate.wait_for_requester(node.fabric(), node.slot(), holder & 0xffff, record.peer_incarnation.load());

@@ -5,15 +5,15 @@
 #include "mock_verbs/engine/node.h"
 #include "mock_verbs/engine/sg_list.h"
 
-// What a process's own agent does to its memory for a peer, and the rules that it shares with peers that do it
-// directly.
+// The copies and atomic operations that an agent performs on its own process's memory for a peer, and the rules that
+// the agent shares with peers that access the memory directly.
 namespace cqpoll::mock {
 
-// The agent, with the control lock held. `buffer` belongs to the queue pair, and is made on first need.
-// Returns false if the errand has to wait its turn.
+// Only the agent calls this, with the control lock held. `buffer` is the queue pair's bounce buffer, which is allocated
+// on first use. Returns false if the request could not get the AtomicsLock and has to be tried again.
 bool serve_copy_request(Node& node, RemoteCopyRequest& copy_request, Heap::Block& buffer);
 
-// Stores the last byte last, as programs that spin on it expect.
+// Copies `source`, and stores the last byte last, because programs spin on that byte.
 void place_in_order(std::byte* destination, const SgList& source);
 
 constexpr std::uint64_t atomic_result(RemoteCopyRequest::Kind kind, std::uint64_t old_value, std::uint64_t operand,
@@ -22,8 +22,8 @@ constexpr std::uint64_t atomic_result(RemoteCopyRequest::Kind kind, std::uint64_
   return old_value == operand ? swap : old_value;
 }
 
-// Makes the atomic operations on one process's memory take turns. A holder that dies or stops is evicted, which
-// cancels its write, and loses the turn.
+// A scoped lock that serialises the atomic operations on one process's memory. A holder that dies or stops is evicted
+// from its gate, which cancels its write, and then loses the lock.
 class AtomicsLock {
  public:
   static constexpr std::uint64_t kAgent = ~std::uint64_t{0};
@@ -35,7 +35,8 @@ class AtomicsLock {
   AtomicsLock(const AtomicsLock&) = delete;
   ~AtomicsLock();
 
-  // False if the target's own agent has the turn: its copy cannot be cancelled, so try again later.
+  // Returns false if the target's own agent holds the lock. The agent's copy cannot be cancelled, so the caller must
+  // try again later.
   bool is_held() const { return held_; }
 
  private:

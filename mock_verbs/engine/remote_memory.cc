@@ -5,7 +5,7 @@
 namespace cqpoll::mock {
 namespace {
 
-// Keeps each visit short enough for the owner to wait out.
+// This limit keeps each stay inside the gate short enough for the owner to wait for its end.
 constexpr std::size_t kLargestKernelCopy = 16 << 20;
 
 }  // namespace
@@ -73,7 +73,7 @@ RemoteMemory::Result RemoteMemory::copy_directly(RemoteCopyRequest::Kind kind, s
     return Result::pending;
   }
 
-  // Programs spin on a WRITE's last byte, so it goes last.
+  // Programs spin on the last byte of a WRITE, so that byte is copied last.
   const iovec* ranges = record_->gate.begin_copy(address, local.size(), writing ? 1 : 0);
   const auto kernel_copy = writing ? ::process_vm_writev : ::process_vm_readv;
   ssize_t moved = 0;

@@ -8,19 +8,20 @@
 
 namespace cqpoll::mock {
 
-// Moves bytes to and from the peer's registered memory, from inside its door, by the fastest path that is allowed:
-// a plain copy within one process, the kernel's cross-process copy, or errands for the peer's agent.
+// Copies bytes to and from the peer's registered memory. It uses the fastest path that is allowed: a plain copy within
+// one process, the kernel's cross-process copy, or a RemoteCopyRequest to the peer's agent. The requester owns this
+// object, and calls copy() and apply() only while inside the peer's gate.
 class RemoteMemory {
  public:
   enum class Result : std::uint8_t {
     done,
-    pending,  // the peer's agent has yet to act; call again with the same arguments
-    evicted,  // leave, and call again from a new visit
+    pending,  // The peer's agent has not acted yet. Call again with the same arguments.
+    evicted,  // Leave the gate, enter it again, and repeat the call.
     gone,
-    fault,  // registered memory is no longer mapped
+    fault,  // The registered memory is no longer mapped.
   };
 
-  // Checked against the peer's region already.
+  // A range of the peer's memory, which the caller has already checked against the peer's region.
   struct Range {
     std::uint32_t key;
     std::uint64_t iova;
@@ -29,13 +30,13 @@ class RemoteMemory {
   };
 
   void connect(NodeCore& node, Arena& arena, std::uint32_t qpn);
-  // Forgets how far the last request got.
+  // Forgets how many bytes of the last request were copied, so that the next call starts from the beginning.
   void reset_progress();
   bool is_idle() const { return moved_ == 0 && !request_posted_; }
 
-  // `kind` is read or write.
+  // `kind` must be read or write.
   Result copy(RemoteCopyRequest::Kind kind, std::span<const Range> remote, const SgList& local);
-  // `kind` is compare_swap or fetch_add. The old value goes to `result`.
+  // `kind` must be compare_swap or fetch_add. The old value of the word is stored in `result`.
   Result apply(RemoteCopyRequest::Kind kind, const Range& word, std::uint64_t operand, std::uint64_t swap,
                const SgList& result);
 

@@ -40,7 +40,7 @@ Outcome Requester::execute(const ibv_send_wr& request, std::uint8_t receive_stat
     return send_datagram(request, local, receive_status);
   }
   const Outcome outcome = execute_connected(request, local, receive_status);
-  // UC has no acknowledgements, so its sender never learns what became of a request.
+  // UC has no acknowledgements, so a UC sender never learns whether a request failed at the responder.
   return type_ == IBV_QPT_RC || outcome.kind == Kind::pending ? outcome : Outcome{};
 }
 
@@ -107,7 +107,8 @@ bool Requester::enter() {
   }
 }
 
-// Returns false where a real packet would be dropped unanswered.
+// Checks the path to the responder and caches it in `route_`. Returns false if a real packet would be dropped without a
+// response.
 bool Requester::refresh_route(ResponderGate::State gate, std::uint32_t incarnation) {
   const std::uint32_t link_epoch = link_state_.epoch.load();
   const ResponderInfo& responder = record_->responder;
@@ -120,10 +121,11 @@ bool Requester::refresh_route(ResponderGate::State gate, std::uint32_t incarnati
     return false;
   }
   if (!far->answers_to(address_) || responder.type != type_) return false;
-  if (type_ == IBV_QPT_RC && responder.first_psn != first_psn_) return false;  // UC takes up any sequence
+  // A UC responder accepts any starting PSN.
+  if (type_ == IBV_QPT_RC && responder.first_psn != first_psn_) return false;
   if (record_->peer_incarnation.load() != node_.fabric().slot(node_.slot()).incarnation.load()) return false;
 
-  // With two path MTUs, only a message that is one packet to both ends gets through.
+  // If the two path MTUs differ, a message gets through only if it fits in one packet at both ends.
   const std::uint32_t largest = responder.mtu_bytes == mtu_bytes_ ? ~0U : std::min(responder.mtu_bytes, mtu_bytes_);
   const ReceiveRing receives(arena_->at<ReceiveRing::Header>(responder.receive_ring));
   if (gate.identity() != route_.identity || incarnation != route_.incarnation) memory_.reset_progress();
@@ -162,7 +164,7 @@ Outcome Requester::send(const ibv_send_wr& request, const SgList& local, std::ui
     return send_directly(entry, slot, local);
   }
   if (const ibv_sge& first = slot.sges()[0]; may_stage_ && slot.sge_count != 0 && local.size() <= first.length) {
-    // Memory that peers can also READ or WRITE is never filled late, as they could see the difference.
+    // A message is never staged for memory that peers can also READ or WRITE, because they could see the late copy.
     const RegionRecord* region = arena_->regions.find(first.lkey, first.addr, local.size());
     if (region != nullptr && region->allows(route_.receives.shape().pd, IBV_ACCESS_LOCAL_WRITE) &&
         (region->access & (kRemoteRights | IBV_ACCESS_MW_BIND)) == 0 && memory_.is_idle()) {
@@ -175,7 +177,8 @@ Outcome Requester::send(const ibv_send_wr& request, const SgList& local, std::ui
 }
 
 Outcome Requester::send_directly(Cqe entry, ReceiveSlot& slot, const SgList& local) {
-  std::array<Range, kMaxSge> ranges;  // NOLINT(cppcoreguidelines-pro-type-member-init): filled up to `count`
+  std::array<Range, kMaxSge>
+      ranges;  // NOLINT(cppcoreguidelines-pro-type-member-init): only the first `count` ranges are read
   std::size_t count = 0;
   std::size_t left = local.size();
   for (const ibv_sge& sge : std::span(slot.sges(), std::min(slot.sge_count, kMaxSge))) {
@@ -200,7 +203,7 @@ Outcome Requester::send_directly(Cqe entry, ReceiveSlot& slot, const SgList& loc
   return {};
 }
 
-// Null unless the peer's queue pair, and the region or window, both give that right to those bytes.
+// Returns null unless both the peer's queue pair and the region or window grant `right` for the whole range.
 const RegionRecord* Requester::find_remote(std::uint32_t key, std::uint64_t iova, std::uint64_t length,
                                            std::uint32_t right) const {
   const RegionRecord* region = arena_->regions.find(key, iova, length);
@@ -219,7 +222,7 @@ Outcome Requester::transfer(const ibv_send_wr& request, const SgList& local) {
   const std::uint32_t right = reading ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
   if ((record_->access.load() & right) == 0) return fail_responder(ResponderError::bad_access, IBV_WC_REM_ACCESS_ERR);
 
-  // A request for no bytes names no memory, so its key is not looked at.
+  // A request of zero bytes names no memory, so its key is not checked.
   Range range{request.wr.rdma.rkey, request.wr.rdma.remote_addr, nullptr, local.size()};
   if (range.length != 0) {
     const RegionRecord* region = find_remote(range.key, range.iova, range.length, right);
@@ -250,7 +253,9 @@ Outcome Requester::apply_atomic(const ibv_send_wr& request, const SgList& local)
   return outcome_of(memory_.apply(kind, word, atomic.compare_add, atomic.swap, local));
 }
 
-// A claim is noted before it is made, and stands until its completion is written, over as many visits as that takes.
+// The claim is recorded in the peer's QpRecord before it is made, so that the peer can flush the receive if this
+// process dies. The claim stays until its completion is written, even if the requester has to enter the gate several
+// times.
 bool Requester::claim_receive(const ibv_send_wr& request, std::size_t length, Cqe& entry) {
   entry.slot = record_->claim.load() - 1;
   if (entry.slot == ReceiveRing::kNone) {
@@ -279,11 +284,13 @@ Outcome Requester::no_receive() const {
   return {Kind::receiver_not_ready, IBV_WC_SUCCESS, static_cast<std::uint8_t>(record_->min_rnr_timer.load())};
 }
 
-// Returns false if the payload cannot travel with the completion.
+// Writes the receive's completion and notifies the peer. Returns false if the payload is too large to be staged with
+// the completion.
 bool Requester::complete_receive(const Cqe& entry, const SgList& payload) {
   const SubCqWriter::Result result = route_.sub_cq.write(entry, payload);
   if (result == SubCqWriter::Result::payload_does_not_fit) return false;
-  record_->claim.store(0, std::memory_order_release);  // release: whoever sees no claim sees its completion
+  // Release order: a thread that sees the claim cleared must also see the claim's completion.
+  record_->claim.store(0, std::memory_order_release);
   if (route_.receives.check_limit()) process_->notify(Topic::shared_receive_queues);
   if (result == SubCqWriter::Result::written) return true;
   if (slot_of(peer_qpn_) == node_.slot()) {
@@ -294,7 +301,8 @@ bool Requester::complete_receive(const Cqe& entry, const SgList& payload) {
   return true;
 }
 
-// The door is slammed first, so that a program that polls the error finds its queue pair in the error state.
+// The gate is closed before the completion is written, so that a program that polls the error finds its queue pair in
+// the error state.
 Outcome Requester::fail_receive(Cqe entry, ibv_wc_status responder_status, ibv_wc_status requester_status) {
   const Outcome outcome = fail_responder(ResponderError::bad_receive, requester_status);
   entry.status = static_cast<std::uint8_t>(responder_status);
@@ -303,7 +311,8 @@ Outcome Requester::fail_receive(Cqe entry, ibv_wc_status responder_status, ibv_w
 }
 
 Outcome Requester::fail_responder(ResponderError error, ibv_wc_status status) {
-  if (type_ == IBV_QPT_UC && error != ResponderError::bad_receive) return failure(status);  // dropped in silence
+  // A UC responder drops a bad request silently, and stays in its state.
+  if (type_ == IBV_QPT_UC && error != ResponderError::bad_receive) return failure(status);
   record_->gate.close_with_error(error);
   process_->notify(Topic::queue_pairs);
   return failure(status);

@@ -14,11 +14,11 @@ namespace cqpoll::mock {
 
 struct Outcome {
   enum class Kind : std::uint8_t {
-    finished,            // with `status`
-    receiver_not_ready,  // the peer has no receive posted, and asks for a pause of `rnr_timer`
-    no_response,         // nobody is there
-    pending,             // waiting for the peer's agent
-    evicted,             // never leaves the requester, which starts again
+    finished,            // The request has finished with `status`.
+    receiver_not_ready,  // The peer has no receive posted, and asks for a pause of `rnr_timer`.
+    no_response,         // No responder can be reached.
+    pending,             // The request is waiting for the peer's agent.
+    evicted,             // The requester was evicted and starts again. execute() never returns this kind.
   };
 
   Kind kind = Kind::finished;
@@ -27,8 +27,9 @@ struct Outcome {
   std::uint32_t length = 0;
 };
 
-// Executes one work request in one step, as both NICs: it checks the keys, claims the peer's receive, moves the bytes
-// and writes the peer's completion. When and how often to call it is up to the send queue, whose lock guards it.
+// Executes one work request in one step, acting as the NICs of both ends: it checks the keys, claims the peer's
+// receive, copies the bytes and writes the peer's completion. The send queue owns the requester and decides when and
+// how often to call it. The queue pair's lock guards it.
 class Requester {
  public:
   Requester(Node& node, Context& context, std::uint32_t pd, ibv_qp_type type)
@@ -39,16 +40,18 @@ class Requester {
         type_(type),
         may_stage_(node_.fabric().settings().copy_path == CopyPath::automatic) {}
 
-  // With the control lock held too.
+  // The caller also holds the control lock.
   void connect(std::uint32_t own_qpn, const ibv_qp_attr& attributes);
 
   void set_qkey(std::uint32_t qkey) { qkey_ = qkey; }
 
-  // A SEND whose `receive_status` is an error fails the receive that it takes with that.
+  // If `receive_status` is an error, a SEND fails the receive that it claims with that status. Fault injection uses
+  // this.
   Outcome execute(const ibv_send_wr& request, std::uint8_t receive_status);
 
  private:
-  // What was learnt about the peer at its door, valid while the door, its process and the weather are the same.
+  // What the requester learnt about the peer inside the peer's gate. The route is valid while the gate's identity, the
+  // peer's incarnation and the epoch of the link state stay the same.
   struct Route {
     std::uint64_t identity = 0;
     std::uint32_t incarnation = 0;
@@ -98,7 +101,7 @@ class Requester {
   std::uint32_t max_message_ = 0;
   ibv_ah_attr address_{};
   ProcessSlot* process_ = nullptr;
-  Arena* arena_ = nullptr;  // null if the peer's number names no process
+  Arena* arena_ = nullptr;  // This is null if the peer's QP number names no process slot.
   QpRecord* record_ = nullptr;
   Route route_;
   RemoteMemory memory_;

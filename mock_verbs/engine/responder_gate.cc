@@ -12,11 +12,11 @@
 namespace cqpoll::mock {
 namespace {
 
-// For a visitor that /proc cannot show to be stopped: a frozen cgroup, another PID namespace. Far longer than the
-// largest single kernel copy takes.
+// The time to wait for a requester that /proc cannot show to be stopped, such as a requester in a frozen cgroup or in
+// another PID namespace. It is far longer than the largest single kernel copy takes.
 constexpr std::chrono::seconds kLongestOperation{2};
 
-// A stop signal takes effect only between system calls, so a thread that is not running is not inside a copy.
+// A stop signal takes effect only between system calls, so a thread that is stopped or gone is not inside a copy.
 bool is_stopped_or_gone(int pid, int thread) {
   std::ifstream file("/proc/" + std::to_string(pid) + "/task/" + std::to_string(thread) + "/stat");
   std::string line;
@@ -42,7 +42,8 @@ const iovec* ResponderGate::begin_copy(std::byte* address, std::size_t length, s
   copy_ranges_[0].length.store(length - tail);
   copy_ranges_[1].base.store(address + length - tail);
   copy_ranges_[1].length.store(tail);
-  // Checked after the windows are set: an eviction that this misses comes later, and empties them.
+  // Check for an eviction only after the ranges are set. An eviction that this check misses comes later, and so empties
+  // the ranges.
   return is_evicted() ? nullptr : reinterpret_cast<const iovec*>(copy_ranges_.data());
 }
 
@@ -62,7 +63,7 @@ void ResponderGate::remove_dead_requester() {
   if (state().is_occupied()) word_.fetch_add(kSequenceUnit);
 }
 
-// Returns false if that visit is over.
+// Sets `bit` for the operation that `sequence` names. Returns false if that operation has already ended.
 bool ResponderGate::mark(std::uint32_t sequence, std::uint64_t bit) {
   std::uint64_t word = word_.load();
   while (State(word).sequence() == sequence) {
@@ -73,7 +74,8 @@ bool ResponderGate::mark(std::uint32_t sequence, std::uint64_t bit) {
 
 void ResponderGate::evict(std::uint32_t sequence) {
   if (!mark(sequence, kEvicted)) return;
-  // The tail first: with only the head emptied, the kernel would put the first bytes where the last belong.
+  // Empty the tail first. If only the head were empty, the kernel would put the first bytes where the last bytes
+  // belong.
   copy_ranges_[1].length.store(0);
   copy_ranges_[0].length.store(0);
 }

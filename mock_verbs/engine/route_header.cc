@@ -10,7 +10,7 @@ namespace cqpoll::mock {
 namespace {
 
 constexpr std::uint8_t kInfinibandTransport = 0x1b;
-constexpr std::size_t kTransportBytes = 12 + 8 + 4;  // two headers and a CRC
+constexpr std::size_t kTransportBytes = 12 + 8 + 4;  // These are the BTH, the DETH and the ICRC.
 constexpr std::size_t kUdpBytes = 8;
 constexpr std::uint32_t kFlowLabelMask = 0xfffff;
 

@@ -8,7 +8,7 @@
 
 namespace cqpoll::mock {
 
-// None if a key is bad, which the request's own completion reports.
+// Returns a hash of the bytes, or nothing if a key is bad. The request's own completion reports a bad key.
 std::optional<std::size_t> SendAudit::digest_of(const std::vector<ibv_sge>& sges) const {
   std::size_t digest = 0;
   for (const ibv_sge& sge : sges) {

@@ -8,10 +8,11 @@ namespace {
 
 constexpr std::uint8_t kRetryForEver = 7;
 
-// The peer's agent rings when it is done. This only catches its death.
+// The peer's agent sends a notification when it has finished a copy. This periodic check only detects the peer's death.
 constexpr std::chrono::milliseconds kAgentCheckInterval{10};
 
-// InfiniBand's table: 0.01, 0.02, 0.03, 0.04, 0.06, 0.08, 0.12 ms and so on, with 0 standing for the longest.
+// Decodes InfiniBand's RNR timer. The codes from 1 up mean 0.01, 0.02, 0.03, 0.04, 0.06, 0.08, 0.12 ms and so on, and
+// code 0 means the longest delay.
 std::chrono::microseconds rnr_delay(unsigned code) {
   if (code == 1) return std::chrono::microseconds(10);
   if (code == 0) code = 32;
@@ -158,7 +159,7 @@ void SendQueue::flush(std::uint32_t qpn) {
   resume();
 }
 
-// Returns whether the request is finished, well or badly.
+// Returns true if the request has finished, whether it succeeded or failed.
 bool SendQueue::attempt(const ibv_send_wr& request, const InjectedFault& injected) {
   const std::uint8_t forced_status = failed_ ? std::uint8_t{IBV_WC_WR_FLUSH_ERR} : injected.status;
   const Outcome outcome = forced_status != IBV_WC_SUCCESS ? Outcome{Outcome::Kind::finished, forced_status}
@@ -170,7 +171,7 @@ bool SendQueue::attempt(const ibv_send_wr& request, const InjectedFault& injecte
   return true;
 }
 
-// Returns false, having failed the request, when its retries are used up.
+// Schedules the next attempt. If the retries are used up, fails the request instead and returns false.
 bool SendQueue::retry_later(const ibv_send_wr& request, Outcome outcome) {
   const Clock::time_point now = Clock::now();
   awaits_agent_ = outcome.kind == Outcome::Kind::pending;
@@ -189,7 +190,7 @@ bool SendQueue::retry_later(const ibv_send_wr& request, Outcome outcome) {
     complete(request, IBV_WC_RNR_RETRY_EXC_ERR, 0);
     return false;
   }
-  // A timeout of 0 means none: the request waits for its answer for ever.
+  // A timeout of 0 disables the timer, so the request waits for a response for ever.
   resume_at_ = ack_timeout_ == 0 ? Clock::time_point::max() : now + std::chrono::nanoseconds(4096LL << ack_timeout_);
   if (timeouts_ <= retry_limit_) {
     ++timeouts_;

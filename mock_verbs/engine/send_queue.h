@@ -16,27 +16,28 @@
 
 namespace cqpoll::mock {
 
-// Admits work requests, executes them in order, retries them and writes their completions. A request that finishes at
-// once, as most do, is never copied. The queue pair's lock guards all but retire().
+// Validates work requests, executes them in order, retries them and writes their completions. Most requests finish
+// during the post and are never copied. The others are copied and deferred. The queue pair owns the send queue, and
+// guards it with its lock.
 class SendQueue {
  public:
   SendQueue(Node& node, Context& context, std::uint32_t pd, ibv_qp_type type, CompletionQueue& completions,
             const ibv_qp_cap& capacity, bool signal_all, bool continues_after_error);
 
-  // With the control lock held too.
+  // The caller of these two functions also holds the control lock.
   void start(std::uint32_t qpn, const ibv_qp_attr& attributes);
   void reset();
 
   void set_qkey(std::uint32_t qkey) { requester_.set_qkey(qkey); }
-  // Takes requests again after a failure.
+  // Makes the queue execute requests again after a failure.
   void recover() { failed_ = false; }
 
   int post(ibv_send_wr* request, ibv_send_wr** bad_wr);
-  // The error that post() would return, with nothing posted.
+  // Returns the error that post() would return, but posts nothing.
   int check(ibv_send_wr* request, ibv_send_wr** bad_wr) const;
-  // Goes on with the requests that could not finish at once, if it is time.
+  // Continues with the deferred requests, if their time has come.
   void resume();
-  // Completes what is left, and all that is posted later, as flushed.
+  // Completes the deferred requests, and all requests that are posted later, with a flush error.
   void flush(std::uint32_t qpn);
 
   SendSlots& slots() { return slots_; }
@@ -45,7 +46,8 @@ class SendQueue {
   Clock::time_point resume_at() const { return resume_at_; }
 
  private:
-  // Copies of what a request points to, as the program may destroy it meanwhile.
+  // Copies of the objects that a request points to. The program may destroy the originals while the request is
+  // deferred.
   struct Handles {
     AddressHandle address{};
     ibv_mw window{};
@@ -86,7 +88,7 @@ class SendQueue {
   bool failed_ = false;
   std::uint32_t finished_ = 0;
 
-  // For the oldest parked request.
+  // The members that follow this list describe the oldest deferred request.
   std::list<Deferred> deferred_;
   Clock::time_point resume_at_;
   bool awaits_agent_ = false;

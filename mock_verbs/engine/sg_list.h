@@ -12,7 +12,7 @@
 
 namespace cqpoll::mock {
 
-// The local side of a work request, as addresses in this process.
+// The scatter/gather list of a work request's local side, as addresses in this process.
 class SgList {  // NOLINT(cppcoreguidelines-pro-type-member-init): only the first count_ pieces are ever read
  public:
   void add(void* address, std::size_t length) {
@@ -34,7 +34,7 @@ class SgList {  // NOLINT(cppcoreguidelines-pro-type-member-init): only the firs
     return part;
   }
 
-  // memmove, as a queue pair may be connected to itself and name one buffer twice.
+  // The two copies use memmove, because a queue pair may be connected to itself and name the same buffer on both sides.
   void copy_to(void* destination) const {
     auto* next = static_cast<std::byte*>(destination);
     for (const iovec& piece : pieces()) {

@@ -7,7 +7,7 @@
 
 namespace cqpoll::mock {
 
-// Spins, then yields, then sleeps, so that waiting for a descheduled thread does not keep it off the CPU.
+// A waiter first spins, then yields and then sleeps, so that it does not keep a descheduled lock holder off the CPU.
 class Backoff {
  public:
   void wait() {
@@ -25,17 +25,19 @@ class Backoff {
   unsigned rounds_ = 0;
 };
 
-// For threads of one process. No lock is ever shared between processes: one of them could die holding it.
-// A waiter that has had to sleep gets the lock next, or a thread that polls without pause could keep it out for ever.
+// A lock for the threads of one process. No lock is ever shared between processes, because a process could die while
+// holding it. A waiter that has had to sleep gets the lock next. Otherwise a thread that polls without pause could
+// starve the waiter for ever.
 class SpinLock {
  public:
   void lock() {
-    // Acquire and release: an ordinary lock.
+    // As in any lock, acquire order here pairs with release order in unlock().
     if (std::uint32_t free = 0; !state_.compare_exchange_strong(free, kHeld, std::memory_order_acquire)) [[unlikely]] {
       lock_contended();
     }
   }
-  // Relaxed: a sleeper that this misses is seen by a later unlock, and only a holder takes one away.
+  // The store uses release order to publish the critical section. The load is relaxed: if it misses a new sleeper, a
+  // later unlock sees the sleeper, and the count falls only while the lock is held.
   void unlock() { state_.store(sleepers_.load(std::memory_order_relaxed), std::memory_order_release); }
 
  private:
@@ -56,7 +58,8 @@ class SpinLock {
     if (is_sleeper) --sleepers_;
   }
 
-  std::atomic<std::uint32_t> state_{0};  // kHeld; or free, but only for a sleeper unless it is 0
+  // kHeld means locked, and 0 means free. Any other value means free, but reserved for a waiter that has slept.
+  std::atomic<std::uint32_t> state_{0};
   std::atomic<std::uint32_t> sleepers_{0};
 };
 

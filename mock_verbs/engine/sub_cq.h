@@ -10,8 +10,9 @@
 #include "mock_verbs/engine/sg_list.h"
 #include "mock_verbs/engine/spin_lock.h"
 
-// A completion queue is a set of lanes, one for each process that writes to it, so that a writer that dies or stops
-// half-way leaves no hole in front of the others. A ticket from the queue puts the lanes' entries in one order.
+// A completion queue consists of one sub-CQ for each process that writes to the queue. A writer that dies or stops
+// half-way therefore leaves no hole in front of other writers' entries. Each entry takes a ticket from a counter that
+// all the sub-CQs share, and the tickets put the entries into one order.
 namespace cqpoll::mock {
 
 struct Cqe {
@@ -19,16 +20,18 @@ struct Cqe {
     with_immediate = 1,
     staged = 2,
     solicited = 4,
-    marker = 8,        // it is no request's
-    datagram = 16,     // the payload is its Origin
-    invalidates = 32,  // `immediate` is the key
+    marker = 8,        // The entry belongs to no work request.
+    datagram = 16,     // The payload is a DatagramSource.
+    invalidates = 32,  // `immediate` holds the invalidated key.
   };
 
   std::uint32_t qpn = 0;
   std::uint32_t length = 0;
   std::uint32_t immediate = 0;
-  std::uint32_t slot = 0;  // a receive's place in its queue
-  std::uint32_t tag = 0;   // which use of that place; for a send, the count of requests that it retires
+  std::uint32_t slot = 0;  // For a receive, the index of its slot in the receive queue.
+  // For a receive, the tag tells this use of the slot from other uses. For a send, it is the number of requests that
+  // have finished so far, whose slots the completion frees.
+  std::uint32_t tag = 0;
   std::uint8_t status = IBV_WC_SUCCESS;
   std::uint8_t opcode = 0;
   std::uint8_t flags = 0;
@@ -36,30 +39,34 @@ struct Cqe {
   bool is_receive() const { return (opcode & IBV_WC_RECV) != 0; }
 };
 
-// A small SEND travels with its completion, and reaches the receive buffer when that is polled. A buffer is undefined
-// until then, so this is as legal as it is on NICs that scatter from the completion entry.
+// One element of a sub-CQ's ring. A small SEND is staged: its bytes travel with the completion, and reach the receive
+// buffer when the completion is polled. A receive buffer is undefined until then, so staging is as legal here as on
+// NICs that scatter from the completion entry.
 struct alignas(2 * kCacheLine) Cell {
   static constexpr std::size_t kPayloadBytes = 96;
 
-  std::atomic<std::uint32_t> sequence;  // written last
+  std::atomic<std::uint32_t> sequence;  // The writer stores this field last, which publishes the cell.
   std::uint32_t ticket;
   Cqe entry;
-  std::array<std::byte, kPayloadBytes> payload;  // a send's wr_id, a message, or the message's position in the spill
+  // This holds the wr_id of a send, a staged message, or the position of a staged message in the spill ring.
+  std::array<std::byte, kPayloadBytes> payload;
 };
 static_assert(sizeof(Cell) == 2 * kCacheLine);
 
-// What all lanes of a queue share.
+// The state that all the sub-CQs of one completion queue share.
 struct CqRecord {
   enum class Arming : std::uint32_t { idle, solicited, any, fired };
-  // A writer that dies holding a ticket would seem to fill a place, so the owner adds places, up to this many.
+  // A writer that dies while holding a ticket would seem to fill a place for ever. The owner makes up for such tickets
+  // by adding at most this many places.
   static constexpr std::uint32_t kMaxAllowance = 16;
 
   alignas(kCacheLine) std::atomic<std::uint32_t> next_ticket;
-  alignas(kCacheLine) std::atomic<std::uint32_t> ticket_limit;  // the first ticket for which there is no room
+  alignas(kCacheLine) std::atomic<std::uint32_t> ticket_limit;  // The first ticket for which there is no room.
   alignas(kCacheLine) std::atomic<Arming> arming;
   std::atomic<bool> overrun;
 
-  // Returns whether an event is due. It stays due, for every writer to ring about, until the owner delivers it.
+  // Fires the event if the queue is armed for this completion, and returns whether an event is due. The event stays due
+  // until the owner delivers it, so every writer notifies the owner until then.
   bool fire(bool solicited) {
     Arming seen = arming.load();
     while (seen == Arming::any || (seen == Arming::solicited && solicited)) {
@@ -79,15 +86,16 @@ static_assert(kArenaBytes - 1 <= ~std::uint32_t{0});
 
 struct SubCqShape {
   Offset queue = 0;
-  Offset spill = 0;  // a ring of bytes for messages that are too long for a cell
+  Offset spill = 0;  // The spill ring holds the bytes of staged messages that are too long for a cell.
   std::uint32_t spill_bytes = 0;
 };
 
 struct SubCqRecord {
   SubCqShape shape;
-  // A larger one is put here before the queue admits more entries. The writer moves over when it hears of that room.
+  // A resize stores a larger ring here before the queue admits more entries. The writer moves to that ring when it
+  // reads the new ticket limit.
   std::atomic<CellRing> newest_ring;
-  // The writing process's.
+  // Only the writing process uses the members of this group after the sub-CQ is created. `lock` guards them.
   alignas(kCacheLine) SpinLock lock;
   CellRing ring;
   std::uint32_t next_cell;
@@ -95,11 +103,11 @@ struct SubCqRecord {
   std::uint32_t known_ticket_limit;
   std::uint64_t spill_written;
   std::uint64_t known_spill_read;
-  // The reader's.
+  // Only the reader writes this member.
   alignas(kCacheLine) std::atomic<std::uint64_t> spill_read;
 };
 
-// A lane as one process sees it.
+// One process's view of a sub-CQ. The view owns no memory.
 class SubCq {
  public:
   SubCq() = default;
@@ -111,7 +119,7 @@ class SubCq {
         spill_(arena.at<std::byte>(shape_.spill)) {}
 
  protected:
-  // Whole cache lines, so that the reader and the writer never share one.
+  // A message takes whole cache lines of the spill ring, so that the reader and the writer never share a line.
   static std::uint64_t spill_size(std::size_t bytes) { return (bytes + kCacheLine - 1) & ~(kCacheLine - 1); }
   std::byte* spill_at(std::uint64_t position) const { return spill_ + (position & (shape_.spill_bytes - 1)); }
 
@@ -122,7 +130,7 @@ class SubCq {
   std::byte* spill_ = nullptr;
 };
 
-// Any thread of the lane's writing process.
+// Writes entries to a sub-CQ. Any thread of the sub-CQ's writing process may call it.
 class SubCqWriter : SubCq {
  public:
   enum class Result : std::uint8_t { written, notify_owner, payload_does_not_fit };
@@ -149,7 +157,8 @@ class SubCqWriter : SubCq {
     }
     cell.ticket = ticket;
     cell.entry = entry;
-    // Sequentially consistent, as is arming: either the reader's next poll finds the entry, or fire() finds it armed.
+    // This store and the arming are both sequentially consistent. So either the reader's poll after arming finds the
+    // entry, or fire() finds the queue armed.
     cell.sequence.store(++record_->written);
     record_->next_cell = record_->ring.after(record_->next_cell);
     __builtin_prefetch(&cells[record_->next_cell].payload.back(), 1);
@@ -161,7 +170,8 @@ class SubCqWriter : SubCq {
   static constexpr std::uint32_t kLargestSpilled = 128 * 1024;
 
   bool has_room_for(std::uint32_t ticket) {
-    // Tickets wrap, so a limit that seems further ahead than the lane is long is an old one.
+    // Reload the limit if the cached limit has been reached. Tickets wrap around, so a limit that seems to be further
+    // ahead than the ring is long is really behind.
     if (record_->known_ticket_limit - ticket - 1 >= record_->ring.count) {
       record_->known_ticket_limit = queue_->ticket_limit.load();
       if (const CellRing newest = record_->newest_ring.load(); newest.count != record_->ring.count) {
@@ -188,12 +198,13 @@ class SubCqWriter : SubCq {
   }
 };
 
-// The queue's owner, with the queue's lock held.
+// Reads entries from a sub-CQ. Only the completion queue calls it, with the queue's lock held.
 class SubCqReader : SubCq {
  public:
   using SubCq::SubCq;
 
-  // Goes on in `ring` if the lane's next entry is the first there, or if it has no ring yet.
+  // Switches to `ring` if the sub-CQ's next entry is the first cell there, or if the reader has no ring yet. Returns
+  // whether the reader switched.
   bool move_to(CellRing ring) {
     Cell* const cells = arena_->at<Cell>(ring.offset);
     if (cells_ != nullptr && cells->sequence.load() != read_ + 1) return false;
@@ -204,7 +215,7 @@ class SubCqReader : SubCq {
   }
   std::uint32_t cell_count() const { return ring_.count; }
 
-  // Null if the lane is empty.
+  // Returns null if the sub-CQ is empty.
   const Cell* front() const {
     const Cell& cell = cells_[next_cell_];
     return cell.sequence.load() == read_ + 1 ? &cell : nullptr;
@@ -216,7 +227,7 @@ class SubCqReader : SubCq {
 
   void pop() {
     if (const Cell& cell = cells_[next_cell_]; is_spilled(cell)) {
-      // Release: the payload has been copied out before the writer may reuse its place.
+      // Release order: the payload must have been copied out before the writer may reuse its bytes.
       record_->spill_read.store(position_of(cell) + spill_size(cell.entry.length), std::memory_order_release);
     }
     ++read_;

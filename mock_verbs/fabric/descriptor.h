@@ -11,7 +11,7 @@
 
 namespace cqpoll::mock {
 
-// Control paths report failure by throwing this; a front end turns it back into errno.
+// Control paths report a failure by throwing this exception. A front end catches it and turns it into an errno.
 class Refusal : public std::system_error {
  public:
   Refusal(int error, const std::string& why) : std::system_error(error, std::generic_category()), why_(why) {}
@@ -23,20 +23,21 @@ class Refusal : public std::system_error {
 
 [[noreturn]] inline void refuse(int error, const std::string& why) { throw Refusal(error, why); }
 
-// After a system call has failed.
+// Throws the error that the failed system call `what` has left in errno.
 [[noreturn]] inline void refuse_for_errno(const char* what) {
   const int error = errno;
   refuse(error, what + (": " + std::generic_category().message(error)));
 }
 
-// Unlike write(), no cancellation point: posting and polling are none on hardware, and programs cancel their threads.
+// Unlike write(), this function is not a cancellation point. Programs cancel their threads, and posting and polling are
+// not cancellation points on real hardware.
 inline void write_uncancelled(int fd, const void* bytes, std::size_t size) { ::syscall(SYS_write, fd, bytes, size); }
 
 class Descriptor {
  public:
   Descriptor() = default;
   explicit Descriptor(int fd) : fd_(fd) {}
-  // Takes the result of the system call `call`, and throws if it failed.
+  // Takes ownership of `fd`, the result of the system call `call`. Throws if the call failed.
   Descriptor(int fd, const char* call) : fd_(fd) {
     if (fd < 0) refuse_for_errno(call);
   }

@@ -15,7 +15,7 @@
 
 namespace cqpoll::mock {
 
-// Holds Fabric::locator() for every process that is to join.
+// A process joins the fabric whose Fabric::locator() is in this environment variable.
 inline constexpr const char* kFabricVariable = "CQPOLL_MOCK_FABRIC";
 
 // Slot 0 stays unused, so that no queue pair is numbered 0 or 1.
@@ -23,7 +23,7 @@ inline constexpr std::uint32_t kProcessSlots = 256;
 inline constexpr std::size_t kArenaBytes = std::size_t{4} << 30;
 
 struct FabricHeader {
-  // Raise the low byte with any change to a structure in shared memory.
+  // Increase the low byte whenever a structure in shared memory changes.
   static constexpr std::uint64_t kMagic = 0x6371'6d6f'636b'0005;
 
   std::uint64_t magic = kMagic;
@@ -33,14 +33,14 @@ struct FabricHeader {
   std::array<ProcessSlot, kProcessSlots> slots{};
 };
 
-// A fabric as one launch sees it: the shared file, with its header and an arena for each process slot, and that
-// launch's instruments.
+// One launch's view of a fabric. It maps two shared files. The fabric's file holds the header and an arena for each
+// process slot, and the launch's file holds the LaunchState. Any thread may call it.
 class Fabric {
  public:
   static SharedFile create_file(const Machine& machine);
-  // Begins a launch on the fabric in `file`.
+  // Starts a new launch on the fabric in `file`.
   static std::shared_ptr<Fabric> begin(SharedFile file, const Settings& settings);
-  // Joins a launch.
+  // Joins the existing launch that `locator` names.
   static std::shared_ptr<Fabric> open(const std::string& locator);
   Fabric(SharedFile file, SharedFile launch_file);
 
@@ -56,7 +56,8 @@ class Fabric {
 
   Mapping map_arena(std::uint32_t slot) const { return file_.map(off_t{slot} * off_t{kArenaBytes}, kArenaBytes); }
   void wipe_arena(std::uint32_t slot) const { file_.wipe(off_t{slot} * off_t{kArenaBytes}, kArenaBytes); }
-  // Zeros at first, and common to all processes. It lies behind the header, in the place of slot 0's arena.
+  // Maps memory that all processes share and that starts as zeros. It lies after the header, where the arena of the
+  // unused slot 0 would be.
   Mapping map_common_area(std::size_t bytes) const { return file_.map(kArenaBytes / 2, bytes); }
   void notify_all(Topic topic) const;
 

@@ -29,7 +29,7 @@ using Trigger = Fault::Trigger;
 
 constexpr std::array kKindNames{"fail", "status", "delay", "blackhole", "flap", "remove", "memlock", "exithook"};
 
-// Those that verbs calls otherwise.
+// The statuses whose URMA names differ from their verbs names.
 constexpr std::array<std::pair<const char*, ibv_wc_status>, 6> kUrmaStatuses{
     {{"loc_operation_err", IBV_WC_LOC_QP_OP_ERR},
      {"rem_unsupported_req_err", IBV_WC_REM_INV_REQ_ERR},
@@ -44,7 +44,8 @@ std::optional<std::size_t> index_in(const List& names, std::string_view name) {
   return found != names.end() ? std::optional(static_cast<std::size_t>(found - names.begin())) : std::nullopt;
 }
 
-// The NAME=VALUE parts of a spec. Each is taken out as it is understood, so what is left does not belong.
+// The NAME=VALUE parts of a fault spec. The parser takes out each part that it understands, so any part that is left
+// over is an error.
 class Options {
  public:
   explicit Options(std::string_view text) {
@@ -87,7 +88,7 @@ std::uint64_t parse_status(std::string_view text) {
          in_quotes(text) + " is not an error status; choose from " + listed(std::span(kStatusNames).subspan(1)));
 }
 
-// Returns whether either was given.
+// Reads `nth` and `times`. Returns whether either option was given.
 bool read_count(Fault& fault, Options& options) {
   const auto nth = options.take("nth");
   const auto times = options.take("times");

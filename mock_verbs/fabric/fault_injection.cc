@@ -35,7 +35,7 @@ void note_firing(const Fabric& fabric, ArmedFault& armed) {
   fabric.launch_state().trace(std::string("fault fires: ") + armed.fault.spec.data());
 }
 
-// Counts one occasion for the fault, and fires it if that is one of its own.
+// Counts one occurrence of the fault's trigger, and fires the fault if `nth` and `times` select this occurrence.
 void count(const Fabric& fabric, ArmedFault& armed, InjectedFault& injected) {
   const Fault& fault = armed.fault;
   const std::uint64_t occurrence = armed.seen.fetch_add(1) + 1;

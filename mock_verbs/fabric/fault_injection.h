@@ -5,10 +5,10 @@
 
 #include "mock_verbs/fabric/fabric.h"
 
-// Sets off the launch's faults when their moment comes. Any thread; no lock is taken.
+// Fires the launch's faults when their triggers occur. Any thread may call these functions, and they take no lock.
 namespace cqpoll::mock {
 
-// What is to befall one call or request.
+// The combined effect of the faults that fired for one call or one send request.
 struct InjectedFault {
   std::chrono::nanoseconds delay{};
   int error = 0;
@@ -17,15 +17,15 @@ struct InjectedFault {
 };
 
 InjectedFault inject_into_call(const Fabric& fabric, Verb verb);
-// `is_message`: a SEND, which takes a receive.
+// `is_message` is true for a SEND, which consumes a receive at the peer.
 InjectedFault inject_into_request(const Fabric& fabric, bool is_message);
 
-// Whether a process that would have `bytes` locked is over a cap.
+// Returns whether a process with `bytes` of locked memory would exceed the cap of a `memlock` fault.
 bool exceeds_locked_memory(const Fabric& fabric, std::uint64_t bytes);
-// Whether an exit hook is asked for. `firing` says that it is running now.
+// Returns whether an `exithook` fault is armed. Set `firing` when the hook is running, to record that the fault fired.
 bool has_exit_hook(const Fabric& fabric, bool firing);
 
-// Begins and ends the outages whose time has come. Returns when to call again.
+// Begins and ends the outages whose time has come. Returns the time at which to call again.
 Clock::time_point advance_outages(const Fabric& fabric);
 // Disarms every fault, and ends every outage.
 void heal(const Fabric& fabric);

@@ -13,13 +13,13 @@
 
 namespace cqpoll::mock {
 
-// How bytes reach another process. By default small messages are staged, and the rest go through the kernel if it
-// allows.
+// Selects how bytes reach another process. With `automatic`, small messages are staged, and the kernel copies the rest
+// if it allows cross-process copies.
 enum class CopyPath : std::uint8_t { automatic, kernel, agent };
 
-// Fixed when a launch begins.
+// These settings are fixed when a launch begins.
 struct Settings {
-  // Whether calls and requests pass the instruments at all. If not, they cost nothing.
+  // Whether calls and requests are counted, checked, traced and open to faults. If not, those features cost nothing.
   bool instrumented = false;
   bool strict = false;
   bool trace = false;
@@ -35,8 +35,9 @@ struct ArmedFault {
   std::atomic<bool> disarmed{false};
 };
 
-// What one launch, or one test, has asked of the mock, and what came of it. Shared by the processes of that launch;
-// launches that share a fabric each have their own. Any thread of any of them may use it.
+// The settings and faults of one launch or one test, and the counts and misuse reports that result. The processes of
+// the launch share this state. Launches that share a fabric each have their own LaunchState. Any thread of any of the
+// processes may use it.
 class LaunchState {
  public:
   enum HoldMask : std::uint32_t { sends = 1, receives = 2 };
@@ -44,25 +45,26 @@ class LaunchState {
 
   explicit LaunchState(const Settings& chosen) : settings(chosen) {}
 
-  // One thread at a time. Throws if there are too many.
+  // Arms a fault. Only one thread may call this at a time. Throws if the table of faults is full.
   void add(const Fault& fault);
   std::span<ArmedFault> faults() { return std::span(faults_).first(fault_count_.load()); }
   std::vector<std::string> unfired_faults();
 
-  // All three go to standard error. A misuse counts, and so fails the launch; like a warning, only in strict mode.
+  // These three functions print to standard error. Misuses and warnings are reported only in strict mode. A misuse is
+  // also counted, which makes the launch fail.
   void report_misuse(const std::string& sentence);
   void warn(const std::string& sentence) const;
   void trace(const std::string& line) const;
 
   std::uint32_t misuse_count() const { return misuse_count_.load(); }
-  // Only the first few dozen are kept word for word.
+  // Returns the text of a misuse report. Only the texts of the first 64 reports are kept.
   std::string misuse(std::uint32_t index) const;
 
   const Settings settings;
   std::array<std::atomic<std::uint64_t>, kVerbNames.size()> calls{};
   std::atomic<std::uint32_t> held{0};
 
-  // Code in the process `hook_pid`, which that process calls before each arming.
+  // The process `hook_pid` calls `hook` before it arms a completion queue. The pointers are valid only in that process.
   std::int32_t hook_pid = 0;
   ArmHook hook = nullptr;
   void* hook_argument = nullptr;
@@ -79,7 +81,7 @@ class LaunchState {
   std::array<MisuseText, 64> misuses_{};
 };
 
-// One line on standard error, written whole, so that the lines of several processes do not mix.
+// Prints one line to standard error with a single write, so that the lines of several processes do not mix.
 void print_line(const std::string& line);
 
 }  // namespace cqpoll::mock

@@ -11,21 +11,21 @@ namespace cqpoll::mock {
 
 using Clock = std::chrono::steady_clock;
 
-// Something that is out of order now and then. Its end is a time in shared memory, which any process may act on, so it
-// comes even if the process that began it has died.
+// A temporary failure of a device or a port. The end time is in shared memory, and any process may act on it. So the
+// outage ends even if the process that began it has died.
 struct Outage {
-  std::atomic<std::uint32_t> changes{0};  // odd while it lasts
+  std::atomic<std::uint32_t> changes{0};  // The count is odd while the outage lasts.
   std::atomic<Clock::time_point> ends_at{Clock::time_point::max()};
 
   bool is_active() const { return changes.load() % 2 != 0; }
-  // Returns whether that changed anything.
+  // Returns whether this call changed the state.
   bool set_active(bool on) {
     std::uint32_t seen = changes.load();
     return (seen % 2 != 0) != on && changes.compare_exchange_strong(seen, seen + 1);
   }
 };
 
-// The state of the fabric's devices and links, the same for every process on it.
+// The state of the fabric's devices and links. It lives in shared memory, so every process sees the same state.
 struct LinkState {
   struct Port {
     Outage down;
@@ -36,7 +36,8 @@ struct LinkState {
     std::array<Port, kMaxPorts> ports;
   };
 
-  std::atomic<std::uint32_t> epoch{0};  // raised after any change, so that senders need check nothing else
+  // The epoch is incremented after every change, so a sender with a cached route needs to check nothing else.
+  std::atomic<std::uint32_t> epoch{0};
   std::array<Device, kMaxDevices> devices;
 
   bool carries_packets(std::uint32_t device, std::uint32_t port) const {

@@ -27,7 +27,7 @@ bool PortSpec::answers_to(const ibv_ah_attr& address) const {
   });
 }
 
-// The leading 02 marks a locally administered identifier, so no vendor's is borrowed.
+// The leading 02 marks a locally administered identifier, so the GUID cannot be mistaken for a real vendor's.
 std::uint64_t guid_of_device(std::uint32_t index) { return 0x0263'71ff'fe00'0000 + (std::uint64_t{index} << 8); }
 
 void fill_default_gids(DeviceSpec& device, std::uint32_t port_number) {

@@ -7,7 +7,7 @@
 
 #include "mock_verbs/fabric/verb.h"
 
-// The devices that a fabric offers. Plain data, as it is stored in shared memory.
+// Describes the devices that a fabric offers. The structures are plain data, because they are stored in shared memory.
 namespace cqpoll::mock {
 
 inline constexpr std::uint32_t kMaxDevices = 8;
@@ -17,13 +17,13 @@ inline constexpr std::uint32_t kMaxSge = 32;
 
 using Gid = std::array<std::uint8_t, 16>;
 
-// IPv4 addresses, in network order, are mapped into IPv6.
+// These functions convert between an IPv4 address, in network byte order, and its IPv4-mapped IPv6 form.
 Gid gid_of_ipv4(std::uint32_t address);
 std::uint32_t ipv4_of(const Gid& gid);
 inline bool is_ipv4(const Gid& gid) { return gid == gid_of_ipv4(ipv4_of(gid)); }
 
 struct GidEntry {
-  Gid gid{};  // all zero: a gap in the table
+  Gid gid{};  // All zeros marks a gap in the table.
   ibv_gid_type type = IBV_GID_TYPE_ROCE_V2;
 
   bool present() const { return gid != Gid{}; }
@@ -39,12 +39,12 @@ struct PortSpec {
   std::uint16_t lid = 0;
   std::array<GidEntry, kMaxGids> gids{};
 
-  // Whether a packet sent to `address` arrives here.
+  // Returns whether a packet that is sent to `address` arrives at this port.
   bool answers_to(const ibv_ah_attr& address) const;
   bool operator==(const PortSpec&) const = default;
 };
 
-// The defaults are also the most that the engine can do. Object counts apply to each process.
+// The defaults are also the largest values that the engine supports. The object counts apply to each process.
 struct Limits {
   std::uint32_t max_qp = 65536;
   std::uint32_t max_cq = 65536;
@@ -69,14 +69,14 @@ struct DeviceSpec {
   std::uint32_t part_id = 1;
   bool openable = true;
   Api api = Api::verbs;
-  bool has_rc = true;     // URMA only, as is the next: it has RC jetties beside RM ones
-  bool uses_ctp = false;  // in place of RTP
+  bool has_rc = true;     // URMA only: the device has RC jetties as well as RM jetties.
+  bool uses_ctp = false;  // URMA only: the device uses CTP instead of RTP.
   Limits limits;
   std::uint32_t port_count = 0;
   std::array<PortSpec, kMaxPorts> ports{};
 
   bool operator==(const DeviceSpec&) const = default;
-  // Ports count from 1. Null if there is no such port.
+  // Ports are numbered from 1. Returns null if there is no such port.
   const PortSpec* port(std::uint32_t number) const {
     return number >= 1 && number <= port_count ? &ports[number - 1] : nullptr;
   }
@@ -91,11 +91,11 @@ struct Machine {
 
 std::uint64_t guid_of_device(std::uint32_t index);
 
-// The table of a port that nobody described: a link-local GID, then 127.0.0.1 if the port is RoCE. URMA's has one EID,
-// and not at index 0, which programs must not assume.
+// Fills in the GID table of a port that the machine file gave no GIDs: a link-local GID, then 127.0.0.1 if the port is
+// RoCE. A URMA port gets a single EID. That EID is not at index 0, because programs must not assume index 0.
 void fill_default_gids(DeviceSpec& device, std::uint32_t port_number);
 
-// mock0, with one active RoCE port, and mockub0, for URMA.
+// Returns a machine with two devices: mock0, which has one active RoCE port, and mockub0, which is for URMA.
 Machine default_machine();
 
 }  // namespace cqpoll::mock

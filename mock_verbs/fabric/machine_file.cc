@@ -34,7 +34,7 @@ constexpr std::array<LimitKey, 12> kLimitKeys{{{"max_qp", &Limits::max_qp, 0},
                                                {"max_rd_atomic", &Limits::max_rd_atomic, 0},
                                                {"max_message", &Limits::max_message, 1}}};
 
-// Splits "first second" at its blanks.
+// Removes the first blank-separated word from `text`, and returns the word.
 std::string take_word(std::string_view& text) {
   const std::size_t end = std::min({text.find_first_of(" \t"), text.find("\xc2\xa0"), text.size()});
   std::string word(text.substr(0, end));
@@ -210,7 +210,7 @@ class Parser {
   Machine machine_;
   DeviceSpec* device_ = nullptr;
   PortSpec* port_ = nullptr;
-  std::set<std::string> keys_;  // of this section
+  std::set<std::string> keys_;  // The keys that have been set in the current section.
   std::set<std::string> device_names_;
   std::set<const PortSpec*> ports_with_gids_;
 };

@@ -5,7 +5,8 @@
 
 #include "mock_verbs/fabric/machine.h"
 
-// The text that describes a machine; docs/mock-machines.md gives its form. Both throw EINVAL, naming the line.
+// Parses the text that describes a machine, whose format is in docs/mock-machines.md. For bad input, both functions
+// throw EINVAL with a message that names the line.
 namespace cqpoll::mock {
 
 Machine parse_machine(std::string_view text);

@@ -10,7 +10,7 @@ namespace cqpoll::mock {
 
 void ProcessSlot::set_wake_bits(std::uint32_t bits) {
   wake_word.fetch_or(bits);
-  // Even if the bits were set already: whoever set them may have been stopped before this line.
+  // Wake the agent even if the bits were already set. The process that set them may have been stopped before this line.
   ::syscall(SYS_futex, &wake_word, FUTEX_WAKE, 1, nullptr, nullptr, 0);
 }
 

@@ -14,18 +14,20 @@ namespace cqpoll::mock {
 
 inline constexpr std::size_t kCacheLine = 64;
 
-// The kinds of object that a process's agent can be asked to look at.
+// The kinds of object that a process's agent can be notified to service.
 enum class Topic : std::uint8_t { completion_queues, shared_receive_queues, queue_pairs, contexts, mailboxes };
 inline constexpr std::size_t kTopicCount = 5;
 
-// What every process on a fabric may know about another. Lives in shared memory.
+// The state of one process that every other process on the fabric may read. It lives in shared memory.
 struct ProcessSlot {
-  // A robust futex that the process's agent thread holds: its thread id while the process lives. The kernel marks it
-  // when that thread ends for any reason, so a death shows in one load and needs no system call.
+  // Identifies the process that holds this slot, and tells it apart from earlier and later holders. The word is a
+  // robust futex, which holds the thread id of the process's agent while the process lives. The kernel marks the word
+  // when that thread ends for any reason, so one load detects a death, without a system call.
   alignas(kCacheLine) std::atomic<std::uint32_t> incarnation{0};
   std::atomic<std::int32_t> pid{0};
   std::atomic<std::uint64_t> pid_namespace{0};
-  // A futex that the agent sleeps on: a bit for each Topic, and one that only asks it to look at its timers.
+  // The futex on which the agent sleeps. It has one bit for each Topic, and one more bit that only makes the agent
+  // check its timers.
   alignas(kCacheLine) std::atomic<std::uint32_t> wake_word{0};
 
   std::array<std::atomic<std::uint32_t>, kObjectNames.size()> live_objects{};
@@ -35,18 +37,18 @@ struct ProcessSlot {
   }
   static constexpr std::uint32_t bit(Topic topic) { return 1U << static_cast<unsigned>(topic); }
 
-  // Any thread of any process.
+  // Any thread of any process may call these two functions.
   void notify(Topic topic) { set_wake_bits(bit(topic)); }
   void wake() { set_wake_bits(1U << kTopicCount); }
 
-  // The agent only. Returns the bits rung since the last call; 0 if `deadline` came first.
+  // Only the agent calls this. Returns the bits that have been set since the last call, or 0 if `deadline` came first.
   std::uint32_t wait_for_notification(std::chrono::steady_clock::time_point deadline);
 
  private:
   void set_wake_bits(std::uint32_t bits);
 };
 
-// Identifies this process's PID namespace. Process ids mean nothing between two that differ.
+// Identifies this process's PID namespace. A process id from a different namespace has no meaning in this process.
 std::uint64_t own_pid_namespace();
 
 }  // namespace cqpoll::mock

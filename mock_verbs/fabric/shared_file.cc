@@ -16,8 +16,8 @@ SharedFile SharedFile::create(const char* name, off_t bytes) {
   return SharedFile(std::move(file));
 }
 
-// The inherited descriptor outlasts the launcher and crosses a change of user. The path serves a process whose parent
-// closed all descriptors.
+// There are two ways to reach the file. The inherited descriptor still works after the launcher has ended or the user
+// has changed. The path under /proc works for a process whose parent closed all descriptors.
 SharedFile SharedFile::open(const std::string& locator, off_t bytes) {
   int pid = 0;
   int fd = 0;
@@ -44,7 +44,7 @@ std::string SharedFile::locator() const {
 Mapping SharedFile::map(off_t offset, std::size_t bytes) const {
   void* address = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, file_.get(), offset);
   if (address == MAP_FAILED) refuse_for_errno("cannot map the mock fabric (is `ulimit -v` set?)");
-  ::madvise(address, bytes, MADV_DONTDUMP);  // a core dump would fill in every hole
+  ::madvise(address, bytes, MADV_DONTDUMP);  // A core dump would fill in every hole of the sparse file.
   return Mapping(address, Unmap{bytes});
 }
 

@@ -16,8 +16,8 @@ struct Unmap {
 };
 using Mapping = std::unique_ptr<void, Unmap>;
 
-// A sparse anonymous file. It has no name in any file system, so it vanishes with the last process that holds it,
-// however that process ends.
+// A sparse anonymous file. The file has no name in any file system, so it disappears with the last process that holds
+// it, however that process ends.
 class SharedFile {
  public:
   static SharedFile create(const char* name, off_t bytes);
@@ -25,11 +25,11 @@ class SharedFile {
   explicit SharedFile(Descriptor file) : file_(std::move(file)) {}
 
   int descriptor() const { return file_.get(); }
-  // Text from which a descendant of this process can open the file.
+  // Returns the text that a descendant of this process passes to open().
   std::string locator() const;
 
   Mapping map(off_t offset, std::size_t bytes) const;
-  // Gives the memory back. It reads as zeros afterwards.
+  // Returns the range's memory to the kernel. The range reads as zeros afterwards.
   void wipe(off_t offset, off_t bytes) const;
 
  private:

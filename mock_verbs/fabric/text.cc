@@ -28,7 +28,7 @@ double nanoseconds_per_unit(std::string_view unit) {
 }  // namespace
 
 std::string_view trimmed(std::string_view text) {
-  // The last two come with text pasted from a page: a no-break space, and a byte-order mark.
+  // The last two blanks, a no-break space and a byte-order mark, come with text that is pasted from a web page.
   constexpr std::array<std::string_view, 6> kBlanks{" ", "\t", "\r", "\n", "\xc2\xa0", "\xef\xbb\xbf"};
   for (std::size_t before = 0; before != text.size();) {
     before = text.size();

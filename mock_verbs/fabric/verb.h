@@ -9,10 +9,11 @@
 
 namespace cqpoll::mock {
 
-// The library through which a device is reached.
+// The library through which a program reaches a device.
 enum class Api : std::uint8_t { verbs, urma };
 
-// BOTH(a call of verbs, URMA's for the same job); VERBS, URMA and CM, which is librdmacm, have no counterpart.
+// The list of calls. BOTH names a verbs call and the URMA call that does the same job. VERBS, URMA and CM each name a
+// call that has no counterpart in another library; CM stands for librdmacm.
 // clang-format off
 #define CQPOLL_MOCK_CALLS(BOTH, VERBS, URMA, CM)                                                             \
   BOTH(open_device, create_context) BOTH(close_device, delete_context) BOTH(query_device, query_device)      \
@@ -41,10 +42,10 @@ enum class Api : std::uint8_t { verbs, urma };
 #define CQPOLL_MOCK_VERBS_NAME(name) Names{"ibv_" #name, ""},
 #define CQPOLL_MOCK_URMA_NAME(name) Names{"", "urma_" #name},
 
-// By dialect.
+// The names of one call or one kind of object, indexed by Api.
 using Names = std::array<const char*, 2>;
 
-// The calls that are counted, traced and open to faults. Variants, such as ibv_reg_mr_iova, count as the plain call.
+// The calls that are counted, traced and open to faults. A variant, such as ibv_reg_mr_iova, counts as the plain call.
 enum class Verb : std::uint8_t {
   CQPOLL_MOCK_CALLS(CQPOLL_MOCK_ENUMERATOR, CQPOLL_MOCK_PLAIN_ENUMERATOR, CQPOLL_MOCK_PLAIN_ENUMERATOR,
                     CQPOLL_MOCK_CM_ENUMERATOR)
@@ -56,7 +57,8 @@ inline std::string name_of(Verb verb, Api api) {
   return kVerbNames[static_cast<std::size_t>(verb)][static_cast<std::size_t>(api)];
 }
 
-// In either dialect, with or without its prefix. Throws, listing the names.
+// Accepts the name of a call in either API, with or without its prefix. For an unknown name, throws an error that lists
+// the valid names.
 Verb parse_verb(std::string_view name);
 
 enum class Object : std::uint8_t { context, pd, mr, channel, cq, srq, qp, import, ah, mw, cm_channel, cm_id };
@@ -81,7 +83,7 @@ inline std::string name_of_request(std::uint64_t id, Api api) {
   return (api == Api::verbs ? "wr_id " : "user_ctx ") + std::to_string(id);
 }
 
-// ibv_wc_status, without "IBV_WC_".
+// The names of the ibv_wc_status values, without the prefix "IBV_WC_".
 inline constexpr std::array kStatusNames{
     "SUCCESS",          "LOC_LEN_ERR",       "LOC_QP_OP_ERR",     "LOC_EEC_OP_ERR",
     "LOC_PROT_ERR",     "WR_FLUSH_ERR",      "MW_BIND_ERR",       "BAD_RESP_ERR",

@@ -10,7 +10,8 @@
 namespace cqpoll::mock {
 namespace {
 
-// A refused create or query may be a program finding out what the device can do. These refusals never are.
+// Returns whether a failure is always the program's mistake. Other failures, such as a refused create or query, may
+// just be a program probing what the device can do.
 bool is_misuse(Verb verb, int error) {
   const bool posts = verb == Verb::post_send || verb == Verb::post_recv || verb == Verb::post_srq_recv;
   return error == EBUSY || (error == EINVAL && (posts || verb == Verb::modify_qp)) || (error == ENOMEM && posts);

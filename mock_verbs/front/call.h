@@ -11,15 +11,16 @@
 
 namespace cqpoll::mock {
 
-// One call on its way past the instruments: it is counted, checked for misuse, exposed to faults, and traced.
-// On a fabric that nobody watches it does nothing.
+// Wraps one library call, so that the call is counted, checked for misuse, exposed to faults and traced. If the launch
+// is not instrumented, a Call only turns exceptions into error numbers. A Call lives on the stack of the calling
+// thread.
 class Call {
  public:
   Call(Verb verb, Api api, std::shared_ptr<Fabric> fabric, std::string subject);
   Call(Verb verb, const Tracked& subject);
 
-  // Runs `body` unless the call is to be refused, and lets out no exception but a thread's cancellation. Returns 0, or
-  // the error, which is also left in errno.
+  // Runs `body`, unless a misuse or an injected fault fails the call first. Returns 0, or an error number that is also
+  // left in errno. No exception escapes, except the unwinding of a cancelled thread.
   template <class Body>
   int run(Body body) {
     try {
@@ -35,12 +36,13 @@ class Call {
 
   bool is_traced() const { return fabric_ && fabric_->settings().trace; }
   bool is_strict() const { return fabric_ && fabric_->settings().strict; }
-  // What the trace is to say of the call, beside its name.
+  // Adds a detail to the call's line in the trace.
   void note(const std::string& detail) { details_ += " " + detail; }
   void leave_out_of_trace() { quiet_ = true; }
 
   void report_misuse(const std::string& rule) const;
-  // All three throw. Unlike a plain refusal, which may be a program finding out what the device can do, it is a misuse.
+  // These three functions report a misuse and throw. A plain refuse() is different: it is not reported, because the
+  // program may just be probing what the device can do.
   [[noreturn]] void refuse_as_misuse(int error, const std::string& rule);
   void require_or_misuse(bool holds, int error, const char* rule) {
     if (!holds) refuse_as_misuse(error, rule);
@@ -53,23 +55,25 @@ class Call {
 
   const Verb verb_{};
   const Api api_{};
-  std::shared_ptr<Fabric> fabric_;  // null if nobody watches
+  std::shared_ptr<Fabric> fabric_;  // This is null if the launch is not instrumented.
   const Tracked* tracked_ = nullptr;
   std::string subject_;
   std::string details_;
   bool quiet_ = false;
-  bool is_explained_ = false;  // its failure is a fault, or a misuse that has been reported
+  bool is_explained_ = false;  // The failure is an injected fault, or a misuse that has already been reported.
 };
 
 inline void require(bool holds, int error, const char* rule) {
   if (!holds) refuse(error, rule);
 }
 
-// Both throw if the context is a parent process's; the first also if its device has been removed.
+// Both functions take the node's control lock, and throw if the context was opened by a parent process. lock_control()
+// also throws if the device has been removed.
 std::unique_lock<std::mutex> lock_control(OpenDevice& opened);
 std::unique_lock<std::mutex> lock_control_to_destroy(OpenDevice& opened);
 
-// A call on the control path: `body(context)` runs with the control lock held. `Opened` is the front end's context.
+// Runs a control-path call: `body(context)` runs with the control lock held. `Opened` is the front end's context type.
+// Returns 0 or an error number.
 template <class Opened, class Body>
 int control(Call& call, const Tracked& subject, Body body) noexcept {
   return call.run([&] {
@@ -78,7 +82,7 @@ int control(Call& call, const Tracked& subject, Body body) noexcept {
   });
 }
 
-// The same for a call that returns an object, or null: `body(context, call)`.
+// Like control(), for a call that creates an object. Returns the result of `body(context, call)`, or null on failure.
 template <class Opened, class Body>
 auto create(Verb verb, const Tracked& subject, Body body) noexcept {
   std::invoke_result_t<Body, Opened&, Call&> made = nullptr;
@@ -90,11 +94,11 @@ auto create(Verb verb, const Tracked& subject, Body body) noexcept {
   return made;
 }
 
-// A step of a destroy, taken without the control lock: like the real libraries, it blocks until every event that the
-// program has read about `subject` is acknowledged. Strict mode reports a long wait, and goes on.
+// Blocks, as the real libraries' destroy calls do, until the program has acknowledged every event that it has read
+// about `subject`. Strict mode reports a long wait as a misuse, and returns. Call this without the control lock.
 void await_acknowledgements(const Call& call, EventQueue& events, void* subject);
 
-// Runs what TestFabric::before_arm() has set.
+// Runs the hook that TestFabric::before_arm() has set, if there is a hook.
 void call_arm_hook(OpenDevice& opened, void* queue);
 
 }  // namespace cqpoll::mock

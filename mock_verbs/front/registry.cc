@@ -19,11 +19,11 @@ struct Registry {
   std::array<ListedDevice*, kMaxDevices> devices{};
   std::vector<std::weak_ptr<Node>> nodes;
   std::vector<std::shared_ptr<void>> kept;
-  Api api = Api::verbs;  // of the device that was opened last
+  Api api = Api::verbs;  // The API of the device that was opened last.
   bool has_exit_hook = false;
 };
 
-// Never destroyed: programs make verbs calls from their own exit handlers.
+// The registry is never destroyed, because programs make verbs calls from their own exit handlers.
 Registry& registry() {
   static Registry* const instance = [] {
     ::pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
@@ -40,7 +40,7 @@ void run_exit_hook() {
   exit_hook_has_run.store(has_exit_hook(*registry().fabric, true));
 }
 
-// After the program's own exit handlers and static destructors, which may still destroy things.
+// This runs after the program's own exit handlers and static destructors, which may still destroy objects.
 [[gnu::destructor]] void warn_of_leaks() {
   const std::lock_guard lock(registry().mutex);
   for (const std::weak_ptr<Node>& known : registry().nodes) {

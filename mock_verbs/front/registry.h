@@ -5,29 +5,31 @@
 
 #include "mock_verbs/engine/node.h"
 
-// Which fabric this process is on. Any thread.
+// Keeps track of the fabric that this process is on, and of the process's nodes. Any thread may call these functions.
 namespace cqpoll::mock {
 
-// What a front end's device has beside its library's public structure. It stays valid for the life of the process.
+// The fields that a front end's device has in addition to its library's public structure. The registry owns the device,
+// which stays valid for the life of the process.
 struct ListedDevice {
   std::weak_ptr<Fabric> fabric;
   std::uint32_t index = 0;
 };
 
-// The one that the environment names now. Throws if there is none.
+// Returns the fabric that the environment names at present. Throws if the environment names none.
 std::shared_ptr<Fabric> current_fabric();
 
-// Its devices of that dialect, but for those that have been removed. `make` is called once for each.
+// Returns the current fabric's devices for `api`, except for removed devices. `make` creates a device's object the
+// first time that the device is listed.
 std::vector<ListedDevice*> current_devices(Api api, std::shared_ptr<ListedDevice> (*make)(const DeviceSpec&,
                                                                                           std::uint32_t index));
 
-// This process's node on the device's fabric, joining it if need be.
+// Returns this process's node on the device's fabric, and creates the node if necessary.
 std::shared_ptr<Node> node_for(const ListedDevice& device);
 
-// Keeps a closed context's memory, so that strict mode can recognise its use.
+// Keeps the memory of a closed context for ever, so that strict mode can recognise a later use of the context.
 void leak(std::shared_ptr<void> closed);
 
-// Whether the exit handler that the `exithook` fault asks for has run.
+// Returns whether the exit handler of the `exithook` fault has run.
 bool provider_has_exited();
 
 }  // namespace cqpoll::mock

@@ -10,25 +10,26 @@
 #include "mock_verbs/engine/node.h"
 #include "mock_verbs/front/registry.h"
 
-// What the objects of every front end have beside their library's public structure.
+// The bookkeeping that every front end adds to the public structures of its library.
 namespace cqpoll::mock {
 
-// What an entry of a completion or work queue counts against a cap on locked memory.
+// Each entry of a completion queue or a work queue counts this many bytes against a cap on locked memory.
 inline constexpr std::uint64_t kLockedBytesPerEntry = 64;
 
 struct OpenDevice;
 
-// In strict mode an object's memory outlives it, so that a later use can be recognised and named.
+// The base of every object that a program holds. In strict mode a destroyed object keeps its memory, so that a later
+// use can be recognised and the object named.
 struct Tracked {
-  std::string name;  // such as "QP 0x10000"
+  std::string name;  // The name appears in traces and reports, for example "QP 0x10000".
   std::atomic<bool> destroyed{false};
   OpenDevice* open_device = nullptr;
 };
 
-// What a context of any dialect is.
+// The part of an opened context that is the same for verbs and URMA.
 struct OpenDevice : Tracked {
   void open(const ListedDevice& device, const char* device_name);
-  // Once nothing is left on it, and without the control lock.
+  // Call this after every object on the context has been destroyed, and without the control lock.
   void close();
   Node& node() { return *node_; }
 
@@ -45,14 +46,14 @@ template <class Type, Object kind>
 struct ListMember {
   static constexpr Object kKind = kind;
   typename std::list<Type>::iterator position;
-  std::size_t users = 0;  // other objects, which must be destroyed first
+  std::size_t users = 0;  // The number of other objects that use this object, and so must be destroyed first.
   std::uint64_t locked_bytes = 0;
 };
 
 template <class Type, Object kind>
 struct TrackedObject : Tracked, ListMember<Type, kind> {};
 
-// A context owns what was made on it. The control lock guards it.
+// Owns the objects of one type that were created on a context. The control lock guards the list.
 template <class Type>
 class ObjectList {
  public:
@@ -60,7 +61,8 @@ class ObjectList {
   auto begin() { return objects_.begin(); }
   auto end() { return objects_.end(); }
 
-  // Keeps the object only if `build(object)` does not throw. `locked_bytes` is what a real device would pin for it.
+  // Creates an object, and keeps it only if `build(object)` does not throw. `locked_bytes` is the memory that a real
+  // device would pin for the object.
   template <class Build>
   Type* add(OpenDevice& open_device, std::uint64_t locked_bytes, Build build) {
     Node& node = open_device.node();
@@ -76,7 +78,8 @@ class ObjectList {
     return &object;
   }
 
-  // Like a device, this has both amounts locked while `rebuild()` runs.
+  // Changes the object's locked memory. As on a real device, both the old and the new amount are locked while
+  // `rebuild()` runs.
   template <class Rebuild>
   void change(Node& node, Type& object, std::uint64_t locked_bytes, Rebuild rebuild) {
     with_locked(node, locked_bytes, rebuild);
@@ -89,7 +92,7 @@ class ObjectList {
     if (!node.fabric().settings().strict) destroyed_.erase(object.position);
   }
 
-  // Keeps its memory.
+  // Marks the object as destroyed, but keeps its memory.
   void retire(Node& node, Type& object) {
     node.unlock_memory(object.locked_bytes);
     --node.fabric().slot(node.slot()).live_objects[kIndex];

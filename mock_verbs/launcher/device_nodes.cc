@@ -1,5 +1,6 @@
-// Only a kernel can make the character devices in /dev/infiniband, and some programs, such as UCX, skip a device unless
-// they can see its node. This library is preloaded, and answers stat and access for those names with /dev/null.
+// Only a kernel can create the character devices in /dev/infiniband, and some programs, such as UCX, skip a device
+// unless they can see its node. The launcher preloads this library, which redirects stat() and access() for those paths
+// to /dev/null.
 #include <dlfcn.h>
 
 #include <cstring>
@@ -13,7 +14,9 @@ const char* redirected(const char* path) {
   return is_node ? "/dev/null" : path;
 }
 
-// Looked up at load, as these are called from signal handlers; and again if another library's constructor comes first.
+// Calls the next definition of a function. The definition is looked up when this library is loaded, because signal
+// handlers may call these functions. If another library's constructor makes a call before that, the definition is
+// looked up during the call.
 template <class... Arguments>
 struct Next {
   explicit Next(const char* name) : call(find(name)) {}
@@ -37,11 +40,12 @@ int access(const char* path, int mode) { return next_access("access", redirected
 int stat(const char* path, void* status) { return next_stat("stat", redirected(path), status); }
 int stat64(const char* path, void* status) { return next_stat64("stat64", redirected(path), status); }
 
-// What programs call that were built before glibc 2.33. Its 64-bit ports have one layout, so `version` says nothing.
+// Programs that were built before glibc 2.33 call these two functions instead of stat(). The 64-bit ports of glibc have
+// only one layout of the structure, so `version` can be ignored.
 int __xstat(int /*version*/, const char* path, void* status) { return stat(path, status); }
 int __xstat64(int /*version*/, const char* path, void* status) { return stat64(path, status); }
 
-// For programs whose environment loses the launcher's ASAN_OPTIONS.
+// This default covers programs whose environment has lost the ASAN_OPTIONS that the launcher set.
 const char* __asan_default_options() { return "verify_asan_link_order=0"; }
 
 }  // extern "C"

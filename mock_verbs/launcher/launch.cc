@@ -20,10 +20,10 @@
 namespace cqpoll::mock {
 namespace {
 
-constexpr int kCannotRun = 126;  // the shell's codes
+constexpr int kCannotRun = 126;  // A shell uses the same two exit codes.
 constexpr int kNotFound = 127;
 
-// Job control is left alone: the terminal stops and continues the whole process group.
+// The job-control signals are not taken, because the terminal stops and continues the whole process group.
 sigset_t signals_to_take() {
   sigset_t signals;
   ::sigfillset(&signals);
@@ -43,15 +43,16 @@ void set_environment(const Launch& launch, const Fabric& fabric) {
   }
   put_in_front("LD_LIBRARY_PATH", path);
   if (launch.shows_device_nodes) {
-    // LD_PRELOAD cannot hold a space, so then the loader has to search.
+    // A path in LD_PRELOAD cannot contain a space. For such a path, give only the file name and let the loader search.
     put_in_front("LD_PRELOAD", (path.find(' ') == std::string::npos ? path + "/" : "") + "libcqpoll_device_nodes.so");
-    put_in_front("ASAN_OPTIONS", "verify_asan_link_order=0");  // which otherwise refuses to run behind any preload
+    // Without this option, AddressSanitizer refuses to run after any preloaded library.
+    put_in_front("ASAN_OPTIONS", "verify_asan_link_order=0");
   }
   ::setenv(kFabricVariable, fabric.locator().c_str(), 1);
 }
 
 [[noreturn]] void exec_command(std::vector<std::string> command, const Fabric& fabric, pid_t launcher) {
-  // SIGKILL cannot be passed on, so the kernel is asked to.
+  // The launcher cannot forward SIGKILL, so ask the kernel to kill the command when the launcher dies.
   if (::prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || ::getppid() != launcher) ::_exit(kCannotRun);
   for (const int fd : fabric.descriptors()) ::fcntl(fd, F_SETFD, 0);
   std::vector<char*> arguments(command.size() + 1);
@@ -70,7 +71,7 @@ int wait_for(pid_t child, const Descriptor& signals, const SharedName* name) {
     for (;;) {
       signalfd_siginfo signal{};
       if (::read(signals.get(), &signal, sizeof(signal)) <= 0) break;
-      // The terminal signals the whole process group, so the command has that one already.
+      // The terminal signals the whole process group, so the command has already received a signal from the terminal.
       const bool from_terminal = signal.ssi_code == SI_KERNEL && signal.ssi_signo != SIGHUP;
       if (signal.ssi_signo != SIGCHLD && !from_terminal) ::kill(child, static_cast<int>(signal.ssi_signo));
     }
@@ -110,7 +111,8 @@ int run(const Launch& launch) {
   const sigset_t taken = signals_to_take();
   sigset_t mask_before;
   ::sigprocmask(SIG_BLOCK, &taken, &mask_before);
-  const sighandler_t sigchld_before = std::signal(SIGCHLD, SIG_DFL);  // if ignored, the status would be lost
+  // If SIGCHLD were ignored, the kernel would discard the command's exit status.
+  const sighandler_t sigchld_before = std::signal(SIGCHLD, SIG_DFL);
   const Descriptor signals(::signalfd(-1, &taken, SFD_CLOEXEC | SFD_NONBLOCK), "signalfd");
   const pid_t launcher = ::getpid();
   const pid_t child = ::fork();
@@ -124,7 +126,7 @@ int run(const Launch& launch) {
 void exit_like(int wait_status) {
   if (WIFEXITED(wait_status)) std::exit(WEXITSTATUS(wait_status));
   const int signal = WTERMSIG(wait_status);
-  const rlimit no_core{0, 0};  // it would overwrite the command's
+  const rlimit no_core{0, 0};  // A core dump of the launcher would overwrite the command's core dump.
   ::setrlimit(RLIMIT_CORE, &no_core);
   std::signal(signal, SIG_DFL);
   sigset_t only;

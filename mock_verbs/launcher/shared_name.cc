@@ -14,7 +14,7 @@ namespace {
 constexpr std::size_t kLongestName = 64;
 constexpr std::chrono::seconds kJoinTimeout{10};
 
-// One byte, carrying the fabric's descriptor and the listener's.
+// A one-byte message that carries two descriptors: the fabric's file and the listening socket.
 struct Handover {
   using Descriptors = std::array<int, 2>;
 
@@ -31,7 +31,7 @@ struct Handover {
   msghdr message{};
 };
 
-// An abstract socket has no permissions, so each end checks the other.
+// An abstract socket has no file permissions, so each end checks the user id of the other end.
 bool is_own_user(const Descriptor& connection) {
   ucred peer{};
   socklen_t size = sizeof(peer);
@@ -48,7 +48,7 @@ SharedName::SharedName(const std::string& name, SharedFile& fabric) : fabric_(fa
   const auto* generic = reinterpret_cast<const sockaddr*>(&address);
   const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + path.size());
 
-  // Goes round again when the holder of the name is just starting or just ending.
+  // Retry if the launcher that holds the name is just starting or just ending.
   const auto deadline = std::chrono::steady_clock::now() + kJoinTimeout;
   while (std::chrono::steady_clock::now() < deadline) {
     listener_ = Descriptor(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "socket");
@@ -80,7 +80,7 @@ bool SharedName::receive_from(const Descriptor& connection, SharedFile& fabric) 
 
 void SharedName::serve_joining_launcher() const {
   const Descriptor connection(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
-  if (!connection || !is_own_user(connection)) return;  // another launcher may have taken it
+  if (!connection || !is_own_user(connection)) return;  // Another launcher may have accepted the connection first.
   Handover handover;
   const Handover::Descriptors descriptors{fabric_, listener_.get()};
   auto* header = reinterpret_cast<cmsghdr*>(handover.control.data());

@@ -6,14 +6,16 @@
 
 namespace cqpoll::mock {
 
-// Lets separate launches by one user share a fabric. The name is an abstract socket, and each newcomer is handed both
-// the fabric and the listening socket. So the name lasts while any of the launchers does, and leaves no file behind.
+// Lets separate launches by one user share a fabric. The name is an abstract socket. Each launcher that joins receives
+// both the fabric's file and the listening socket, so the name lasts as long as any of the launchers, and leaves no
+// file behind.
 class SharedName {
  public:
-  // Replaces `fabric` with the one of that name, or gives it the name if there is none. Its descriptor must stay open.
+  // If a fabric already has this name, replaces `fabric` with that fabric. Otherwise gives the name to `fabric`. The
+  // descriptor of `fabric` must stay open while this object exists.
   SharedName(const std::string& name, SharedFile& fabric);
 
-  // Readable when a newcomer waits.
+  // The descriptor is readable when another launcher is waiting to join.
   int descriptor() const { return listener_.get(); }
   void serve_joining_launcher() const;
 

@@ -1,4 +1,4 @@
-// The library, its devices, and contexts on them.
+// Initialising the library, listing its devices, and creating contexts on them.
 #include <unistd.h>
 
 #include <cstdio>
@@ -25,7 +25,7 @@ int on_library(Verb verb, Body body) noexcept try {
   return ENODEV;
 }
 
-// `body(spec, call)`
+// Runs `body(spec, call)` as a Call on the device. Returns 0 or an error number.
 template <class Body>
 int on_device(Verb verb, urma_device_t* device, Body body) noexcept {
   const std::shared_ptr<Fabric> fabric = to_mock(device).fabric.lock();
@@ -145,7 +145,7 @@ urma_context_t* cqpoll_mock::urma_create_context(urma_device_t* device, std::uin
 }
 
 urma_status_t cqpoll_mock::urma_delete_context(urma_context_t* context) {
-  std::unique_ptr<Opened> closed;  // outlives the call, which names it
+  std::unique_ptr<Opened> closed;  // The Call refers to the context, so the context must be freed after the Call.
   return teardown(Verb::close_device, to_mock(context), [&](Opened& opened, Call& call, auto& lock) {
     const std::size_t left = opened.jfces.size() + opened.jfcs.size() + opened.jfrs.size() + opened.jetties.size() +
                              opened.targets.size() + opened.segments.size() + opened.imported_segments.size();

@@ -1,4 +1,4 @@
-// Making, connecting, flushing and deleting jetties.
+// Creating, connecting, flushing and deleting jetties.
 #include <algorithm>
 
 #include "mock_verbs/fabric/text.h"

@@ -7,11 +7,11 @@
 namespace cqpoll::mock::urma {
 namespace {
 
-// Statuses beyond those of verbs, yet in the range of their type.
+// The statuses of the two markers. Verbs does not use these values, but they are within the range of ibv_wc_status.
 constexpr std::uint8_t kSuspended = 30;
 constexpr std::uint8_t kFlushed = 31;
 
-// For the fields that mean nothing, where udma leaves stale bytes.
+// This value fills the fields of a record that have no meaning. The udma driver leaves stale bytes in those fields.
 constexpr std::uint64_t kGarbage = 0xdead'bee7'dead'bee7;
 
 void write_marker(CompletionQueue& queue, std::uint32_t jetty_id, std::uint8_t status) {
@@ -21,7 +21,8 @@ void write_marker(CompletionQueue& queue, std::uint32_t jetty_id, std::uint8_t s
   queue.write({.qpn = jetty_id, .status = status, .flags = Cqe::marker}, payload);
 }
 
-// The engine drops packets whose first sequence number is not the one expected, so that stands for the token.
+// The engine drops the packets of a sender whose first PSN is not the expected PSN. Deriving the PSN from the token
+// therefore makes the engine check the token.
 std::uint32_t psn_of(std::uint32_t token) { return (token ^ token >> 24) & 0xff'ffff; }
 
 urma_cr_status_t record_status_of(unsigned status) {
@@ -81,7 +82,7 @@ JettyQueuePairs::PeerQp& JettyQueuePairs::add_peer_qp(void* subject) {
 }
 
 void JettyQueuePairs::connect(PeerQp& peer_qp, const Peer& peer, std::uint32_t peer_qpn) {
-  if (peer_qp.queue_pair->query().qp_state != IBV_QPS_INIT) return;  // it has failed meanwhile
+  if (peer_qp.queue_pair->query().qp_state != IBV_QPS_INIT) return;  // The queue pair has failed meanwhile.
   const urma_jfs_cfg_t& sends = jetty_.jetty_cfg.jfs_cfg;
   const urma_jfr_cfg_t& receives = jetty_.jetty_cfg.shared.jfr->jfr_cfg;
   const bool wants_token = receives.flag.bs.token_policy != URMA_TOKEN_NONE;
@@ -98,7 +99,7 @@ void JettyQueuePairs::connect(PeerQp& peer_qp, const Peer& peer, std::uint32_t p
                               .min_rnr_timer = receives.min_rnr_timer},
                              IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
                                  IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
-  // Eight tries in udma's 128 ms, 1 s, 8 s or 64 s.
+  // The timeout is chosen so that eight tries take about as long as udma's timeout of 128 ms, 1 s, 8 s or 64 s.
   peer_qp.queue_pair->modify(
       {.qp_state = IBV_QPS_RTS,
        .sq_psn = psn_of(peer.token),
@@ -182,7 +183,8 @@ bool JettyQueuePairs::translate(const PeerQp& peer_qp, const Completion& complet
   return wc.status == IBV_WC_SUCCESS || translate_failure(completion, record, needs_marker);
 }
 
-// Of the sends that the engine flushes, only the first had been begun. The rest wait for urma_flush_jetty().
+// Of the sends that the engine flushes, only the first counts as begun and is reported in the JFC. The other sends are
+// kept for urma_flush_jetty().
 bool JettyQueuePairs::translate_failure(const Completion& completion, urma_cr_t& record, bool& needs_marker) {
   record.status = record_status_of(completion.wc.status);
   if (completion.is_receive) return true;

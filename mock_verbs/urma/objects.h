@@ -6,10 +6,10 @@
 #include "mock_verbs/front/call.h"
 #include "mock_verbs/urma/jetty_queue_pairs.h"
 
-// The objects that programs hold: liburma's public structure, with the engine's objects behind it.
+// The objects that URMA programs hold. Each object is liburma's public structure, extended with the engine's objects.
 namespace cqpoll::mock::urma {
 
-// The one priority whose entry allows the device's kind of path.
+// Returns the only priority whose entry in priority_info allows the device's type of path, CTP or RTP.
 constexpr std::uint8_t priority_of(const DeviceSpec& device) { return device.uses_ctp ? 6 : 2; }
 
 struct Device : urma_device_t, ListedDevice {
@@ -21,7 +21,7 @@ struct Jfce : urma_jfce_t, TrackedObject<Jfce, Object::channel> {
 };
 
 struct Jfc : urma_jfc_t, TrackedObject<Jfc, Object::cq> {
-  // Arming counts once for each acknowledgement.
+  // After an event has been read, arming has no effect until the event is acknowledged.
   enum class Stage : std::uint8_t { may_arm, armed_for_solicited, armed, event_read };
 
   std::optional<CompletionQueue> engine;
@@ -44,7 +44,8 @@ struct TargetJetty : urma_target_jetty_t, TrackedObject<TargetJetty, Object::imp
 };
 
 struct Segment : urma_target_seg_t, Tracked {
-  // Each is 0, which opens nothing, if the segment is of the other kind.
+  // Only a registered segment has a local key, and only an imported segment has a remote key. The other key is 0, which
+  // gives no access.
   std::uint32_t local_key = 0;
   std::uint32_t remote_key = 0;
   bool is_imported = false;
@@ -54,7 +55,7 @@ struct OwnSegment : Segment, ListMember<OwnSegment, Object::mr> {};
 struct ImportedSegment : Segment, ListMember<ImportedSegment, Object::import> {};
 
 struct Opened : urma_context_t, OpenDevice {
-  std::uint32_t pd = 0;  // URMA has none, so each context is one
+  std::uint32_t pd = 0;  // URMA has no protection domains, so each context acts as one PD.
   ObjectList<Jfce> jfces;
   ObjectList<Jfc> jfcs;
   ObjectList<Jfr> jfrs;
@@ -73,21 +74,22 @@ inline Jetty& to_mock(urma_jetty_t* jetty) { return static_cast<Jetty&>(*jetty);
 inline TargetJetty& to_mock(urma_target_jetty_t* target) { return static_cast<TargetJetty&>(*target); }
 inline Segment& to_mock(urma_target_seg_t* segment) { return static_cast<Segment&>(*segment); }
 
-// liburma passes on a few errno values, and says URMA_FAIL for the rest.
+// liburma returns a few errno values unchanged, and returns URMA_FAIL for all the others.
 inline urma_status_t status_of(int error) {
   const bool is_passed_on =
       error == 0 || error == EAGAIN || error == ENOMEM || error == EPERM || error == EINVAL || error == EEXIST;
   return is_passed_on ? error : URMA_FAIL;
 }
 
-// `body(context, call)` runs with the control lock held.
+// Runs a control-path call: `body(context, call)` runs with the control lock held.
 template <class Body>
 urma_status_t control(Verb verb, const Tracked& subject, Body body) noexcept {
   Call call(verb, subject);
   return status_of(mock::control<Opened>(call, subject, [&](Opened& opened) { body(opened, call); }));
 }
 
-// The same for an undoing, which works on a removed device too: `body(context, call, lock)`.
+// Like control(), for a call that deletes, unimports or unbinds. Such a call also works on a removed device.
+// `body(context, call, lock)` may release the lock.
 template <class Body>
 urma_status_t teardown(Verb verb, const Tracked& subject, Body body) noexcept {
   Call call(verb, subject);
@@ -97,7 +99,8 @@ urma_status_t teardown(Verb verb, const Tracked& subject, Body body) noexcept {
   }));
 }
 
-// Gives a default order type its meaning, in place, as liburma does. Throws if the mode cannot have that one.
+// Replaces URMA_DEF_ORDER in `flags` with the mode's default order type, as liburma does. Throws if the mode does not
+// allow the order type.
 template <class Flags>
 void resolve_order_type(Call& call, urma_transport_mode_t mode, Flags& flags) {
   const unsigned usual = mode == URMA_TM_RC ? URMA_OL : URMA_OI;

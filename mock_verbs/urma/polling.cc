@@ -1,4 +1,4 @@
-// Polling and arming JFCs, and events of both kinds.
+// Polling and arming JFCs, and reading completion events and asynchronous events.
 #include <poll.h>
 
 #include "mock_verbs/fabric/text.h"
@@ -11,14 +11,14 @@ namespace {
 
 using Stage = Jfc::Stage;
 
-constexpr std::size_t kLargestBatch = 16;  // of records, and of JFCs with events
-constexpr int kRestartCall = 512;          // the kernel's ERESTARTSYS, which its driver lets out
+constexpr std::size_t kLargestBatch = 16;  // One call returns at most this many records, or this many JFCs with events.
+constexpr int kRestartCall = 512;  // This is the kernel's ERESTARTSYS, which the real driver lets through to programs.
 
 bool is_chaotic(OpenDevice& opened) { return opened.node().fabric().settings().chaos_seed.has_value(); }
 
 int poll_records(Jfc& jfc, int most, urma_cr_t* records) {
   const QueueTable& queues = jfc.open_device->node().queues();
-  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): filled as far as `stops`
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): only the first `stops` elements are read
   std::array<std::uint32_t, kLargestBatch> suspended;
   int count = 0;
   bool again = true;
@@ -29,7 +29,7 @@ int poll_records(Jfc& jfc, int most, urma_cr_t* records) {
                      [&](const Completion& completion) {
                        again = true;
                        const QpEntry* queue_pair = queues.find_queue_pair(completion.wc.qp_num);
-                       if (queue_pair == nullptr) return;  // its jetty is being deleted
+                       if (queue_pair == nullptr) return;  // The completion's jetty is being deleted.
                        const auto& peer_qp = *static_cast<const JettyQueuePairs::PeerQp*>(queue_pair->owner);
                        bool needs_marker = false;
                        if (!peer_qp.queue_pairs->translate(peer_qp, completion, records[count], needs_marker)) return;
@@ -53,7 +53,8 @@ int poll_records(Jfc& jfc, int most, urma_cr_t* records) {
     }
   });
   if (error == 0) return count;
-  if (!jfc.destroyed.load()) poll_records(jfc, most, records);  // udma loses the records that it had taken
+  // When a poll fails, udma loses the records that it had already taken, so discard one batch here too.
+  if (!jfc.destroyed.load()) poll_records(jfc, most, records);
   return -1;
 }
 
@@ -86,7 +87,8 @@ urma_status_t cqpoll_mock::urma_rearm_jfc(urma_jfc_t* jfc, bool solicited_only) 
   Call call(Verb::req_notify_cq, queue);
   return status_of(call.run([&] {
     call_arm_hook(*queue.open_device, nullptr);
-    // The guides say that it fails while records remain, and udma's never does. Chaos does both.
+    // The URMA guides say that arming fails while records remain, but with udma it never fails. Chaos alternates
+    // between the two behaviours.
     if (is_chaotic(*queue.open_device)) {
       const std::uint32_t arming = ++queue.armings;
       require(arming % 2 == 0 || queue.engine->is_empty(), ENODATA, "records remain; poll them first");
@@ -145,13 +147,12 @@ urma_status_t cqpoll_mock::urma_get_async_event(urma_context_t* context, urma_as
   const int error = call.run([&] {
     Event next;
     if (!opened.engine->events().pop(next)) refuse_for_errno("no event");
-    *event = {context,
-              {static_cast<urma_jfc_t*>(next.subject)},
-              type_of(next.type),
-              next.subject};  // the union's pointers share one place
+    // The union's pointers share one address, so any member will do.
+    *event = {context, {static_cast<urma_jfc_t*>(next.subject)}, type_of(next.type), next.subject};
     if (next.subject == nullptr) event->element.port_id = 0;
     call.note("gives event " + std::to_string(event->event_type));
-    // Under chaos the device goes by a reset, whose event liburma turns into a failure with no cause.
+    // Under chaos, the device is removed by a reset. liburma turns the event of a reset into a failure that sets no
+    // errno.
     is_reset = event->event_type == URMA_EVENT_DEV_FATAL && is_chaotic(opened);
     if (event->event_type != URMA_EVENT_JETTY_ERR) return;
     const std::lock_guard lock(opened.node().control_mutex());

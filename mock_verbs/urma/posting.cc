@@ -1,4 +1,4 @@
-// Work requests, put into the engine's terms.
+// Translates URMA work requests into the engine's requests, and posts them.
 #include "mock_verbs/urma/objects.h"
 
 using namespace cqpoll::mock;
@@ -6,7 +6,8 @@ using namespace cqpoll::mock::urma;
 
 namespace {
 
-// Why a request is not taken. A value, as the data path throws nothing on a fabric that nobody watches.
+// The reason why a request is refused. It is a return value, because the data path throws no exception unless the
+// launch is instrumented.
 struct PostError {
   int error = 0;
   const char* rule = "";
@@ -22,7 +23,7 @@ struct Send {  // NOLINT(cppcoreguidelines-pro-type-member-init): translate() fi
   QueuePair* queue_pair;
 };
 
-// Returns their length.
+// Writes one ibv_sge for each piece, starting at `next`. Returns the total length of the pieces.
 std::uint64_t translate(const urma_sg_t& pieces, bool is_inline, ibv_sge* next) {
   std::uint64_t length = 0;
   for (const urma_sge_t& piece : std::span(pieces.sge, pieces.num_sge)) {
@@ -128,7 +129,8 @@ PostError post(Jetty& jetty, Send& send) {
   return {error, "if it is inline, it must be a SEND or WRITE of at most max_inline_data bytes"};
 }
 
-// RM promises no order that a request does not ask for. So that programs notice, one that may overtake does.
+// RM guarantees no order unless a request asks for order. To expose programs that assume an order, a request that is
+// allowed to overtake the previous request does so. Returns true if `wanted.next` has been posted ahead of `wanted`.
 [[gnu::noinline]] bool lets_next_overtake(Jetty& jetty, const urma_jfs_wr_t& wanted, const Send& send) {
   if (wanted.next->flag.bs.place_order == URMA_STRONG_ORDER || wanted.next->flag.bs.comp_order != 0) return false;
   Send next;  // NOLINT(cppcoreguidelines-pro-type-member-init): see Send
@@ -136,7 +138,7 @@ PostError post(Jetty& jetty, Send& send) {
          post(jetty, next).error == 0;
 }
 
-// Leaves `wanted` at the request that is refused.
+// Posts the list. On failure, `wanted` is left pointing at the request that was refused.
 PostError post_all(Jetty& jetty, urma_jfs_wr_t*& wanted) {
   for (; wanted != nullptr; wanted = wanted->next) {
     Send send;  // NOLINT(cppcoreguidelines-pro-type-member-init): see Send
@@ -153,7 +155,7 @@ PostError post_all(Jfr& jfr, urma_jfr_wr_t*& wanted) {
   if (jfr.has_failed.load()) return {EINVAL, "the JFR is in the error state"};
   for (; wanted != nullptr; wanted = wanted->next) {
     if (wanted->src.num_sge > jfr.jfr_cfg.max_sge) return {EINVAL, "it has more pieces than the JFR's max_sge"};
-    std::array<ibv_sge, kMaxSge> sges;  // NOLINT(cppcoreguidelines-pro-type-member-init): filled as far as it is read
+    std::array<ibv_sge, kMaxSge> sges;  // NOLINT(cppcoreguidelines-pro-type-member-init): translate() fills it
     translate(wanted->src, false, sges.data());
     ibv_recv_wr request{wanted->user_ctx, nullptr, sges.data(), static_cast<int>(wanted->src.num_sge)};
     if (ibv_recv_wr* bad_wr = nullptr; jfr.engine->post(&request, &bad_wr) != 0) {

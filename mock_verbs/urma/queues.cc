@@ -1,4 +1,4 @@
-// Making and deleting JFCEs, JFCs and JFRs.
+// Creating and deleting JFCEs, JFCs and JFRs.
 #include <fcntl.h>
 
 #include "mock_verbs/urma/objects.h"
@@ -11,7 +11,7 @@ urma_jfce_t* cqpoll_mock::urma_create_jfce(urma_context_t* context) {
     return opened.jfces.add(opened, 0, [&](Jfce& jfce) {
       jfce.urma_ctx = context;
       jfce.fd = jfce.engine.emplace().descriptor();
-      ::fcntl(jfce.fd, F_SETFL, O_NONBLOCK);  // urma_wait_jfc() does its own waiting
+      ::fcntl(jfce.fd, F_SETFL, O_NONBLOCK);  // urma_wait_jfc() waits with poll(), so a read must not block.
     });
   });
 }

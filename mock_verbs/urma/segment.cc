@@ -1,4 +1,4 @@
-// Registering memory, and importing a peer's.
+// Registering memory, and importing a peer's memory.
 #include "mock_verbs/fabric/text.h"
 #include "mock_verbs/urma/objects.h"
 
@@ -7,7 +7,8 @@ using namespace cqpoll::mock::urma;
 
 namespace {
 
-// A token id is the engine's key under this, so that only the right token gives the key back.
+// A segment's token id is the engine's key XORed with this mask, so an importer recovers the key only with the right
+// token.
 std::uint32_t mask_of(unsigned policy, std::uint32_t token) {
   return policy != URMA_TOKEN_NONE ? (token + 1) * 0x9e37'79b1 : 0;
 }

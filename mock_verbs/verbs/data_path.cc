@@ -1,4 +1,4 @@
-// Posting, polling and arming, which programs reach through the context and not through a symbol.
+// Posting, polling and arming. Programs reach these functions through the context's operations, not through symbols.
 #include "mock_verbs/verbs/data_path.h"
 
 #include "mock_verbs/verbs/objects.h"

@@ -54,7 +54,7 @@ ibv_device** ibv_get_device_list(int* num_devices) {
       devices.push_back(static_cast<Device*>(device));
     }
   } catch (const std::exception& error) {
-    print_line(error.what());  // the program can only report that it found no device
+    print_line(error.what());  // Print the cause, because the program can only report that it found no device.
   }
   auto** list = new (std::nothrow) ibv_device*[devices.size() + 1]();
   if (list != nullptr) std::copy(devices.begin(), devices.end(), list);
@@ -77,8 +77,8 @@ ibv_context* ibv_open_device(ibv_device* device) {
     opened->open(to_mock(device), device->name);
     opened->sz = sizeof(verbs_context);
     opened->context.device = device;
-    // There is no command channel, but programs duplicate its descriptor before they learn that nothing can be
-    // imported.
+    // The mock has no command channel. cmd_fd must still be valid, because programs duplicate it before they learn that
+    // nothing can be imported.
     opened->context.cmd_fd = opened->context.async_fd = opened->engine->events().descriptor();
     opened->context.num_comp_vectors = 1;
     opened->context.abi_compat = __VERBS_ABI_IS_EXTENDED;
@@ -112,7 +112,8 @@ int ibv_close_device(ibv_context* context) {
 
 extern "C" const char* ibv_get_sysfs_path() { return "/sys"; }
 
-// Returns the length of the text, which is left without its line end. A device has a folder only if it is described so.
+// Reads the file without its final newline, and returns the length of the text. A mock device has a sysfs folder only
+// if the machine file gives it a sysfs_path.
 extern "C" int ibv_read_sysfs_file(const char* directory, const char* file, char* buffer, size_t size) {
   const Descriptor folder(::open(directory, O_PATH | O_CLOEXEC));
   const Descriptor source(folder ? ::openat(folder.get(), file, O_RDONLY | O_CLOEXEC) : -1);
@@ -123,5 +124,5 @@ extern "C" int ibv_read_sysfs_file(const char* directory, const char* file, char
   return static_cast<int>(length);
 }
 
-// Lets the control API tell this library from the real one.
+// TestFabric looks for this symbol to tell the mock from the real library.
 extern "C" void cqpoll_mock_is_loaded() {}

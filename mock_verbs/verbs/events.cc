@@ -6,7 +6,7 @@ using namespace cqpoll::mock::verbs;
 
 namespace {
 
-// Returns 0 or an errno. An empty queue is everyday business, so it is neither thrown nor traced.
+// Returns 0 or an errno. Finding the queue empty is normal, so that case throws no exception and is not traced.
 template <class Handle, class Use>
 int pop_event(Verb verb, Handle* handle, EventQueue& (*queue_of)(Handle*), Use use) {
   int empty = 0;
@@ -64,7 +64,8 @@ int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
   const auto queue_of = +[](ibv_context* each) -> EventQueue& { return to_mock(each).engine->events(); };
   const int error = pop_event(Verb::get_async_event, context, queue_of, [&](Call& call, const Event& next) {
     event->event_type = static_cast<ibv_event_type>(next.type);
-    event->element.cq = static_cast<ibv_cq*>(next.subject);  // the union's pointers share one place
+    // The union's pointers share one address, so any member will do.
+    event->element.cq = static_cast<ibv_cq*>(next.subject);
     if (next.subject == nullptr) event->element.port_num = next.port;
     call.note(std::string("gives ") + ibv_event_type_str(event->event_type));
   });

@@ -1,4 +1,4 @@
-// The extended completion queue, which polls one completion at a time in the ordinary way.
+// The extended completion queue. It is built on the ordinary poll, and fetches one completion at a time.
 #include "mock_verbs/verbs/extended_polling.h"
 
 #include "mock_verbs/verbs/objects.h"
@@ -25,7 +25,8 @@ int start_poll(ibv_cq_ex* extended, ibv_poll_cq_attr* attributes) {
 
 void end_poll(ibv_cq_ex* extended) { to_mock(ibv_cq_ex_to_cq(extended)).polling.unlock(); }
 
-// The current completion. `field` is what the queue must have been made with for this read, if anything.
+// Returns the current completion. `field` is the flag that the queue's wc_flags must include for this read, or 0 if the
+// read needs no flag.
 const ibv_wc& current(ibv_cq_ex* extended, std::uint64_t field = 0) {
   const Cq& cq = to_mock(ibv_cq_ex_to_cq(extended));
   if ((cq.readable_fields & field) != field) {

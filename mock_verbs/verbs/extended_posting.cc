@@ -1,4 +1,4 @@
-// The ibv_wr_* interface, which builds a list for the ordinary post.
+// The ibv_wr_* interface. It builds a list of work requests, and passes the list to the ordinary post.
 #include "mock_verbs/verbs/extended_posting.h"
 
 #include "mock_verbs/verbs/instrumented_data_path.h"
@@ -19,7 +19,7 @@ ibv_send_wr& begin(ibv_qp_ex* qp, ibv_wr_opcode opcode) {
   if (batch.count == batch.requests.size()) batch.requests.emplace_back();
   Request& request = batch.requests[batch.count++];
   request.sges.clear();
-  // Whether data is inline depends on the setter alone.
+  // IBV_SEND_INLINE is ignored here, because only the choice of setter decides whether the data is inline.
   request.wr = {.wr_id = qp->wr_id, .opcode = opcode, .send_flags = qp->wr_flags & ~unsigned{IBV_SEND_INLINE}};
   return request.wr;
 }
@@ -96,7 +96,7 @@ void install_operations(ibv_qp_ex& ops) {
   ops.wr_bind_mw = [](ibv_qp_ex* qp, ibv_mw* mw, Key key, const ibv_mw_bind_info* info) {
     begin(qp, IBV_WR_BIND_MW).bind_mw = {mw, key, *info};
   };
-  // No queue pair can be made for these, so they only make the batch fail.
+  // No queue pair can be created with these two operations, so calling them only makes the batch fail.
   ops.wr_send_tso = [](ibv_qp_ex* qp, void*, std::uint16_t, std::uint16_t) { begin(qp, IBV_WR_TSO); };
   ops.wr_atomic_write = [](ibv_qp_ex* qp, Key, Word, const void*) { begin(qp, IBV_WR_ATOMIC_WRITE); };
 }

@@ -3,7 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
-// As in libibverbs, fork safety keeps whole pages out of a child, and with them whatever shares them with a region.
+// As in libibverbs, fork safety keeps whole pages out of a child process. The child therefore also loses any other data
+// that shares a page with a region.
 namespace cqpoll::mock::verbs {
 
 struct Opened;
@@ -15,7 +16,8 @@ struct Pages {
   std::size_t bytes = 0;
 };
 
-// Both do nothing unless the program has asked for fork safety. The second leaves out the context's other regions.
+// Both functions do nothing unless the program has asked for fork safety. return_to_children() keeps withholding the
+// pages that the context's other regions cover.
 int keep_from_children(const Pages& pages);
 void return_to_children(const Pages& pages, Opened& opened);
 

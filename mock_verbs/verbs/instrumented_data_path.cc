@@ -1,5 +1,5 @@
-// Posting, polling and arming on a fabric that is watched: the same engine calls as in data_path.cc, past the
-// instruments.
+// Posting, polling and arming for an instrumented launch. These functions make the same engine calls as data_path.cc,
+// but wrap each in a Call.
 #include "mock_verbs/verbs/instrumented_data_path.h"
 
 #include <unistd.h>
@@ -43,7 +43,7 @@ void check_handles(Call& call, const ibv_qp& qp, const ibv_send_wr* request) {
   }
 }
 
-// `rule(error)` says what a refusal by the engine means.
+// If the engine refuses a request, `rule(error)` returns the explanation for the misuse report.
 template <class Handle, class Request, class Post, class Rule>
 int post(Verb verb, Handle* handle, Request* request, Request** bad_wr, Post post_to_engine, Rule rule) {
   Call call(verb, to_mock(handle));

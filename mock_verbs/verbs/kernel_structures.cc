@@ -1,4 +1,5 @@
-// Conversions from and to the kernel's forms of three structures, for libraries that talk to the kernel themselves.
+// Converts path records, address attributes and QP attributes between their kernel and user forms. Libraries that talk
+// to the kernel themselves use these functions.
 #include <infiniband/sa.h>
 #include <infiniband/verbs.h>
 #include <rdma/ib_user_sa.h>

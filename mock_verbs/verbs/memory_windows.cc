@@ -1,4 +1,4 @@
-// Memory windows, which programs reach through the context.
+// Memory windows. Programs reach these functions through the context's operations.
 #include "mock_verbs/verbs/memory_windows.h"
 
 #include "mock_verbs/fabric/text.h"

@@ -1,4 +1,4 @@
-// Words for the enumerations of verbs.
+// The printable names of the verbs enumerations.
 #include <infiniband/verbs.h>
 
 #include <array>

@@ -11,23 +11,25 @@
 #include "mock_verbs/front/call.h"
 #include "mock_verbs/verbs/request_batch.h"
 
-// The header's macros of these names call the functions that this library defines.
+// <infiniband/verbs.h> defines these names as macros, which would hide the functions that this library has to define.
 #undef ibv_query_port
 #undef ibv_reg_mr
 #undef ibv_reg_mr_iova
 
-// The objects that programs hold: the public structure of libibverbs, with the engine's object behind it.
+// The objects that verbs programs hold. Each object is libibverbs' public structure, extended with the engine's object.
+// to_mock() converts a pointer to the public structure into the whole object.
 namespace cqpoll::mock::verbs {
 
 struct ProviderData {
-  std::array<std::byte, 128> zeros{};  // where vendor libraries look for their own
+  std::array<std::byte, 128> zeros{};  // Vendor libraries look for their private data here, and must find only zeros.
 };
 
 struct Device : ibv_device, ProviderData, ListedDevice {
   Device() : ibv_device() {}
 };
 
-// The extended structures begin with the plain ones, and the header casts between the two.
+// Each extended structure begins with the fields of the plain structure, and <infiniband/verbs.h> casts between the
+// two.
 template <class Plain, class Extended>
 struct Extensible : Plain {
   Extended& extended() { return *reinterpret_cast<Extended*>(this); }
@@ -51,7 +53,7 @@ struct Cq : Extensible<ibv_cq, ibv_cq_ex>, TrackedObject<Cq, Object::cq> {
   std::optional<CompletionQueue> engine;
   Datagrams* datagrams = nullptr;  // The node owns this service. The pointer is kept here for the data path.
   std::uint64_t readable_fields = 0;
-  std::mutex polling;  // from ibv_start_poll to ibv_end_poll
+  std::mutex polling;  // This mutex is held from ibv_start_poll() to ibv_end_poll().
   ibv_wc current{};
 };
 
@@ -63,10 +65,11 @@ struct Srq : ibv_srq, TrackedObject<Srq, Object::srq> {
 struct Qp : Extensible<ibv_qp, ibv_qp_ex>, TrackedObject<Qp, Object::qp> {
   bool signal_all = false;
   std::optional<QueuePair> engine;
-  std::unique_ptr<RequestBatch> batch;  // null unless it was made for ibv_wr_*
+  std::unique_ptr<RequestBatch> batch;  // This is null unless the queue pair was created for ibv_wr_*.
 };
 
-// What is left on it when it closes is destroyed, as by the kernel.
+// An opened context, which owns every object that is created on it. Closing the context destroys the objects that are
+// left, as the kernel does.
 struct Opened : verbs_context, OpenDevice {
   ObjectList<Pd> pds;
   ObjectList<Mr> mrs;

@@ -1,4 +1,4 @@
-// What a device says about itself.
+// Querying the attributes of a device and its ports.
 #include "mock_verbs/verbs/query.h"
 
 #include <endian.h>
@@ -70,7 +70,7 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* attributes) {
   });
 }
 
-// `size` is that of the caller's structure, which may be older or newer than this library's.
+// `size` is the size of the caller's structure, which may be an older or a newer version than this library's.
 int verbs::query_device_ex(ibv_context* context, const ibv_query_device_ex_input* /*input*/,
                            ibv_device_attr_ex* attributes, std::size_t size) noexcept {
   ibv_device_attr_ex out{};
@@ -98,11 +98,11 @@ int ibv_query_port(ibv_context* context, std::uint8_t port_num, _compat_ibv_port
     out.pkey_tbl_len = 1;
     out.lid = port.lid;
     out.max_vl_num = 1;
-    out.active_width = 2;   // four lanes
-    out.active_speed = 32;  // of 25 Gb/s
+    out.active_width = 2;   // The link width is 4X.
+    out.active_speed = 32;  // The link speed is EDR, which is 25 Gb/s for each physical lane.
     out.link_layer = port.ethernet ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND;
     out.flags = port.ethernet ? IBV_QPF_GRH_REQUIRED : 0;
-    // Callers of this symbol may have been built when the structure ended here.
+    // Copy only the older fields. A caller of this symbol may have been built when the structure ended at that offset.
     std::memcpy(attributes, &out, offsetof(ibv_port_attr, port_cap_flags2));
   });
 }
@@ -140,7 +140,8 @@ ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries, std::
   return error != 0 ? -error : static_cast<ssize_t>(count);
 }
 
-// Private to rdma-core, whose own tools call it. The type is 1 for RoCE v2, and 0 for InfiniBand and RoCE v1.
+// This function is private to rdma-core, whose own tools call it. The type is 1 for RoCE v2, and 0 for InfiniBand and
+// RoCE v1.
 extern "C" int ibv_query_gid_type(ibv_context* context, std::uint8_t port_num, unsigned index, unsigned* type) {
   return minus_one_if(control(Verb::query_gid, context, [&](Opened& opened) {
     *type = gid_of(opened, port_num, index).type == IBV_GID_TYPE_ROCE_V2 ? 1 : 0;

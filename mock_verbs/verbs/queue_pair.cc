@@ -131,5 +131,5 @@ int ibv_destroy_qp(ibv_qp* qp) {
 
 ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* qp) { return to_mock(qp).batch ? &to_mock(qp).extended() : nullptr; }
 
-// Only the last byte of a write is known to arrive last.
+// The mock guarantees only that the last byte of a WRITE arrives last, so it does not claim in-order data.
 int ibv_query_qp_data_in_order(ibv_qp* /*qp*/, ibv_wr_opcode /*op*/, std::uint32_t /*flags*/) { return 0; }

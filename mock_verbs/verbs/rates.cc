@@ -8,8 +8,8 @@ namespace {
 
 struct Rate {
   ibv_rate rate;
-  int mbps;      // the signalling rate
-  int multiple;  // of 2.5 Gb/s, where InfiniBand names one
+  int mbps;      // The signalling rate.
+  int multiple;  // The rate as a multiple of 2.5 Gb/s, or kNone if InfiniBand defines no multiple.
 };
 
 constexpr int kNone = -1;

@@ -1,4 +1,5 @@
-// What the library exports and the device does not do. The header itself refuses the calls that go through the context.
+// libibverbs exports these functions, but the mock device does not support them. Unsupported calls that go through the
+// context's operations need no stub, because <infiniband/verbs.h> itself refuses them.
 #include <infiniband/verbs.h>
 
 #include <cerrno>
@@ -36,8 +37,9 @@ void ibv_unimport_pd(ibv_pd*) {}
 void ibv_unimport_mr(ibv_mr*) {}
 void ibv_unimport_dm(ibv_dm*) {}
 
-// Vendor libraries bind to these when they are loaded, and register their drivers. No device here is theirs, so they
-// never get further. The list is that of the installed libibverbs.
+// Vendor libraries bind to these private symbols when they are loaded, and call some of them to register their drivers.
+// No mock device belongs to a vendor's driver, so those libraries never get any further. The list of symbols is
+// generated from the installed libibverbs.
 using AnyObject = void*;
 #define CQPOLL_PRIVATE_CALL(name) \
   int name() { return unsupported(); }

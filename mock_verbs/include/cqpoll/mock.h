@@ -11,14 +11,16 @@
 
 struct ibv_cq;
 
-// Controls the mock device from inside a test. Link cqpoll::mock_control; the code under test stays as it is.
+// Controls the mock device from inside a test. Link the test with cqpoll::mock_control. The code under test needs no
+// change.
 namespace cqpoll::mock {
 
 struct FabricOptions {
-  // The text of a machine file. Empty: mock0 with one RoCE port, and mockub0 for URMA.
+  // The text of a machine file. If the text is empty, the machine has mock0, with one RoCE port, and mockub0, for URMA.
   std::string machine;
   bool strict = true;
-  // These two are also taken over from a `cqpoll mock` that runs the test, unless they are set here.
+  // If the test runs under `cqpoll mock`, `trace` and `chaos_seed` are inherited from that launch, unless they are set
+  // here.
   bool trace = false;
   std::optional<std::uint64_t> chaos_seed;
 };
@@ -33,7 +35,7 @@ struct LiveObjects {
   std::size_t cqs = 0;
   std::size_t srqs = 0;
   std::size_t qps = 0;
-  std::size_t imports = 0;  // URMA's; its other objects count as their counterparts above
+  std::size_t imports = 0;  // Imported URMA jetties and segments. Other URMA objects count as their verbs counterparts.
   std::size_t ahs = 0;
   std::size_t mws = 0;
   std::size_t cm_channels = 0;
@@ -42,9 +44,11 @@ struct LiveObjects {
   bool operator==(const LiveObjects&) const = default;
 };
 
-// A private fabric. While it exists, ibv_get_device_list() lists its devices, in this process and in the children that
-// it starts. It changes the environment, so make and destroy it while no other thread reads that. Its other calls are
-// safe on any thread. Bad arguments throw std::system_error.
+// A private fabric. While the TestFabric exists, ibv_get_device_list() lists the fabric's devices, both in this process
+// and in the children that this process starts.
+//
+// The constructor and the destructor change the environment, so run them while no other thread reads the environment.
+// Any thread may call the other functions. A bad argument throws std::system_error.
 class TestFabric {
  public:
   explicit TestFabric(const FabricOptions& options = {});
@@ -52,25 +56,28 @@ class TestFabric {
   TestFabric& operator=(const TestFabric&) = delete;
   ~TestFabric();
 
-  // Arms a fault, written as for `cqpoll mock --fault`. It counts calls and time from now.
+  // Arms a fault. `spec` has the same syntax as for `cqpoll mock --fault`. The fault counts calls and time from now.
   void inject(std::string_view spec);
   // Disarms every fault and ends every outage.
   void heal();
   std::vector<std::string> unfired_faults() const;
 
-  // Completions of that kind that no poll has seen yet stay out of sight, raise no event, and keep their send slots.
+  // Holds back the completions of the given kind that no poll has seen yet, until release(). A held completion cannot
+  // be polled, raises no event, and keeps its slot in the send queue.
   void hold(Completions which);
   void release(Completions which = Completions::all);
 
-  // `hook` runs on the calling thread at the start of each ibv_req_notify_cq() in this process: after the program's
-  // last poll, and before the queue is armed. An empty one removes it. urma_rearm_jfc() calls it with null.
+  // `hook` runs on the calling thread at the start of each ibv_req_notify_cq() in this process, which is after the
+  // program's last poll and before the queue is armed. urma_rearm_jfc() also runs the hook, with a null argument. Pass
+  // an empty function to remove the hook.
   void before_arm(std::function<void(ibv_cq*)> hook);
 
-  // Of all live processes on the fabric.
+  // Counts the objects of all the live processes on the fabric.
   LiveObjects live() const;
-  // Such as "ibv_reg_mr"; its URMA counterpart is the same count. Refused calls count too.
+  // Returns how often a function such as "ibv_reg_mr" has been called, including the calls that failed. A verbs
+  // function and its URMA counterpart share one count.
   std::uint64_t calls(std::string_view verb) const;
-  // The sentences of strict mode that no earlier call has returned.
+  // Returns the misuse reports of strict mode that no earlier call of this function has returned.
   std::vector<std::string> take_misuses();
 
  private:

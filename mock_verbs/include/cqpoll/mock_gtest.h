@@ -6,8 +6,9 @@
 
 namespace cqpoll::mock {
 
-// A GoogleTest fixture with a private, strict fabric for each test. When the members of your own fixture have been
-// destroyed, it fails the test for each misuse that the test did not take, and each fault that never fired.
+// A GoogleTest fixture that gives each test a private, strict fabric. Its destructor runs after the members of your own
+// fixture have been destroyed. It then fails the test for each misuse that the test did not collect with
+// take_misuses(), and for each fault that never fired.
 class MockTest : public testing::Test {
  protected:
   explicit MockTest(const FabricOptions& options = {}) : fabric(options) {}

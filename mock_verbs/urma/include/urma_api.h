@@ -5,9 +5,10 @@
 #include <cerrno>
 #include <cstdint>
 
-// The part of liburma's interface that the mock has, laid out as in UMDK 26.06; tests/urma/layout_test.cc holds the
-// numbers. It is for building against the mock, and is never installed. Its functions have C++ names, so that what is
-// built with it cannot bind to the real library, whose layouts change without notice.
+// The part of liburma's interface that the mock implements, with the layouts of UMDK 26.06. tests/urma/layout_test.cc
+// holds the sizes and offsets. This header is only for building against the mock, and is never installed. Its functions
+// have C++ linkage, so that code built with this header cannot bind to the real library, whose layouts change without
+// notice.
 
 using urma_status_t = int;
 inline constexpr urma_status_t URMA_SUCCESS = 0, URMA_EAGAIN = EAGAIN, URMA_ENOMEM = ENOMEM, URMA_ENOPERM = EPERM,
@@ -84,7 +85,7 @@ enum urma_async_event_type_t : unsigned {
   URMA_EVENT_ELR_DONE
 };
 
-// A word that can also be taken bit by bit.
+// A flags word, which can be accessed either as a whole or as bit fields.
 template <class Bits, class Word = std::uint32_t>
 union urma_flags {
   Bits bs;
@@ -150,7 +151,7 @@ struct urma_jetty_id_t {
 struct urma_init_attr_t;
 struct urma_token_id_t;
 
-// Fields named `unused` stand where the real structures have what the mock lacks.
+// Fields named `unused` take the place of fields that the real structures have and the mock does not implement.
 struct urma_sl_info {
   std::uint32_t SL;
   urma_flags<urma_tp_bits> tp_type;
@@ -180,7 +181,7 @@ struct urma_device_attr_t {
   std::uint32_t unused_484[2];
 };
 
-// Of the objects that the library makes, only the first fields are here.
+// For the objects that the library creates, only the leading fields of the real structures are declared.
 struct urma_device_t {
   char name[64], path[4096];
   urma_transport_type_t type;
