@@ -23,7 +23,12 @@ if(TARGET cqpoll::thrift AND CQPOLL_THRIFT)
   cqpoll_add_program(example_thrift_echo SOURCES thrift_echo.cc LIBRARIES echo_thrift cqpoll::flags)
 endif()
 
+add_subdirectory(tutorial)
+
 if(GTest_FOUND)
+  cqpoll_add_program(example_echo_test SOURCES echo_test.cc
+                     LIBRARIES cqpoll::mock_control cqpoll::transport GTest::gtest_main)
+  target_compile_options(example_echo_test PRIVATE -O0) # for a shorter build
   add_subdirectory(lost_wakeup)
   cqpoll_configure(lost_wakeup)
   cqpoll_configure(lost_wakeup_test)

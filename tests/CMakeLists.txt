@@ -129,10 +129,13 @@ endif()
 include(adapters/adapters.cmake)
 
 cqpoll_test_on_mock(example.echo COMMAND example_echo)
+cqpoll_test_on_mock(example.echo_test COMMAND example_echo_test)
 cqpoll_test_on_mock(example.lifetimes COMMAND example_lifetimes)
 cqpoll_test_on_mock(example.one_sided COMMAND example_one_sided)
 cqpoll_test_on_mock(example.own_cq COMMAND example_own_cq)
 cqpoll_test_on_mock(example.own_jfc OPTIONS --strict COMMAND example_own_jfc)
+cqpoll_test_on_mock(example.tutorial OPTIONS --strict COMMAND example_tutorial 84 4294967295 4294967291 ten)
+cqpoll_test_on_mock(example.tutorial_test COMMAND example_tutorial_test)
 cqpoll_test_on_mock(bench.raw_verbs_echo COMMAND raw_verbs_echo 0.1)
 cqpoll_test_on_mock(bench.echo_one_thread COMMAND echo_one_thread 100)
 
