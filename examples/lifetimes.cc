@@ -19,7 +19,7 @@ int main() try {
     scope.adopt(std::tmpfile(), std::fclose);  // a handle of your own
     const cqpoll::Connection probe = transport.connect(address, {});
     leaked = probe;                         // closed with the scope, yet safe to use
-    return transport.connect(address, {});  // returned, so let out
+    return transport.connect(address, {});  // returned, so it outlives the scope
   });
   std::cout << "the leaked one says: " << leaked.send("hello").message() << '\n';
 
