@@ -1,6 +1,8 @@
 #include "mock_verbs/engine/cm_dispatcher.h"
 
+#include <algorithm>
 #include <set>
+#include <utility>
 
 #include "mock_verbs/engine/cm_addresses.h"
 
