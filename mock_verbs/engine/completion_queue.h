@@ -101,10 +101,7 @@ class CompletionQueue final : Agent::Client {
       pending_.poll(most, deliver);
     } else {
       Completion completion;
-      while (count < most) {
-        if (!this->take(completion)) break;
-        deliver(completion);
-      }
+      while (count < most && this->take(completion)) deliver(completion);
     }
     if (count != 0) publish_ticket_limit();
   }

@@ -177,8 +177,8 @@ Outcome Requester::send(const ibv_send_wr& request, const SgList& local, std::ui
 }
 
 Outcome Requester::send_directly(Cqe entry, ReceiveSlot& slot, const SgList& local) {
-  std::array<Range, kMaxSge>
-      ranges;  // NOLINT(cppcoreguidelines-pro-type-member-init): only the first `count` ranges are read
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): only the first `count` ranges are read
+  std::array<Range, kMaxSge> ranges;
   std::size_t count = 0;
   std::size_t left = local.size();
   for (const ibv_sge& sge : std::span(slot.sges(), std::min(slot.sge_count, kMaxSge))) {
