@@ -14,7 +14,7 @@
 
 #include "runtime/cpus.h"
 #include "tools/cqpoll/perf/latencies.h"
-#include "transport/verbs/port_choice.h"
+#include "transport/backends/rdma/verbs/port_choice.h"
 
 namespace {
 

@@ -1,14 +1,15 @@
 cqpoll_add_library(runtime
   cpus.cc
-  crew.cc
-  drive.cc
   error.cc
+  fd_watcher.cc
   log.cc
-  meter.cc
   owned.cc
   poller.cc
   poller_core.cc
+  poller_counters.cc
   poller_group.cc
+  poller_loop.cc
+  poller_threads.cc
   process.cc
   runtime.cc
   scope.cc

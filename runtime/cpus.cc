@@ -33,7 +33,7 @@ UninheritedFd try_lease(int cpu, int rank) {
 }
 
 // The first of `candidates` among those with the fewest pollers.
-Seat take_seat(const std::vector<int>& candidates) {
+CpuAssignment take_seat(const std::vector<int>& candidates) {
   for (int rank = 0; rank < kLeasesPerCpu; ++rank) {
     for (const int cpu : candidates) {
       if (UninheritedFd lease = try_lease(cpu, rank)) return {cpu, rank != 0, std::move(lease)};
@@ -59,8 +59,8 @@ void check_allowed(const std::vector<int>& wanted, const std::vector<int>& allow
 
 }  // namespace
 
-std::vector<Seat> choose_seats(const PollerGroupOptions& options) {
-  std::vector<Seat> seats(options.pollers);
+std::vector<CpuAssignment> assign_cpus(const PollerGroupOptions& options) {
+  std::vector<CpuAssignment> seats(options.pollers);
   if (!options.pin) return seats;
   std::vector<int> allowed = allowed_cpus();
   check_allowed(options.cpus, allowed);
@@ -76,7 +76,7 @@ std::vector<Seat> choose_seats(const PollerGroupOptions& options) {
     std::erase(unused, seats[index].cpu);
     used.insert(seats[index].cpu);
   }
-  for (Seat& seat : seats) seat.shared = seat.shared || used.count(seat.cpu) > 1;
+  for (CpuAssignment& seat : seats) seat.shared = seat.shared || used.count(seat.cpu) > 1;
 
   if (const std::set<int> distinct(used.begin(), used.end()); distinct.size() < seats.size()) {
     log_warning(std::to_string(seats.size()) + " pollers share " + std::to_string(distinct.size()) +

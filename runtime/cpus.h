@@ -11,14 +11,14 @@
 namespace cqpoll::detail {
 
 // Where one poller runs.
-struct Seat {
+struct CpuAssignment {
   int cpu = -1;  // -1: not pinned
   bool shared = false;
   UninheritedFd lease;  // tells other processes that the CPU has a poller on it
 };
 
 // One for each poller. Throws Error for a CPU that this process may not use.
-std::vector<Seat> choose_seats(const PollerGroupOptions& options);
+std::vector<CpuAssignment> assign_cpus(const PollerGroupOptions& options);
 
 // The process's affinity mask, which the kernel keeps inside its cpuset.
 std::vector<int> allowed_cpus();

@@ -16,7 +16,7 @@ namespace {
 
 void write(google::LogSeverity severity, const std::string& line) {
   // At exit, glog's statics and the host's sinks may be gone.
-  if (const Permit permit; permit && !is_exiting()) {
+  if (const LibraryCallGuard guard; guard && !is_exiting()) {
     const std::lock_guard lock(log_mutex());
     LOG_AT_LEVEL(severity) << "cqpoll: " << line;
   } else {
@@ -24,9 +24,9 @@ void write(google::LogSeverity severity, const std::string& line) {
   }
 }
 
-class Ration {
+class LogRateLimiter {
  public:
-  constexpr Ration(google::LogSeverity severity, std::uint64_t most) : severity_(severity), most_(most) {}
+  constexpr LogRateLimiter(google::LogSeverity severity, std::uint64_t most) : severity_(severity), most_(most) {}
 
   void log(const std::string& line) {
     const std::int64_t now = std::chrono::steady_clock::now().time_since_epoch() / std::chrono::seconds(10);
@@ -43,9 +43,9 @@ class Ration {
   std::atomic<std::uint64_t> lines_{0};
 };
 
-constinit Ration warnings(google::GLOG_WARNING, 10);
-constinit Ration traffic_warnings(google::GLOG_WARNING, 10);
-constinit Ration details(google::GLOG_INFO, 100);
+constinit LogRateLimiter warnings(google::GLOG_WARNING, 10);
+constinit LogRateLimiter traffic_warnings(google::GLOG_WARNING, 10);
+constinit LogRateLimiter details(google::GLOG_INFO, 100);
 
 }  // namespace
 

@@ -12,21 +12,21 @@ class Deletion final : public Resource {
   ~Deletion() { release_and_log(*this); }
 
   bool is_deleter() const noexcept override { return true; }
-  bool is_pending() const { return !released_.load() && !birth_.is_inherited(); }
+  bool is_pending() const { return !released_.load() && !generation_.is_inherited(); }
 
-  void release(const Hold& /*hold*/) override {
+  void release(const ReleaseToken& /*hold*/) override {
     if (released_.exchange(true)) return;
     leave_scope();
-    const Permit permit(birth_);
+    const LibraryCallGuard guard(generation_);
     const std::shared_ptr<Deleter> deleter = std::move(deleter_);
-    if (!permit) return keep_for_ever(deleter);
+    if (!guard) return leak(deleter);
     if (const std::error_code error = (*deleter)()) throw Error(error, "a handle's deleter failed: " + error.message());
   }
 
  private:
   using Deleter = std::function<std::error_code()>;
 
-  const Birth birth_;
+  const ForkGeneration generation_;
   std::shared_ptr<Deleter> deleter_;
   std::atomic<bool> released_{false};
 };

@@ -54,7 +54,7 @@ Registration::~Registration() {
 }
 
 void Registration::remove(std::function<void()> done) noexcept {
-  if (const std::shared_ptr<detail::Membership> membership = std::move(membership_)) {
+  if (const std::shared_ptr<detail::SourceEntry> membership = std::move(membership_)) {
     membership->remove(std::move(done));
   } else if (done) {
     done();
@@ -97,7 +97,7 @@ bool PollerHandle::is_current() const noexcept { return core_ && core_.get() == 
 bool PollerHandle::is_any_current() noexcept { return PollerCore::current != nullptr; }
 
 Poller::Poller(const PollerOptions& options) : core_(std::make_shared<PollerCore>(options)) {
-  detail::add_resident(core_);
+  detail::add_exit_fork_listener(core_);
 }
 
 Poller::~Poller() {

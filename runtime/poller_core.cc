@@ -35,22 +35,22 @@ class FunctionTask final : public Task {
 
 }  // namespace
 
-Membership::Membership(std::shared_ptr<PollerCore> in, std::shared_ptr<Source> of)
+SourceEntry::SourceEntry(std::shared_ptr<PollerCore> in, std::shared_ptr<Source> of)
     : poller(std::move(in)), source(std::move(of)), join(*this, &PollerCore::join), leave(*this, &PollerCore::leave) {}
 
-void Membership::Step::run() noexcept { (*membership.poller.*action)(membership); }
+void SourceEntry::Step::run() noexcept { (*membership.poller.*action)(membership); }
 
 PollerCore::PollerCore(const PollerOptions& options)
     : options_(options),
       epoll_(::epoll_create1(EPOLL_CLOEXEC), "epoll_create"),
-      doorbell_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd") {
+      wake_fd_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd") {
   if (options.batch == 0) throw Error(Errc::invalid_option, "a poller's batch must be at least 1");
-  watch(epoll_, doorbell_.get());
+  watch(epoll_, wake_fd_.get());
 }
 
-std::shared_ptr<Membership> PollerCore::add(std::shared_ptr<Source> source) {
+std::shared_ptr<SourceEntry> PollerCore::add(std::shared_ptr<Source> source) {
   if (!source) throw Error(Errc::invalid_option, "cannot add a null source");
-  auto membership = std::make_shared<Membership>(shared_from_this(), std::move(source));
+  auto membership = std::make_shared<SourceEntry>(shared_from_this(), std::move(source));
   if (!options_.use_polling) {
     const int fd = membership->source->descriptor();
     if (fd < 0) {
@@ -67,7 +67,7 @@ std::shared_ptr<Membership> PollerCore::add(std::shared_ptr<Source> source) {
 }
 
 // Taken while stopping too: until the poller has stopped, it may be inside the source.
-void Membership::remove(std::function<void()> done) noexcept {
+void SourceEntry::remove(std::function<void()> done) noexcept {
   if (removed.exchange(true)) {  // by its scope, maybe just now
     if (done && !poller->post(done, Inbox::Admit::until_stopped)) done();
     return;
@@ -77,32 +77,32 @@ void Membership::remove(std::function<void()> done) noexcept {
   if (!poller->post(leave, Inbox::Admit::until_stopped)) finish_removal();
 }
 
-void Membership::release(const Hold& hold) noexcept {
+void SourceEntry::release(const ReleaseToken& hold) noexcept {
   remove({});
   PollerCore::wait_or_hold(poller->handle(), hold);
 }
 
-void Membership::finish_removal() noexcept {
-  const std::shared_ptr<Membership> last_use = std::move(self);
+void SourceEntry::finish_removal() noexcept {
+  const std::shared_ptr<SourceEntry> last_use = std::move(self);
   const std::function<void()> done = std::exchange(on_removed, nullptr);
   leave_scope();
-  if (const Permit permit(poller->birth_); permit && !poller->is_abandoned()) {
+  if (const LibraryCallGuard guard(poller->generation_); guard && !poller->is_abandoned()) {
     source.reset();
   } else {
-    keep_for_ever(last_use);
+    leak(last_use);
   }
   if (done) done();
 }
 
-void PollerCore::join(Membership& membership) { members_.push_back(&membership); }
+void PollerCore::join(SourceEntry& membership) { members_.push_back(&membership); }
 
-void PollerCore::leave(Membership& membership) {
+void PollerCore::leave(SourceEntry& membership) {
   std::erase(members_, &membership);
   unwatch(membership);
   membership.finish_removal();
 }
 
-void PollerCore::unwatch(Membership& membership) noexcept {
+void PollerCore::unwatch(SourceEntry& membership) noexcept {
   if (membership.descriptor) ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, membership.descriptor.get(), nullptr);
   membership.descriptor = {};
 }
@@ -123,14 +123,14 @@ bool PollerCore::post(std::function<void()>& task, Inbox::Admit admit) {
   return false;
 }
 
-bool PollerCore::wait_or_hold(const PollerHandle& poller, const Resource::Hold& hold) noexcept {
+bool PollerCore::wait_or_hold(const PollerHandle& poller, const Resource::ReleaseToken& hold) noexcept {
   if (poller.synchronize()) return true;
   PollerCore& core = *poller.core_;
   const std::uintptr_t driver = core.driver_.load();
   if (!core.is_abandoned() && (driver == this_thread() || driver == 0)) return true;  // between this thread's own turns
   if (!hold) return false;
   std::function<void()> let_go = [hold] {};
-  if (!core.post(let_go, Inbox::Admit::until_stopped) && core.is_abandoned()) keep_for_ever(hold);
+  if (!core.post(let_go, Inbox::Admit::until_stopped) && core.is_abandoned()) leak(hold);
   return false;
 }
 
@@ -166,12 +166,12 @@ void PollerCore::request_stop() noexcept {
   if (inbox_.begin_stop()) wake();
 }
 
-void PollerCore::wake() const noexcept { ::eventfd_write(doorbell_.get(), 1); }
+void PollerCore::wake() const noexcept { ::eventfd_write(wake_fd_.get(), 1); }
 
 bool PollerCore::prepare_to_sleep() noexcept {
   if (options_.use_polling || !inbox_.is_quiet()) return false;
   armed_ = true;
-  for (Membership* member : members_) {
+  for (SourceEntry* member : members_) {
     if (!member->removed.load() && !member->source->arm()) return false;
   }
   // A completion queued just before the arming raises no event, so look again before sleeping.
@@ -182,7 +182,7 @@ bool PollerCore::prepare_to_sleep() noexcept {
 
 std::size_t PollerCore::attend_inbox() noexcept {
   if (abandoned_.load()) {
-    if (!members_.empty()) keep_for_ever(std::make_shared<std::vector<Membership*>>(std::exchange(members_, {})));
+    if (!members_.empty()) leak(std::make_shared<std::vector<SourceEntry*>>(std::exchange(members_, {})));
     return 0;
   }
   if (std::exchange(armed_, false)) {
@@ -209,8 +209,8 @@ void PollerCore::consume_events() noexcept {
   const int count = ::epoll_wait(epoll_.get(), events.data(), static_cast<int>(events.size()), 0);
   for (const epoll_event& event : std::span(events).first(static_cast<std::size_t>(std::max(count, 0)))) {
     const int fd = event.data.fd;
-    if (eventfd_t rings = 0; fd == doorbell_.get()) ::eventfd_read(fd, &rings);
-    for (Membership* member : members_) {
+    if (eventfd_t rings = 0; fd == wake_fd_.get()) ::eventfd_read(fd, &rings);
+    for (SourceEntry* member : members_) {
       if (member->descriptor.get() == fd && !member->removed.load()) member->source->consume_events();
     }
   }
@@ -219,7 +219,7 @@ void PollerCore::consume_events() noexcept {
 void PollerCore::stop() noexcept {
   while (run_tasks(kTasksPerTurn) != 0) {
   }
-  for (Membership* member : std::exchange(members_, {})) {
+  for (SourceEntry* member : std::exchange(members_, {})) {
     if (!member->removed.load() && !abandoned_.load()) member->source->on_stop();
     unwatch(*member);
   }

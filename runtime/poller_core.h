@@ -9,7 +9,7 @@
 
 #include "cqpoll/poller.h"
 #include "runtime/inbox.h"
-#include "runtime/meter.h"
+#include "runtime/poller_counters.h"
 #include "runtime/process.h"
 #include "runtime/resource.h"
 #include "runtime/system.h"
@@ -17,20 +17,20 @@
 namespace cqpoll::detail {
 
 // One source in one poller. It carries its own two tasks, so a remove needs no memory and cannot be dropped.
-struct Membership final : Resource, std::enable_shared_from_this<Membership> {
+struct SourceEntry final : Resource, std::enable_shared_from_this<SourceEntry> {
   struct Step final : Task {
-    Step(Membership& of, void (PollerCore::*does)(Membership&)) : membership(of), action(does) {}
+    Step(SourceEntry& of, void (PollerCore::*does)(SourceEntry&)) : membership(of), action(does) {}
     void run() noexcept override;
 
-    Membership& membership;
-    void (PollerCore::*action)(Membership&);
+    SourceEntry& membership;
+    void (PollerCore::*action)(SourceEntry&);
   };
 
-  Membership(std::shared_ptr<PollerCore> in, std::shared_ptr<Source> of);
+  SourceEntry(std::shared_ptr<PollerCore> in, std::shared_ptr<Source> of);
 
   // Any thread: Registration::remove(), and its destructor.
   void remove(std::function<void()> done) noexcept;
-  void release(const Hold& hold) noexcept override;
+  void release(const ReleaseToken& hold) noexcept override;
   // Once the poller has let go of the source.
   void finish_removal() noexcept;
 
@@ -39,13 +39,13 @@ struct Membership final : Resource, std::enable_shared_from_this<Membership> {
   UniqueFd descriptor;  // a duplicate, as sources may share one and epoll takes each number once
   std::atomic<bool> removed{false};
   std::function<void()> on_removed;
-  std::shared_ptr<Membership> self;  // from the remove until it is finished
+  std::shared_ptr<SourceEntry> self;  // from the remove until it is finished
   Step join;
   Step leave;
 };
 
 // The state behind a Poller, kept alive by its handles and registrations.
-class PollerCore final : public Resident, public std::enable_shared_from_this<PollerCore> {
+class PollerCore final : public ExitForkListener, public std::enable_shared_from_this<PollerCore> {
  public:
   explicit PollerCore(const PollerOptions& options);
 
@@ -54,7 +54,7 @@ class PollerCore final : public Resident, public std::enable_shared_from_this<Po
 
   // Any thread.
   PollerHandle handle() { return PollerHandle(shared_from_this()); }
-  std::shared_ptr<Membership> add(std::shared_ptr<Source> source);
+  std::shared_ptr<SourceEntry> add(std::shared_ptr<Source> source);
   // Leaves `task` with the caller if it is refused.
   bool post(std::function<void()>& task, Inbox::Admit admit = Inbox::Admit::while_running);
   bool post(Task& task, Inbox::Admit admit = Inbox::Admit::while_running) noexcept;
@@ -62,13 +62,13 @@ class PollerCore final : public Resident, public std::enable_shared_from_this<Po
   void request_stop() noexcept;
   RunState state() const noexcept { return inbox_.state(); }
   int descriptor() const noexcept { return epoll_.get(); }
-  Meter& meter() noexcept { return meter_; }
+  PollerCounters& meter() noexcept { return meter_; }
   static void note_stall(const PollerHandle& poller) noexcept { poller.core_->meter_.note_stall(); }
   // For what has just told the poller to call it no more. Returns true once no such callback is running; or false,
   // having arranged for `hold` to be kept until then.
-  static bool wait_or_hold(const PollerHandle& poller, const Resource::Hold& hold) noexcept;
+  static bool wait_or_hold(const PollerHandle& poller, const Resource::ReleaseToken& hold) noexcept;
   // Why something was refused.
-  Errc refusal() const noexcept { return birth_.is_inherited() ? Errc::forked : Errc::stopped; }
+  Errc refusal() const noexcept { return generation_.is_inherited() ? Errc::forked : Errc::stopped; }
   static Error refusal_of(const PollerHandle& poller, const std::string& what);
 
   // For a poller that cannot be stopped in order: it counts as stopped, and starts no more callbacks. Its sources and
@@ -99,7 +99,7 @@ class PollerCore final : public Resident, public std::enable_shared_from_this<Po
   std::shared_ptr<PollerCore> orphan;
 
  private:
-  friend Membership;
+  friend SourceEntry;
   class Barrier;
 
   static constexpr std::uintptr_t kInTurn = 1;
@@ -107,7 +107,7 @@ class PollerCore final : public Resident, public std::enable_shared_from_this<Po
 
   std::size_t drain_sources() noexcept {
     std::size_t work = 0;
-    for (Membership* member : members_) {
+    for (SourceEntry* member : members_) {
       if (!member->removed.load()) work += member->source->drain(options_.batch);
     }
     if (work != 0) meter_.note_batch(work);
@@ -117,23 +117,23 @@ class PollerCore final : public Resident, public std::enable_shared_from_this<Po
   std::size_t run_tasks(std::size_t budget) noexcept;
   void consume_events() noexcept;
   void stop() noexcept;
-  void join(Membership& membership);
-  void leave(Membership& membership);
-  void unwatch(Membership& membership) noexcept;
+  void join(SourceEntry& membership);
+  void leave(SourceEntry& membership);
+  void unwatch(SourceEntry& membership) noexcept;
   void wake() const noexcept;
 
   Inbox inbox_;
   const PollerOptions options_;
   const UniqueFd epoll_;
-  const UniqueFd doorbell_;
-  const Birth birth_;
+  const UniqueFd wake_fd_;
+  const ForkGeneration generation_;
   std::atomic<bool> abandoned_{false};
   std::atomic<std::uintptr_t> driver_{0};  // the thread that polled last, and kInTurn
 
   // The poller's own. Only tasks change the list, so no callback does while it is walked.
-  std::vector<Membership*> members_;
+  std::vector<SourceEntry*> members_;
   bool armed_ = false;
-  Meter meter_;
+  PollerCounters meter_;
 
   // For threads in synchronize().
   std::mutex mutex_;

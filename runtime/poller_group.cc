@@ -2,35 +2,36 @@
 
 #include <mutex>
 
-#include "runtime/crew.h"
+#include "runtime/poller_threads.h"
 
 namespace cqpoll {
 
-using detail::Crew;
+using detail::PollerThreads;
 
 struct PollerGroup::State {
-  std::shared_ptr<Crew> latest_crew() {
-    if (birth.is_inherited()) return crew;  // the lock may have been copied while it was held
+  std::shared_ptr<PollerThreads> latest_crew() {
+    if (generation.is_inherited()) return crew;  // the lock may have been copied while it was held
     const std::lock_guard lock(crew_mutex);
     return crew;
   }
 
-  const detail::Birth birth;
+  const detail::ForkGeneration generation;
   PollerGroupOptions options;
   std::mutex start_mutex;
   std::mutex crew_mutex;  // never held while waiting, as callbacks take it too
-  std::shared_ptr<Crew> crew;
+  std::shared_ptr<PollerThreads> crew;
 };
 
 PollerGroup::PollerGroup(PollerGroupOptions options) : state_(std::make_unique<State>()) {
   state_->options = std::move(options);
-  state_->crew = Crew::start(state_->options);
+  state_->crew = PollerThreads::start(state_->options);
 }
 
 PollerGroup::~PollerGroup() { stop(); }
 
 void PollerGroup::start() {
-  if (state_->birth.is_inherited()) throw detail::PollerCore::refusal_of(pollers().front(), "cannot start the group");
+  if (state_->generation.is_inherited())
+    throw detail::PollerCore::refusal_of(pollers().front(), "cannot start the group");
   if (state() == RunState::running) return;
   if (detail::PollerCore::current != nullptr) {
     throw Error(Errc::would_deadlock, "a callback cannot start a poller group again; do it from another thread");
@@ -38,14 +39,14 @@ void PollerGroup::start() {
   const std::lock_guard starting(state_->start_mutex);
   if (state() == RunState::running) return;
   stop();
-  std::shared_ptr<Crew> crew = Crew::start(state_->options);
+  std::shared_ptr<PollerThreads> crew = PollerThreads::start(state_->options);
   const std::lock_guard lock(state_->crew_mutex);
   state_->crew.swap(crew);
 }
 
 std::error_code PollerGroup::stop() noexcept {
-  if (state_->birth.is_inherited()) return Errc::forked;
-  const std::shared_ptr<Crew> crew = state_->latest_crew();
+  if (state_->generation.is_inherited()) return Errc::forked;
+  const std::shared_ptr<PollerThreads> crew = state_->latest_crew();
   crew->request_stop();
   return detail::PollerCore::current != nullptr || crew->join() ? std::error_code() : Errc::timed_out;
 }

@@ -33,7 +33,7 @@ constinit thread_local bool leads_exit = false;
 
 struct Process {
   std::timed_mutex mutex;
-  std::vector<std::weak_ptr<Resident>> residents;
+  std::vector<std::weak_ptr<ExitForkListener>> residents;
   std::set<const void*> preceded;  // devices; null stands for the first registration
   std::vector<std::shared_ptr<const void>> kept;
 };
@@ -63,7 +63,7 @@ void on_fork_in_child() {
   leads_exit = exiting.load();
   UninheritedFd::close_all();
   for (const auto& known : state.residents) {
-    if (std::shared_ptr<Resident> resident = known.lock()) {
+    if (std::shared_ptr<ExitForkListener> resident = known.lock()) {
       resident->on_fork();
       state.kept.push_back(std::move(resident));
     }
@@ -82,8 +82,8 @@ Process& process() {
   return *instance;
 }
 
-std::vector<std::shared_ptr<Resident>> living_residents() {
-  std::vector<std::shared_ptr<Resident>> living;
+std::vector<std::shared_ptr<ExitForkListener>> living_residents() {
+  std::vector<std::shared_ptr<ExitForkListener>> living;
   // With a limit, as exit() in a signal handler may have interrupted the lock's holder.
   const std::unique_lock lock(process().mutex, std::chrono::system_clock::now() + kPatience);
   if (!lock) return living;
@@ -121,7 +121,7 @@ void handle_exit() {
   constexpr int kRivalsAtOnce = 64;
   if (leads_exit) return;
   leads_exit = !exiting.exchange(true);
-  const std::vector<std::shared_ptr<Resident>> residents = living_residents();
+  const std::vector<std::shared_ptr<ExitForkListener>> residents = living_residents();
   const auto barrier = [](int status, void* /*unused*/) {
     leads_exit ? first_status.store(status & 0xff) : handle_exit();
   };
@@ -151,19 +151,19 @@ void watch_main_thread() {
 
 }  // namespace
 
-Birth::Birth() noexcept : forks_(forks.load()) {}
+ForkGeneration::ForkGeneration() noexcept : forks_(forks.load()) {}
 
-bool Birth::is_inherited() const noexcept { return forks_ != forks.load(); }
+bool ForkGeneration::is_inherited() const noexcept { return forks_ != forks.load(); }
 
-void add_resident(const std::shared_ptr<Resident>& resident) {
-  precede_exit_hooks_of(nullptr);
+void add_exit_fork_listener(const std::shared_ptr<ExitForkListener>& resident) {
+  register_exit_handler_for(nullptr);
   const auto lock = lock_process();
   if (is_exiting()) throw Error(Errc::stopped, "cannot start a poller: the process is exiting");
   std::erase_if(process().residents, [](const auto& known) { return known.expired(); });
   process().residents.emplace_back(resident);
 }
 
-void precede_exit_hooks_of(const void* device) {
+void register_exit_handler_for(const void* device) {
   // Neither of these under the lock: they take the loader's, whose holder may be a plug-in on its way here.
   watch_main_thread();
   if (const auto lock = lock_process(); process().preceded.contains(device)) return;
@@ -179,20 +179,20 @@ void precede_exit_hooks_of(const void* device) {
 
 bool is_exiting() noexcept { return exiting.load(); }
 
-Permit::Permit(Birth birth) noexcept : birth_(birth) {
-  for (std::uint32_t seen = permits.load(); !held_ && !birth.is_inherited() && (seen & kNoMorePermits) == 0;) {
+LibraryCallGuard::LibraryCallGuard(ForkGeneration generation) noexcept : generation_(generation) {
+  for (std::uint32_t seen = permits.load(); !held_ && !generation.is_inherited() && (seen & kNoMorePermits) == 0;) {
     held_ = permits.compare_exchange_weak(seen, seen + 1);
   }
   own_permits += held_ ? 1 : 0;
 }
 
-Permit::~Permit() {
-  if (!held_ || birth_.is_inherited()) return;
+LibraryCallGuard::~LibraryCallGuard() {
+  if (!held_ || generation_.is_inherited()) return;
   --own_permits;
   permits.fetch_sub(1);
 }
 
-void keep_for_ever(std::shared_ptr<const void> object) noexcept {
+void leak(std::shared_ptr<const void> object) noexcept {
   const auto lock = lock_process();
   process().kept.push_back(std::move(object));
 }

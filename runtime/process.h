@@ -10,9 +10,9 @@
 namespace cqpoll::detail {
 
 // Remembers in which process something was made.
-class Birth {
+class ForkGeneration {
  public:
-  Birth() noexcept;
+  ForkGeneration() noexcept;
   // In a forked child, where the object is only a copy of the parent's.
   bool is_inherited() const noexcept;
 
@@ -21,7 +21,7 @@ class Birth {
 };
 
 // Something that runs callbacks, and so must be at rest before statics are destroyed and providers shut down.
-class Resident {
+class ExitForkListener {
  public:
   // On each thread that calls exit(). Must not wait.
   virtual void begin_exit() noexcept = 0;
@@ -31,42 +31,42 @@ class Resident {
   virtual void on_fork() noexcept = 0;
 
  protected:
-  ~Resident() = default;
+  ~ExitForkListener() = default;
 };
 
 // Throws Error if the process is exiting, or the handlers cannot be registered.
-void add_resident(const std::shared_ptr<Resident>& resident);
+void add_exit_fork_listener(const std::shared_ptr<ExitForkListener>& resident);
 
 // Call it once a provider has opened `device`, which is when providers register their own exit hooks: handlers run
 // newest first. Throws Error.
-void precede_exit_hooks_of(const void* device);
+void register_exit_handler_for(const void* device);
 
 // From the first moment of exit().
 bool is_exiting() noexcept;
 
 // Leave to call a provider or glog. The exit handler waits for those that are held, and none is given after it, nor for
 // an inherited object.
-class Permit {
+class LibraryCallGuard {
  public:
-  explicit Permit(Birth birth = {}) noexcept;
-  Permit(const Permit&) = delete;
-  ~Permit();
+  explicit LibraryCallGuard(ForkGeneration generation = {}) noexcept;
+  LibraryCallGuard(const LibraryCallGuard&) = delete;
+  ~LibraryCallGuard();
   explicit operator bool() const noexcept { return held_; }
 
  private:
-  Birth birth_;
+  ForkGeneration generation_;
   bool held_ = false;
 };
 
 // Leaks on purpose, and in a way that leak checkers take for it, as their report would change the exit status.
-void keep_for_ever(std::shared_ptr<const void> object) noexcept;
+void leak(std::shared_ptr<const void> object) noexcept;
 
-// make_shared for an object whose destructor calls a provider. It is destroyed only under a permit.
+// make_shared for an object whose destructor calls a provider. It is destroyed only under a guard.
 template <class T, class... Arguments>
 std::shared_ptr<T> make_guarded(Arguments&&... arguments) {
-  const auto destroy = [birth = Birth()](T* object) {
-    if (const Permit permit(birth); permit) return std::default_delete<T>()(object);
-    keep_for_ever({std::shared_ptr<void>(), object});
+  const auto destroy = [generation = ForkGeneration()](T* object) {
+    if (const LibraryCallGuard guard(generation); guard) return std::default_delete<T>()(object);
+    leak({std::shared_ptr<void>(), object});
   };
   return {new T(std::forward<Arguments>(arguments)...), destroy};
 }

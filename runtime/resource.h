@@ -12,11 +12,11 @@ class ScopeCore;
 class Resource {
  public:
   // What must wait for a resource's callbacks happens when the last copy of this goes. May be null.
-  using Hold = std::shared_ptr<const void>;
+  using ReleaseToken = std::shared_ptr<const void>;
 
   // Ends it, though handles remain. If it cannot wait until its callbacks have returned, it keeps `hold` until then.
   // May be called again, and may throw.
-  virtual void release(const Hold& hold) = 0;
+  virtual void release(const ReleaseToken& hold) = 0;
 
   // Then it may free what the callbacks of others use, and has to wait for them.
   virtual bool is_deleter() const noexcept { return false; }

@@ -40,7 +40,7 @@ class ScopeCore final : public Resource, public std::enable_shared_from_this<Sco
     Kind kind = Kind::handle;
   };
 
-  bool is_inherited() const { return birth_.is_inherited(); }
+  bool is_inherited() const { return generation_.is_inherited(); }
 
   void take(Entry entry) {
     if (!entry.resource) return;
@@ -60,12 +60,12 @@ class ScopeCore final : public Resource, public std::enable_shared_from_this<Sco
     if (ScopeCore* enclosing = scope_.load()) enclosing->insert(std::move(*entry));
   }
 
-  void release(const Hold& hold) override {
+  void release(const ReleaseToken& hold) override {
     if (is_inherited()) return;
     const std::shared_ptr<Closing> closing = begin_closing(hold);
     if (!closing) return;
     // A resource with a callback still running keeps a share. A deleter may free what that callback uses, so it waits.
-    const Hold share(closing.get(), [closing](const void*) {});
+    const ReleaseToken share(closing.get(), [closing](const void*) {});
     std::exception_ptr first_failure;
     while (std::optional<Entry> entry = take_last()) {
       try {
@@ -98,11 +98,11 @@ class ScopeCore final : public Resource, public std::enable_shared_from_this<Sco
     const std::shared_ptr<ScopeCore> scope;
     const std::thread::id thread = std::this_thread::get_id();
     std::vector<std::shared_ptr<Resource>> deferred;
-    std::vector<Hold> holds;  // of enclosing scopes, whose deleters come after these
+    std::vector<ReleaseToken> holds;  // of enclosing scopes, whose deleters come after these
   };
 
   // Null if another close is under way. That one is waited for, as far as it is safe to, and then given `hold`.
-  std::shared_ptr<Closing> begin_closing(const Hold& hold) {
+  std::shared_ptr<Closing> begin_closing(const ReleaseToken& hold) {
     const auto deadline = std::chrono::steady_clock::now() + PollerOptions().stuck_timeout;
     for (;; std::this_thread::sleep_for(std::chrono::microseconds(100))) {
       std::shared_ptr<Closing> closing;
@@ -130,7 +130,7 @@ class ScopeCore final : public Resource, public std::enable_shared_from_this<Sco
     return closed_ ? std::nullopt : extract(*entries_.rbegin()->second.resource);
   }
 
-  const Birth birth_;
+  const ForkGeneration generation_;
   std::weak_ptr<Closing> closing_;
   std::map<std::uint64_t, Entry> entries_;  // by age, with nested scopes last
   std::uint64_t entries_made_ = 0;
@@ -166,7 +166,7 @@ ResourceScope::ResourceScope(ResourceScope* enclosing) : core_(std::make_shared<
 
 ResourceScope::~ResourceScope() {
   // An inherited scope releases nothing, and its entries still point to it.
-  core_->is_inherited() ? detail::keep_for_ever(core_) : detail::release_and_log(*core_);
+  core_->is_inherited() ? detail::leak(core_) : detail::release_and_log(*core_);
 }
 
 void ResourceScope::close() { core_->release({}); }

@@ -23,7 +23,7 @@ UninheritedFd::UninheritedFd(const std::function<int()>& open) {
 }
 
 UninheritedFd::~UninheritedFd() {
-  if (fd_ < 0 || birth_.is_inherited()) return;
+  if (fd_ < 0 || generation_.is_inherited()) return;
   const auto lock = lock_process();
   (*is_open)[static_cast<std::size_t>(fd_)] = false;
   ::close(fd_);

@@ -14,10 +14,10 @@ class UninheritedFd {
   UninheritedFd() = default;
   // No fork comes between `open` and the descriptor's being noted. Empty, with errno kept, if that returns -1.
   explicit UninheritedFd(const std::function<int()>& open);
-  UninheritedFd(UninheritedFd&& other) noexcept : fd_(std::exchange(other.fd_, -1)), birth_(other.birth_) {}
+  UninheritedFd(UninheritedFd&& other) noexcept : fd_(std::exchange(other.fd_, -1)), generation_(other.generation_) {}
   UninheritedFd& operator=(UninheritedFd other) noexcept {
     std::swap(fd_, other.fd_);
-    std::swap(birth_, other.birth_);
+    std::swap(generation_, other.generation_);
     return *this;
   }
   ~UninheritedFd();
@@ -33,7 +33,7 @@ class UninheritedFd {
 
  private:
   int fd_ = -1;
-  Birth birth_;
+  ForkGeneration generation_;
 };
 
 }  // namespace cqpoll::detail

@@ -45,7 +45,7 @@ class UrmaSource final : public Source {
 std::shared_ptr<Source> make_urma_source(urma_jfc_t* jfc, std::function<void(std::span<const urma_cr_t>)> on_records,
                                          std::function<void(const Error&)> on_failure) {
   if (jfc == nullptr || !on_records) throw Error(Errc::invalid_option, "a URMA source needs a JFC and a handler");
-  detail::precede_exit_hooks_of(jfc->urma_ctx->dev);
+  detail::register_exit_handler_for(jfc->urma_ctx->dev);
   return std::make_shared<UrmaSource>(jfc, std::move(on_records), std::move(on_failure));
 }
 

@@ -48,7 +48,7 @@ class VerbsSource final : public Source {
 std::shared_ptr<Source> make_verbs_source(ibv_cq* cq, std::function<void(std::span<const ibv_wc>)> on_completions,
                                           std::function<void(const Error&)> on_failure) {
   if (cq == nullptr || !on_completions) throw Error(Errc::invalid_option, "a verbs source needs a queue and a handler");
-  detail::precede_exit_hooks_of(cq->context->device);
+  detail::register_exit_handler_for(cq->context->device);
   if (cq->channel != nullptr) detail::make_nonblocking(cq->channel->fd);
   return std::make_shared<VerbsSource>(cq, std::move(on_completions), std::move(on_failure));
 }

@@ -122,7 +122,7 @@ class Worker::State {
   }
 
   static void let_go(const std::shared_ptr<State>& state) noexcept {
-    if (state->birth.is_inherited()) return detail::keep_for_ever(state);
+    if (state->generation.is_inherited()) return detail::leak(state);
     state->replace_notice([] { return Registration(); });
     if (detail::PollerCore::current == nullptr || !state->grace_ || state->told_.load()) return state->finish();
     try {
@@ -142,7 +142,7 @@ class Worker::State {
   }
 
   const pid_t pid;
-  const detail::Birth birth;
+  const detail::ForkGeneration generation;
 
  private:
   // A number without a pidfd is safe only until the process is reaped.
@@ -272,7 +272,7 @@ Worker::~Worker() {
 
 Worker::State& Worker::state() const {
   if (!state_) throw Error(Errc::closed, "the worker has been moved from");
-  if (state_->birth.is_inherited()) throw Error(Errc::forked, "the worker belongs to the parent of this process");
+  if (state_->generation.is_inherited()) throw Error(Errc::forked, "the worker belongs to the parent of this process");
   return *state_;
 }
 

@@ -1,53 +1,52 @@
 cqpoll_add_library(transport
-  acceptor.cc
-  answerer.cc
-  backend.cc
-  connection.cc
-  control_channel.cc
-  device_set.cc
-  dialer.cc
-  endpoint.cc
-  endpoint_data.cc
-  endpoint_opening.cc
-  exposure.cc
-  hello.cc
-  ledger.cc
-  message.cc
-  one_sided.cc
-  pool.cc
-  reactor.cc
-  registered_memory.cc
-  sender.cc
-  shard.cc
-  socket.cc
-  transport.cc
-  transport_core.cc
-  watchdog.cc
-  tcp/tcp_link.cc
-  tcp/tcp_queue.cc
-  rdma/device.cc
-  rdma/device_choice.cc
-  rdma/rdma_link.cc
-  rdma/rdma_queue.cc
-  rdma/receive_buffers.cc
-  rdma/urma_loader.cc
-  verbs/gid_merits.cc
-  verbs/port_choice.cc
-  verbs/survey.cc
-  verbs/verbs_pair.cc
-  verbs/verbs_port.cc)
-set_source_files_properties(rdma/urma_loader.cc PROPERTIES COMPILE_DEFINITIONS
+  api/transport.cc
+  backend_api/link.cc
+  backends/rdma/rdma_device.cc
+  backends/rdma/rdma_link.cc
+  backends/rdma/rdma_poller.cc
+  backends/rdma/rdma_provider.cc
+  backends/rdma/receive_buffers.cc
+  backends/rdma/urma/urma_loader.cc
+  backends/rdma/verbs/device_info.cc
+  backends/rdma/verbs/gid_rank.cc
+  backends/rdma/verbs/port_choice.cc
+  backends/rdma/verbs/verbs_port.cc
+  backends/rdma/verbs/verbs_queue_pair.cc
+  backends/tcp/tcp_link.cc
+  backends/tcp/tcp_poller.cc
+  connection/connection.cc
+  connection/connection_registry.cc
+  connection/endpoint.cc
+  connection/endpoint_data.cc
+  connection/endpoint_opening.cc
+  connection/rma.cc
+  lane/lane.cc
+  lane/shard.cc
+  lane/watchdog.cc
+  memory/exposure.cc
+  memory/message.cc
+  memory/pool.cc
+  memory/registered_memory.cc
+  setup/client_handshake.cc
+  setup/device_set.cc
+  setup/handshake.cc
+  setup/listener_core.cc
+  setup/server_handshake.cc
+  setup/socket.cc
+  setup/transport_core.cc
+  wire/hello.cc)
+set_source_files_properties(backends/rdma/urma/urma_loader.cc PROPERTIES COMPILE_DEFINITIONS
   "CQPOLL_URMA_MODULE=\"${CQPOLL_URMA_MODULE}.so\";CQPOLL_INSTALL_LIBDIR=\"${CMAKE_INSTALL_PREFIX}/lib\"")
 target_link_libraries(cqpoll_transport PUBLIC cqpoll::runtime PRIVATE PkgConfig::cqpoll_verbs ${CMAKE_DL_LIBS})
 
 cqpoll_optimise_across_files(cqpoll_transport)
 
-add_subdirectory(asio)
+add_subdirectory(backends/rdma/urma)
 add_subdirectory(flags)
-add_subdirectory(stream)
-add_subdirectory(urma)
+add_subdirectory(adapters/stream)
+add_subdirectory(adapters/asio)
 foreach(adapter prometheus protobuf thrift)
   if(TARGET PkgConfig::cqpoll_${adapter})
-    add_subdirectory(${adapter})
+    add_subdirectory(adapters/${adapter})
   endif()
 endforeach()

@@ -1,8 +1,8 @@
 // A peer's packets, each behind a byte of options and a byte of length: frames, reassembly, and reads and writes.
 #include <cstdlib>
 
-#include "transport/one_sided.h"
-#include "transport/receiver.h"
+#include "transport/connection/rma.h"
+#include "transport/connection/rx_queue.h"
 
 namespace {
 

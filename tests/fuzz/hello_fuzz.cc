@@ -1,10 +1,10 @@
 // A peer's hello, in pieces of any size, and what is read out of it later.
 #include <cstdlib>
 
-#include "transport/hello.h"
-#include "transport/remote_key.h"
-#include "transport/urma/urma_address.h"
-#include "transport/verbs/verbs_pair.h"
+#include "transport/backends/rdma/urma/urma_address.h"
+#include "transport/backends/rdma/verbs/verbs_queue_pair.h"
+#include "transport/wire/hello.h"
+#include "transport/wire/remote_key.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) try {
   using namespace cqpoll::detail;

@@ -87,7 +87,7 @@ class Package(Outside):
 
     def test_each_header_is_installed_and_compiles_alone(self):
         installed = {path.relative_to(self.prefix / "include") for path in self.prefix.glob("include/**/*.h")}
-        folders = [folder for part in ("mock_verbs", "runtime", "transport", "transport/*")
+        folders = [folder for part in ("mock_verbs", "runtime", "transport", "transport/flags", "transport/adapters/*")
                    for folder in SOURCE.glob(f"{part}/include")]
         public = {path.relative_to(folder) for folder in folders for path in folder.rglob("*.h")}
         self.assertEqual(public - installed, {pathlib.Path("cqpoll/urma_source.h")})

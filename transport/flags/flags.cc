@@ -5,8 +5,8 @@
 
 #include "runtime/cpus.h"
 #include "runtime/log.h"
-#include "transport/backend.h"
-#include "transport/hello.h"
+#include "transport/backend_api/link.h"
+#include "transport/wire/hello.h"
 
 DEFINE_bool(urma_use_polling, false, "Pollers spin and never sleep");
 DEFINE_int64(urma_spin_us, 200, "Otherwise: microseconds to spin after the last work before sleeping; 0 is event mode");

@@ -17,7 +17,7 @@ namespace detail {
 class Inbox;
 class PollerCore;
 class Resource;
-struct Membership;
+struct SourceEntry;
 }  // namespace detail
 
 // Anything that can be drained, armed and waited on. All but descriptor() are called by the poller alone.
@@ -71,7 +71,7 @@ class Registration {
  private:
   friend class PollerHandle;
   friend std::shared_ptr<detail::Resource> resource_of(const Registration& handle);
-  std::shared_ptr<detail::Membership> membership_;
+  std::shared_ptr<detail::SourceEntry> membership_;
 };
 
 enum class RunState { running, stopping, stopped };

@@ -16,7 +16,7 @@ constexpr const char* kRaiseLockedMemory =
     "--ulimit memlock=-1`";
 
 void check_address(const std::string& place, const PortFindings& port, Problems& problems) {
-  const auto address = std::ranges::find(port.addresses, port.address_index, &detail::driver::Survey::Address::index);
+  const auto address = std::ranges::find(port.addresses, port.address_index, &detail::nic::DeviceInfo::Address::index);
   if (address == port.addresses.end()) return;
   const std::string uses =
       place + " would use GID " + to_string(address->index) + " (" + address->text + "), which is ";

@@ -3,8 +3,8 @@
 #include <sstream>
 
 #include "tools/cqpoll/doctor/findings.h"
-#include "transport/backend.h"
-#include "transport/rdma/device_choice.h"
+#include "transport/backend_api/link.h"
+#include "transport/backends/rdma/rdma_provider.h"
 
 namespace cqpoll::tool {
 namespace {
@@ -33,7 +33,7 @@ DeviceFindings examine_device(Backend backend, const std::string& name, const Tr
                               const std::vector<OpenedPort>& chosen) {
   DeviceFindings device{name, backend};
   try {
-    const detail::driver::Survey survey = detail::driver_of(backend).survey(name);
+    const detail::nic::DeviceInfo survey = detail::driver_of(backend).query(name);
     device.facts = survey.facts;
     device.reaches_itself = survey.reaches_itself;
     if (int node = -1; std::ifstream(survey.sysfs_path + "/device/numa_node") >> node && node >= 0)

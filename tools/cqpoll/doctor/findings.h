@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "transport/rdma/driver.h"
+#include "transport/backends/rdma/nic.h"
 
 namespace cqpoll::tool {
 
@@ -25,7 +25,7 @@ struct SelfTest {
   bool timed_out = false;
 };
 
-struct PortFindings : detail::driver::Survey::Port {
+struct PortFindings : detail::nic::DeviceInfo::Port {
   std::optional<unsigned> address_index;  // that a connection would use
   std::optional<SelfTest> self_test;      // none for a port that is of no use, or cannot reach itself
   bool is_chosen = false;

@@ -4,7 +4,7 @@
 
 #include "runtime/cpus.h"
 #include "tools/cqpoll/doctor/findings.h"
-#include "transport/backend.h"
+#include "transport/backend_api/link.h"
 
 namespace cqpoll::tool {
 namespace {

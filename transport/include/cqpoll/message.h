@@ -12,7 +12,7 @@ namespace cqpoll {
 
 namespace detail {
 struct Block;
-struct MessageParts;
+struct MessageBlocks;
 
 struct Piece {
   Block* block = nullptr;
@@ -68,7 +68,7 @@ class Message {
   std::string to_string() const;
 
  private:
-  friend detail::MessageParts;
+  friend detail::MessageBlocks;
 
   struct Chain {
     detail::Piece first;  // the only piece; or, if there are more, the block that holds the list of them

@@ -1,0 +1,157 @@
+#include "cqpoll/asio.h"
+#include "transport/adapters/asio/error_codes.h"
+#include "transport/adapters/asio/waitlist.h"
+#include "transport/adapters/stream/backlog.h"
+
+namespace cqpoll::detail {
+
+IoObject::IoObject(IoObject&& other) noexcept
+    : executor_(other.executor_),  // NOLINT(performance-move-constructor-init): the other stays fit to be opened
+      transport_(other.transport_),
+      waitlist_(std::move(other.waitlist_)) {}
+
+IoObject& IoObject::operator=(IoObject&& other) noexcept {
+  waitlist_ = std::move(other.waitlist_);
+  executor_ = other.executor_;
+  transport_ = other.transport_;
+  return *this;
+}
+
+void IoObject::cancel() noexcept {  // NOLINT(bugprone-exception-escape): see Waitlist
+  if (waitlist_) waitlist_->cancel(nullptr);
+}
+
+void IoObject::cancel(boost::system::error_code& error) noexcept {  // NOLINT(bugprone-exception-escape)
+  error = {};
+  cancel();
+}
+
+void IoObject::close() noexcept { waitlist_.reset(); }
+
+void IoObject::close(boost::system::error_code& error) noexcept {
+  error = {};
+  close();
+}
+
+Monitor* IoObject::monitor() const { return waitlist_ ? &waitlist_->monitor() : nullptr; }
+
+void IoObject::open(std::shared_ptr<Monitor> monitor) {
+  waitlist_ = std::make_shared<Waitlist>(std::move(monitor), executor_);
+}
+
+void IoObject::perform(Action& action, boost::system::error_code* error) {
+  if (PollerHandle::is_any_current()) action.error = make_error_code(Errc::would_deadlock);
+  if (!action.error) action.begin(*this);
+  if (!action.error && !waitlist_) action.error = boost::asio::error::bad_descriptor;
+  if (!action.error) waitlist_->perform(action);
+  if (error != nullptr) *error = action.error;
+  if (error == nullptr && action.error) throw boost::system::system_error(action.error);
+}
+
+void IoObject::start(AsyncOperation& operation) {
+  boost::system::error_code& error = operation.action().error;
+  if (!error && !waitlist_) error = boost::asio::error::bad_descriptor;
+  error ? Waitlist::post(OperationPtr(&operation), executor_) : waitlist_->start(OperationPtr(&operation), executor_);
+}
+
+void IoObject::Canceller::operator()(boost::asio::cancellation_type type) const {
+  if (const auto open = waitlist.lock(); open && type != boost::asio::cancellation_type::none) open->cancel(this);
+}
+
+}  // namespace cqpoll::detail
+
+namespace cqpoll::asio {
+
+namespace {
+
+using boost::asio::socket_base;
+
+Stream::endpoint_type endpoint_of(std::string_view address) {
+  const std::size_t colon = address.rfind(':');
+  if (colon == std::string_view::npos) return {};
+  const std::string_view host = address.starts_with('[') ? address.substr(1, colon - 2) : address.substr(0, colon);
+  boost::system::error_code is_a_name;
+  const auto numeric = boost::asio::ip::make_address(host, is_a_name);
+  if (is_a_name) return {};
+  return {numeric, static_cast<std::uint16_t>(std::stoul(std::string(address.substr(colon + 1))))};
+}
+
+template <class Read>
+auto read_from(detail::Pipe* pipe, Read read) -> std::decay_t<std::invoke_result_t<Read, detail::Pipe&>> {
+  if (pipe == nullptr) return {};
+  const detail::Monitor::Lock lock = pipe->lock();
+  return std::invoke(read, *pipe);
+}
+
+}  // namespace
+
+Stream::Address::Address(const endpoint_type& endpoint) : text(endpoint.address().to_string()) {
+  text = (endpoint.address().is_v6() ? '[' + text + ']' : text) + ':' + std::to_string(endpoint.port());
+}
+
+detail::Pipe* Stream::pipe() const { return static_cast<detail::Pipe*>(monitor()); }
+
+void Stream::adopt(detail::AcceptedPipe accepted) {
+  if (!accepted) return;
+  open(accepted.get_deleter().pipe);
+  static_cast<void>(accepted.release());
+}
+
+detail::WaitAction Stream::waiting_for(socket_base::wait_type type) {
+  detail::WaitAction action(type == socket_base::wait_read ? detail::Action::Lane::in : detail::Action::Lane::out);
+  if (type == socket_base::wait_error) action.error = boost::asio::error::operation_not_supported;
+  return action;
+}
+
+void Stream::shutdown(socket_base::shutdown_type what) {
+  ErrorCode error;
+  shutdown(what, error);
+  if (error) throw boost::system::system_error(error);
+}
+
+void Stream::shutdown(socket_base::shutdown_type what, ErrorCode& error) {
+  error = boost::asio::error::bad_descriptor;
+  if (!is_open()) return;
+  detail::Monitor::Lock lock = pipe()->lock();
+  error = boost::asio::error::not_connected;
+  if (!pipe()->has_opened()) return;
+  error = {};
+  if (what != shutdown_send) pipe()->end_reading();
+  if (what != shutdown_receive) pipe()->end_writing();
+  pipe()->announce_change(std::move(lock));
+}
+
+std::size_t Stream::available() const { return read_from(pipe(), &detail::Pipe::available); }
+Stream::endpoint_type Stream::remote_endpoint() const {
+  return endpoint_of(read_from(pipe(), &detail::Pipe::peer_address));
+}
+ConnectionInfo Stream::info() const { return read_from(pipe(), &detail::Pipe::info); }
+Error Stream::failure() const { return read_from(pipe(), &detail::Pipe::failure); }
+
+Acceptor::Acceptor(executor_type executor, const Transport& transport, const Stream::Address& address,
+                   ListenOptions options)
+    : IoObject(std::move(executor), transport) {
+  try {
+    open(detail::Backlog::listen(transport, address.text, std::move(options)));
+  } catch (const Error& error) {
+    throw boost::system::system_error(detail::as_socket_error(error.code()), error.what());
+  }
+}
+
+Stream::endpoint_type Acceptor::local_endpoint() const {
+  return endpoint_of(is_open() ? static_cast<const detail::Backlog*>(monitor())->address() : "");
+}
+
+Stream Acceptor::accept_new(ErrorCode* error) {
+  Stream peer(get_executor(), transport());
+  accept_into(peer, error);
+  return peer;
+}
+
+void Acceptor::accept_into(Stream& peer, ErrorCode* error) {
+  AcceptInto action(peer);
+  perform(action, error);
+  action.outcome();
+}
+
+}  // namespace cqpoll::asio

@@ -1,0 +1,68 @@
+#include "cqpoll/protobuf.h"
+#include "transport/adapters/protobuf/caller.h"
+
+namespace cqpoll::rpc {
+
+void Controller::Reset() {
+  const std::lock_guard lock(mutex_);
+  state_ = {};
+}
+
+void Controller::set_timeout(std::chrono::milliseconds timeout) {
+  const std::lock_guard lock(mutex_);
+  state_.timeout = timeout;
+}
+
+void Controller::StartCancel() {
+  std::unique_lock lock(mutex_);
+  state_.is_cancelled = true;
+  const std::shared_ptr<detail::Caller> caller = state_.caller.lock();
+  const std::uint64_t call = state_.call;
+  lock.unlock();
+  if (caller) caller->cancel(call);
+}
+
+std::string Controller::ErrorText() const {
+  const Error failure = error();
+  return failure ? failure.what() : "";
+}
+
+Error Controller::error() const {
+  const std::lock_guard lock(mutex_);
+  return state_.error.value_or(Error());
+}
+
+bool Controller::Failed() const {
+  const std::lock_guard lock(mutex_);
+  return state_.error.has_value();
+}
+
+bool Controller::may_have_run() const {
+  const std::lock_guard lock(mutex_);
+  return state_.may_have_run;
+}
+
+void Controller::SetFailed(const std::string& reason) {
+  const std::lock_guard lock(mutex_);
+  state_.error = Error(Errc::call_failed, reason);
+}
+
+bool Controller::IsCanceled() const {
+  const std::lock_guard lock(mutex_);
+  return state_.is_cancelled || (state_.deadline && Clock::now() >= *state_.deadline);
+}
+
+void Controller::NotifyOnCancel(google::protobuf::Closure* callback) {
+  std::unique_lock lock(mutex_);
+  state_.on_cancel = state_.is_cancelled ? nullptr : callback;
+  if (!state_.is_cancelled) return;
+  lock.unlock();
+  callback->Run();
+}
+
+std::optional<Controller::Clock::time_point> Controller::deadline() const {
+  const std::lock_guard lock(mutex_);
+  return state_.deadline;
+}
+
+}  // namespace cqpoll::rpc

@@ -1,0 +1,114 @@
+#include "cqpoll/thrift.h"
+#include "transport/adapters/stream/pipe.h"
+
+namespace cqpoll::thrift {
+
+namespace {
+
+using Failure = apache::thrift::transport::TTransportException;
+using detail::Monitor;
+
+Monitor::Deadline after(std::chrono::milliseconds timeout) {
+  return timeout.count() > 0 ? Monitor::Deadline::clock::now() + timeout : Monitor::Deadline::max();
+}
+
+}  // namespace
+
+Socket::Socket(const Transport& transport, std::string address, ConnectOptions options)
+    : transport_(transport), address_(std::move(address)), options_(std::move(options)) {}
+
+Socket::~Socket() { Socket::close(); }
+
+detail::Pipe& Socket::pipe() const {
+  if (!pipe_) throw Failure(Failure::NOT_OPEN, "the socket is not open");
+  return *pipe_;
+}
+
+void Socket::open() {
+  if (isOpen()) return;
+  if (PollerHandle::is_any_current())
+    throw Failure(Failure::NOT_OPEN, "Thrift's calls block, so a poller's callback cannot make them");
+  auto pipe = detail::Pipe::connect(transport_, address_, options_);
+  Monitor::Lock lock = pipe->lock();
+  pipe->wait(lock, [&] { return pipe->has_opened() || pipe->is_over(); });
+  if (!pipe->has_opened()) throw Failure(Failure::NOT_OPEN, pipe->failure().what());
+  pipe_ = pipe;
+}
+
+void Socket::close() {
+  const std::shared_ptr<detail::Pipe> pipe = std::move(pipe_);
+  if (!pipe) return;
+  const Monitor::Deadline deadline = after(std::chrono::seconds(1));
+  Message rest = std::move(unsent_);
+  Monitor::Lock lock = pipe->lock();
+  const auto is_rest_gone = [&] {
+    return rest.empty() || (pipe->is_writable() && pipe->send(std::move(rest)) != Errc::would_block);
+  };
+  if (!pipe->wait(lock, is_rest_gone, deadline)) pipe->abort();  // or the peer would see a proper end
+  pipe->close(std::move(lock));
+  lock = pipe->lock();
+  pipe->wait(
+      lock, [&] { return pipe->is_over(); }, deadline);
+}
+
+// Returns false if it was interrupted.
+bool Socket::await_data() {
+  const auto is_interrupted = [this] { return is_interrupted_ && is_interrupted_->load(); };
+  Monitor::Lock lock = pipe().lock();
+  if (pipe_->is_readable()) return !is_interrupted();
+  if (!pipe_->wait(
+          lock, [&] { return pipe_->is_readable() || is_interrupted(); }, after(read_timeout_)))
+    throw Failure(Failure::TIMED_OUT, "nothing came from " + address_ + " within the receive timeout");
+  return !is_interrupted();
+}
+
+bool Socket::peek() {
+  if (!isOpen() || !await_data()) return false;
+  const Monitor::Lock lock = pipe_->lock();
+  return pipe_->available() != 0;
+}
+
+std::uint32_t Socket::read(std::uint8_t* bytes, std::uint32_t most) {
+  if (most == 0) return 0;
+  if (!await_data()) throw Failure(Failure::INTERRUPTED, "the server is stopping");
+  const Monitor::Lock lock = pipe_->lock();
+  const std::size_t size = pipe_->read(std::as_writable_bytes(std::span(bytes, most)));
+  if (size != 0) return static_cast<std::uint32_t>(size);
+  // Thrift's servers take this type for a client that has gone, and log the others.
+  if (const Error failure = pipe_->failure_to_read()) throw Failure(Failure::END_OF_FILE, failure.what());
+  return 0;
+}
+
+void Socket::write(const std::uint8_t* bytes, std::uint32_t size) {
+  const std::size_t most = pipe().largest_write();  // fixed once it has opened
+  for (auto rest = std::as_bytes(std::span(bytes, size)); !rest.empty();) {
+    const std::size_t length = std::min(rest.size(), most - unsent_.size());
+    unsent_.append(rest.first(length));
+    rest = rest.subspan(length);
+    if (unsent_.size() == most) flush();
+  }
+}
+
+void Socket::flush() {
+  if (unsent_.empty()) return;
+  Message message = std::move(unsent_);
+  std::error_code refusal = Errc::would_block;
+  Monitor::Lock lock = pipe().lock();
+  const auto is_settled = [&] {
+    // NOLINTNEXTLINE(bugprone-use-after-move): a refused message is left as it was
+    if (pipe_->is_writable()) refusal = pipe_->send(std::move(message));
+    return refusal != Errc::would_block || (is_interrupted_ && is_interrupted_->load());
+  };
+  if (!pipe_->wait(lock, is_settled, after(write_timeout_)))
+    throw Failure(Failure::TIMED_OUT, address_ + " took nothing within the send timeout");
+  if (refusal == Errc::would_block) throw Failure(Failure::INTERRUPTED, "the server is stopping");
+  if (refusal) throw Failure(Failure::NOT_OPEN, pipe_->failure() ? pipe_->failure().what() : refusal.message());
+}
+
+ConnectionInfo Socket::info() const {
+  if (!pipe_) return {};
+  const Monitor::Lock lock = pipe_->lock();
+  return pipe_->info();
+}
+
+}  // namespace cqpoll::thrift

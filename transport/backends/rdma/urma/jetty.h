@@ -1,0 +1,51 @@
+#pragma once
+
+#include <atomic>
+
+#include "transport/backends/rdma/urma/urma_queues.h"
+#include "transport/backends/rdma/urma/urma_segments.h"
+
+namespace cqpoll::detail {
+
+// A jetty with one peer: bound to it on RC, and naming it in each request on RM.
+class Jetty final : public nic::QueuePair {
+ public:
+  // As Port::affinity().
+  static int affinity(const UrmaContext& context, std::string_view peer_address);
+
+  Jetty(const UrmaContext& context, const Config& parts);
+  ~Jetty() override;
+
+  std::uint32_t number() const noexcept override { return jetty_->jetty_id.id; }
+  std::string address() const override;
+  LinkLimits connect(std::string_view peer_address) override;
+  bool post(std::span<const Packet> packets) noexcept override;
+  bool post_inline(const InlinePacket& packet) noexcept override;
+  bool post_rma(const RmaRequest& transfer) noexcept override;
+  bool post_receive(const nic::Receive& receive) noexcept override {
+    return receives_.post({&receive, 1}, post_error_) == 1;
+  }
+  Error post_error() const override { return post_error_; }
+  DrainState begin_drain() noexcept override;
+  DrainState on_marker() noexcept override;
+
+ private:
+  void begin_request(urma_jfs_wr_t& request, urma_opcode_t opcode, std::uint32_t number) const;
+  bool post_requests(urma_jfs_wr_t* requests) noexcept;
+
+  const UrmaContext& context_;
+  const std::uint16_t serial_;
+  // In the order that lets each be deleted.
+  ImportedSegments segments_;
+  const std::unique_ptr<Jfr> own_receives_;
+  Jfr& receives_;
+  UrmaHandle<urma_jetty_t, urma_delete_jetty> jetty_;
+  UrmaHandle<urma_target_jetty_t, urma_unimport_jetty> peer_;
+  bool is_bound_ = false;
+  urma_jetty_id_t peer_id_{};
+  LinkLimits limits_;
+  Error post_error_;
+  std::atomic<bool> is_flushed_{false};  // read by begin_drain(), off the poller
+};
+
+}  // namespace cqpoll::detail

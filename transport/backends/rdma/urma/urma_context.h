@@ -1,0 +1,89 @@
+#pragma once
+
+#include <urma_api.h>
+
+#include <cerrno>
+#include <memory>
+
+#include "transport/backends/rdma/library_calls.h"
+#include "transport/backends/rdma/nic.h"
+
+namespace cqpoll::detail {
+
+template <class Object, auto destroy>
+using UrmaHandle = std::unique_ptr<Object, nic::Destroy<destroy>>;
+
+// Errors of the category of whoever loaded the module. It cannot call error_category(), which is not its own.
+class UrmaErrors {
+ public:
+  explicit UrmaErrors(const std::error_category& category) : category_(category) {}
+
+  Error make(Errc code, std::string line) const { return {{static_cast<int>(code), category_}, std::move(line)}; }
+
+  Error of_call(const char* call, int error, std::size_t bytes = 0) const {
+    return make(Errc::device_failure, nic::describe_failure(call, error, bytes));
+  }
+
+  // What `create` returns. Throws Error if that is null, which liburma does not always explain in errno.
+  template <class Create>
+  auto made_by(const char* call, Create create, std::size_t bytes = 0) const {
+    errno = 0;
+    auto* object = create();
+    if (object == nullptr) throw of_call(call, errno, bytes);
+    return object;
+  }
+
+ private:
+  const std::error_category& category_;
+};
+
+// An open device, and how its jetties are to be made.
+class UrmaContext {
+ public:
+  // All three throw Error.
+  static std::vector<std::string> device_names(const UrmaErrors& errors);
+  static nic::DeviceInfo survey(const UrmaErrors& errors, const std::string& name);
+  static std::string sysfs_path_of(const std::string& name) { return "/sys/class/ubcore/" + name; }
+  UrmaContext(const UrmaErrors& errors, const nic::DeviceSelector& wish);
+  // That its port is still up, and its EID still there.
+  void refresh() const;
+
+  urma_context_t* get() const { return context_.get(); }
+  // For JFRs, which must name one. No record comes there, as each jetty names its own; but deleting a JFR drops the
+  // records in it that have the JFR's id, which a jetty may have too.
+  urma_jfc_t* idle_jfc() const { return idle_jfc_.get(); }
+  const UrmaErrors& errors() const { return errors_; }
+  const urma_device_cap_t& caps() const { return attributes_.dev_cap; }
+  unsigned port() const { return port_; }
+  // RC is not reliable over CTP.
+  urma_transport_mode_t mode() const {
+    return (caps().trans_mode & URMA_TM_RC) != 0 && path_ == URMA_RTP ? URMA_TM_RC : URMA_TM_RM;
+  }
+  urma_tp_type_t path() const { return path_; }
+  std::uint8_t priority() const { return priority_; }
+  std::string explain() const;
+
+ private:
+  // Counts this process's contexts, so that a forked child can tell that it has inherited some.
+  struct ContextCount {
+    explicit ContextCount(const UrmaErrors& errors);
+    ContextCount(const ContextCount&) = delete;
+    ~ContextCount();
+  };
+
+  unsigned active_port(const urma_device_attr_t& attributes) const;
+  void choose_path();
+
+  const UrmaErrors errors_;
+  const nic::DeviceSelector wish_;
+  const ContextCount census_;
+  urma_device_t* const device_;
+  const urma_device_attr_t attributes_;
+  const unsigned port_;
+  urma_tp_type_t path_ = URMA_RTP;
+  std::uint8_t priority_ = 15;  // where the device lists none
+  UrmaHandle<urma_context_t, urma_delete_context> context_;
+  UrmaHandle<urma_jfc_t, urma_delete_jfc> idle_jfc_;
+};
+
+}  // namespace cqpoll::detail

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <deque>
+
+#include "runtime/urma_jfc.h"
+#include "transport/backends/rdma/urma/urma_context.h"
+
+// The queues that a poller's jetties share.
+namespace cqpoll::detail {
+
+// A local key is the segment's address.
+inline urma_sge_t piece_of(const std::byte* data, std::size_t length, MemoryKey key) {
+  return {.addr = reinterpret_cast<std::uintptr_t>(data),
+          .len = static_cast<std::uint32_t>(length),
+          .tseg = reinterpret_cast<urma_target_seg_t*>(key)};
+}
+
+class Jfce final : public nic::CompletionChannel {
+ public:
+  explicit Jfce(const UrmaContext& context);
+
+  urma_jfce_t* get() const { return jfce_.get(); }
+  int descriptor() const noexcept override { return jfce_->fd; }
+  bool consume_events() noexcept override { return consume_jfce_events(get()); }
+
+ private:
+  const UrmaHandle<urma_jfce_t, urma_delete_jfce> jfce_;
+};
+
+class Jfc final : public nic::CompletionQueue {
+ public:
+  Jfc(const UrmaContext& context, const Jfce& jfce, std::size_t size);
+
+  urma_jfc_t* get() const { return jfc_.get(); }
+  const void* identity() const noexcept override { return get(); }
+  int poll(std::span<nic::Completion> completions) noexcept override;
+  Arming arm() noexcept override;
+
+ private:
+  struct Marker {
+    std::uint32_t jetty;
+    std::uint64_t due;  // in records: by then, all that were in the JFC beside it have been polled
+  };
+
+  int take_markers(std::span<nic::Completion> completions, std::uint64_t now);
+
+  const UrmaHandle<urma_jfc_t, urma_delete_jfc> jfc_;
+  JfcReader reader_;
+  std::uint64_t records_polled_ = 0;
+  std::deque<Marker> markers_;
+};
+
+class Jfr final : public nic::ReceiveQueue {
+ public:
+  Jfr(const UrmaContext& context, std::size_t depth);
+
+  urma_jfr_t* get() const { return jfr_.get(); }
+  // Without it, nobody can send here.
+  std::uint32_t token() const { return token_; }
+  const void* identity() const noexcept override { return get(); }
+  std::size_t post(std::span<const nic::Receive> receives, Error& failure) noexcept override;
+
+ private:
+  const UrmaErrors& errors_;
+  const std::uint32_t token_;
+  UrmaHandle<urma_jfr_t, urma_delete_jfr> jfr_;
+};
+
+}  // namespace cqpoll::detail

@@ -1,0 +1,151 @@
+#include "transport/backends/rdma/verbs/verbs_port.h"
+
+#include <algorithm>
+
+#include "transport/backends/rdma/verbs/verbs_queue_pair.h"
+#include "transport/backends/rdma/verbs/verbs_queues.h"
+
+namespace cqpoll::detail {
+namespace {
+
+using nic::AsyncEvent;
+
+class VerbsRegistration final : public nic::MemoryRegion {
+ public:
+  VerbsRegistration(ibv_pd* pd, std::span<std::byte> bytes, std::optional<Access> remote)
+      : mr_(made_by("ibv_reg_mr", ibv_reg_mr(pd, bytes.data(), bytes.size(), flags_for(remote)), bytes.size())),
+        is_remote_(remote.has_value()) {}
+
+  MemoryKey key() const noexcept override { return is_remote_ ? mr_->rkey : mr_->lkey; }
+
+ private:
+  static unsigned flags_for(std::optional<Access> remote) {
+    unsigned flags = remote == Access::read ? 0 : IBV_ACCESS_LOCAL_WRITE;
+    if (remote && remote != Access::write) flags |= IBV_ACCESS_REMOTE_READ;
+    if (remote && remote != Access::read) flags |= IBV_ACCESS_REMOTE_WRITE;
+    return flags;
+  }
+
+  const MrHandle mr_;
+  const bool is_remote_;
+};
+
+std::optional<AsyncEvent> news_of(const ibv_async_event& event) {
+  const char* words = ibv_event_type_str(event.event_type);
+  switch (event.event_type) {
+    case IBV_EVENT_QP_FATAL:
+    case IBV_EVENT_QP_REQ_ERR:
+    case IBV_EVENT_QP_ACCESS_ERR:
+      return AsyncEvent{AsyncEvent::Kind::qp_failed, words, event.element.qp->qp_context, event.element.qp->qp_num};
+    case IBV_EVENT_QP_LAST_WQE_REACHED:
+      return AsyncEvent{AsyncEvent::Kind::last_wqe_reached, words, event.element.qp->qp_context,
+                        event.element.qp->qp_num};
+    case IBV_EVENT_CQ_ERR: return AsyncEvent{AsyncEvent::Kind::cq_failed, words, event.element.cq};
+    case IBV_EVENT_SRQ_ERR: return AsyncEvent{AsyncEvent::Kind::srq_failed, words, event.element.srq};
+    case IBV_EVENT_DEVICE_FATAL: return AsyncEvent{AsyncEvent::Kind::device_fatal, words};
+    default: return std::nullopt;
+  }
+}
+
+// With the protection domain that all its objects are in.
+class VerbsPort final : public nic::Port {
+ public:
+  explicit VerbsPort(const nic::DeviceSelector& wish)
+      : port_(choose_port(wish)), pd_(made_by("ibv_alloc_pd", ibv_alloc_pd(context()))) {
+    make_nonblocking(context()->async_fd);
+  }
+
+  unsigned number() const noexcept override { return port_.number; }
+  std::string sysfs_path() const override { return context()->device->ibdev_path; }
+  const void* device() const noexcept override { return context()->device; }
+
+  nic::PortLimits limits() const noexcept override {
+    const auto size = [](int limit) { return static_cast<std::size_t>(std::max(limit, 0)); };
+    const ibv_device_attr& device = port_.device;
+    return {.completions = size(device.max_cqe),
+            .sends = size(device.max_qp_wr - 1),  // and the marker
+            .own_receives = size(device.max_qp_wr),
+            .shared_receives = device.max_srq != 0 ? size(device.max_srq_wr) : 0,
+            .flushes_receives = true};
+  }
+
+  Error failure_of(int status) const override {
+    const std::string cause = ibv_wc_status_str(static_cast<ibv_wc_status>(status));
+    switch (status) {
+      case IBV_WC_WR_FLUSH_ERR: return {};
+      case IBV_WC_RETRY_EXC_ERR: return {Errc::peer_lost, cause + "; the peer is dead or unreachable"};
+      case IBV_WC_REM_ACCESS_ERR: return {Errc::access_denied, cause + "; has the peer revoked that memory?"};
+      default: return {Errc::device_failure, cause};
+    }
+  }
+
+  std::unique_ptr<nic::MemoryRegion> register_memory(std::span<std::byte> bytes,
+                                                     std::optional<Access> remote) override {
+    return std::make_unique<VerbsRegistration>(pd_.get(), bytes, remote);
+  }
+
+  // Before Linux 5.12.
+  bool needs_dontfork() const noexcept override { return ibv_is_fork_initialized() == IBV_FORK_DISABLED; }
+
+  unsigned address_index() const override { return port_.gid.gid_index; }
+  std::string explain() const override {
+    return "GID " + std::to_string(port_.gid.gid_index) + " = " + nic::address_text(port_.gid.gid.raw) + " (" +
+           port_.why_gid + ")" + (port_.ports_passed_over.empty() ? "" : "; " + port_.ports_passed_over);
+  }
+
+  void refresh() override { port_.refresh(); }
+  int affinity(std::string_view peer_address) const override {
+    return VerbsAddress::parse(peer_address).affinity_with(port_);
+  }
+
+  std::unique_ptr<nic::CompletionChannel> make_channel() override { return std::make_unique<VerbsChannel>(context()); }
+
+  std::unique_ptr<nic::CompletionQueue> make_completion_queue(nic::CompletionChannel& channel,
+                                                              std::size_t size) override {
+    return std::make_unique<VerbsCompletionQueue>(static_cast<VerbsChannel&>(channel), size);
+  }
+
+  std::unique_ptr<nic::ReceiveQueue> make_receive_queue(nic::CompletionQueue& /*first*/, std::size_t depth) override {
+    return std::make_unique<VerbsReceiveQueue>(pd_.get(), depth);
+  }
+
+  std::unique_ptr<nic::QueuePair> make_queue_pair(const nic::QueuePair::Config& parts) override {
+    return std::make_unique<VerbsQueuePair>(port_, pd_.get(), parts);
+  }
+
+  int event_descriptor() const noexcept override { return context()->async_fd; }
+
+  // An object cannot be destroyed while its event is unacknowledged, so it is read first.
+  bool read_async_events(std::vector<AsyncEvent>& news) override {
+    for (ibv_async_event event{}; ibv_get_async_event(context(), &event) == 0;) {
+      const std::optional<AsyncEvent> item = news_of(event);
+      ibv_ack_async_event(&event);
+      if (item) news.push_back(*item);
+    }
+    return errno == EAGAIN || errno == EINTR;
+  }
+
+ private:
+  ibv_context* context() const { return port_.context.get(); }
+
+  ChosenPort port_;
+  const PdHandle pd_;
+};
+
+class VerbsLibrary final : public nic::Library {
+ public:
+  std::vector<std::string> device_names() override { return verbs_device_names(); }
+  std::unique_ptr<nic::Port> open(const nic::DeviceSelector& wish) override {
+    return std::make_unique<VerbsPort>(wish);
+  }
+  nic::DeviceInfo query(const std::string& name) override { return query_device_info(name); }
+};
+
+}  // namespace
+
+nic::Library& verbs_library() {
+  static constinit VerbsLibrary driver;
+  return driver;
+}
+
+}  // namespace cqpoll::detail

@@ -1,0 +1,234 @@
+#include "transport/backends/rdma/verbs/verbs_queue_pair.h"
+
+#include <netinet/in.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "runtime/random.h"
+#include "transport/backends/rdma/verbs/verbs_queues.h"
+#include "transport/wire/packet.h"
+
+namespace cqpoll::detail {
+namespace {
+
+using nic::WorkId;
+
+constexpr std::uint8_t kRetries = 6;  // Soft-RoCE takes 7 to mean for ever
+constexpr std::uint8_t kRetryRnrForEver = 7;
+constexpr std::uint8_t kRnrPause = 6;  // 0.08 ms; 0 would mean 655 ms
+constexpr int kReadsAtOnce = 16;
+
+// A request is tried 7 times, 4.096 us * 2^code apart. That is to fit in the peer timeout, but be neither so short
+// that a busy network fails it (4 ms) nor so long that a lost packet stalls it (268 ms).
+std::uint8_t ack_timeout_code(std::chrono::nanoseconds peer_timeout) {
+  const auto units = static_cast<std::uint64_t>(peer_timeout.count()) / (kRetries + 1) / 4096;
+  return static_cast<std::uint8_t>(std::clamp(static_cast<int>(std::bit_width(units)) - 1, 10, 16));
+}
+
+std::uint8_t reads_served(const ChosenPort& port) {
+  return static_cast<std::uint8_t>(std::min(port.device.max_qp_rd_atom, kReadsAtOnce));
+}
+
+bool is_ethernet(const ChosenPort& port) { return port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET; }
+
+}  // namespace
+
+VerbsAddress VerbsAddress::parse(std::string_view bytes) {
+  const VerbsAddress address = bytes.size() >= sizeof(VerbsAddress) ? load<VerbsAddress>(bytes.data()) : VerbsAddress{};
+  if (address.mtu < IBV_MTU_256 || address.mtu > IBV_MTU_4096 || (address.qpn | address.psn) >> 24 != 0) {
+    throw Error(Errc::protocol_error, "the peer's hello has an impossible verbs address");
+  }
+  return address;
+}
+
+int VerbsAddress::affinity_with(const ChosenPort& port) const {
+  if (is_ethernet(port) != ((flags & ethernet) != 0)) return -1;
+  const auto own = load<in6_addr>(port.gid.gid.raw);
+  const std::size_t subnet_bytes = IN6_IS_ADDR_V4MAPPED(&own) ? 15 : 8;  // a guess: /24, or /64
+  return std::equal(gid.begin(), gid.begin() + subnet_bytes, port.gid.gid.raw) ? 1 : 0;
+}
+
+// A random first sequence number keeps out packets that were meant for an earlier queue pair of the same number.
+VerbsQueuePair::VerbsQueuePair(const ChosenPort& port, ibv_pd* pd, const Config& parts)
+    : port_(port),
+      peer_timeout_(parts.peer_timeout),
+      first_psn_(random_bits() & 0xff'ffff),
+      serial_(parts.serial()),
+      receives_ended_(parts.shared_receives == nullptr) {
+  limits_.max_sges = std::min(parts.max_sges, static_cast<std::uint32_t>(port.device.max_sge));
+  limits_.send_depth = parts.send_depth;
+  ibv_cq* cq = static_cast<VerbsCompletionQueue&>(parts.completions).get();
+  ibv_srq* srq =
+      parts.shared_receives != nullptr ? static_cast<VerbsReceiveQueue*>(parts.shared_receives)->get() : nullptr;
+
+  // No verb tells the inline limit. More than 128 would widen every entry of the send queue for little gain.
+  for (const std::uint32_t max_inline : {128U, 64U, 0U}) {
+    ibv_qp_init_attr wanted{
+        .qp_context = reinterpret_cast<void*>(parts.identity),
+        .send_cq = cq,
+        .recv_cq = cq,
+        .srq = srq,
+        .cap = {parts.send_depth + 1, parts.own_receives, limits_.max_sges, srq == nullptr ? 1U : 0U, max_inline},
+        .qp_type = IBV_QPT_RC};
+    qp_.reset(ibv_create_qp(pd, &wanted));
+    limits_.max_inline = std::min(wanted.cap.max_inline_data, 256U);
+    if (qp_ || errno != EINVAL) break;
+  }
+  made_by("ibv_create_qp", qp_.get());
+
+  // These rights open nothing by themselves: only exposed memory has a remote key.
+  modify({.qp_state = IBV_QPS_INIT,
+          .qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
+          .port_num = port.number},
+         IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+}
+
+void VerbsQueuePair::modify(ibv_qp_attr attributes, int mask) {
+  if (const int error = ibv_modify_qp(qp_.get(), &attributes, mask | IBV_QP_STATE))
+    throw verbs_failure("ibv_modify_qp", error);
+}
+
+std::string VerbsQueuePair::address() const {
+  const int flags =
+      (is_ethernet(port_) ? VerbsAddress::ethernet : 0) | (qp_->srq == nullptr ? VerbsAddress::own_receives : 0);
+  return bytes_of(VerbsAddress{number(), first_psn_, port_.attributes.lid,
+                               static_cast<std::uint8_t>(port_.attributes.active_mtu), static_cast<std::uint8_t>(flags),
+                               load<decltype(VerbsAddress::gid)>(port_.gid.gid.raw), reads_served(port_)});
+}
+
+LinkLimits VerbsQueuePair::connect(std::string_view peer_address) {
+  const VerbsAddress peer = VerbsAddress::parse(peer_address);
+  if (peer.affinity_with(port_) < 0) throw Error(Errc::refused, "one side is on RoCE, and the other on InfiniBand");
+  const auto reads = static_cast<std::uint8_t>(
+      std::min<std::int64_t>({peer.reads_served, port_.device.max_qp_init_rd_atom, kReadsAtOnce}));
+  limits_.packet_bytes = port_.attributes.max_msg_sz;
+  limits_.peer_has_own_receives = (peer.flags & VerbsAddress::own_receives) != 0;
+  limits_.rma_bytes = reads != 0 ? std::min(port_.attributes.max_msg_sz, 1U << 20) : 0;
+
+  ibv_ah_attr path{.dlid = peer.lid, .port_num = port_.number};
+  if (is_ethernet(port_) || (port_.attributes.flags & IBV_QPF_GRH_REQUIRED) != 0) {
+    path.is_global = 1;
+    path.grh = {.dgid = load<ibv_gid>(peer.gid.data()),
+                .sgid_index = static_cast<std::uint8_t>(port_.gid.gid_index),
+                .hop_limit = 64};
+  }
+  modify(
+      {.qp_state = IBV_QPS_RTR,
+       .path_mtu = std::min(port_.attributes.active_mtu, static_cast<ibv_mtu>(peer.mtu)),
+       .rq_psn = peer.psn,
+       .dest_qp_num = peer.qpn,
+       .ah_attr = path,
+       .max_dest_rd_atomic = reads_served(port_),
+       .min_rnr_timer = kRnrPause},
+      IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+  // Credits cover every receive of a queue of the peer's own. A shared one may be oversubscribed.
+  modify({.qp_state = IBV_QPS_RTS,
+          .sq_psn = first_psn_,
+          .max_rd_atomic = reads,
+          .timeout = ack_timeout_code(peer_timeout_),
+          .retry_cnt = kRetries,
+          .rnr_retry = limits_.peer_has_own_receives ? std::uint8_t{0} : kRetryRnrForEver},
+         IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC);
+  return limits_;
+}
+
+std::uint64_t VerbsQueuePair::work_id(WorkId::Kind kind, std::uint32_t value) const {
+  return std::bit_cast<std::uint64_t>(WorkId{value, kind, serial_});
+}
+
+void VerbsQueuePair::begin_send(ibv_send_wr& request, std::uint32_t number, unsigned flags,
+                                std::span<ibv_sge> sges) const {
+  request.wr_id = work_id(WorkId::Kind::send, number);
+  request.sg_list = sges.data();
+  request.num_sge = static_cast<int>(sges.size());
+  request.opcode = IBV_WR_SEND;
+  request.send_flags = flags;
+}
+
+bool VerbsQueuePair::post(std::span<const Packet> packets) noexcept {
+  // NOLINTBEGIN(cppcoreguidelines-pro-type-member-init): only what a SEND needs is filled in, as this is the hot path
+  std::array<ibv_send_wr, Packet::kMaxBatch> requests;
+  std::array<ibv_sge, Packet::kMaxBatch * Packet::kMaxSges> sges;
+  // NOLINTEND(cppcoreguidelines-pro-type-member-init)
+  ibv_send_wr* request = requests.data();
+  ibv_sge* sge = sges.data();
+  for (const Packet& packet : packets) {
+    const unsigned flags = (packet.is_inline ? IBV_SEND_INLINE : 0) | (packet.signal ? IBV_SEND_SIGNALED : 0);
+    begin_send(*request, packet.number, flags, {sge, packet.sge_count});
+    request->next = request + 1;
+    ++request;
+    for (const Sge& segment : std::span(packet.sges.data(), packet.sge_count)) {
+      *sge++ = sge_of(segment.data, segment.length, segment.key);
+    }
+  }
+  requests[packets.size() - 1].next = nullptr;
+  return post_requests(requests.data());
+}
+
+bool VerbsQueuePair::post_inline(const InlinePacket& packet) noexcept {
+  std::array sges{sge_of(packet.head.data(), packet.head.size(), 0), sge_of(packet.body.data(), packet.body.size(), 0)};
+  ibv_send_wr request;  // NOLINT(cppcoreguidelines-pro-type-member-init): as above
+  begin_send(request, packet.number, IBV_SEND_INLINE | (packet.signal ? IBV_SEND_SIGNALED : 0), sges);
+  request.next = nullptr;
+  return post_requests(&request);
+}
+
+bool VerbsQueuePair::post_rma(const RmaRequest& transfer) noexcept {
+  ibv_sge sge = sge_of(transfer.local.data(), transfer.local.size(), transfer.local_key);
+  ibv_send_wr request{.wr_id = work_id(WorkId::Kind::send, transfer.number),
+                      .sg_list = &sge,
+                      .num_sge = sge.length != 0 ? 1 : 0,
+                      .opcode = transfer.is_read ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE,
+                      .send_flags = IBV_SEND_SIGNALED};
+  request.wr.rdma = {transfer.region.address + transfer.offset, static_cast<std::uint32_t>(transfer.region.key)};
+  return post_requests(&request);
+}
+
+bool VerbsQueuePair::post_receive(const nic::Receive& receive) noexcept {
+  ibv_sge sge = sge_of(receive.data, receive.length, receive.key);
+  ibv_recv_wr request{std::bit_cast<std::uint64_t>(receive.id), nullptr, &sge, 1};
+  ibv_recv_wr* refused = nullptr;
+  const int error = ibv_post_recv(qp_.get(), &request, &refused);
+  return error == 0 || note_post_error("ibv_post_recv", error);
+}
+
+bool VerbsQueuePair::post_requests(ibv_send_wr* requests) noexcept {
+  ibv_send_wr* refused = nullptr;
+  const int error = ibv_post_send(qp_.get(), requests, &refused);
+  return error == 0 || note_post_error("ibv_post_send", error);
+}
+
+[[gnu::cold, gnu::noinline]] bool VerbsQueuePair::note_post_error(const char* call, int error) noexcept {
+  if (!post_error_) post_error_ = verbs_failure(call, error);
+  return false;
+}
+
+// The error state flushes the sends, and a marker posted then completes behind all that had arrived. But the device
+// may still take a buffer from a shared queue until it says otherwise; only a marker posted after that is final.
+VerbsQueuePair::DrainState VerbsQueuePair::begin_drain() noexcept {
+  is_shut_down_ = true;
+  ibv_qp_attr attributes{.qp_state = IBV_QPS_ERR};
+  return ibv_modify_qp(qp_.get(), &attributes, IBV_QP_STATE) == 0 && post_marker() ? DrainState::draining
+                                                                                   : DrainState::lost;
+}
+
+bool VerbsQueuePair::post_marker() noexcept {
+  marker_in_flight_ = true;
+  marker_is_final_ = receives_ended_;
+  ibv_send_wr marker{.wr_id = work_id(WorkId::Kind::marker), .opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED};
+  return post_requests(&marker);
+}
+
+VerbsQueuePair::DrainState VerbsQueuePair::on_marker() noexcept {
+  marker_in_flight_ = false;
+  if (marker_is_final_) return DrainState::drained;
+  return !receives_ended_ || post_marker() ? DrainState::flushed : DrainState::lost;
+}
+
+VerbsQueuePair::DrainState VerbsQueuePair::on_last_wqe_reached() noexcept {
+  receives_ended_ = true;
+  return !is_shut_down_ || marker_in_flight_ || post_marker() ? DrainState::draining : DrainState::lost;
+}
+
+}  // namespace cqpoll::detail

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <array>
+#include <bit>
+
+#include "runtime/verbs_channel.h"
+#include "transport/backends/rdma/nic.h"
+#include "transport/backends/rdma/verbs/handles.h"
+
+// The queues that a poller's queue pairs share.
+namespace cqpoll::detail {
+
+class VerbsChannel final : public nic::CompletionChannel {
+ public:
+  explicit VerbsChannel(ibv_context* context)
+      : channel_(made_by("ibv_create_comp_channel", ibv_create_comp_channel(context))) {
+    make_nonblocking(channel_->fd);
+  }
+
+  ibv_comp_channel* get() const { return channel_.get(); }
+  int descriptor() const noexcept override { return channel_->fd; }
+  bool consume_events() noexcept override { return consume_channel_events(get()); }
+
+ private:
+  const ChannelHandle channel_;
+};
+
+class VerbsCompletionQueue final : public nic::CompletionQueue {
+ public:
+  VerbsCompletionQueue(const VerbsChannel& channel, std::size_t size)
+      : cq_(made_by("ibv_create_cq",
+                    ibv_create_cq(channel.get()->context, static_cast<int>(size), nullptr, channel.get(), 0),
+                    size * 64)) {}
+
+  ibv_cq* get() const { return cq_.get(); }
+  const void* identity() const noexcept override { return get(); }
+
+  int poll(std::span<nic::Completion> completions) noexcept override {
+    const int polled = ibv_poll_cq(get(), static_cast<int>(completions.size()), batch_.data());
+    for (std::size_t i = 0; static_cast<int>(i) < polled; ++i) {
+      completions[i] = {std::bit_cast<nic::WorkId>(batch_[i].wr_id), batch_[i].qp_num, batch_[i].byte_len,
+                        batch_[i].status};
+    }
+    return polled;
+  }
+
+  Arming arm() noexcept override { return ibv_req_notify_cq(get(), 0) == 0 ? Arming::armed : Arming::broken; }
+
+ private:
+  const CqHandle cq_;
+  std::array<ibv_wc, kMaxBatch> batch_{};
+};
+
+class VerbsReceiveQueue final : public nic::ReceiveQueue {
+ public:
+  VerbsReceiveQueue(ibv_pd* pd, std::size_t depth) {
+    ibv_srq_init_attr wanted{.attr = {.max_wr = static_cast<std::uint32_t>(depth), .max_sge = 1}};
+    srq_.reset(made_by("ibv_create_srq", ibv_create_srq(pd, &wanted)));
+    for (std::size_t i = 0; i < kMaxBatch; ++i)
+      requests_[i] = {0, i + 1 < kMaxBatch ? &requests_[i + 1] : nullptr, &sges_[i], 1};
+  }
+
+  ibv_srq* get() const { return srq_.get(); }
+  const void* identity() const noexcept override { return get(); }
+
+  // The requests are chained once and for all, so a short batch takes the end of the chain.
+  std::size_t post(std::span<const nic::Receive> receives, Error& failure) noexcept override {
+    std::size_t next = kMaxBatch - receives.size();
+    ibv_recv_wr* first = &requests_[next];
+    for (const nic::Receive& receive : receives) {
+      requests_[next].wr_id = std::bit_cast<std::uint64_t>(receive.id);
+      sges_[next++] = sge_of(receive.data, receive.length, receive.key);
+    }
+    ibv_recv_wr* refused = first;
+    const int error = ibv_post_srq_recv(get(), first, &refused);
+    if (error == 0) return receives.size();
+    failure = verbs_failure("ibv_post_srq_recv", error);
+    return static_cast<std::size_t>(refused - first);
+  }
+
+ private:
+  SrqHandle srq_;
+  std::array<ibv_recv_wr, kMaxBatch> requests_{};
+  std::array<ibv_sge, kMaxBatch> sges_{};
+};
+
+}  // namespace cqpoll::detail
