@@ -3,7 +3,6 @@ cqpoll_add_library(runtime
   error.cc
   fd_watcher.cc
   log.cc
-  owned.cc
   poller.cc
   poller_core.cc
   poller_counters.cc
@@ -12,13 +11,16 @@ cqpoll_add_library(runtime
   poller_threads.cc
   process.cc
   runtime.cc
-  scope.cc
+  scope/owned.cc
+  scope/scope.cc
+  topology.cc
   uninherited_fd.cc
-  worker.cc)
-target_link_libraries(cqpoll_runtime PRIVATE PkgConfig::cqpoll_glog Threads::Threads ${CMAKE_DL_LIBS})
+  worker/process_watch.cc
+  worker/worker.cc)
+target_link_libraries(cqpoll_runtime PRIVATE PkgConfig::cqpoll_glog PkgConfig::cqpoll_hwloc Threads::Threads ${CMAKE_DL_LIBS})
 cqpoll_optimise_across_files(cqpoll_runtime)
 
-# Apart, so that the runtime itself needs no RDMA library.
+# The ready-made sources are separate libraries, so that the runtime itself needs no RDMA library.
 cqpoll_add_library(verbs_source verbs_source.cc)
 target_link_libraries(cqpoll_verbs_source PUBLIC cqpoll::runtime PkgConfig::cqpoll_verbs)
 

@@ -5,10 +5,10 @@
 
 namespace cqpoll::detail {
 
-// One thread adds, with the instructions of a plain addition, and any may read.
+// A statistic that one thread adds to and any thread may read. Adding costs no more than a plain addition.
 class Counter {
  public:
-  // Relaxed, all: a figure for display orders nothing.
+  // Every access is relaxed, because the value is only displayed and orders no other memory.
   void add(std::uint64_t amount) noexcept { value_.store(get() + amount, std::memory_order_relaxed); }
   std::uint64_t get() const noexcept { return value_.load(std::memory_order_relaxed); }
 

@@ -1,12 +1,10 @@
 #include "runtime/cpus.h"
 
-#include <sched.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
 #include <algorithm>
-#include <array>
-#include <fstream>
+#include <cstddef>
 #include <set>
 #include <sstream>
 
@@ -15,15 +13,13 @@
 namespace cqpoll::detail {
 namespace {
 
-constexpr int kMaxCpus = 8192;  // the kernel's own limit
-using CpuMask = std::array<cpu_set_t, kMaxCpus / CPU_SETSIZE>;
+// Once every CPU has this many pollers, it no longer matters where the next poller goes.
+constexpr int kSlotsPerCpu = 16;
 
-// Beyond this many pollers on every CPU, it no longer matters where the next goes.
-constexpr int kLeasesPerCpu = 16;
-
-// An abstract socket name: unique across processes, needing no file, and freed by the kernel however the holder ends.
-UninheritedFd try_lease(int cpu, int rank) {
-  const std::string name = "cqpoll/cpu/" + std::to_string(cpu) + "/" + std::to_string(rank);
+// Claims one of the CPU's numbered slots, or returns an empty descriptor. A claim is an abstract socket name, which is
+// unique across processes, needs no file, and is freed by the kernel however its owner ends.
+UninheritedFd try_claim(int cpu, int slot) {
+  const std::string name = "cqpoll/cpu/" + std::to_string(cpu) + "/" + std::to_string(slot);
   sockaddr_un address{AF_UNIX, {}};
   name.copy(&address.sun_path[1], name.size());
   const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + name.size());
@@ -32,20 +28,14 @@ UninheritedFd try_lease(int cpu, int rank) {
   return socket;
 }
 
-// The first of `candidates` among those with the fewest pollers.
-CpuAssignment take_seat(const std::vector<int>& candidates) {
-  for (int rank = 0; rank < kLeasesPerCpu; ++rank) {
+// Claims the candidate that has the fewest pollers, preferring earlier candidates.
+CpuAssignment claim_least_used(const std::vector<int>& candidates) {
+  for (int slot = 0; slot < kSlotsPerCpu; ++slot) {
     for (const int cpu : candidates) {
-      if (UninheritedFd lease = try_lease(cpu, rank)) return {cpu, rank != 0, std::move(lease)};
+      if (UninheritedFd claim = try_claim(cpu, slot)) return {cpu, slot != 0, std::move(claim)};
     }
   }
   return {candidates.front(), false, {}};
-}
-
-bool is_first_thread_of_core(int cpu) {
-  std::ifstream siblings("/sys/devices/system/cpu/cpu" + std::to_string(cpu) + "/topology/thread_siblings_list");
-  int first = 0;
-  return !(siblings >> first) || first == cpu;
 }
 
 void check_allowed(const std::vector<int>& wanted, const std::vector<int>& allowed) {
@@ -60,46 +50,31 @@ void check_allowed(const std::vector<int>& wanted, const std::vector<int>& allow
 }  // namespace
 
 std::vector<CpuAssignment> assign_cpus(const PollerGroupOptions& options) {
-  std::vector<CpuAssignment> seats(options.pollers);
-  if (!options.pin) return seats;
+  std::vector<CpuAssignment> assignments(options.pollers);
+  if (!options.pin) return assignments;
   std::vector<int> allowed = allowed_cpus();
   check_allowed(options.cpus, allowed);
+  // The preferred CPUs come first. Within each part, the first thread of every core comes before any second thread.
   std::stable_partition(allowed.begin(), allowed.end(), is_first_thread_of_core);
   std::stable_partition(allowed.begin(), allowed.end(),
                         [&](int cpu) { return std::ranges::count(options.preferred_cpus, cpu) != 0; });
 
   std::vector<int> unused;
   std::multiset<int> used;
-  for (std::size_t index = 0; index < seats.size(); ++index) {
+  for (std::size_t index = 0; index < assignments.size(); ++index) {
     if (unused.empty()) unused = allowed;
-    seats[index] = take_seat(options.cpus.empty() ? unused : std::vector{options.cpus[index % options.cpus.size()]});
-    std::erase(unused, seats[index].cpu);
-    used.insert(seats[index].cpu);
+    assignments[index] =
+        claim_least_used(options.cpus.empty() ? unused : std::vector{options.cpus[index % options.cpus.size()]});
+    std::erase(unused, assignments[index].cpu);
+    used.insert(assignments[index].cpu);
   }
-  for (CpuAssignment& seat : seats) seat.shared = seat.shared || used.count(seat.cpu) > 1;
+  for (CpuAssignment& assignment : assignments) assignment.shared = assignment.shared || used.count(assignment.cpu) > 1;
 
-  if (const std::set<int> distinct(used.begin(), used.end()); distinct.size() < seats.size()) {
-    log_warning(std::to_string(seats.size()) + " pollers share " + std::to_string(distinct.size()) +
+  if (const std::set<int> distinct(used.begin(), used.end()); distinct.size() < assignments.size()) {
+    log_warning(std::to_string(assignments.size()) + " pollers share " + std::to_string(distinct.size()) +
                 " CPU(s) and will take turns, which adds latency; use fewer pollers or allow more CPUs");
   }
-  return seats;
-}
-
-// The main thread's mask, as the caller may itself be a pinned poller.
-std::vector<int> allowed_cpus() {
-  CpuMask mask{};
-  if (::sched_getaffinity(::getpid(), sizeof(mask), mask.data()) != 0) throw system_failure("sched_getaffinity");
-  std::vector<int> cpus;
-  for (int cpu = 0; cpu < kMaxCpus; ++cpu) {
-    if (CPU_ISSET_S(static_cast<std::size_t>(cpu), sizeof(mask), mask.data())) cpus.push_back(cpu);
-  }
-  return cpus;
-}
-
-int pin_this_thread(const std::vector<int>& cpus) {
-  CpuMask mask{};
-  for (const int cpu : cpus) CPU_SET_S(static_cast<std::size_t>(cpu), sizeof(mask), mask.data());
-  return ::sched_setaffinity(0, sizeof(mask), mask.data()) == 0 ? 0 : errno;
+  return assignments;
 }
 
 std::vector<int> parse_cpu_list(std::string_view text) {
@@ -121,11 +96,14 @@ std::vector<int> parse_cpu_list(std::string_view text) {
 
 std::string format_cpu_list(const std::vector<int>& cpus) {
   std::string text;
-  for (std::size_t first = 0, last = 0; first < cpus.size(); first = ++last) {
+  std::size_t first = 0;
+  while (first < cpus.size()) {
+    std::size_t last = first;
     while (last + 1 < cpus.size() && cpus[last + 1] == cpus[last] + 1) ++last;
     if (first != 0) text += ',';
     text += std::to_string(cpus[first]);
     if (last != first) text.append("-").append(std::to_string(cpus[last]));
+    first = last + 1;
   }
   return text;
 }

@@ -6,26 +6,24 @@
 
 #include "cqpoll/poller_group.h"
 #include "runtime/system.h"
+#include "runtime/topology.h"
 #include "runtime/uninherited_fd.h"
 
+// Chooses CPUs for pollers. Any thread may call these functions, and those of topology.h.
 namespace cqpoll::detail {
 
 // Where one poller runs.
 struct CpuAssignment {
-  int cpu = -1;  // -1: not pinned
-  bool shared = false;
-  UninheritedFd lease;  // tells other processes that the CPU has a poller on it
+  int cpu = -1;         // -1: not pinned
+  bool shared = false;  // another poller, of this process or of another, is on the same CPU
+  UninheritedFd claim;  // while this socket is open, other processes can see that the CPU has a poller
 };
 
-// One for each poller. Throws Error for a CPU that this process may not use.
+// Returns an assignment for each poller. Throws Error if the options name a CPU that this process may not use.
 std::vector<CpuAssignment> assign_cpus(const PollerGroupOptions& options);
 
-// The process's affinity mask, which the kernel keeps inside its cpuset.
-std::vector<int> allowed_cpus();
-// Returns 0 or an errno.
-int pin_this_thread(const std::vector<int>& cpus);
-
-// "0-2, 5". Throws Error.
+// Both use lists such as "0-2,5". Unlike hwloc's bitmaps they keep order and duplicates, because poller i goes to the
+// i-th CPU of a list. The parser allows spaces, and throws Error.
 std::vector<int> parse_cpu_list(std::string_view text);
 std::string format_cpu_list(const std::vector<int>& cpus);
 

@@ -35,7 +35,7 @@ class Category final : public std::error_category {
 
 }  // namespace
 
-// Never destroyed, as destructors of other statics may still make and print codes.
+// The category is never destroyed, because the destructors of other statics may still make and print error codes.
 const std::error_category& error_category() noexcept {
   static const Category* const category = new Category;  // NOLINT(bugprone-unhandled-exception-at-new)
   return *category;

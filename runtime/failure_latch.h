@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 #include <utility>
 
 #include "cqpoll/error.h"
@@ -8,7 +9,7 @@
 
 namespace cqpoll::detail {
 
-// Tells a source's owner, once, that its queue has failed.
+// Reports the first failure of a source's queue to the source's owner. Only the poller may call it.
 class FailureLatch {
  public:
   explicit FailureLatch(std::function<void(const Error&)> on_failure) : on_failure_(std::move(on_failure)) {}
@@ -16,9 +17,14 @@ class FailureLatch {
   bool has_failed() const { return has_failed_; }
 
   void fail(const char* call) {
-    if (std::exchange(has_failed_, true)) return;
+    if (has_failed_) return;
+    has_failed_ = true;
     const Error error(Errc::device_failure, std::string(call) + " failed; remove the source and make a new queue");
-    on_failure_ ? on_failure_(error) : log_warning(error.what());
+    if (on_failure_) {
+      on_failure_(error);
+    } else {
+      log_warning(error.what());
+    }
   }
 
  private:

@@ -7,18 +7,20 @@
 
 namespace cqpoll::detail {
 
-// A poller's task queue, its running-state gate and its "asleep" flag, all in one word: the low bits of the list's
-// head. A push checks the gate, enqueues and learns whether to wake the poller in a single compare-and-swap, so no
-// task can slip in between a check and the queue, and no wake-up can be lost between the queue and the sleep.
+// A poller's task queue, its run state and its "asleep" flag, all in one word: the flags are the low bits of the
+// pointer to the newest task. A push checks the run state, enqueues the task and learns whether to wake the poller in a
+// single compare-and-swap. So no task can be queued after the stop that should have refused it, and no wake-up can be
+// lost between the poller's last look at the queue and its sleep.
 class Inbox {
  public:
   enum class Push : std::uint8_t { refused, queued, queued_for_sleeper };
   enum class Admit : std::uint8_t { while_running, until_stopped };
 
-  // Any thread.
+  // Any thread. A push clears the "asleep" flag, so only one caller is told to wake the poller.
   Push push(Task& task, Admit admit) noexcept {
     const std::uintptr_t closed = admit == Admit::while_running ? kStopping : kStopped;
-    for (std::uintptr_t word = word_.load(); (word & closed) == 0;) {
+    std::uintptr_t word = word_.load();
+    while ((word & closed) == 0) {
       task.next_ = head_of(word);
       if (word_.compare_exchange_weak(word, reinterpret_cast<std::uintptr_t>(&task) | (word & kStopping))) {
         return (word & kAsleep) != 0 ? Push::queued_for_sleeper : Push::queued;
@@ -30,7 +32,8 @@ class Inbox {
   // Any thread. Returns whether the poller must be woken.
   bool begin_stop() noexcept { return (word_.fetch_or(kStopping) & (kAsleep | kStopping)) == kAsleep; }
 
-  // Any thread. Stopped at once, with whatever is queued left there. Returns whether the poller must be woken.
+  // Any thread. Goes straight to the stopped state, and leaves queued tasks where they are. Returns whether the poller
+  // must be woken.
   bool abandon() noexcept { return (word_.fetch_or(kStopping | kStopped) & kAsleep) != 0; }
 
   RunState state() const noexcept {
@@ -39,22 +42,24 @@ class Inbox {
     return (word & kStopped) != 0 ? RunState::stopped : RunState::stopping;
   }
 
-  // The rest is for the poller alone.
+  // Only the poller may call the remaining functions.
 
-  // Running, with nothing to do.
-  bool is_quiet() const noexcept { return oldest_ == nullptr && word_.load() == 0; }
+  // Whether the poller is running and awake, and has no task to run.
+  bool is_idle() const noexcept { return oldest_ == nullptr && word_.load() == 0; }
 
-  // Null when the tasks that collect() last found are used up.
+  // Returns the oldest task that collect() has taken, or null if no such task is left.
   Task* pop() noexcept {
     Task* task = oldest_;
     if (task != nullptr) oldest_ = task->next_;
     return task;
   }
 
-  // Takes over what has been pushed, once the tasks taken before are used up. Returns whether there is any to pop.
+  // Takes the pushed tasks and puts them oldest first, unless tasks from the previous call are still left. Returns
+  // whether pop() has a task to return.
   bool collect() noexcept {
     if (oldest_ != nullptr) return true;
-    for (Task* task = head_of(word_.fetch_and(kFlags)); task != nullptr;) {
+    Task* task = head_of(word_.fetch_and(kFlags));
+    while (task != nullptr) {
       Task* earlier = task->next_;
       task->next_ = oldest_;
       oldest_ = task;
@@ -63,7 +68,7 @@ class Inbox {
     return oldest_ != nullptr;
   }
 
-  // Both fail if a task waits.
+  // Both return false if a task is waiting to run.
   bool try_fall_asleep() noexcept { return oldest_ == nullptr && try_change(0, kAsleep); }
   bool try_finish_stop() noexcept { return oldest_ == nullptr && try_change(kStopping, kStopping | kStopped); }
 

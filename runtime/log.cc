@@ -17,6 +17,8 @@ namespace {
 void write(google::LogSeverity severity, const std::string& line) {
   // At exit, glog's statics and the host's sinks may be gone.
   if (const LibraryCallGuard guard; guard && !is_exiting()) {
+    // The mutex also hides a false race: glog reads the time zone under a lock of libc's, which ThreadSanitizer cannot
+    // see.
     const std::lock_guard lock(log_mutex());
     LOG_AT_LEVEL(severity) << "cqpoll: " << line;
   } else {
@@ -26,19 +28,23 @@ void write(google::LogSeverity severity, const std::string& line) {
 
 class LogRateLimiter {
  public:
-  constexpr LogRateLimiter(google::LogSeverity severity, std::uint64_t most) : severity_(severity), most_(most) {}
+  constexpr LogRateLimiter(google::LogSeverity severity, std::uint64_t max_lines)
+      : severity_(severity), max_lines_(max_lines) {}
 
   void log(const std::string& line) {
     const std::int64_t now = std::chrono::steady_clock::now().time_since_epoch() / std::chrono::seconds(10);
-    if (const std::uint64_t before = period_.exchange(now) != now ? lines_.exchange(0) : 0; before > most_) {
-      write(severity_, std::to_string(before - most_) + " more lines were left out");
+    if (period_.exchange(now) != now) {
+      const std::uint64_t lines_in_last_period = lines_.exchange(0);
+      if (lines_in_last_period > max_lines_) {
+        write(severity_, std::to_string(lines_in_last_period - max_lines_) + " more lines were left out");
+      }
     }
-    if (lines_.fetch_add(1) < most_) write(severity_, line);
+    if (lines_.fetch_add(1) < max_lines_) write(severity_, line);
   }
 
  private:
   const google::LogSeverity severity_;
-  const std::uint64_t most_;
+  const std::uint64_t max_lines_;
   std::atomic<std::int64_t> period_{0};
   std::atomic<std::uint64_t> lines_{0};
 };
@@ -49,11 +55,7 @@ constinit LogRateLimiter details(google::GLOG_INFO, 100);
 
 }  // namespace
 
-// glog also reads the time zone under a lock of libc's, which ThreadSanitizer cannot see.
-std::mutex& log_mutex() {
-  static constinit std::mutex mutex;
-  return mutex;
-}
+std::mutex& log_mutex() { return glog_mutex(); }
 
 void log_warning(const std::string& line) { warnings.log(line); }
 void log_traffic_warning(const std::string& line) { traffic_warnings.log(line); }

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <vector>
 
 #include "cqpoll/poller.h"
@@ -16,87 +17,91 @@
 
 namespace cqpoll::detail {
 
-// One source in one poller. It carries its own two tasks, so a remove needs no memory and cannot be dropped.
+// One source in one poller. The entry contains the two tasks that attach and detach it, so a removal needs no memory
+// and cannot fail.
 struct SourceEntry final : Resource, std::enable_shared_from_this<SourceEntry> {
-  struct Step final : Task {
-    Step(SourceEntry& of, void (PollerCore::*does)(SourceEntry&)) : membership(of), action(does) {}
+  struct EntryTask final : Task {
+    EntryTask(SourceEntry& owner, void (PollerCore::*method)(SourceEntry&)) : entry(owner), action(method) {}
     void run() noexcept override;
 
-    SourceEntry& membership;
+    SourceEntry& entry;
     void (PollerCore::*action)(SourceEntry&);
   };
 
-  SourceEntry(std::shared_ptr<PollerCore> in, std::shared_ptr<Source> of);
+  SourceEntry(std::shared_ptr<PollerCore> core, std::shared_ptr<Source> added);
 
-  // Any thread: Registration::remove(), and its destructor.
+  // Any thread. These implement Registration::remove() and Registration's destructor.
   void remove(std::function<void()> done) noexcept;
-  void release(const ReleaseToken& hold) noexcept override;
-  // Once the poller has let go of the source.
+  void release(const ReleaseToken& token) noexcept override;
+  // Destroys the source and calls `on_removed`. Call it only when the poller will not call the source again.
   void finish_removal() noexcept;
 
   const std::shared_ptr<PollerCore> poller;
   std::shared_ptr<Source> source;
-  UniqueFd descriptor;  // a duplicate, as sources may share one and epoll takes each number once
+  // A duplicate of the source's descriptor, because sources may share a descriptor and epoll takes each number only
+  // once.
+  UniqueFd descriptor;
   std::atomic<bool> removed{false};
   std::function<void()> on_removed;
-  std::shared_ptr<SourceEntry> self;  // from the remove until it is finished
-  Step join;
-  Step leave;
+  std::shared_ptr<SourceEntry> self;  // keeps the entry alive from remove() until finish_removal()
+  EntryTask attach;
+  EntryTask detach;
 };
 
-// The state behind a Poller, kept alive by its handles and registrations.
+// The state behind a Poller. The poller's handles and registrations keep it alive. The functions that run in a turn are
+// defined in poller_loop.cc.
 class PollerCore final : public ExitForkListener, public std::enable_shared_from_this<PollerCore> {
  public:
   explicit PollerCore(const PollerOptions& options);
 
-  // The poller whose callback this thread is in, if any.
+  // The poller whose callback this thread is running, or null.
   static inline constinit thread_local PollerCore* current = nullptr;
 
-  // Any thread.
+  // Any thread may call this first group.
   PollerHandle handle() { return PollerHandle(shared_from_this()); }
+  // Returns null if the poller is not running. Throws Error.
   std::shared_ptr<SourceEntry> add(std::shared_ptr<Source> source);
-  // Leaves `task` with the caller if it is refused.
+  // Both return false if the task is refused. The function is moved out of `task` only if it is accepted.
   bool post(std::function<void()>& task, Inbox::Admit admit = Inbox::Admit::while_running);
   bool post(Task& task, Inbox::Admit admit = Inbox::Admit::while_running) noexcept;
   bool synchronize() noexcept;
   void request_stop() noexcept;
   RunState state() const noexcept { return inbox_.state(); }
   int descriptor() const noexcept { return epoll_.get(); }
-  PollerCounters& meter() noexcept { return meter_; }
-  static void note_stall(const PollerHandle& poller) noexcept { poller.core_->meter_.note_stall(); }
-  // For what has just told the poller to call it no more. Returns true once no such callback is running; or false,
-  // having arranged for `hold` to be kept until then.
-  static bool wait_or_hold(const PollerHandle& poller, const Resource::ReleaseToken& hold) noexcept;
-  // Why something was refused.
+  PollerCounters& counters() noexcept { return counters_; }
+  static void note_stall(const PollerHandle& poller) noexcept { poller.core_->counters_.note_stall(); }
+  // For a resource that has just told the poller to stop calling it. Returns true once none of the resource's callbacks
+  // can still be running. If it cannot wait for that, it returns false, and a copy of `token` is kept until then.
+  static bool wait_or_hold(const PollerHandle& poller, const Resource::ReleaseToken& token) noexcept;
+  // These two say why a task or a source was refused.
   Errc refusal() const noexcept { return generation_.is_inherited() ? Errc::forked : Errc::stopped; }
   static Error refusal_of(const PollerHandle& poller, const std::string& what);
 
-  // For a poller that cannot be stopped in order: it counts as stopped, and starts no more callbacks. Its sources and
-  // waiting tasks are left as they are.
+  // For a poller that cannot be stopped in the ordinary way. The poller counts as stopped from now on, and starts no
+  // more callbacks. Its sources and waiting tasks are left as they are.
   void abandon() noexcept;
   bool is_abandoned() const noexcept { return abandoned_.load(); }
 
-  // For a poller that the host drives: the host's thread may never call it again, so it is abandoned.
+  // Only a poller that the host drives is registered as a listener. The host's thread may never poll again, so at exit
+  // the poller is abandoned.
   void begin_exit() noexcept override { abandon(); }
   void finish_exit() noexcept override;
   void on_fork() noexcept override;
 
-  // The driving thread, with `current` set.
-  // Sequentially consistent, as is abandon(): either the turn finds the poller abandoned, or finish_exit() finds the
-  // turn.
-  void begin_turn() noexcept { driver_.store(this_thread() | kInTurn); }
-  // Release: whoever sees the turn over sees what it did.
-  void end_turn() noexcept { driver_.store(options_.changes_threads ? 0 : this_thread(), std::memory_order_release); }
-  std::size_t poll_once() noexcept {
-    std::size_t work = 0;
-    if (armed_ || !inbox_.is_quiet()) [[unlikely]] {
-      work = attend_inbox();
-    }
-    return work + drain_sources();
+  // Only the thread that drives the poller may use this last group, and it must have set `current`.
+
+  // This store is sequentially consistent, as is the store in abandon(). So either the turn sees that the poller is
+  // abandoned, or finish_exit() sees that a turn is under way.
+  void begin_turn() noexcept { polling_thread_.store(this_thread() | kInTurn); }
+  // Release: a thread that sees that the turn is over also sees what the turn did.
+  void end_turn() noexcept {
+    polling_thread_.store(options_.changes_threads ? 0 : this_thread(), std::memory_order_release);
   }
+  // Only poller_loop.cc may call this function, which is defined and inlined there.
+  inline std::size_t poll_once() noexcept;
   bool prepare_to_sleep() noexcept;
-  // Set when a callback destroys the Poller: the turn then has to finish the stop, and let go.
-  std::shared_ptr<PollerCore> orphan;
+  // Set when a callback destroys the Poller. The turn that is under way then finishes the stop, and drops this pointer.
+  std::shared_ptr<PollerCore> self_until_turn_ends;
 
  private:
   friend SourceEntry;
@@ -105,21 +110,15 @@ class PollerCore final : public ExitForkListener, public std::enable_shared_from
   static constexpr std::uintptr_t kInTurn = 1;
   static std::uintptr_t this_thread() noexcept { return reinterpret_cast<std::uintptr_t>(&current); }
 
-  std::size_t drain_sources() noexcept {
-    std::size_t work = 0;
-    for (SourceEntry* member : members_) {
-      if (!member->removed.load()) work += member->source->drain(options_.batch);
-    }
-    if (work != 0) meter_.note_batch(work);
-    return work;
-  }
-  std::size_t attend_inbox() noexcept;
+  inline std::size_t drain_sources() noexcept;
+  void leak_sources() noexcept;
+  std::size_t process_inbox() noexcept;
   std::size_t run_tasks(std::size_t budget) noexcept;
   void consume_events() noexcept;
-  void stop() noexcept;
-  void join(SourceEntry& membership);
-  void leave(SourceEntry& membership);
-  void unwatch(SourceEntry& membership) noexcept;
+  void finish_stop() noexcept;
+  void attach(SourceEntry& entry);
+  void detach(SourceEntry& entry);
+  void unwatch(SourceEntry& entry) noexcept;
   void wake() const noexcept;
 
   Inbox inbox_;
@@ -128,17 +127,20 @@ class PollerCore final : public ExitForkListener, public std::enable_shared_from
   const UniqueFd wake_fd_;
   const ForkGeneration generation_;
   std::atomic<bool> abandoned_{false};
-  std::atomic<std::uintptr_t> driver_{0};  // the thread that polled last, and kInTurn
+  // The thread that polled last, plus kInTurn during a turn. It is 0 before the first turn, and between the turns of a
+  // poller that changes threads.
+  std::atomic<std::uintptr_t> polling_thread_{0};
 
-  // The poller's own. Only tasks change the list, so no callback does while it is walked.
-  std::vector<SourceEntry*> members_;
-  bool armed_ = false;
-  PollerCounters meter_;
+  // Only the driving thread uses these. Only the attach and detach tasks change the list, so it never changes under a
+  // source's callback.
+  std::vector<SourceEntry*> sources_;
+  bool armed_ = false;  // the sources may have been armed, so the next turn must consume their events
+  PollerCounters counters_;
 
-  // For threads in synchronize().
+  // Threads in synchronize() wait on these.
   std::mutex mutex_;
   std::condition_variable progress_;
-  bool stuck_ = false;
+  bool stuck_ = false;  // a wait has timed out, and the poller has made no progress since
 };
 
 }  // namespace cqpoll::detail

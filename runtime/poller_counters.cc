@@ -13,40 +13,45 @@ std::int64_t twice(std::chrono::steady_clock::time_point time) {
 
 }  // namespace
 
-// Where idle and busy turns are mixed, the idle ones are taken to last as long as they did when there were no others.
-void PollerCounters::share_out_time() noexcept {
+// Divides the time since the last clock reading between spinning and busy. If the period had both kinds of turn, each
+// idle turn is assumed to have lasted as long as in the last period that was wholly idle.
+void PollerCounters::account_time() noexcept {
   const Clock::time_point now = Clock::now();
   const Clock::duration elapsed = now - std::exchange(last_reading_, now);
-  // It rises slowly, so that being descheduled once does not count as the price of a turn.
-  if (idle_turns_ == kTurnsPerReading)
-    idle_stretch_ = idle_stretch_.count() != 0 ? std::min(elapsed, 2 * idle_stretch_) : elapsed;
+  // The estimate at most doubles, so that being descheduled once is not taken for the cost of idle turns.
+  if (idle_turns_ == kTurnsPerReading) {
+    idle_period_ = idle_period_.count() != 0 ? std::min(elapsed, 2 * idle_period_) : elapsed;
+  }
   const auto spinning =
-      idle_turns_ == turns_ ? elapsed : std::min(elapsed, idle_stretch_ * idle_turns_ / kTurnsPerReading);
+      idle_turns_ == turns_ ? elapsed : std::min(elapsed, idle_period_ * idle_turns_ / kTurnsPerReading);
   spinning_ns_.add(static_cast<std::uint64_t>(nanoseconds(spinning).count()));
   busy_ns_.add(static_cast<std::uint64_t>(nanoseconds(elapsed - spinning).count()));
-  turns_ = idle_turns_ = 0;
+  turns_ = 0;
+  idle_turns_ = 0;
 }
 
-void PollerCounters::fall_asleep() noexcept {
-  share_out_time();
+void PollerCounters::begin_sleep() noexcept {
+  account_time();
   asleep_ += 1 - twice(last_reading_);
 }
 
-void PollerCounters::wake_up() noexcept {
-  start();
+void PollerCounters::end_sleep() noexcept {
+  start_timing();
   asleep_ += twice(last_reading_) - 1;
 }
 
 PollerStats PollerCounters::read() const noexcept {
-  // A reader may look at the clock a moment after the sleeper has, so no later reader is told less.
+  // A reader may read the clock just after the poller has woken, and so count a little too much sleep. The largest
+  // value reported is remembered, so that the figure never goes down.
   const std::int64_t word = asleep_.load();
   const std::int64_t asleep = (word % 2 != 0 ? word - 1 + twice(Clock::now()) : word) / 2;
-  std::int64_t told = most_asleep_told_.load();
-  while (told < asleep && !most_asleep_told_.compare_exchange_weak(told, asleep)) {
+  std::int64_t reported = max_asleep_reported_.load();
+  while (reported < asleep) {
+    if (max_asleep_reported_.compare_exchange_weak(reported, asleep)) break;
   }
   PollerStats stats{.busy = nanoseconds(busy_ns_.get()),
                     .spinning = nanoseconds(spinning_ns_.get()),
-                    .asleep = nanoseconds(std::max(told, asleep)),
+                    .asleep = nanoseconds(std::max(reported, asleep)),
                     .sleeps = sleeps_.get(),
                     .completions = completions_.get(),
                     .stalls = stalls_.load()};

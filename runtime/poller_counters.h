@@ -1,6 +1,8 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <bit>
 #include <chrono>
 
@@ -9,7 +11,8 @@
 
 namespace cqpoll::detail {
 
-// A poller's statistics. For the thread that drives it, unless noted.
+// A poller's statistics. Only the thread that drives the poller may call these functions, unless a comment says
+// otherwise.
 class PollerCounters {
  public:
   void note_batch(std::size_t completions) noexcept {
@@ -18,16 +21,17 @@ class PollerCounters {
   }
   void note_sleep() noexcept { sleeps_.add(1); }
 
-  // The rest of these only for a poller with a thread of its own. The clock is read once in many turns.
-  void start() noexcept { last_reading_ = Clock::now(); }
+  // The next four functions measure time, and are called only for a poller that has a thread of its own. The clock is
+  // read once in kTurnsPerReading turns, and around each sleep.
+  void start_timing() noexcept { last_reading_ = Clock::now(); }
   void note_turn(bool was_idle) noexcept {
     idle_turns_ += was_idle ? 1 : 0;
     if (++turns_ == kTurnsPerReading) [[unlikely]] {
-      share_out_time();
+      account_time();
     }
   }
-  void fall_asleep() noexcept;
-  void wake_up() noexcept;
+  void begin_sleep() noexcept;
+  void end_sleep() noexcept;
 
   // Any thread.
   void note_stall() noexcept { ++stalls_; }
@@ -37,20 +41,21 @@ class PollerCounters {
   using Clock = std::chrono::steady_clock;
   static constexpr std::uint32_t kTurnsPerReading = 128;
 
-  [[gnu::noinline]] void share_out_time() noexcept;
+  [[gnu::noinline]] void account_time() noexcept;
 
   std::uint32_t turns_ = 0;
   std::uint32_t idle_turns_ = 0;
   Counter completions_;
   std::array<Counter, PollerStats().batches.size()> batches_;
   Clock::time_point last_reading_;
-  Clock::duration idle_stretch_{};  // how long kTurnsPerReading idle turns take
+  Clock::duration idle_period_{};  // how long kTurnsPerReading idle turns take
   Counter busy_ns_;
   Counter spinning_ns_;
   Counter sleeps_;
-  // Twice the nanoseconds asleep. During a sleep it is odd, and lacks the time of the clock, which a reader adds.
+  // Twice the nanoseconds spent asleep. During a sleep the value is odd, and twice the clock's time at the start of the
+  // sleep has been subtracted from it. A reader adds twice the current time, and so counts the sleep so far.
   std::atomic<std::int64_t> asleep_{0};
-  mutable std::atomic<std::int64_t> most_asleep_told_{0};
+  mutable std::atomic<std::int64_t> max_asleep_reported_{0};
   std::atomic<std::uint64_t> stalls_{0};
 };
 

@@ -9,29 +9,30 @@ namespace cqpoll {
 using detail::PollerThreads;
 
 struct PollerGroup::State {
-  std::shared_ptr<PollerThreads> latest_crew() {
-    if (generation.is_inherited()) return crew;  // the lock may have been copied while it was held
-    const std::lock_guard lock(crew_mutex);
-    return crew;
+  std::shared_ptr<PollerThreads> current_threads() {
+    if (generation.is_inherited()) return threads;  // the fork may have copied the mutex while it was locked
+    const std::lock_guard lock(threads_mutex);
+    return threads;
   }
 
   const detail::ForkGeneration generation;
   PollerGroupOptions options;
   std::mutex start_mutex;
-  std::mutex crew_mutex;  // never held while waiting, as callbacks take it too
-  std::shared_ptr<PollerThreads> crew;
+  std::mutex threads_mutex;  // never held while waiting, because callbacks take it too
+  std::shared_ptr<PollerThreads> threads;
 };
 
 PollerGroup::PollerGroup(PollerGroupOptions options) : state_(std::make_unique<State>()) {
   state_->options = std::move(options);
-  state_->crew = PollerThreads::start(state_->options);
+  state_->threads = PollerThreads::start(state_->options);
 }
 
 PollerGroup::~PollerGroup() { stop(); }
 
 void PollerGroup::start() {
-  if (state_->generation.is_inherited())
+  if (state_->generation.is_inherited()) {
     throw detail::PollerCore::refusal_of(pollers().front(), "cannot start the group");
+  }
   if (state() == RunState::running) return;
   if (detail::PollerCore::current != nullptr) {
     throw Error(Errc::would_deadlock, "a callback cannot start a poller group again; do it from another thread");
@@ -39,27 +40,28 @@ void PollerGroup::start() {
   const std::lock_guard starting(state_->start_mutex);
   if (state() == RunState::running) return;
   stop();
-  std::shared_ptr<PollerThreads> crew = PollerThreads::start(state_->options);
-  const std::lock_guard lock(state_->crew_mutex);
-  state_->crew.swap(crew);
+  std::shared_ptr<PollerThreads> threads = PollerThreads::start(state_->options);
+  const std::lock_guard lock(state_->threads_mutex);
+  state_->threads.swap(threads);
 }
 
 std::error_code PollerGroup::stop() noexcept {
   if (state_->generation.is_inherited()) return Errc::forked;
-  const std::shared_ptr<PollerThreads> crew = state_->latest_crew();
-  crew->request_stop();
-  return detail::PollerCore::current != nullptr || crew->join() ? std::error_code() : Errc::timed_out;
+  const std::shared_ptr<PollerThreads> threads = state_->current_threads();
+  threads->request_stop();
+  if (detail::PollerCore::current != nullptr) return {};  // a callback must not wait
+  return threads->join() ? std::error_code() : Errc::timed_out;
 }
 
-void PollerGroup::request_stop() noexcept { state_->latest_crew()->request_stop(); }
+void PollerGroup::request_stop() noexcept { state_->current_threads()->request_stop(); }
 
-RunState PollerGroup::state() const noexcept { return state_->latest_crew()->state(); }
+RunState PollerGroup::state() const noexcept { return state_->current_threads()->state(); }
 
 const std::string& PollerGroup::tag() const noexcept { return state_->options.tag; }
 
-std::vector<PollerHandle> PollerGroup::pollers() const { return state_->latest_crew()->pollers(); }
+std::vector<PollerHandle> PollerGroup::pollers() const { return state_->current_threads()->pollers(); }
 
-std::vector<int> PollerGroup::cpus() const { return state_->latest_crew()->cpus(); }
+std::vector<int> PollerGroup::cpus() const { return state_->current_threads()->cpus(); }
 
 std::string PollerGroup::explain() const {
   const PollerGroupOptions& options = state_->options;

@@ -7,7 +7,9 @@
 
 namespace cqpoll::detail {
 
-// A poller thread's loop. Returns when the poller has stopped.
-void drive(PollerCore& poller, const PollerGroupOptions& options, std::size_t index, bool yield) noexcept;
+// The loop of a poller's own thread, which must have set PollerCore::current and called begin_turn(). `index` is passed
+// to the idle hook. With `yield`, the thread gives up its CPU after each idle turn. Returns when the poller has
+// stopped.
+void run_poller_loop(PollerCore& poller, const PollerGroupOptions& options, std::size_t index, bool yield) noexcept;
 
 }  // namespace cqpoll::detail

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <utility>
 
 #include "runtime/log.h"
 #include "runtime/poller_loop.h"
@@ -9,26 +10,29 @@
 namespace cqpoll::detail {
 namespace {
 
-// Threads started meanwhile inherit the mask, so the host's signal handlers never interrupt a poller. Faults and
-// profiling signals belong to the thread that causes them.
+// Blocks signals on this thread. Threads that are started meanwhile inherit the mask, so the host's signal handlers
+// never interrupt a poller. Faults and profiling signals stay unblocked, because they belong to the thread that causes
+// them.
 class HostSignalsBlocked {
  public:
   HostSignalsBlocked() {
     sigset_t signals;
     ::sigfillset(&signals);
-    for (const int own : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP, SIGSYS, SIGPROF})
-      ::sigdelset(&signals, own);
-    ::pthread_sigmask(SIG_BLOCK, &signals, &before_);
+    for (const int synchronous : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP, SIGSYS, SIGPROF}) {
+      ::sigdelset(&signals, synchronous);
+    }
+    ::pthread_sigmask(SIG_BLOCK, &signals, &previous_mask_);
   }
-  ~HostSignalsBlocked() { ::pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+  ~HostSignalsBlocked() { ::pthread_sigmask(SIG_SETMASK, &previous_mask_, nullptr); }
 
  private:
-  sigset_t before_{};
+  sigset_t previous_mask_{};
 };
 
-// A thread that has done its work may still be stuck in the destructor of one of the host's thread_locals.
-bool join_within(pthread_t thread, std::chrono::milliseconds patience) {
-  const auto due = std::chrono::nanoseconds((std::chrono::system_clock::now() + patience).time_since_epoch()).count();
+// The join has a timeout, because a thread that has left its loop may still be stuck in the destructor of one of the
+// host's thread_locals. Such a thread is detached.
+bool join_within(pthread_t thread, std::chrono::milliseconds timeout) {
+  const auto due = std::chrono::nanoseconds((std::chrono::system_clock::now() + timeout).time_since_epoch()).count();
   const timespec deadline{due / 1'000'000'000, due % 1'000'000'000};
   if (::pthread_timedjoin_np(thread, nullptr, &deadline) == 0) return true;
   ::pthread_detach(thread);
@@ -48,62 +52,63 @@ PollerThreads::PollerThreads(const PollerGroupOptions& options) : options_(optio
     throw Error(Errc::invalid_option, "a group needs from 1 to 1024 pollers, not " + std::to_string(options.pollers));
   }
   if (options.spin_for.count() < 0) throw Error(Errc::invalid_option, "spin_for cannot be negative");
-  for (CpuAssignment& seat : assign_cpus(options)) {
-    members_.push_back({std::make_shared<PollerCore>(options.poller), std::move(seat), {}, false});
+  for (CpuAssignment& assignment : assign_cpus(options)) {
+    slots_.push_back({std::make_shared<PollerCore>(options.poller), std::move(assignment), {}, false});
   }
 }
 
-// The last owner may be one of the threads, or they may have been given up on.
+// A thread may still be unjoined here: it may be the last owner of this object, or join() may have timed out on it.
 PollerThreads::~PollerThreads() {
-  for (Member& member : members_) {
-    if (member.thread) ::pthread_detach(*member.thread);
+  for (Slot& slot : slots_) {
+    if (slot.thread) ::pthread_detach(*slot.thread);
   }
 }
 
 std::shared_ptr<PollerThreads> PollerThreads::start(const PollerGroupOptions& options) {
-  auto crew = std::make_shared<PollerThreads>(options);
+  auto self = std::make_shared<PollerThreads>(options);
   const HostSignalsBlocked blocked;
-  std::unique_lock lock(crew->mutex_);
-  add_exit_fork_listener(crew);
+  std::unique_lock lock(self->mutex_);
+  add_exit_fork_listener(self);
   Error failure;
-  for (std::size_t index = 0; index < crew->members_.size() && !failure; ++index) {
-    if (const int error = launch(crew, index)) failure = system_failure("cannot start a poller thread", error);
+  for (std::size_t index = 0; index < self->slots_.size() && !failure; ++index) {
+    if (const int error = launch(self, index)) failure = system_failure("cannot start a poller thread", error);
   }
-  const std::size_t launched = crew->working_;
-  crew->changed_.wait(lock, [&] { return crew->started_ == launched; });
-  if (crew->pin_error_ != 0) failure = system_failure("cannot pin a poller to its CPU", crew->pin_error_);
+  const std::size_t launched = self->running_;
+  self->changed_.wait(lock, [&] { return self->started_ == launched; });
+  if (self->pin_error_ != 0) failure = system_failure("cannot pin a poller to its CPU", self->pin_error_);
   lock.unlock();
-  if (!failure) return crew;
-  crew->request_stop();
-  crew->join();
+  if (!failure) return self;
+  self->request_stop();
+  self->join();
   throw Error(failure);
 }
 
-// With the mutex held. Returns 0 or an errno.
-int PollerThreads::launch(const std::shared_ptr<PollerThreads>& crew, std::size_t index) {
+// The caller must hold the mutex. Returns 0 or an errno.
+int PollerThreads::launch(const std::shared_ptr<PollerThreads>& self, std::size_t index) {
   using Job = std::pair<std::shared_ptr<PollerThreads>, std::size_t>;
   const auto body = [](void* argument) -> void* {
     const std::unique_ptr<Job> job(static_cast<Job*>(argument));
-    job->first->work(job->second);
+    job->first->run_thread(job->second);
     return nullptr;
   };
-  auto job = std::make_unique<Job>(crew, index);
+  auto job = std::make_unique<Job>(self, index);
   pthread_t thread{};
   if (const int error = ::pthread_create(&thread, nullptr, body, job.get())) return error;
   static_cast<void>(job.release());
-  crew->members_[index].thread = thread;
-  crew->members_[index].working = true;
-  ++crew->working_;
+  self->slots_[index].thread = thread;
+  self->slots_[index].is_running = true;
+  ++self->running_;
   return 0;
 }
 
-void PollerThreads::work(std::size_t index) noexcept {
-  Member& member = members_[index];
+void PollerThreads::run_thread(std::size_t index) noexcept {
+  Slot& slot = slots_[index];
   name_this_thread(options_.tag, index);
-  // An unpinned poller is set free, as it would otherwise inherit the CPU of a pinned thread that started it.
-  const int pin_error = pin_this_thread(options_.pin ? std::vector{member.seat.cpu} : allowed_cpus_);
-  PollerCore::current = member.poller.get();
-  member.poller->begin_turn();
+  // An unpinned poller gets all the allowed CPUs. It would otherwise inherit the single CPU of a pinned thread that
+  // started it.
+  const int pin_error = pin_this_thread(options_.pin ? std::vector{slot.assignment.cpu} : allowed_cpus_);
+  PollerCore::current = slot.poller.get();
+  slot.poller->begin_turn();
   if (options_.hooks.on_start) options_.hooks.on_start(index);
   {
     const std::lock_guard lock(mutex_);
@@ -112,48 +117,55 @@ void PollerThreads::work(std::size_t index) noexcept {
     changed_.notify_all();
   }
 
-  drive(*member.poller, options_, index, options_.yield || member.seat.shared);
+  run_poller_loop(*slot.poller, options_, index, options_.yield || slot.assignment.shared);
 
-  if (options_.hooks.on_stop && !member.poller->is_abandoned()) options_.hooks.on_stop(index);
-  member.seat.lease = {};
+  if (options_.hooks.on_stop && !slot.poller->is_abandoned()) options_.hooks.on_stop(index);
+  slot.assignment.claim = {};
   const std::lock_guard lock(mutex_);
-  note_done(member);
+  note_finished(slot);
 }
 
-void PollerThreads::note_done(Member& member) {
-  if (std::exchange(member.working, false)) --working_;
+void PollerThreads::note_finished(Slot& slot) {
+  if (slot.is_running) {
+    slot.is_running = false;
+    --running_;
+  }
   changed_.notify_all();
 }
 
 void PollerThreads::request_stop() noexcept {
-  for (const Member& member : members_) member.poller->request_stop();
+  for (const Slot& slot : slots_) slot.poller->request_stop();
 }
 
 void PollerThreads::start_deadline() {
-  if (give_up_at_ == decltype(give_up_at_){}) {
-    give_up_at_ = std::chrono::steady_clock::now() + options_.poller.stuck_timeout;
+  if (join_deadline_ == decltype(join_deadline_){}) {
+    join_deadline_ = std::chrono::steady_clock::now() + options_.poller.stuck_timeout;
   }
 }
 
 bool PollerThreads::join() noexcept {
   std::unique_lock lock(mutex_);
   start_deadline();
-  if (!changed_.wait_until(lock, give_up_at_, [this] { return working_ == 0; })) {
-    if (!std::exchange(gave_up_, true)) {
+  if (!changed_.wait_until(lock, join_deadline_, [this] { return running_ == 0; })) {
+    if (!timed_out_) {
+      timed_out_ = true;
       log_warning("a poller has not stopped within " + std::to_string(options_.poller.stuck_timeout.count()) +
                   " ms, so one of its callbacks is blocking; going on without it");
     }
     return false;
   }
   std::vector<pthread_t> threads;
-  for (Member& member : members_) {
-    if (const auto thread = std::exchange(member.thread, {})) threads.push_back(*thread);
+  for (Slot& slot : slots_) {
+    if (slot.thread) threads.push_back(*slot.thread);
+    slot.thread.reset();
   }
   ++joining_;
-  lock.unlock();  // the threads' thread_local destructors may call back in
+  lock.unlock();  // the threads' thread_local destructors may call this object
   bool joined = true;
   for (const pthread_t thread : threads) {
-    joined = join_within(thread, joined ? options_.poller.stuck_timeout : std::chrono::milliseconds()) && joined;
+    // After one timeout, the remaining threads are not waited for.
+    const auto timeout = joined ? options_.poller.stuck_timeout : std::chrono::milliseconds();
+    if (!join_within(thread, timeout)) joined = false;
   }
   lock.lock();
   --joining_;
@@ -165,45 +177,46 @@ void PollerThreads::begin_exit() noexcept {
   request_stop();
   const std::lock_guard lock(mutex_);
   start_deadline();
-  for (Member& member : members_) {
-    if (member.poller.get() != PollerCore::current) continue;
+  for (Slot& slot : slots_) {
+    if (slot.poller.get() != PollerCore::current) continue;
     // This thread called exit() from a callback, and never returns to its poller.
-    member.poller->abandon();
-    if (const auto thread = std::exchange(member.thread, {})) ::pthread_detach(*thread);
-    note_done(member);
+    slot.poller->abandon();
+    if (slot.thread) ::pthread_detach(*slot.thread);
+    slot.thread.reset();
+    note_finished(slot);
   }
 }
 
 void PollerThreads::finish_exit() noexcept {
   if (join()) return;
-  for (const Member& member : members_) {
-    if (member.poller->state() != RunState::stopped) member.poller->abandon();
+  for (const Slot& slot : slots_) {
+    if (slot.poller->state() != RunState::stopped) slot.poller->abandon();
   }
 }
 
 void PollerThreads::on_fork() noexcept {
-  for (const Member& member : members_) member.poller->on_fork();
+  for (const Slot& slot : slots_) slot.poller->on_fork();
 }
 
 RunState PollerThreads::state() const noexcept {
   if (generation_.is_inherited()) return RunState::stopped;
-  const auto is_running = [](const Member& member) { return member.poller->state() == RunState::running; };
-  if (std::all_of(members_.begin(), members_.end(), is_running)) return RunState::running;
+  const auto poller_is_running = [](const Slot& slot) { return slot.poller->state() == RunState::running; };
+  if (std::all_of(slots_.begin(), slots_.end(), poller_is_running)) return RunState::running;
   const std::lock_guard lock(mutex_);
-  return working_ == 0 ? RunState::stopped : RunState::stopping;
+  return running_ == 0 ? RunState::stopped : RunState::stopping;
 }
 
 std::vector<PollerHandle> PollerThreads::pollers() const {
   std::vector<PollerHandle> handles;
-  handles.reserve(members_.size());
-  for (const Member& member : members_) handles.push_back(member.poller->handle());
+  handles.reserve(slots_.size());
+  for (const Slot& slot : slots_) handles.push_back(slot.poller->handle());
   return handles;
 }
 
 std::vector<int> PollerThreads::cpus() const {
   std::vector<int> cpus;
-  for (const Member& member : members_) {
-    if (options_.pin) cpus.push_back(member.seat.cpu);
+  for (const Slot& slot : slots_) {
+    if (options_.pin) cpus.push_back(slot.assignment.cpu);
   }
   return cpus;
 }

@@ -15,17 +15,18 @@
 
 namespace cqpoll::detail {
 
-// One run of a group, from a start to its stop: the pollers and the threads that drive them. The threads share its
-// ownership, so the group may go first. Every call is safe on any thread.
+// One run of a group, from a start to its stop: the pollers, and the threads that drive them. Each thread shares the
+// ownership of this object, so the PollerGroup may be destroyed first. Any thread may call it.
 class PollerThreads final : public ExitForkListener {
  public:
-  // Returns once each thread is pinned and past its start hook. Throws Error.
+  // Returns once every thread is pinned and has run its start hook. Throws Error.
   static std::shared_ptr<PollerThreads> start(const PollerGroupOptions& options);
   explicit PollerThreads(const PollerGroupOptions& options);
   ~PollerThreads();
 
   void request_stop() noexcept;
-  // Returns false if a thread is still in a callback when the stuck timeout, counted from the first call, is over.
+  // Waits for the threads to end. Returns false if a thread is still in a callback after the stuck timeout, which is
+  // counted from the first call.
   bool join() noexcept;
   RunState state() const noexcept;
 
@@ -37,32 +38,32 @@ class PollerThreads final : public ExitForkListener {
   void on_fork() noexcept override;
 
  private:
-  struct Member {
+  struct Slot {
     std::shared_ptr<PollerCore> poller;
-    CpuAssignment seat;
+    CpuAssignment assignment;
     std::optional<pthread_t> thread;  // not std::thread, which cannot be joined with a deadline
-    bool working = false;
+    bool is_running = false;          // the thread was launched, and has not yet finished with its poller
   };
 
-  static int launch(const std::shared_ptr<PollerThreads>& crew, std::size_t index);
-  void work(std::size_t index) noexcept;
-  // With the mutex held.
-  void note_done(Member& member);
+  static int launch(const std::shared_ptr<PollerThreads>& self, std::size_t index);
+  void run_thread(std::size_t index) noexcept;
+  // The caller of these two must hold the mutex.
+  void note_finished(Slot& slot);
   void start_deadline();
 
   const ForkGeneration generation_;
   const PollerGroupOptions options_;
   const std::vector<int> allowed_cpus_;
-  std::vector<Member> members_;
+  std::vector<Slot> slots_;
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::size_t started_ = 0;
-  std::size_t working_ = 0;
-  std::size_t joining_ = 0;  // callers of join() that have taken threads away
+  std::size_t running_ = 0;
+  std::size_t joining_ = 0;  // callers of join() that are joining threads outside the mutex
   int pin_error_ = 0;
-  std::chrono::steady_clock::time_point give_up_at_{};
-  bool gave_up_ = false;
+  std::chrono::steady_clock::time_point join_deadline_{};
+  bool timed_out_ = false;
 };
 
 }  // namespace cqpoll::detail

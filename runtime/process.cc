@@ -5,70 +5,76 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <set>
 #include <thread>
 #include <vector>
 
-#include "runtime/log.h"
 #include "runtime/system.h"
-#include "runtime/uninherited_fd.h"
 
 namespace cqpoll::detail {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::chrono::seconds kPatience = 5s;
-constexpr std::uint32_t kNoMorePermits = 1U << 31;
+// The longest that the exit handler waits for any one thing.
+constexpr std::chrono::seconds kExitTimeout = 5s;
+constexpr std::uint32_t kGuardsClosed = 1U << 31;
 
 constinit std::atomic<std::uint32_t> forks{0};
-constinit std::atomic<bool> is_in_use{false};  // until then, the host's exit is none of our business
+// Until a poller or a device is in use, the exit handler does not interfere with concurrent calls of exit().
+constinit std::atomic<bool> is_in_use{false};
 constinit std::atomic<bool> exiting{false};
-constinit std::atomic<int> first_status{-1};      // known once the first exit() has stopped the pollers
-constinit std::atomic<std::uint32_t> permits{0};  // kNoMorePermits, and the count of those held
-constinit thread_local std::uint32_t own_permits = 0;
-constinit thread_local bool leads_exit = false;
+// The status of the first exit(). It is negative until that call has stopped the pollers.
+constinit std::atomic<int> first_status{-1};
+// The number of LibraryCallGuards that are held, and kGuardsClosed once no more may be taken.
+constinit std::atomic<std::uint32_t> guards{0};
+constinit thread_local std::uint32_t guards_of_this_thread = 0;
+constinit thread_local bool is_first_to_exit = false;
 
 struct Process {
-  std::timed_mutex mutex;
-  std::vector<std::weak_ptr<ExitForkListener>> residents;
-  std::set<const void*> preceded;  // devices; null stands for the first registration
-  std::vector<std::shared_ptr<const void>> kept;
+  std::timed_mutex mutex;  // the process lock, which guards the other members
+  std::vector<std::weak_ptr<ExitForkListener>> listeners;
+  // The devices for which an exit handler has been registered. Null stands for the handler that pollers register.
+  std::set<const void*> devices_with_handler;
+  std::vector<std::shared_ptr<const void>> leaked;
+  void (*close_descriptors)() noexcept = nullptr;
 };
 
 Process& process();
 
-// Room is made here, as not every allocator works in the child of a process with threads.
+// The memory that on_fork_in_child() needs is reserved here, because not every allocator works in the child of a
+// process with threads.
 void before_fork() {
   Process& state = process();
   state.mutex.lock();
-  std::erase_if(state.residents, [](const auto& known) { return known.expired(); });
-  state.kept.reserve(state.kept.size() + state.residents.size());
-  log_mutex().lock();
+  std::erase_if(state.listeners, [](const auto& weak) { return weak.expired(); });
+  state.leaked.reserve(state.leaked.size() + state.listeners.size());
+  glog_mutex().lock();
 }
 
 void on_fork_in_parent() {
-  log_mutex().unlock();
+  glog_mutex().unlock();
   process().mutex.unlock();
 }
 
 void on_fork_in_child() {
   Process& state = process();
-  log_mutex().unlock();
+  glog_mutex().unlock();
   forks.fetch_add(1);
-  permits.fetch_and(kNoMorePermits);
-  own_permits = 0;
-  leads_exit = exiting.load();
-  UninheritedFd::close_all();
-  for (const auto& known : state.residents) {
-    if (std::shared_ptr<ExitForkListener> resident = known.lock()) {
-      resident->on_fork();
-      state.kept.push_back(std::move(resident));
+  guards.fetch_and(kGuardsClosed);
+  guards_of_this_thread = 0;
+  is_first_to_exit = exiting.load();
+  if (state.close_descriptors != nullptr) state.close_descriptors();
+  for (const auto& weak : state.listeners) {
+    if (std::shared_ptr<ExitForkListener> listener = weak.lock()) {
+      listener->on_fork();
+      state.leaked.push_back(std::move(listener));
     }
   }
-  state.residents.clear();
+  state.listeners.clear();
   state.mutex.unlock();
 }
 
@@ -82,58 +88,69 @@ Process& process() {
   return *instance;
 }
 
-std::vector<std::shared_ptr<ExitForkListener>> living_residents() {
-  std::vector<std::shared_ptr<ExitForkListener>> living;
-  // With a limit, as exit() in a signal handler may have interrupted the lock's holder.
-  const std::unique_lock lock(process().mutex, std::chrono::system_clock::now() + kPatience);
-  if (!lock) return living;
-  for (const auto& known : process().residents) {
-    if (auto resident = known.lock()) living.push_back(std::move(resident));
+std::vector<std::shared_ptr<ExitForkListener>> live_listeners() {
+  std::vector<std::shared_ptr<ExitForkListener>> live;
+  // The wait is bounded, because exit() in a signal handler may have interrupted the thread that holds the lock.
+  const std::unique_lock lock(process().mutex, std::chrono::system_clock::now() + kExitTimeout);
+  if (!lock) return live;
+  for (const auto& weak : process().listeners) {
+    if (auto listener = weak.lock()) live.push_back(std::move(listener));
   }
-  return living;
+  return live;
 }
 
-void withdraw_permits() {
-  permits.fetch_or(kNoMorePermits);
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
-  while (permits.load() != (kNoMorePermits | own_permits)) {
-    if (std::chrono::steady_clock::now() > deadline)
-      return log_warning("a device call has not returned; exiting without it");
+// Refuses new LibraryCallGuards, and waits for the guards that other threads hold.
+void close_guards() {
+  guards.fetch_or(kGuardsClosed);
+  const auto deadline = std::chrono::steady_clock::now() + kExitTimeout;
+  while (guards.load() != (kGuardsClosed | guards_of_this_thread)) {
+    if (std::chrono::steady_clock::now() > deadline) {
+      ::dprintf(STDERR_FILENO, "cqpoll: a device call has not returned; exiting without it\n");
+      return;
+    }
     std::this_thread::sleep_for(100us);
   }
 }
 
-// The first exit() may be waiting for this thread, to join it or to take a lock that it holds. So in the end this one
-// finishes the job, with the first one's status.
-[[noreturn]] void stand_aside() {
-  permits.fetch_sub(std::exchange(own_permits, 0));
+// Blocks a thread that called exit() while another thread was already exiting. The first exit() may be waiting for this
+// thread, to join it or to take a lock that it holds. So if the process is still there after a timeout, this thread
+// ends the process, with the status of the first exit().
+[[noreturn]] void wait_for_first_exit() {
+  guards.fetch_sub(std::exchange(guards_of_this_thread, 0));
   while (first_status.load() < 0) std::this_thread::sleep_for(10ms);
-  std::this_thread::sleep_for(kPatience);
+  std::this_thread::sleep_for(kExitTimeout);
   for (std::FILE* stream : {stdout, stderr}) {
     if (::ftrylockfile(stream) == 0) std::fflush(stream);
   }
   ::_exit(first_status.load());
 }
 
-// The stop fails every connection, and some programs answer a failure with exit(1). The first exit() is to win, so it
-// lays more of these handlers in the way of later ones.
+// Stopping the pollers fails every connection, and some programs answer a failure with exit(1). That must not change
+// the exit status. So the first exit() registers extra exit handlers, and each concurrent exit() blocks in one of them.
 void handle_exit() {
-  constexpr int kRivalsAtOnce = 64;
-  if (leads_exit) return;
-  leads_exit = !exiting.exchange(true);
-  const std::vector<std::shared_ptr<ExitForkListener>> residents = living_residents();
-  const auto barrier = [](int status, void* /*unused*/) {
-    leads_exit ? first_status.store(status & 0xff) : handle_exit();
+  constexpr int kMaxConcurrentExits = 64;
+  if (is_first_to_exit) return;
+  is_first_to_exit = !exiting.exchange(true);
+  const std::vector<std::shared_ptr<ExitForkListener>> listeners = live_listeners();
+  const auto extra_handler = [](int status, void* /*unused*/) {
+    if (is_first_to_exit) {
+      first_status.store(status & 0xff);
+    } else {
+      handle_exit();
+    }
   };
-  for (int laid = 0; is_in_use.load() && laid < (leads_exit ? kRivalsAtOnce : 1); ++laid) ::on_exit(barrier, nullptr);
-  for (const auto& resident : residents) resident->begin_exit();
-  if (!leads_exit && is_in_use.load()) stand_aside();
-  for (const auto& resident : residents) resident->finish_exit();
-  withdraw_permits();
+  // A later exit() replaces the one handler that it has used up.
+  const int extra_handlers = is_first_to_exit ? kMaxConcurrentExits : 1;
+  for (int i = 0; i < extra_handlers && is_in_use.load(); ++i) ::on_exit(extra_handler, nullptr);
+  for (const auto& listener : listeners) listener->begin_exit();
+  if (!is_first_to_exit && is_in_use.load()) wait_for_first_exit();
+  for (const auto& listener : listeners) listener->finish_exit();
+  close_guards();
 }
 
-// exit() destroys its own thread's thread_locals before any static or handler. So when main ends, the pollers stop
-// before anything that their callbacks use is gone, whenever that was made.
+// exit() destroys the calling thread's thread_locals before any static, and before it runs any handler. So when main
+// ends, this thread_local stops the pollers before anything that their callbacks use is destroyed, whenever that object
+// was made.
 void watch_main_thread() {
   struct Watch {
     ~Watch() { handle_exit(); }
@@ -142,7 +159,8 @@ void watch_main_thread() {
   static thread_local const Watch watch;
 }
 
-// Before the host's statics, so that this handler runs after them, and still stops a late second exit().
+// Runs before the host's statics are made. So this exit handler runs after their destructors, and still blocks a second
+// exit() that comes that late.
 [[gnu::constructor(101)]] void at_load() {
   process();
   watch_main_thread();
@@ -155,51 +173,61 @@ ForkGeneration::ForkGeneration() noexcept : forks_(forks.load()) {}
 
 bool ForkGeneration::is_inherited() const noexcept { return forks_ != forks.load(); }
 
-void add_exit_fork_listener(const std::shared_ptr<ExitForkListener>& resident) {
+void add_exit_fork_listener(const std::shared_ptr<ExitForkListener>& listener) {
   register_exit_handler_for(nullptr);
   const auto lock = lock_process();
   if (is_exiting()) throw Error(Errc::stopped, "cannot start a poller: the process is exiting");
-  std::erase_if(process().residents, [](const auto& known) { return known.expired(); });
-  process().residents.emplace_back(resident);
+  std::erase_if(process().listeners, [](const auto& weak) { return weak.expired(); });
+  process().listeners.emplace_back(listener);
 }
 
 void register_exit_handler_for(const void* device) {
-  // Neither of these under the lock: they take the loader's, whose holder may be a plug-in on its way here.
+  // watch_main_thread() and stay_loaded() must not run under the process lock. They take the dynamic loader's lock,
+  // which a plug-in's constructor may hold while it waits for the process lock.
   watch_main_thread();
-  if (const auto lock = lock_process(); process().preceded.contains(device)) return;
+  if (const auto lock = lock_process(); process().devices_with_handler.contains(device)) return;
   stay_loaded(handle_exit);
   is_in_use.store(true);
 
   if (fork_handler_error != 0) throw system_failure("cannot register the fork handler", fork_handler_error);
-  if (std::atexit(handle_exit) != 0)
+  if (std::atexit(handle_exit) != 0) {
     throw system_failure("cannot register the exit handler that stops the pollers", ENOMEM);
+  }
   const auto lock = lock_process();
-  process().preceded.insert(device);
+  process().devices_with_handler.insert(device);
 }
 
 bool is_exiting() noexcept { return exiting.load(); }
 
 LibraryCallGuard::LibraryCallGuard(ForkGeneration generation) noexcept : generation_(generation) {
-  for (std::uint32_t seen = permits.load(); !held_ && !generation.is_inherited() && (seen & kNoMorePermits) == 0;) {
-    held_ = permits.compare_exchange_weak(seen, seen + 1);
+  std::uint32_t seen = guards.load();
+  while (!held_ && !generation.is_inherited() && (seen & kGuardsClosed) == 0) {
+    held_ = guards.compare_exchange_weak(seen, seen + 1);
   }
-  own_permits += held_ ? 1 : 0;
+  if (held_) ++guards_of_this_thread;
 }
 
 LibraryCallGuard::~LibraryCallGuard() {
   if (!held_ || generation_.is_inherited()) return;
-  --own_permits;
-  permits.fetch_sub(1);
+  --guards_of_this_thread;
+  guards.fetch_sub(1);
 }
 
 void leak(std::shared_ptr<const void> object) noexcept {
   const auto lock = lock_process();
-  process().kept.push_back(std::move(object));
+  process().leaked.push_back(std::move(object));
 }
 
 std::unique_lock<std::timed_mutex> lock_process() { return std::unique_lock(process().mutex); }
 
-// For the main program this finds nothing to open, and nothing is needed.
+std::mutex& glog_mutex() {
+  static constinit std::mutex mutex;
+  return mutex;
+}
+
+void set_descriptor_closer(void (*close_descriptors)() noexcept) { process().close_descriptors = close_descriptors; }
+
+// If `code` is in the main program, dlopen() finds nothing to open, and nothing needs to be done.
 void stay_loaded(void (*code)()) {
   Dl_info library{};
   if (::dladdr(reinterpret_cast<void*>(code), &library) == 0) return;

@@ -5,47 +5,47 @@
 #include <mutex>
 #include <utility>
 
-// What has to happen when the process exits or forks. Its state is never destroyed, and all of it is safe on any
-// thread.
+// What has to happen when the process exits or forks. The state behind these functions is never destroyed, and any
+// thread may call them.
 namespace cqpoll::detail {
 
-// Remembers in which process something was made.
+// Remembers in which process an object was made.
 class ForkGeneration {
  public:
   ForkGeneration() noexcept;
-  // In a forked child, where the object is only a copy of the parent's.
+  // True in a forked child, where the object is only a copy of the parent's object.
   bool is_inherited() const noexcept;
 
  private:
   std::uint32_t forks_;
 };
 
-// Something that runs callbacks, and so must be at rest before statics are destroyed and providers shut down.
+// An object that runs callbacks. It must have stopped before statics are destroyed and providers shut down.
 class ExitForkListener {
  public:
-  // On each thread that calls exit(). Must not wait.
+  // Called on each thread that calls exit(). Must not wait.
   virtual void begin_exit() noexcept = 0;
-  // Once all have begun. Waits for a bounded time.
+  // Called after begin_exit() has been called on every listener. May wait, for a bounded time.
   virtual void finish_exit() noexcept = 0;
-  // In a new child, which has no other thread. May take no lock.
+  // Called in a new child, which has no other thread. Must not take a lock.
   virtual void on_fork() noexcept = 0;
 
  protected:
   ~ExitForkListener() = default;
 };
 
-// Throws Error if the process is exiting, or the handlers cannot be registered.
-void add_exit_fork_listener(const std::shared_ptr<ExitForkListener>& resident);
+// Keeps only a weak reference. Throws Error if the process is exiting, or if the handlers cannot be registered.
+void add_exit_fork_listener(const std::shared_ptr<ExitForkListener>& listener);
 
-// Call it once a provider has opened `device`, which is when providers register their own exit hooks: handlers run
-// newest first. Throws Error.
+// Call this after a provider has opened `device`, which is when providers register their own exit hooks. Exit handlers
+// run newest first, so cqpoll's handler then runs before the provider's. Throws Error.
 void register_exit_handler_for(const void* device);
 
-// From the first moment of exit().
+// True from the moment that exit() reaches cqpoll's handler.
 bool is_exiting() noexcept;
 
-// Leave to call a provider or glog. The exit handler waits for those that are held, and none is given after it, nor for
-// an inherited object.
+// A provider or glog may be called only while a guard that converts to true exists. The exit handler waits for such
+// guards to be destroyed. A guard is false if it is made after that, or if `generation` was inherited through a fork.
 class LibraryCallGuard {
  public:
   explicit LibraryCallGuard(ForkGeneration generation = {}) noexcept;
@@ -58,23 +58,36 @@ class LibraryCallGuard {
   bool held_ = false;
 };
 
-// Leaks on purpose, and in a way that leak checkers take for it, as their report would change the exit status.
+// Keeps `object` for ever. It stays reachable, because a leak checker's report would change the exit status.
 void leak(std::shared_ptr<const void> object) noexcept;
 
-// make_shared for an object whose destructor calls a provider. It is destroyed only under a guard.
+// Like make_shared, for an object whose destructor calls a provider. The object is destroyed under a LibraryCallGuard,
+// and is leaked if no guard can be had.
 template <class T, class... Arguments>
 std::shared_ptr<T> make_guarded(Arguments&&... arguments) {
   const auto destroy = [generation = ForkGeneration()](T* object) {
-    if (const LibraryCallGuard guard(generation); guard) return std::default_delete<T>()(object);
-    leak({std::shared_ptr<void>(), object});
+    if (const LibraryCallGuard guard(generation); guard) {
+      std::default_delete<T>()(object);
+    } else {
+      leak({std::shared_ptr<void>(), object});
+    }
   };
   return {new T(std::forward<Arguments>(arguments)...), destroy};
 }
 
-// For short work on process-wide state. A fork waits for it, so a child never inherits it locked.
+// Takes the process lock, which is for short work on process-wide state. fork() waits for the lock, so a child never
+// inherits it locked.
 std::unique_lock<std::timed_mutex> lock_process();
 
-// Keeps dlclose() from unmapping the library that holds `code`, as threads and handlers may outlive its users.
+// The mutex behind log_mutex(). fork() takes it after the process lock.
+std::mutex& glog_mutex();
+
+// Sets the function that closes descriptors in a forked child, before any listener's on_fork(). The caller must hold
+// the process lock, and so does the fork handler when it calls `close_descriptors`.
+void set_descriptor_closer(void (*close_descriptors)() noexcept);
+
+// Keeps dlclose() from unmapping the library that holds `code`, because threads and handlers may outlive the library's
+// users.
 void stay_loaded(void (*code)());
 
 }  // namespace cqpoll::detail

@@ -8,7 +8,7 @@
 
 namespace cqpoll::detail {
 
-// Unguessable. Throws Error.
+// Returns bits that a peer cannot guess. Throws Error.
 inline std::uint64_t random_bits() {
   std::uint64_t bits = 0;
   if (::getrandom(&bits, sizeof(bits), 0) != sizeof(bits)) throw system_failure("getrandom");

@@ -8,20 +8,23 @@ namespace cqpoll::detail {
 
 class ScopeCore;
 
-// The state behind a handle, as a ResourceScope sees it. Any thread.
+// The state behind a handle, as a ResourceScope sees it. Any thread may call it.
 class Resource {
  public:
-  // What must wait for a resource's callbacks happens when the last copy of this goes. May be null.
+  // Work that must wait for a resource's callbacks runs when the last copy of the token is destroyed. A token may be
+  // null.
   using ReleaseToken = std::shared_ptr<const void>;
 
-  // Ends it, though handles remain. If it cannot wait until its callbacks have returned, it keeps `hold` until then.
-  // May be called again, and may throw.
-  virtual void release(const ReleaseToken& hold) = 0;
+  // Ends the resource, even though handles to it remain. If the call cannot wait until the resource's callbacks have
+  // returned, it keeps a copy of `token` until they have. It may be called more than once, and may throw.
+  virtual void release(const ReleaseToken& token) = 0;
 
-  // Then it may free what the callbacks of others use, and has to wait for them.
+  // True for a user's deleter. A deleter may free what the callbacks of other resources use, so it has to wait for
+  // those callbacks.
   virtual bool is_deleter() const noexcept { return false; }
 
-  // It has ended, or is ending, in some other way. The caller holds a share of it.
+  // Call this when the resource has ended, or is ending, other than through its scope. The caller must hold a
+  // shared_ptr to the resource, because the scope drops its own.
   void leave_scope() noexcept;
 
  protected:
@@ -29,18 +32,18 @@ class Resource {
 
  private:
   friend ScopeCore;
-  // Both change under the process lock.
+  // Both members change only under the process lock.
   std::atomic<ScopeCore*> scope_{nullptr};
-  std::uint64_t place_ = 0;
+  std::uint64_t entry_key_ = 0;  // the key of this resource's entry in the scope
 };
 
-// For where there is nobody to throw to.
+// Releases the resource, and logs a failure in place of throwing it. For destructors.
 void release_and_log(Resource& resource) noexcept;
 
-// Does nothing unless this thread is inside ResourceScope::run().
+// Adds the resource to this thread's current scope. Does nothing unless the thread is inside ResourceScope::run().
 void join_current_scope(const std::shared_ptr<Resource>& resource);
 
-// Meanwhile the thread has no current scope, as what it opens is part of something else.
+// While this object exists, the thread has no current scope. Use it to open a resource that is part of another object.
 class OutsideAnyScope {
  public:
   OutsideAnyScope() noexcept;
@@ -48,7 +51,7 @@ class OutsideAnyScope {
   ~OutsideAnyScope();
 
  private:
-  ScopeCore* before_;
+  ScopeCore* previous_;
 };
 
 }  // namespace cqpoll::detail

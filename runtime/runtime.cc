@@ -36,7 +36,7 @@ void Runtime::start() {
   for (const auto& group : groups_) group->start();
 }
 
-// The background goes last, as the others hand it work until they have stopped.
+// The background group stops last, because the other groups post work to it until they have stopped.
 std::error_code Runtime::stop() noexcept {
   for (const auto& group : std::span(groups_).first(groups_.size() - 1)) group->request_stop();
   std::error_code first_error;

@@ -12,7 +12,7 @@
 
 namespace cqpoll::detail {
 
-// "`what`: No such file or directory", with the remedy for a descriptor limit.
+// Makes an error such as "`what`: No such file or directory". If the descriptor limit was reached, it adds the remedy.
 inline Error system_failure(const std::string& what, int error = errno) {
   const std::error_code code(error, std::generic_category());
   return {code, what + ": " + code.message() + (error == EMFILE ? "; raise `ulimit -n`" : "")};
@@ -26,7 +26,7 @@ class UniqueFd {
  public:
   UniqueFd() = default;
   explicit UniqueFd(int fd) : fd_(fd) {}
-  // Takes the result of the system call `call`, and throws if it failed.
+  // `fd` is the result of the system call named `call`. Throws Error if that call failed.
   UniqueFd(int fd, const char* call) : fd_(fd) {
     if (const int error = errno; fd < 0) throw system_failure(call, error);
   }

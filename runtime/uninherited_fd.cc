@@ -7,7 +7,7 @@
 namespace cqpoll::detail {
 namespace {
 
-// By descriptor, under the process lock. Never destroyed.
+// Indexed by descriptor, and guarded by the process lock. It is never destroyed.
 constinit std::vector<bool>* is_open = nullptr;
 
 }  // namespace
@@ -16,7 +16,10 @@ UninheritedFd::UninheritedFd(const std::function<int()>& open) {
   const auto lock = lock_process();
   fd_ = open();
   if (fd_ < 0) return;
-  if (is_open == nullptr) is_open = new std::vector<bool>;
+  if (is_open == nullptr) {
+    is_open = new std::vector<bool>;
+    set_descriptor_closer(close_all);
+  }
   const auto index = static_cast<std::size_t>(fd_);
   if (index >= is_open->size()) is_open->resize(2 * index + 1);
   (*is_open)[index] = true;

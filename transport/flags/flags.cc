@@ -1,7 +1,6 @@
 #include "cqpoll/flags.h"
 
 #include <gflags/gflags.h>
-#include <unistd.h>
 
 #include "runtime/cpus.h"
 #include "runtime/log.h"
@@ -71,7 +70,7 @@ RuntimeOptions options_from_flags() {
   group.yield = FLAGS_urma_poller_yield;
   read_cpus(group);
   // Only with several NUMA nodes is it worth opening the device to ask.
-  if (group.pin && group.cpus.empty() && ::access("/sys/devices/system/node/node1", F_OK) == 0) {
+  if (group.pin && group.cpus.empty() && detail::numa_node_count() > 1) {
     group.preferred_cpus = cpus_near_device(transport_options_from_flags());
   }
   return {{group}};

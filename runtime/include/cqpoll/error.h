@@ -8,7 +8,7 @@
 
 namespace cqpoll {
 
-// The values are fixed; new ones are only ever added at the end.
+// The numeric values never change. New codes are only ever added at the end.
 enum class Errc {
   stopped = 1,        // the poller is stopping or has stopped
   invalid_option,     // an option, flag or address makes no sense
@@ -22,21 +22,21 @@ enum class Errc {
   peer_lost,          // the peer died, aborted or became unreachable
   closed,             // the connection is closing or closed
   aborted,            // this side aborted the connection
-  message_too_large,  // above the limit of either side
+  message_too_large,  // the message is above the size limit of either side
   would_block,        // the connection's send queue is full
   forked,             // the handle was made by the parent of this process
-  cancelled,          // the caller withdrew it before it began
-  access_denied,      // exposed memory does not allow that, or has been revoked
-  no_such_method,     // the RPC server does not have it
-  call_failed,        // the RPC's handler said so
+  cancelled,          // the caller withdrew the operation before it began
+  access_denied,      // the exposed memory does not allow this access, or has been revoked
+  no_such_method,     // the RPC server does not have the method
+  call_failed,        // the RPC's handler reported a failure
 };
 
 const std::error_category& error_category() noexcept;
 
 inline std::error_code make_error_code(Errc code) noexcept { return {static_cast<int>(code), error_category()}; }
 
-// A code to act on, and one line that names the cause and, where there is one, the remedy.
-// Set-up calls throw it. Connections report it as a value, which is false if nothing went wrong.
+// An error code to act on, and one line of text that names the cause and, where there is one, the remedy. Set-up calls
+// throw an Error. Connections report an Error as a value, which converts to false if nothing went wrong.
 class Error : public std::system_error {
  public:
   Error() : std::system_error(std::error_code()) {}
@@ -47,7 +47,7 @@ class Error : public std::system_error {
   explicit operator bool() const noexcept { return static_cast<bool>(code()); }
 
  private:
-  std::shared_ptr<const std::string> line_;  // shared, so that a copy cannot throw
+  std::shared_ptr<const std::string> line_;  // shared, so that copying an Error cannot throw
 };
 
 }  // namespace cqpoll

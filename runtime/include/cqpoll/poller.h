@@ -20,27 +20,30 @@ class Resource;
 struct SourceEntry;
 }  // namespace detail
 
-// Anything that can be drained, armed and waited on. All but descriptor() are called by the poller alone.
+// Anything that a poller can drain, arm and wait on, such as a completion queue. Only the poller calls these functions,
+// except for descriptor(), which PollerHandle::add() calls on its caller's thread.
 class Source {
  public:
   virtual ~Source() = default;
 
-  // Handles at most `budget` completions, and returns how many.
+  // Handles at most `budget` completions, and returns how many it handled.
   virtual std::size_t drain(std::size_t budget) noexcept = 0;
 
-  // Becomes readable when work arrives after arm(). -1 if there is none; only a spinning poller takes such a source.
+  // A descriptor that becomes readable when work arrives after arm(), or -1 if the source has none. Only a poller that
+  // never sleeps accepts a source without a descriptor.
   virtual int descriptor() const noexcept { return -1; }
-  // Returns false if the poller may not sleep now. The poller drains once more afterwards.
+  // Called before the poller sleeps. Returns false if the poller must not sleep now. The poller drains the source once
+  // more after arming it.
   virtual bool arm() noexcept { return true; }
-  // The descriptor was readable. May be spurious.
+  // Called when the descriptor was readable. A call may be spurious.
   virtual void consume_events() noexcept {}
 
-  // The poller is stopping with this source still in it. Nothing is called after this.
+  // Called if the poller stops while this source is still registered. The source is not called again.
   virtual void on_stop() noexcept {}
 };
 
-// Work that can be handed to a poller without an allocation. It must stay alive, and not be posted again, until run()
-// is called, which may destroy it.
+// Work that can be posted to a poller without an allocation. The task must stay alive, and must not be posted again,
+// until run() is called. run() may destroy the task.
 class Task {
  public:
   virtual void run() noexcept = 0;
@@ -53,7 +56,7 @@ class Task {
   Task* next_ = nullptr;
 };
 
-// A source's place in a poller. May outlive the poller, and be used on any thread.
+// Keeps a source registered with a poller. It may outlive the poller, and may be used on any thread.
 class Registration {
  public:
   Registration() noexcept;
@@ -62,8 +65,9 @@ class Registration {
   // Removes the source, then waits as PollerHandle::synchronize() does.
   ~Registration();
 
-  // Never fails and never blocks. `done` runs once, after the source's last callback: on the poller, or here and now
-  // if the poller has stopped or the source is removed already. Only then may what the source polls be destroyed.
+  // Removes the source. Never fails and never blocks. `done` runs once, after the source's last callback. It runs on
+  // the poller, or inside this call if the poller has stopped or the source has been removed already. The queue that
+  // the source polls must not be destroyed before `done` runs.
   void remove(std::function<void()> done) noexcept;
 
   explicit operator bool() const noexcept;
@@ -71,53 +75,56 @@ class Registration {
  private:
   friend class PollerHandle;
   friend std::shared_ptr<detail::Resource> resource_of(const Registration& handle);
-  std::shared_ptr<detail::SourceEntry> membership_;
+  std::shared_ptr<detail::SourceEntry> entry_;
 };
 
 enum class RunState { running, stopping, stopped };
 
-// Since the poller was made. Each figure only grows.
+// Totals since the poller was made. No figure ever goes down.
 struct PollerStats {
-  // All three stay zero for a poller that your own loop drives.
+  // These three times stay zero for a poller that your own loop drives.
   std::chrono::nanoseconds busy{};
   std::chrono::nanoseconds spinning{};  // polling, and finding nothing
   std::chrono::nanoseconds asleep{};
   std::uint64_t sleeps = 0;
 
   std::uint64_t completions = 0;  // what the sources reported; a transport counts a turn that only sends as one
-  // Turns that handled 1 completion, 2, up to 4, and so on to 64; the last counts larger ones.
+  // A histogram of turns by their number of completions: 1, 2, up to 4, and so on up to 64. The last bucket counts the
+  // turns with more.
   std::array<std::uint64_t, 8> batches{};
-  // How often a transport's handlers have kept it for TransportOptions::stall_after.
+  // How often a transport's handlers have blocked the poller for TransportOptions::stall_after.
   std::uint64_t stalls = 0;
 };
 
-// How other threads reach a poller. Every call is lock-free unless it says that it waits, and safe on any thread, in
-// any callback, and after the poller is gone. An empty handle acts as one to a stopped poller.
+// How other threads reach a poller. Every call is lock-free unless its comment says that it waits. Every call is safe
+// on any thread, in any callback, and after the poller is gone. An empty handle behaves like a handle to a stopped
+// poller.
 class PollerHandle {
  public:
   PollerHandle() = default;
 
-  // Throws Error: Errc::stopped unless the poller is running, Errc::forked or Errc::cannot_sleep.
+  // Registers a source. Throws Error with Errc::stopped if the poller is not running, with Errc::forked in a forked
+  // child, and with Errc::cannot_sleep if the poller needs a descriptor and the source has none.
   [[nodiscard]] Registration add(std::shared_ptr<Source> source) const;
 
-  // A task that is accepted runs exactly once, after those that were accepted before it. Otherwise: Errc::stopped or
-  // Errc::forked.
+  // A task that is accepted runs exactly once, after the tasks that were accepted before it. If the task is refused,
+  // the result is Errc::stopped or Errc::forked.
   std::error_code post(Task& task) const noexcept;
   std::error_code post(std::function<void()> task) const;
 
-  // Waits until the callback that is running has returned and the tasks posted so far have run; or, if the poller is
-  // stopping, until it has stopped. Returns false, without waiting, in any poller's callback and on the thread that
-  // drives this one; and also after PollerOptions::stuck_timeout.
+  // Waits until the running callback has returned and the tasks posted so far have run. If the poller is stopping,
+  // waits until it has stopped. Returns false without waiting if it is called in any poller's callback, or on the
+  // thread that drives this poller. Also returns false after waiting for PollerOptions::stuck_timeout.
   bool synchronize() const noexcept;
 
-  // Refuses new sources and tasks from now on. The poller stops once it has run those that it accepted.
+  // Makes the poller refuse new sources and tasks. The poller stops once it has run the tasks that it had accepted.
   void request_stop() const noexcept;
   RunState state() const noexcept;
   PollerStats stats() const noexcept;
 
   // Whether the caller is one of this poller's callbacks.
   bool is_current() const noexcept;
-  // The same for any poller.
+  // Whether the caller is a callback of any poller.
   static bool is_any_current() noexcept;
 
  private:
@@ -129,21 +136,23 @@ class PollerHandle {
 };
 
 struct PollerOptions {
-  // Never sleep. Sources then need no descriptor.
+  // The poller never sleeps, so its sources need no descriptor.
   bool use_polling = false;
-  // The most completions that one source may handle before the others have their turn.
+  // The most completions that one source may handle before the other sources are polled.
   std::size_t batch = 32;
   // How long stop, exit and destructors wait for a callback that does not return, before they warn and go on.
   std::chrono::milliseconds stuck_timeout{5000};
-  // It is driven by whichever thread of a pool is free. Between its turns, synchronize() then waits for none.
+  // Set this if the poller is driven by whichever thread of a pool is free. Between the poller's turns, synchronize()
+  // then returns without waiting for another turn.
   bool changes_threads = false;
 };
 
-// Drains sources and runs tasks. It has no thread: a PollerGroup drives it, or your own event loop does:
+// Drains sources and runs tasks. A Poller has no thread of its own, so your event loop drives it:
 //
 //   if (poller.poll_once() == 0 && poller.prepare_to_sleep()) wait_until_readable(poller.descriptor());
 //
-// One thread at a time may call these, and never from a callback.
+// Each such call is one turn. Only one thread at a time may call a Poller, and never from a callback. For pollers with
+// threads of their own, see PollerGroup.
 class Poller {
  public:
   explicit Poller(const PollerOptions& options = {});
@@ -154,12 +163,12 @@ class Poller {
 
   PollerHandle handle() const noexcept { return PollerHandle(core_); }
 
-  // Runs waiting tasks and drains each source once. Returns how much work there was.
+  // Runs waiting tasks and drains each source once. Returns the amount of work done, which is 0 if there was none.
   std::size_t poll_once() noexcept;
-  // Returns true if there is no work, and descriptor() will become readable when there is.
+  // Returns true if there is no work now. descriptor() then becomes readable when work arrives.
   bool prepare_to_sleep() noexcept;
-  // Runs `task` as a callback, so that it can send with no hop; poll_once() must follow before any sleep. Returns
-  // false, and does nothing, unless the poller is running.
+  // Runs `task` at once as a callback of this poller, so that the task can send without going through the poller's
+  // queue. Call poll_once() afterwards, before sleeping. Returns false, and does nothing, if the poller is not running.
   bool run_now(Task& task) noexcept;
   int descriptor() const noexcept;
 

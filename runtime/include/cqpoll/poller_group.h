@@ -12,7 +12,7 @@
 
 namespace cqpoll {
 
-// Each is called on a poller's own thread, with that poller's index in its group.
+// Each hook is called on a poller's own thread, with that poller's index in its group.
 struct PollerHooks {
   std::function<void(std::size_t)> on_start;  // after pinning, before the first poll
   std::function<void(std::size_t)> on_idle;   // after each poll that found no work
@@ -22,26 +22,29 @@ struct PollerHooks {
 struct PollerGroupOptions {
   static constexpr std::size_t kMaxPollers = 1024;
 
-  // Chooses the group in a Runtime.
+  // The name by which Runtime::group() finds the group.
   std::string tag;
   std::size_t pollers = 1;
   PollerOptions poller;
 
-  // Unless poller.use_polling is set: how long to spin after the last work before sleeping. Zero is pure event mode.
+  // How long a poller spins after its last work before it sleeps. Zero is pure event mode. Ignored if
+  // poller.use_polling is set.
   std::chrono::microseconds spin_for{200};
-  // Give up the CPU after each poll that found no work. Always done by a poller that knows it shares its CPU.
+  // Give up the CPU after each poll that found no work. A poller that knows that it shares its CPU always does so.
   bool yield = false;
 
   bool pin = true;
-  // Poller i goes to cpus[i % size]. If empty: the allowed CPUs that the fewest pollers of any process are on.
+  // Poller i is pinned to cpus[i % cpus.size()]. If the list is empty, the pollers take the allowed CPUs that have the
+  // fewest pollers, counting the pollers of other processes too.
   std::vector<int> cpus;
 
   PollerHooks hooks;
-  // Where `cpus` is empty, these are taken first among equally used ones: those near the device, say.
+  // If `cpus` is empty, these CPUs are chosen before other CPUs with equally many pollers. List the CPUs near the
+  // device, for example.
   std::vector<int> preferred_cpus;
 };
 
-// Pollers, each driven by a thread of its own. Every call is safe on any thread.
+// A group of pollers, each driven by a thread of its own. Every call is safe on any thread.
 class PollerGroup {
  public:
   // Starts the group. Throws Error.
@@ -50,7 +53,7 @@ class PollerGroup {
   PollerGroup& operator=(const PollerGroup&) = delete;
   ~PollerGroup();
 
-  // Starts new pollers, unless the group is running. Handles to the earlier ones stay stopped. Throws Error.
+  // Starts new pollers, unless the group is running. Handles to the earlier pollers stay stopped. Throws Error.
   void start();
   // Returns once the threads have ended, or with Errc::timed_out after PollerOptions::stuck_timeout.
   // In a callback it only requests the stop. In a forked child it does nothing, and returns Errc::forked.
@@ -62,7 +65,7 @@ class PollerGroup {
   std::vector<PollerHandle> pollers() const;
   // The CPU of each poller; empty if they are not pinned.
   std::vector<int> cpus() const;
-  // Why those.
+  // Says which CPUs the pollers are on, and why those CPUs were chosen.
   std::string explain() const;
 
  private:

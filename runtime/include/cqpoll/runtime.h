@@ -10,12 +10,13 @@
 namespace cqpoll {
 
 struct RuntimeOptions {
-  // Their tags must differ. The list may be empty, for a program that drives its own pollers.
+  // The groups' tags must differ. The list may be empty, for a program that drives its own pollers.
   std::vector<PollerGroupOptions> groups{PollerGroupOptions{}};
 };
 
-// Poller groups chosen by tag, and one unpinned, sleeping poller for slow work that must stay off them.
-// A process may have several runtimes. Every call is safe on any thread.
+// Poller groups, which are found by their tags, and a background poller. The background poller is unpinned and sleeps
+// when idle; it takes the slow work that must stay off the other pollers. A process may have several runtimes. Every
+// call is safe on any thread.
 class Runtime {
  public:
   // Starts every group. Throws Error.
@@ -24,11 +25,11 @@ class Runtime {
   Runtime& operator=(const Runtime&) = delete;
   ~Runtime();
 
-  // The empty tag also finds the first group. Throws Error if there is no such group.
+  // If no group has the empty tag, that tag finds the first group. Throws Error if there is no such group.
   PollerGroup& group(std::string_view tag = {}) const;
   PollerHandle background() const;
 
-  // As for each PollerGroup.
+  // These call PollerGroup::start() and PollerGroup::stop() on every group.
   void start();
   std::error_code stop() noexcept;
 

@@ -17,7 +17,7 @@ class Deletion;
 class Resource;
 class ScopeCore;
 
-// Connection, Listener, Registration, Memory, Exposure and Owned.
+// The types that a scope can hold: Connection, Listener, Registration, Memory, Exposure and Owned.
 template <class T>
 concept Handle = requires(const T& handle) {
   resource_of(handle);
@@ -28,10 +28,11 @@ concept HandleLike = Handle<T> || requires(const T& pointer) {
   resource_of(*pointer);
 };
 
-// What Owned<T> is, apart from its type.
+// The part of Owned<T> that does not depend on T.
 class OwnedBase {
  public:
-  // Calls the deleter now, unless that has happened. Throws what it throws, or Error if it returns a failure.
+  // Calls the deleter now, unless it has been called already. Throws what the deleter throws, or Error if the deleter
+  // returns a failure.
   void release() const;
   explicit operator bool() const noexcept;
 
@@ -46,13 +47,13 @@ class OwnedBase {
 
 }  // namespace detail
 
-// A handle of your own, such as an ibv_cq* or a descriptor, that a scope has adopted. Copies share it.
+// A handle of your own, such as an ibv_cq* or a descriptor, that a scope has adopted. Copies refer to the same handle.
 template <class T>
 class Owned : public detail::OwnedBase {
  public:
   Owned() = default;
 
-  // Throws Error, with Errc::closed, once it has been released.
+  // Throws Error, with Errc::closed, once the handle has been released.
   const T& get() const {
     if (!*this) throw Error(Errc::closed, "the handle has been released; let it out of its scope to keep it");
     return value_;
@@ -65,25 +66,26 @@ class Owned : public detail::OwnedBase {
   T value_{};
 };
 
-// Releases what it holds when it closes: nested scopes first, and then the rest, newest first. A handle that is kept
-// past its scope is closed, and safe to use. Every call is safe on any thread.
+// Releases its resources when it closes: nested scopes first, and then the rest, newest first. A handle that is kept
+// after its scope has closed is closed too, but is still safe to use. Every call is safe on any thread.
 class ResourceScope {
  public:
-  // Nested in this thread's current scope, if there is one.
+  // The new scope is nested in this thread's current scope, if there is one.
   ResourceScope();
   explicit ResourceScope(ResourceScope* enclosing);
   ResourceScope(const ResourceScope&) = delete;
   ResourceScope& operator=(const ResourceScope&) = delete;
-  // Closes it, and logs a failure.
+  // Closes the scope, and logs a failure in place of throwing it.
   ~ResourceScope();
 
-  // Releases everything, even if something fails, and then throws the first failure. What comes later is released at
-  // once. Where it cannot wait for a running callback, as inside another, the deleters that are left run once that has
-  // returned.
+  // Releases every resource, even if a release fails, and then throws the first failure. A resource that joins the
+  // scope later is released at once. If close() cannot wait for a running callback, as when it is called from another
+  // callback, the remaining deleters run once the running callback has returned.
   void close();
 
-  // Calls `function`, with this scope if it takes one. Meanwhile the handles and scopes that this thread opens join the
-  // scope. What it returns is let out. It must not suspend a fiber.
+  // Calls `function`, and passes it this scope if it takes an argument. The handles and scopes that this thread opens
+  // during the call join this scope. The function's result is passed to let_out(). The function must not suspend a
+  // fiber.
   template <class Function>
   auto run(Function&& function) {
     const Current current(core_);
@@ -96,7 +98,7 @@ class ResourceScope {
     }
   }
 
-  // Keeps the handle, so that the caller need not. It leaves any scope that it was in.
+  // The scope keeps the handle alive, so that the caller need not. The handle leaves any scope that it was in.
   template <detail::Handle Handle>
   std::shared_ptr<Handle> adopt(Handle handle) {
     auto kept = std::make_shared<Handle>(std::move(handle));
@@ -104,8 +106,9 @@ class ResourceScope {
     return kept;
   }
 
-  // `deleter(value)` is called at most once; it fails by throwing, or by returning an error_code or an int other than
-  // 0. It is not called in a forked child, nor after the exit handler, as it may call a provider.
+  // Adopts a handle of your own. `deleter(value)` is called at most once. It reports a failure by throwing, or by
+  // returning an error_code or an int other than 0. It is not called in a forked child or after the exit handler,
+  // because it may call a provider.
   template <class T, class Deleter>
   Owned<T> adopt(T value, Deleter deleter) {
     Owned<T> owned(value, [value, deleter = std::move(deleter)]() mutable -> std::error_code {
@@ -124,8 +127,9 @@ class ResourceScope {
     return owned;
   }
 
-  // Moves what this scope holds of `value` to the enclosing scope or, without one, leaves it to its handles. `value` is
-  // a handle, a pointer to or optional of one, or a tuple or range of those.
+  // Moves the resources of `value` from this scope to the enclosing scope. Without an enclosing scope, they live as
+  // long as their handles do. `value` is a handle, a pointer to a handle, an optional handle, or a tuple or range of
+  // any of these.
   template <class T>
   void let_out(const T& value) {
     if constexpr (detail::Handle<T>) {
@@ -140,6 +144,7 @@ class ResourceScope {
   }
 
  private:
+  // Makes a scope this thread's current scope, for as long as the object exists.
   class Current {
    public:
     explicit Current(std::shared_ptr<detail::ScopeCore> scope) noexcept;
@@ -148,7 +153,7 @@ class ResourceScope {
 
    private:
     std::shared_ptr<detail::ScopeCore> scope_;
-    detail::ScopeCore* before_;
+    detail::ScopeCore* previous_;
   };
 
   template <class Function>
@@ -166,7 +171,8 @@ class ResourceScope {
   std::shared_ptr<detail::ScopeCore> core_;
 };
 
-// Runs `function` in a new scope, and closes that: also on an exception, which then is the one that is passed on.
+// Runs `function` in a new scope, and then closes the scope. If the function throws, the scope is closed too, and the
+// function's exception is passed on in preference to a failure of the close.
 template <class Function>
 auto with_scope(Function&& function) {
   ResourceScope scope;

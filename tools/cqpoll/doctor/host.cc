@@ -46,8 +46,9 @@ std::optional<double> cpu_quota() {
                                           std::getline(memberships, path);) {
     if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
     for (fs::path group = path;; group = group.parent_path()) {
-      if (const auto quota = quota_of("/sys/fs/cgroup" / fs::path(controllers) / group.relative_path()))
+      if (const auto quota = quota_of("/sys/fs/cgroup" / fs::path(controllers) / group.relative_path())) {
         least = std::min(*quota, least.value_or(*quota));
+      }
       if (!group.has_relative_path()) break;
     }
   }
@@ -73,10 +74,10 @@ Host examine_host() {
             .descriptor_limit = limit_on(RLIMIT_NOFILE),
             .cpus = detail::allowed_cpus(),
             .cpu_quota = cpu_quota()};
-  if (limit_on(RLIMIT_MEMLOCK) != RLIM_INFINITY && !may_exceed_locked_memory())
+  if (limit_on(RLIMIT_MEMLOCK) != RLIM_INFINITY && !may_exceed_locked_memory()) {
     host.locked_memory_limit = limit_on(RLIMIT_MEMLOCK);
-  if (std::string nodes; std::ifstream("/sys/devices/system/node/online") >> nodes)
-    host.numa_nodes = detail::parse_cpu_list(nodes).size();
+  }
+  host.numa_nodes = detail::numa_node_count();
   return host;
 }
 

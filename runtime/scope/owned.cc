@@ -1,4 +1,4 @@
-// Handles of the user's own, with their deleters.
+// Owned<T>: a handle of the user's own, with its deleter.
 #include "cqpoll/scope.h"
 #include "runtime/process.h"
 #include "runtime/resource.h"
@@ -14,12 +14,15 @@ class Deletion final : public Resource {
   bool is_deleter() const noexcept override { return true; }
   bool is_pending() const { return !released_.load() && !generation_.is_inherited(); }
 
-  void release(const ReleaseToken& /*hold*/) override {
+  void release(const ReleaseToken& /*token*/) override {
     if (released_.exchange(true)) return;
     leave_scope();
     const LibraryCallGuard guard(generation_);
     const std::shared_ptr<Deleter> deleter = std::move(deleter_);
-    if (!guard) return leak(deleter);
+    if (!guard) {
+      leak(deleter);
+      return;
+    }
     if (const std::error_code error = (*deleter)()) throw Error(error, "a handle's deleter failed: " + error.message());
   }
 
