@@ -13,10 +13,11 @@ namespace {
 using detail::Block;
 using detail::Piece;
 
-// Copied bytes go in blocks of up to this size. Larger ones would only waste more at the end.
+// Copied bytes go into blocks of up to this size. Larger blocks would only waste more space at the end of a message.
 constexpr std::size_t kLargestPiece = 64 * 1024;
 
-// A list too long for any block is on the heap, and has no block.
+// Allocates space for a message's list of pieces. A list that is too long for any block is on the heap, and its `block`
+// is null.
 Piece allocate_list(std::size_t bytes) {
   if (bytes > detail::kLargestBlock) return {nullptr, new std::byte[bytes], bytes};
   Block* block = detail::allocate_block(bytes);
@@ -24,20 +25,24 @@ Piece allocate_list(std::size_t bytes) {
 }
 
 void release_list(Piece list) {
-  if (list.block != nullptr) return detail::release_block(list.block);
-  delete[] list.data;
+  if (list.block != nullptr) {
+    detail::release_block(list.block);
+  } else {
+    delete[] list.data;
+  }
 }
 
 [[gnu::noinline]] void release_all(std::span<const Piece> pieces, Piece list) {
   for (const Piece& piece : pieces) {
-    if (piece.block != nullptr) detail::release_block(piece.block);  // in a forked child the list may read as zeros
+    // In a forked child the list may read as zeros, because fork safety keeps registered pages out of the child.
+    if (piece.block != nullptr) detail::release_block(piece.block);
   }
   release_list(list);
 }
 
 }  // namespace
 
-// Takes over the piece's reference, even if it throws.
+// Takes over the caller's reference to the piece's block, even if it throws.
 void Message::push(Piece piece) {
   detail::BlockRef reference(piece.block);
   if (chain_.count == 0) {
@@ -59,7 +64,11 @@ void Message::grow_list() {
 }
 
 void Message::release() noexcept {
-  chain_.count == 1 ? detail::release_block(chain_.first.block) : release_all({pieces(), chain_.count}, chain_.first);
+  if (chain_.count == 1) {
+    detail::release_block(chain_.first.block);
+  } else {
+    release_all({pieces(), chain_.count}, chain_.first);
+  }
 }
 
 Message Message::borrow(std::span<const std::byte> bytes, std::function<void()> on_release) {
@@ -68,14 +77,14 @@ Message Message::borrow(std::span<const std::byte> bytes, std::function<void()> 
 
 Message detail::MessageBlocks::borrow(std::span<const std::byte> bytes, std::shared_ptr<const RegisteredMemory> memory,
                                       std::function<void()> on_release) {
-  auto* loose = new UnpooledBlock;
-  const BlockRef block(loose);
+  auto* unpooled = new UnpooledBlock;
+  const BlockRef block(unpooled);
   auto* start = const_cast<std::byte*>(bytes.data());
-  loose->data = start + bytes.size();
-  loose->memory = std::move(memory);
-  loose->on_release = std::move(on_release);
+  unpooled->data = start + bytes.size();
+  unpooled->memory = std::move(memory);
+  unpooled->on_release = std::move(on_release);
   Message message;
-  if (!bytes.empty()) append_shared(message, {loose, start, bytes.size()});
+  if (!bytes.empty()) append_shared(message, {unpooled, start, bytes.size()});
   return message;
 }
 
@@ -103,7 +112,8 @@ std::span<std::byte> Message::extend(std::size_t wanted) {
       chain_.size += taken;
       return {end, taken};
     }
-    // Twice the last piece, so that many small appends make few pieces, and none wastes much more than came before it.
+    // The new block is twice the size of the last piece. So many small appends make few pieces, and no block wastes
+    // much more than the message already holds.
     grown = 2 * last.size;
   }
   Block* block = detail::allocate_block(std::min(std::max(wanted, grown), kLargestPiece));
@@ -112,7 +122,7 @@ std::span<std::byte> Message::extend(std::size_t wanted) {
   return {block->data, taken};  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): the chain owns it now
 }
 
-// Most messages are made in one go, and fit one block.
+// The fast path is for the common message, which is made in one call and fits in one block.
 Message::Message(std::span<const std::byte> bytes) : Message() {
   if (bytes.size() > kLargestPiece) [[unlikely]] {
     append(bytes);

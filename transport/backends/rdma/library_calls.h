@@ -6,12 +6,13 @@
 #include <array>
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <system_error>
 
-// For the drivers' calls into their libraries.
+// Helpers for calls into libibverbs and liburma.
 namespace cqpoll::detail::nic {
 
-// A destroy that fails, as on a removed device, leaves nothing more to do.
+// A deleter for unique_ptr. It ignores a failure, as on a removed device, because nothing more could be done.
 template <auto destroy>
 struct Destroy {
   template <class Object>
@@ -20,14 +21,14 @@ struct Destroy {
   }
 };
 
-// Of a GID or an EID.
+// Formats a GID or an EID as an IPv6 address.
 inline std::string address_text(const std::uint8_t (&raw)[16]) {
   std::array<char, INET6_ADDRSTRLEN> text{};
   return ::inet_ntop(AF_INET6, raw, text.data(), text.size());
 }
 
-// Names the call and the cause, and the remedy where that is the locked-memory limit. `bytes` is what the call would
-// have locked, if known.
+// Names the failed call and the cause. If the cause may be the locked-memory limit, it adds the remedy. `bytes` is how
+// much the call would have locked, or 0 if that is not known.
 inline std::string describe_failure(const char* call, int error, std::size_t bytes) {
   constexpr int kLargestErrno = 511;
   const bool has_cause = error > 0 && error <= kLargestErrno;
@@ -38,8 +39,9 @@ inline std::string describe_failure(const char* call, int error, std::size_t byt
   rlimit limit{};
   ::getrlimit(RLIMIT_MEMLOCK, &limit);
   if (bytes != 0) line += "; it needs " + std::to_string(bytes / 1024) + " KiB more locked memory";
-  if (limit.rlim_cur == RLIM_INFINITY)
+  if (limit.rlim_cur == RLIM_INFINITY) {
     return line + "; `ulimit -l` sets no limit, so look at the container's and the device's";
+  }
   return line + "; the limit is " + std::to_string(limit.rlim_cur / 1024) + " KiB: raise `ulimit -l`";
 }
 

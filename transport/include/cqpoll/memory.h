@@ -16,17 +16,17 @@ class MemoryLease;
 class Resource;
 }  // namespace detail
 
-// Memory of your own that the devices can use in place: see Transport::register_memory(). No peer can reach it.
-// Every call is safe on any thread.
+// Memory of your own that the devices can use in place: see Transport::register_memory(). No peer can reach this
+// memory. Every call is safe on any thread.
 class Memory {
  public:
   Memory() noexcept = default;
   Memory(Memory&& other) noexcept = default;
   Memory& operator=(Memory&& other) noexcept;
-  // It stays registered until the messages and operations that use it have ended.
+  // The memory stays registered until the messages and operations that use it have ended.
   ~Memory();
 
-  // As Message::borrow(), for a part of this memory, which is then sent without a copy. Throws Error if it is not one.
+  // Like Message::borrow(), but the bytes are sent without a copy. Throws Error unless `part` lies inside this memory.
   Message message(std::span<const std::byte> part, std::function<void()> on_release = {}) const;
 
   explicit operator bool() const noexcept;
@@ -48,10 +48,12 @@ class Exposure {
   Exposure& operator=(Exposure&& other) noexcept;
   ~Exposure();
 
-  // Bytes to send to a peer, for Connection::read() and write(). Any peer of this transport that has them may use them.
+  // The bytes that a peer passes to Connection::read() and write(); send them to the peer. Any peer of this transport
+  // that has the key may use it.
   std::string key() const;
 
-  // What the destructor does. On return no peer can reach the memory; one that tries loses its connection.
+  // Ends the exposure, as the destructor does. On return no peer can reach the memory, and a peer that tries loses its
+  // connection.
   void revoke() const noexcept;
 
  private:
@@ -65,13 +67,13 @@ struct PoolUsage {
   std::size_t limit = 0;
   std::size_t mapped = 0;
   std::size_t in_use = 0;    // by messages, receive queues and other threads' caches
-  std::size_t overflow = 0;  // held by messages on the heap, for want of room
+  std::size_t overflow = 0;  // held by messages on the heap, because the pool had no room
 };
 
 PoolUsage pool_usage();
 
-// 256 MiB at first. Messages may take three quarters of it, and the rest is kept for receiving and sending. Beyond that
-// they live on the heap, and are copied on their way in and out.
+// The default limit is 256 MiB. Messages may use three quarters of the limit, and the rest is kept for receiving and
+// sending. Messages that do not fit are put on the heap, and are copied when they are sent or received.
 void set_pool_limit(std::size_t bytes);
 
 }  // namespace cqpoll

@@ -21,9 +21,9 @@ struct Piece {
 };
 }  // namespace detail
 
-// Bytes, held as a chain of pieces of the process's registered buffer pool. It belongs to no connection or runtime, so
-// it may be kept, forwarded, and destroyed at any time on any thread. One thread at a time may change it.
-// Calls that add bytes may throw std::bad_alloc.
+// A sequence of bytes, held as a chain of pieces in the process's registered buffer pool. A message belongs to no
+// connection or runtime, so it may be kept, forwarded, and destroyed at any time on any thread. Only one thread at a
+// time may change a message. Calls that add bytes may throw std::bad_alloc.
 class Message {
  public:
   Message() noexcept = default;
@@ -40,30 +40,32 @@ class Message {
     if (chain_.count != 0) release();
   }
 
-  // Refers to your bytes, which must not change until `on_release` is called: once, on any thread, when neither a
-  // message nor a device needs them. They are copied as they are sent; for no copy at all, see Memory.
+  // Makes a message that refers to your bytes. They must not change until `on_release` is called, which happens once,
+  // on any thread, when no message and no device needs them. The bytes are copied as they are sent; to avoid that copy
+  // too, see Memory.
   static Message borrow(std::span<const std::byte> bytes, std::function<void()> on_release = {});
 
-  // The same bytes again, without copying them.
+  // Returns another message with the same bytes, without copying the bytes.
   Message share() const;
 
   void append(std::span<const std::byte> bytes);
   void append(std::string_view text) { append(std::as_bytes(std::span(text))); }
-  // Without copying the bytes.
+  // Appends the other message's bytes without copying them.
   void append(const Message& other);
-  // Adds from one to `wanted` bytes, for you to fill before the message is read or sent. Call again for the rest.
+  // Appends at least one byte and at most `wanted` bytes, and returns them for you to fill before the message is read
+  // or sent. If that is fewer than you need, call again.
   std::span<std::byte> extend(std::size_t wanted);
 
   std::size_t size() const noexcept { return chain_.size; }
   bool empty() const noexcept { return size() == 0; }
 
-  // No piece is empty. Their bytes stay where they are while the message lives, even if it is moved.
+  // No piece is empty. A piece's bytes keep their address while the message lives, even if the message is moved.
   std::size_t piece_count() const noexcept { return chain_.count; }
   std::span<const std::byte> piece(std::size_t index) const noexcept {
     return {pieces()[index].data, pieces()[index].size};
   }
 
-  // Copies from `offset` on, as much as there is and fits. Returns how much that was.
+  // Copies the bytes from `offset` on, as many as fit in `destination`. Returns the number of bytes copied.
   std::size_t copy_to(std::span<std::byte> destination, std::size_t offset = 0) const noexcept;
   std::string to_string() const;
 
@@ -71,10 +73,13 @@ class Message {
   friend detail::MessageBlocks;
 
   struct Chain {
-    detail::Piece first;  // the only piece; or, if there are more, the block that holds the list of them
+    // The only piece. If there are several pieces, this is the memory that holds the list of pieces.
+    detail::Piece first;
     std::size_t size = 0;
     std::uint32_t count = 0;
-    std::uint32_t is_operation = 0;  // the transport's own, for a read or write; a bool's padding makes moves slow
+    // Set by the transport on a message that stands for a read or a write. It is not a bool, because the padding after
+    // a bool would make moves slow.
+    std::uint32_t is_operation = 0;
   };
 
   const detail::Piece* pieces() const noexcept {

@@ -1,4 +1,4 @@
-# The module has no link to the transport, which loads it by name.
+# The module is not linked to the transport. The transport loads the module by name.
 function(cqpoll_add_urma_module target library folder)
   add_library(${target} MODULE jetty.cc urma_context.cc urma_port.cc urma_queues.cc urma_segments.cc)
   cqpoll_configure(${target})
@@ -15,7 +15,7 @@ function(cqpoll_add_urma_module target library folder)
   cqpoll_optimise_across_files(${target})
 endfunction()
 
-# In the mock's folder, where the loader looks only under `cqpoll mock`.
+# This build goes in the mock's folder, which the loader searches only under `cqpoll mock`.
 cqpoll_add_urma_module(cqpoll_urma_on_mock cqpoll_mock_urma ${CQPOLL_MOCK_DIRECTORY})
 if(TARGET umdk::urma)
   cqpoll_add_urma_module(cqpoll_urma umdk::urma lib)

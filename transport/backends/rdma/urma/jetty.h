@@ -7,13 +7,13 @@
 
 namespace cqpoll::detail {
 
-// A jetty with one peer: bound to it on RC, and naming it in each request on RM.
+// A jetty that has one peer. In RC mode the jetty is bound to that peer; in RM mode each request names the peer.
 class Jetty final : public nic::QueuePair {
  public:
-  // As Port::affinity().
+  // See nic::Port::affinity().
   static int affinity(const UrmaContext& context, std::string_view peer_address);
 
-  Jetty(const UrmaContext& context, const Config& parts);
+  Jetty(const UrmaContext& context, const Config& config);
   ~Jetty() override;
 
   std::uint32_t number() const noexcept override { return jetty_->jetty_id.id; }
@@ -21,7 +21,7 @@ class Jetty final : public nic::QueuePair {
   LinkLimits connect(std::string_view peer_address) override;
   bool post(std::span<const Packet> packets) noexcept override;
   bool post_inline(const InlinePacket& packet) noexcept override;
-  bool post_rma(const RmaRequest& transfer) noexcept override;
+  bool post_rma(const RmaRequest& rma) noexcept override;
   bool post_receive(const nic::Receive& receive) noexcept override {
     return receives_.post({&receive, 1}, post_error_) == 1;
   }
@@ -30,12 +30,12 @@ class Jetty final : public nic::QueuePair {
   DrainState on_marker() noexcept override;
 
  private:
-  void begin_request(urma_jfs_wr_t& request, urma_opcode_t opcode, std::uint32_t number) const;
+  void fill_request(urma_jfs_wr_t& request, urma_opcode_t opcode, std::uint32_t number) const;
   bool post_requests(urma_jfs_wr_t* requests) noexcept;
 
   const UrmaContext& context_;
   const std::uint16_t serial_;
-  // In the order that lets each be deleted.
+  // The order matters. These are destroyed from the bottom up: the imported peer, the jetty, its JFR, the segments.
   ImportedSegments segments_;
   const std::unique_ptr<Jfr> own_receives_;
   Jfr& receives_;
@@ -45,7 +45,8 @@ class Jetty final : public nic::QueuePair {
   urma_jetty_id_t peer_id_{};
   LinkLimits limits_;
   Error post_error_;
-  std::atomic<bool> is_flushed_{false};  // read by begin_drain(), off the poller
+  // Atomic, because on_marker() sets it on the data poller and begin_drain() reads it on another thread.
+  std::atomic<bool> is_drained_{false};
 };
 
 }  // namespace cqpoll::detail

@@ -9,7 +9,7 @@
 
 namespace cqpoll::detail {
 
-// What a peer needs in order to import a jetty, as it travels in the hello.
+// What a peer needs in order to import a jetty. These bytes are sent in the hello.
 struct UrmaAddress {
   enum Flag : std::uint8_t { rm = 1, ctp = 2, own_receives = 4 };
 

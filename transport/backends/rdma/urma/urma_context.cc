@@ -24,10 +24,11 @@ void refuse_after_fork(const UrmaErrors& errors) {
       "this process was forked while URMA was in use, which liburma does not support; fork before making a transport");
 }
 
-// liburma keeps no count of its users, so whoever initialised it, this never calls urma_uninit().
+// liburma does not count its users, and the host may use it too. So cqpoll never calls urma_uninit(), even if cqpoll
+// was the first to call urma_init().
 std::vector<urma_device_t*> list_devices(const UrmaErrors& errors) {
   refuse_after_fork(errors);
-  static std::mutex mutex;  // urma_init() has none
+  static std::mutex mutex;  // urma_init() has no lock of its own
   const std::lock_guard lock(mutex);
   if (const urma_status_t status = urma_init(nullptr); status != URMA_SUCCESS && status != URMA_EEXIST) {
     throw errors.make(Errc::no_device, "urma_init failed with status " + std::to_string(status) +
@@ -35,8 +36,9 @@ std::vector<urma_device_t*> list_devices(const UrmaErrors& errors) {
   }
   int count = 0;
   const UrmaHandle<urma_device_t*, urma_free_device_list> list(urma_get_device_list(&count));
-  if (!list || count <= 0)
+  if (!list || count <= 0) {
     throw errors.make(Errc::no_device, "no URMA device was found; are the ubcore and uburma kernel modules loaded?");
+  }
   return {list.get(), list.get() + count};
 }
 
@@ -85,50 +87,50 @@ std::vector<std::string> UrmaContext::device_names(const UrmaErrors& errors) {
   return names;
 }
 
-nic::DeviceInfo UrmaContext::survey(const UrmaErrors& errors, const std::string& name) {
+nic::DeviceInfo UrmaContext::query_device_info(const UrmaErrors& errors, const std::string& name) {
   urma_device_t* device = find_device(errors, name);
   const urma_device_attr_t attributes = query(device);
   const urma_device_cap_t& caps = attributes.dev_cap;
-  nic::DeviceInfo survey{sysfs_path_of(name),
-                         {{"transport_modes", std::to_string(caps.trans_mode)},
-
-                          {"max_jfs_depth", std::to_string(caps.max_jfs_depth)},
-                          {"max_jfr_depth", std::to_string(caps.max_jfr_depth)},
-                          {"max_jfc_depth", std::to_string(caps.max_jfc_depth)}}};
+  nic::DeviceInfo info{sysfs_path_of(name),
+                       {{"transport_modes", std::to_string(caps.trans_mode)},
+                        {"max_jfs_depth", std::to_string(caps.max_jfs_depth)},
+                        {"max_jfr_depth", std::to_string(caps.max_jfr_depth)},
+                        {"max_jfc_depth", std::to_string(caps.max_jfc_depth)}}};
   std::vector<nic::DeviceInfo::Address> addresses;
-  for (const urma_eid_info_t& each : eids_of(device))
+  for (const urma_eid_info_t& each : eids_of(device)) {
     addresses.push_back({each.eid_index, nic::address_text(each.eid.raw), "EID"});
-  for (unsigned index = 0; index < std::clamp<std::size_t>(attributes.port_cnt, 1, std::size(attributes.port_attr));
-       ++index) {
-    const bool is_active = attributes.port_cnt == 0 || attributes.port_attr[index].state == URMA_PORT_ACTIVE;
-    survey.ports.push_back({.number = index + 1, .is_active = is_active, .link = "UB", .addresses = addresses});
   }
-  survey.reaches_itself =
+  const auto ports = std::clamp<std::size_t>(attributes.port_cnt, 1, std::size(attributes.port_attr));
+  for (unsigned index = 0; index < ports; ++index) {
+    const bool is_active = attributes.port_cnt == 0 || attributes.port_attr[index].state == URMA_PORT_ACTIVE;
+    info.ports.push_back({.number = index + 1, .is_active = is_active, .link = "UB", .addresses = addresses});
+  }
+  info.reaches_itself =
       std::ranges::any_of(caps.priority_info, allows_rtp) || std::ranges::none_of(caps.priority_info, allows_ctp);
-  return survey;
+  return info;
 }
 
-UrmaContext::UrmaContext(const UrmaErrors& errors, const nic::DeviceSelector& wish)
+UrmaContext::UrmaContext(const UrmaErrors& errors, const nic::DeviceSelector& selector)
     : errors_(errors),
-      wish_(wish),
-      census_(errors),
-      device_(find_device(errors, wish.name)),
+      selector_(selector),
+      context_count_(errors),
+      device_(find_device(errors, selector.name)),
       attributes_(query(device_)),
       port_(active_port(attributes_)) {
   choose_path();
   if ((caps().trans_mode & mode()) == 0) throw errors.make(Errc::no_device, "it has no reliable jetties");
 
-  // Indexes can be sparse, so they come from the list.
+  // EID indexes may have gaps, so the index is taken from the device's list.
   const std::vector<urma_eid_info_t> known = eids_of(device_);
   const auto chosen = std::ranges::find_if(known, [&](const urma_eid_info_t& each) {
-    return wish.address_index.value_or(each.eid_index) == each.eid_index;
+    return selector.address_index.value_or(each.eid_index) == each.eid_index;
   });
   if (chosen == known.end()) {
     std::vector<std::string> indexes;
     indexes.reserve(known.size());
     for (const urma_eid_info_t& each : known) indexes.push_back(std::to_string(each.eid_index));
     throw errors.make(Errc::no_device, known.empty() ? "it has no EID"
-                                                     : "it has no EID " + std::to_string(*wish.address_index) +
+                                                     : "it has no EID " + std::to_string(*selector.address_index) +
                                                            "; choose from " + joined(indexes, ", "));
   }
   context_.reset(
@@ -137,20 +139,22 @@ UrmaContext::UrmaContext(const UrmaErrors& errors, const nic::DeviceSelector& wi
   idle_jfc_.reset(errors.made_by("urma_create_jfc", [&] { return urma_create_jfc(get(), &idle); }));
 }
 
-// A context is tied to no port, and some devices list none. They count from 1, as in verbs.
+// A context is not tied to a port, and some devices list no ports. Ports are numbered from 1, as in verbs.
 unsigned UrmaContext::active_port(const urma_device_attr_t& attributes) const {
   const auto count = std::min<std::size_t>(attributes.port_cnt, std::size(attributes.port_attr));
   if (count == 0) return 1;
   for (unsigned number = 1; number <= count; ++number) {
-    if (wish_.port.value_or(number) == number && attributes.port_attr[number - 1].state == URMA_PORT_ACTIVE)
+    if (selector_.port.value_or(number) == number && attributes.port_attr[number - 1].state == URMA_PORT_ACTIVE) {
       return number;
+    }
   }
-  throw errors_.make(Errc::no_device, wish_.port || count == 1
-                                          ? "port " + std::to_string(wish_.port.value_or(1)) + " is not active"
+  throw errors_.make(Errc::no_device, selector_.port || count == 1
+                                          ? "port " + std::to_string(selector_.port.value_or(1)) + " is not active"
                                           : "no port is active");
 }
 
-// RTP where some priority allows it, as CTP carries less in a SEND, and nothing from a device to itself.
+// Prefers RTP, if any priority allows it. CTP carries fewer bytes in a SEND, and cannot carry anything from a device to
+// itself.
 void UrmaContext::choose_path() {
   const std::span priorities(caps().priority_info);
   auto found = std::ranges::find_if(priorities, allows_rtp);
@@ -166,13 +170,14 @@ void UrmaContext::refresh() const {
     return each.eid_index == context_->eid_index &&
            std::memcmp(each.eid.raw, context_->eid.raw, sizeof(each.eid.raw)) == 0;
   };
-  if (std::ranges::none_of(eids_of(device_), is_ours))
+  if (std::ranges::none_of(eids_of(device_), is_ours)) {
     throw Error(std::make_error_code(std::errc::no_such_device), "its EID has changed");
+  }
 }
 
 std::string UrmaContext::explain() const {
   return "EID " + std::to_string(context_->eid_index) + " = " + nic::address_text(context_->eid.raw) +
-         (wish_.address_index ? " (as asked), " : " (the first), ") + (mode() == URMA_TM_RC ? "RC" : "RM") +
+         (selector_.address_index ? " (as asked), " : " (the first), ") + (mode() == URMA_TM_RC ? "RC" : "RM") +
          " jetties over " + (path_ == URMA_RTP ? "RTP" : "CTP") + " at priority " + std::to_string(priority_);
 }
 

@@ -1,4 +1,4 @@
-// The URMA module: its entry, and an opened device as the transport sees it.
+// The URMA module's entry point, and its implementations of nic::Library and nic::Port.
 #include <poll.h>
 
 #include "runtime/system.h"
@@ -9,19 +9,19 @@ namespace {
 
 using nic::AsyncEvent;
 
-constexpr std::array kStatusWords{"success",
-                                  "unsupported opcode",
-                                  "local length error",
-                                  "local operation error",
-                                  "local access error",
-                                  "bad response length",
-                                  "request unsupported by the peer",
-                                  "remote operation error",
-                                  "remote access error",
-                                  "no acknowledgement in time",
-                                  "the peer had no receive ready"};
+constexpr std::array kStatusDescriptions{"success",
+                                         "unsupported opcode",
+                                         "local length error",
+                                         "local operation error",
+                                         "local access error",
+                                         "bad response length",
+                                         "request unsupported by the peer",
+                                         "remote operation error",
+                                         "remote access error",
+                                         "no acknowledgement in time",
+                                         "the peer had no receive ready"};
 
-std::optional<AsyncEvent> news_of(const urma_async_event_t& event) {
+std::optional<AsyncEvent> translate_event(const urma_async_event_t& event) {
   switch (event.event_type) {
     case URMA_EVENT_JETTY_ERR: {
       const urma_jetty_t& jetty = *event.element.jetty;
@@ -37,7 +37,7 @@ std::optional<AsyncEvent> news_of(const urma_async_event_t& event) {
 
 class UrmaPort final : public nic::Port {
  public:
-  UrmaPort(const UrmaErrors& errors, const nic::DeviceSelector& wish) : context_(errors, wish) {
+  UrmaPort(const UrmaErrors& errors, const nic::DeviceSelector& selector) : context_(errors, selector) {
     make_nonblocking(event_descriptor());
   }
 
@@ -45,7 +45,8 @@ class UrmaPort final : public nic::Port {
   std::string sysfs_path() const override { return UrmaContext::sysfs_path_of(context_.get()->dev->name); }
   const void* device() const noexcept override { return context_.get()->dev; }
 
-  // On RM anyone with a JFR's token can send to each of its jetties, so there no two peers share one.
+  // In RM mode, anyone who has a JFR's token can send to every jetty that uses the JFR. So in that mode no two peers
+  // share a JFR.
   nic::PortLimits limits() const noexcept override {
     const urma_device_cap_t& caps = context_.caps();
     return {.completions = caps.max_jfc_depth,
@@ -59,12 +60,14 @@ class UrmaPort final : public nic::Port {
     const UrmaErrors& errors = context_.errors();
     const auto index = static_cast<std::size_t>(status);
     const std::string cause =
-        index < kStatusWords.size() ? kStatusWords[index] : "URMA status " + std::to_string(status);
+        index < kStatusDescriptions.size() ? kStatusDescriptions[index] : "URMA status " + std::to_string(status);
     if (status == URMA_CR_WR_FLUSH_ERR || status == URMA_CR_WR_UNHANDLED) return {};
-    if (status == URMA_CR_ACK_TIMEOUT_ERR)
+    if (status == URMA_CR_ACK_TIMEOUT_ERR) {
       return errors.make(Errc::peer_lost, cause + "; the peer is dead or unreachable");
-    if (status == URMA_CR_REM_ACCESS_ABORT_ERR)
+    }
+    if (status == URMA_CR_REM_ACCESS_ABORT_ERR) {
       return errors.make(Errc::access_denied, cause + "; has the peer revoked that memory?");
+    }
     return errors.make(Errc::device_failure, cause);
   }
 
@@ -89,28 +92,29 @@ class UrmaPort final : public nic::Port {
     return std::make_unique<Jfr>(context_, depth);
   }
 
-  std::unique_ptr<nic::QueuePair> make_queue_pair(const nic::QueuePair::Config& parts) override {
-    return std::make_unique<Jetty>(context_, parts);
+  std::unique_ptr<nic::QueuePair> make_queue_pair(const nic::QueuePair::Config& config) override {
+    return std::make_unique<Jetty>(context_, config);
   }
 
   int event_descriptor() const noexcept override { return context_.get()->async_fd; }
 
-  // Nothing promises that the driver heeds O_NONBLOCK, so the descriptor is asked first.
-  bool read_async_events(std::vector<AsyncEvent>& news) override {
-    for (pollfd readable{event_descriptor(), POLLIN, 0}; ::poll(&readable, 1, 0) > 0;) {
+  // The driver does not promise to honour O_NONBLOCK, so the descriptor is polled before each read.
+  bool read_async_events(std::vector<AsyncEvent>& events) override {
+    for (;;) {
+      pollfd readable{event_descriptor(), POLLIN, 0};
+      if (::poll(&readable, 1, 0) <= 0) return true;
       urma_async_event_t event{};
       errno = 0;
       if (urma_get_async_event(context_.get(), &event) != URMA_SUCCESS) {
         if (errno != 0) return errno == EAGAIN || errno == EINTR;
-        news.push_back(
-            {AsyncEvent::Kind::device_fatal, "it has been reset"});  // liburma turns those events into failures
+        // liburma reports a device's reset as a failure with no errno, and not as an event.
+        events.push_back({AsyncEvent::Kind::device_fatal, "it has been reset"});
         return false;
       }
-      const std::optional<AsyncEvent> item = news_of(event);
+      const std::optional<AsyncEvent> translated = translate_event(event);
       urma_ack_async_event(&event);
-      if (item) news.push_back(*item);
+      if (translated) events.push_back(*translated);
     }
-    return true;
   }
 
  private:
@@ -122,10 +126,10 @@ class UrmaLibrary final : public nic::Library {
   explicit UrmaLibrary(const std::error_category& category) : errors_(category) {}
 
   std::vector<std::string> device_names() override { return UrmaContext::device_names(errors_); }
-  std::unique_ptr<nic::Port> open(const nic::DeviceSelector& wish) override {
-    return std::make_unique<UrmaPort>(errors_, wish);
+  std::unique_ptr<nic::Port> open(const nic::DeviceSelector& selector) override {
+    return std::make_unique<UrmaPort>(errors_, selector);
   }
-  nic::DeviceInfo query(const std::string& name) override { return UrmaContext::survey(errors_, name); }
+  nic::DeviceInfo query(const std::string& name) override { return UrmaContext::query_device_info(errors_, name); }
 
  private:
   const UrmaErrors errors_;
@@ -133,7 +137,8 @@ class UrmaLibrary final : public nic::Library {
 
 }  // namespace
 
-// One driver for each call, as a process may hold several copies of cqpoll. The caller keeps it for good.
+// Each call makes a new Library, because a process may hold several copies of cqpoll, each with its own error category.
+// The caller never destroys the Library.
 extern "C" [[gnu::visibility("default")]] nic::Library* cqpoll_urma_library(const std::error_category& errors) {
   return new UrmaLibrary(errors);
 }

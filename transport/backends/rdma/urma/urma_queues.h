@@ -5,11 +5,11 @@
 #include "runtime/urma_jfc.h"
 #include "transport/backends/rdma/urma/urma_context.h"
 
-// The queues that a poller's jetties share.
+// The JFCE, the JFC and the JFR that a poller's jetties share.
 namespace cqpoll::detail {
 
-// A local key is the segment's address.
-inline urma_sge_t piece_of(const std::byte* data, std::size_t length, MemoryKey key) {
+// A local key is the address of the segment's urma_target_seg_t.
+inline urma_sge_t urma_sge_of(const std::byte* data, std::size_t length, MemoryKey key) {
   return {.addr = reinterpret_cast<std::uintptr_t>(data),
           .len = static_cast<std::uint32_t>(length),
           .tseg = reinterpret_cast<urma_target_seg_t*>(key)};
@@ -37,12 +37,15 @@ class Jfc final : public nic::CompletionQueue {
   Arming arm() noexcept override;
 
  private:
+  // A URMA_CR_WR_FLUSH_ERR_DONE record that has been polled, but not yet reported.
   struct Marker {
     std::uint32_t jetty;
-    std::uint64_t due;  // in records: by then, all that were in the JFC beside it have been polled
+    // When `records_polled_` reaches this value, every record that was in the JFC with the marker has been polled.
+    std::uint64_t due;
   };
 
-  int take_markers(std::span<nic::Completion> completions, std::uint64_t now);
+  // Reports the markers that are due once `polled` records have been polled. Returns their number.
+  int take_markers(std::span<nic::Completion> completions, std::uint64_t polled);
 
   const UrmaHandle<urma_jfc_t, urma_delete_jfc> jfc_;
   JfcReader reader_;
@@ -55,7 +58,7 @@ class Jfr final : public nic::ReceiveQueue {
   Jfr(const UrmaContext& context, std::size_t depth);
 
   urma_jfr_t* get() const { return jfr_.get(); }
-  // Without it, nobody can send here.
+  // A peer needs this token in order to send to the JFR.
   std::uint32_t token() const { return token_; }
   const void* identity() const noexcept override { return get(); }
   std::size_t post(std::span<const nic::Receive> receives, Error& failure) noexcept override;

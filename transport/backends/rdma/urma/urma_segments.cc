@@ -11,9 +11,9 @@ namespace {
 
 unsigned rights_for(Access access) { return URMA_ACCESS_READ | (access != Access::read ? URMA_ACCESS_WRITE : 0U); }
 
-class OwnSegment final : public nic::MemoryRegion {
+class LocalSegment final : public nic::MemoryRegion {
  public:
-  OwnSegment(urma_target_seg_t* segment, MemoryKey key) : segment_(segment), key_(key) {}
+  LocalSegment(urma_target_seg_t* segment, MemoryKey key) : segment_(segment), key_(key) {}
   MemoryKey key() const noexcept override { return key_; }
 
  private:
@@ -21,30 +21,32 @@ class OwnSegment final : public nic::MemoryRegion {
   const MemoryKey key_;
 };
 
-// Whole pages, which every device takes, as no peer can reach what they add.
+// Rounds the range out to whole pages, which every device accepts. That is safe, because no peer can reach this
+// segment.
 std::unique_ptr<nic::MemoryRegion> register_for_self(const UrmaContext& context, std::span<std::byte> bytes) {
   const auto mask = static_cast<std::uintptr_t>(::getpagesize()) - 1;
   const auto start = reinterpret_cast<std::uintptr_t>(bytes.data());
-  urma_seg_cfg_t wanted{.va = start & ~mask, .len = ((start + bytes.size() + mask) & ~mask) - (start & ~mask)};
-  wanted.flag.bs.access = URMA_ACCESS_LOCAL_ONLY;
+  urma_seg_cfg_t attributes{.va = start & ~mask, .len = ((start + bytes.size() + mask) & ~mask) - (start & ~mask)};
+  attributes.flag.bs.access = URMA_ACCESS_LOCAL_ONLY;
   auto* segment = context.errors().made_by(
-      "urma_register_seg", [&] { return urma_register_seg(context.get(), &wanted); }, wanted.len);
-  return std::make_unique<OwnSegment>(segment, reinterpret_cast<std::uintptr_t>(segment));
+      "urma_register_seg", [&] { return urma_register_seg(context.get(), &attributes); }, attributes.len);
+  return std::make_unique<LocalSegment>(segment, reinterpret_cast<std::uintptr_t>(segment));
 }
 
-// The right to write brings that to read, and udma deals in pages. Neither may widen what a peer can reach.
+// Returns null if the segment would let a peer do more than was asked. In URMA the right to write includes the right to
+// read, and udma grants access to whole pages.
 std::unique_ptr<nic::MemoryRegion> register_for_peers(const UrmaContext& context, std::span<std::byte> bytes,
                                                       Access access) {
   const auto start_and_size = reinterpret_cast<std::uintptr_t>(bytes.data()) | bytes.size();
   if (access == Access::write || start_and_size % static_cast<std::size_t>(::getpagesize()) != 0) return nullptr;
-  urma_seg_cfg_t wanted{.va = reinterpret_cast<std::uintptr_t>(bytes.data()),
-                        .len = bytes.size(),
-                        .token_value = {static_cast<std::uint32_t>(random_bits())}};
-  wanted.flag.bs.token_policy = URMA_TOKEN_PLAIN_TEXT;
-  wanted.flag.bs.access = rights_for(access) & 0x3f;
+  urma_seg_cfg_t attributes{.va = reinterpret_cast<std::uintptr_t>(bytes.data()),
+                            .len = bytes.size(),
+                            .token_value = {static_cast<std::uint32_t>(random_bits())}};
+  attributes.flag.bs.token_policy = URMA_TOKEN_PLAIN_TEXT;
+  attributes.flag.bs.access = rights_for(access) & 0x3f;
   auto* segment = context.errors().made_by(
-      "urma_register_seg", [&] { return urma_register_seg(context.get(), &wanted); }, wanted.len);
-  return std::make_unique<OwnSegment>(segment, MemoryKey{segment->seg.token_id} << 32 | wanted.token_value.token);
+      "urma_register_seg", [&] { return urma_register_seg(context.get(), &attributes); }, attributes.len);
+  return std::make_unique<LocalSegment>(segment, MemoryKey{segment->seg.token_id} << 32 | attributes.token_value.token);
 }
 
 }  // namespace

@@ -4,17 +4,20 @@
 
 #include "transport/backends/rdma/urma/urma_context.h"
 
-// Memory as URMA knows it. A remote key is a segment's token id above its token.
+// Segments, which are URMA's memory regions. A remote key has the segment's token id in its upper 32 bits, and the
+// token in its lower 32 bits.
 namespace cqpoll::detail {
 
-// As Port::register_memory().
+// See nic::Port::register_memory().
 std::unique_ptr<nic::MemoryRegion> register_segment(const UrmaContext& context, std::span<std::byte> bytes,
                                                     std::optional<Access> remote);
 
-// The segments of one peer that were used last. The poller's alone; on udma an import makes no system call.
+// A cache of the most recently used segments of one peer. Only the data poller may call it. Importing there is cheap,
+// because on udma an import makes no system call.
 class ImportedSegments {
  public:
-  // Valid for the next RmaRequest::kMaxOutstanding calls. Throws Error.
+  // Imports the segment if it is not in the cache. The result stays valid for the next RmaRequest::kMaxOutstanding
+  // calls. Throws Error.
   urma_target_seg_t* find(const UrmaContext& context, const urma_jetty_id_t& peer, const RemoteRegion& region);
 
  private:
@@ -23,7 +26,7 @@ class ImportedSegments {
     UrmaHandle<urma_target_seg_t, urma_unimport_seg> segment;
   };
 
-  std::list<Imported> recent_;  // the latest first
+  std::list<Imported> recent_;  // the most recently used first
 };
 
 }  // namespace cqpoll::detail

@@ -13,10 +13,13 @@ nic::DeviceInfo::Port query_port_info(ibv_context* context, std::uint8_t number)
   for (unsigned index = 0; index < static_cast<unsigned>(attributes.gid_tbl_len); ++index) {
     ibv_gid_entry entry{};
     if (ibv_query_gid_ex(context, number, index, &entry, 0) != 0) continue;
-    const GidRank merits(entry);
-    port.addresses.push_back(
-        {index, nic::address_text(entry.gid.raw), is_roce ? merits.describe() : "LID " + std::to_string(attributes.lid),
-         is_roce && !merits.is_routable, is_roce && merits.is_routable && !merits.is_own, is_roce && !merits.is_v2});
+    const GidRank rank(entry);
+    port.addresses.push_back({.index = index,
+                              .text = nic::address_text(entry.gid.raw),
+                              .kind = is_roce ? rank.describe() : "LID " + std::to_string(attributes.lid),
+                              .is_link_local = is_roce && !rank.is_routable,
+                              .is_foreign = is_roce && rank.is_routable && !rank.is_own,
+                              .is_roce_v1 = is_roce && !rank.is_v2});
   }
   return port;
 }
@@ -27,18 +30,19 @@ nic::DeviceInfo query_device_info(const std::string& name) {
   const ContextHandle context = open_device(name);
   ibv_device_attr device{};
   if (const int error = ibv_query_device(context.get(), &device)) throw verbs_failure("ibv_query_device", error);
-  nic::DeviceInfo survey{context->device->ibdev_path,
-                         {{"firmware", device.fw_ver},
-                          {"vendor_id", std::to_string(device.vendor_id)},
-                          {"part_id", std::to_string(device.vendor_part_id)},
-                          {"max_qp", std::to_string(device.max_qp)},
-                          {"max_qp_wr", std::to_string(device.max_qp_wr)},
-                          {"max_sge", std::to_string(device.max_sge)},
-                          {"max_cqe", std::to_string(device.max_cqe)},
-                          {"max_srq", std::to_string(device.max_srq)}}};
-  for (unsigned number = 1; number <= device.phys_port_cnt; ++number)
-    survey.ports.push_back(query_port_info(context.get(), static_cast<std::uint8_t>(number)));
-  return survey;
+  nic::DeviceInfo info{context->device->ibdev_path,
+                       {{"firmware", device.fw_ver},
+                        {"vendor_id", std::to_string(device.vendor_id)},
+                        {"part_id", std::to_string(device.vendor_part_id)},
+                        {"max_qp", std::to_string(device.max_qp)},
+                        {"max_qp_wr", std::to_string(device.max_qp_wr)},
+                        {"max_sge", std::to_string(device.max_sge)},
+                        {"max_cqe", std::to_string(device.max_cqe)},
+                        {"max_srq", std::to_string(device.max_srq)}}};
+  for (unsigned number = 1; number <= device.phys_port_cnt; ++number) {
+    info.ports.push_back(query_port_info(context.get(), static_cast<std::uint8_t>(number)));
+  }
+  return info;
 }
 
 }  // namespace cqpoll::detail

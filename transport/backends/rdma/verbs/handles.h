@@ -29,7 +29,8 @@ inline ibv_sge sge_of(const std::byte* data, std::size_t length, std::uint64_t k
   return {reinterpret_cast<std::uintptr_t>(data), static_cast<std::uint32_t>(length), static_cast<std::uint32_t>(key)};
 }
 
-// The result of a verb that makes an object. Throws Error if it is null.
+// Returns `object`, which the verb named `call` has just made. Throws Error if it is null. `bytes` is how much memory
+// the verb would have locked, if that is known.
 template <class Object>
 Object* made_by(const char* call, Object* object, std::size_t bytes = 0) {
   if (object == nullptr) throw verbs_failure(call, errno, bytes);

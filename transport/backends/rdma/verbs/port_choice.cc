@@ -11,7 +11,8 @@ namespace {
 
 using DeviceList = std::unique_ptr<ibv_device*, Destroy<ibv_free_device_list>>;
 
-[[noreturn]] void pass_over(const std::string& reason) { throw Error(Errc::no_device, reason); }
+// The caller records the reason, and may then try another port, device or back end.
+[[noreturn]] void throw_unusable(const std::string& reason) { throw Error(Errc::no_device, reason); }
 
 void choose_gid(ChosenPort& port) {
   std::optional<GidRank> best;
@@ -19,18 +20,23 @@ void choose_gid(ChosenPort& port) {
     ibv_gid_entry entry{};
     if (port.wanted_gid.value_or(index) != index) continue;
     if (ibv_query_gid_ex(port.context.get(), port.number, index, &entry, 0) != 0) continue;
-    if (const GidRank merits(entry); !best || merits.rank() > best->rank()) {
-      best = merits;
+    if (const GidRank rank(entry); !best || rank.rank() > best->rank()) {
+      best = rank;
       port.gid = entry;
     }
   }
-  if (!best)
-    pass_over("port " + std::to_string(port.number) +
-              (port.wanted_gid ? " has no GID " + std::to_string(*port.wanted_gid) : " has no GID"));
+  if (!best) {
+    throw_unusable("port " + std::to_string(port.number) +
+                   (port.wanted_gid ? " has no GID " + std::to_string(*port.wanted_gid) : " has no GID"));
+  }
   const bool is_ethernet = port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
-  port.why_gid = port.wanted_gid ? "as asked"
-                 : is_ethernet   ? "the best in the table: " + best->describe()
-                                 : "InfiniBand routes by LID";
+  if (port.wanted_gid) {
+    port.gid_reason = "as asked";
+  } else if (is_ethernet) {
+    port.gid_reason = "the best in the table: " + best->describe();
+  } else {
+    port.gid_reason = "InfiniBand routes by LID";
+  }
 }
 
 }  // namespace
@@ -39,10 +45,10 @@ ContextHandle open_device(const std::string& name) {
   const DeviceList list(ibv_get_device_list(nullptr));
   for (ibv_device** device = list.get(); device != nullptr && *device != nullptr; ++device) {
     if (name != ibv_get_device_name(*device)) continue;
-    if ((*device)->transport_type != IBV_TRANSPORT_IB) pass_over("it is neither InfiniBand nor RoCE");
+    if ((*device)->transport_type != IBV_TRANSPORT_IB) throw_unusable("it is neither InfiniBand nor RoCE");
     return ContextHandle(made_by("ibv_open_device", ibv_open_device(*device)));
   }
-  pass_over("it has been removed");
+  throw_unusable("it has been removed");
 }
 
 void ChosenPort::refresh() {
@@ -50,7 +56,7 @@ void ChosenPort::refresh() {
   if (const int error = ibv_query_port(context.get(), number, &attributes)) {
     throw Error(std::error_code(error, std::generic_category()), name + " cannot be queried");
   }
-  if (attributes.state != IBV_PORT_ACTIVE) pass_over(name + " is not active");
+  if (attributes.state != IBV_PORT_ACTIVE) throw_unusable(name + " is not active");
   ibv_gid_entry now{};
   const bool is_unchanged = gid.port_num == number &&
                             ibv_query_gid_ex(context.get(), number, gid.gid_index, &now, 0) == 0 &&
@@ -61,30 +67,35 @@ void ChosenPort::refresh() {
 std::vector<std::string> verbs_device_names() {
   std::vector<std::string> names;
   const DeviceList list(ibv_get_device_list(nullptr));
-  for (ibv_device** device = list.get(); device != nullptr && *device != nullptr; ++device)
+  for (ibv_device** device = list.get(); device != nullptr && *device != nullptr; ++device) {
     names.emplace_back(ibv_get_device_name(*device));
-  if (names.empty())
-    pass_over("no verbs device was found; to run without hardware, start the program with `cqpoll mock -- COMMAND`");
+  }
+  if (names.empty()) {
+    throw_unusable(
+        "no verbs device was found; to run without hardware, start the program with `cqpoll mock -- COMMAND`");
+  }
   return names;
 }
 
-ChosenPort choose_port(const nic::DeviceSelector& wish) {
-  ChosenPort port{.context = open_device(wish.name), .wanted_gid = wish.address_index};
-  if (const int error = ibv_query_device(port.context.get(), &port.device))
+ChosenPort choose_port(const nic::DeviceSelector& selector) {
+  ChosenPort port{.context = open_device(selector.name), .wanted_gid = selector.address_index};
+  if (const int error = ibv_query_device(port.context.get(), &port.device)) {
     throw verbs_failure("ibv_query_device", error);
+  }
   std::vector<std::string> reasons;
   for (unsigned number = 1; number <= port.device.phys_port_cnt; ++number) {
-    if (wish.port.value_or(number) != number) continue;
+    if (selector.port.value_or(number) != number) continue;
     port.number = static_cast<std::uint8_t>(number);
     try {
       port.refresh();
-      port.ports_passed_over = joined(reasons, ", ");
+      port.skipped_ports = joined(reasons, ", ");
       return port;
     } catch (const Error& error) {
       reasons.emplace_back(error.what());
     }
   }
-  pass_over(reasons.empty() ? "it has no port " + std::to_string(wish.port.value_or(1)) : joined(reasons, ", "));
+  throw_unusable(reasons.empty() ? "it has no port " + std::to_string(selector.port.value_or(1))
+                                 : joined(reasons, ", "));
 }
 
 }  // namespace cqpoll::detail

@@ -10,9 +10,9 @@ namespace {
 
 using nic::AsyncEvent;
 
-class VerbsRegistration final : public nic::MemoryRegion {
+class VerbsMemoryRegion final : public nic::MemoryRegion {
  public:
-  VerbsRegistration(ibv_pd* pd, std::span<std::byte> bytes, std::optional<Access> remote)
+  VerbsMemoryRegion(ibv_pd* pd, std::span<std::byte> bytes, std::optional<Access> remote)
       : mr_(made_by("ibv_reg_mr", ibv_reg_mr(pd, bytes.data(), bytes.size(), flags_for(remote)), bytes.size())),
         is_remote_(remote.has_value()) {}
 
@@ -30,28 +30,29 @@ class VerbsRegistration final : public nic::MemoryRegion {
   const bool is_remote_;
 };
 
-std::optional<AsyncEvent> news_of(const ibv_async_event& event) {
-  const char* words = ibv_event_type_str(event.event_type);
+std::optional<AsyncEvent> translate_event(const ibv_async_event& event) {
+  const char* description = ibv_event_type_str(event.event_type);
   switch (event.event_type) {
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:
-      return AsyncEvent{AsyncEvent::Kind::qp_failed, words, event.element.qp->qp_context, event.element.qp->qp_num};
-    case IBV_EVENT_QP_LAST_WQE_REACHED:
-      return AsyncEvent{AsyncEvent::Kind::last_wqe_reached, words, event.element.qp->qp_context,
+      return AsyncEvent{AsyncEvent::Kind::qp_failed, description, event.element.qp->qp_context,
                         event.element.qp->qp_num};
-    case IBV_EVENT_CQ_ERR: return AsyncEvent{AsyncEvent::Kind::cq_failed, words, event.element.cq};
-    case IBV_EVENT_SRQ_ERR: return AsyncEvent{AsyncEvent::Kind::srq_failed, words, event.element.srq};
-    case IBV_EVENT_DEVICE_FATAL: return AsyncEvent{AsyncEvent::Kind::device_fatal, words};
+    case IBV_EVENT_QP_LAST_WQE_REACHED:
+      return AsyncEvent{AsyncEvent::Kind::last_wqe_reached, description, event.element.qp->qp_context,
+                        event.element.qp->qp_num};
+    case IBV_EVENT_CQ_ERR: return AsyncEvent{AsyncEvent::Kind::cq_failed, description, event.element.cq};
+    case IBV_EVENT_SRQ_ERR: return AsyncEvent{AsyncEvent::Kind::srq_failed, description, event.element.srq};
+    case IBV_EVENT_DEVICE_FATAL: return AsyncEvent{AsyncEvent::Kind::device_fatal, description};
     default: return std::nullopt;
   }
 }
 
-// With the protection domain that all its objects are in.
+// Owns the protection domain that all of the port's objects are in.
 class VerbsPort final : public nic::Port {
  public:
-  explicit VerbsPort(const nic::DeviceSelector& wish)
-      : port_(choose_port(wish)), pd_(made_by("ibv_alloc_pd", ibv_alloc_pd(context()))) {
+  explicit VerbsPort(const nic::DeviceSelector& selector)
+      : port_(choose_port(selector)), pd_(made_by("ibv_alloc_pd", ibv_alloc_pd(context()))) {
     make_nonblocking(context()->async_fd);
   }
 
@@ -63,7 +64,7 @@ class VerbsPort final : public nic::Port {
     const auto size = [](int limit) { return static_cast<std::size_t>(std::max(limit, 0)); };
     const ibv_device_attr& device = port_.device;
     return {.completions = size(device.max_cqe),
-            .sends = size(device.max_qp_wr - 1),  // and the marker
+            .sends = size(device.max_qp_wr - 1),  // one entry is kept for the drain's marker
             .own_receives = size(device.max_qp_wr),
             .shared_receives = device.max_srq != 0 ? size(device.max_srq_wr) : 0,
             .flushes_receives = true};
@@ -81,16 +82,16 @@ class VerbsPort final : public nic::Port {
 
   std::unique_ptr<nic::MemoryRegion> register_memory(std::span<std::byte> bytes,
                                                      std::optional<Access> remote) override {
-    return std::make_unique<VerbsRegistration>(pd_.get(), bytes, remote);
+    return std::make_unique<VerbsMemoryRegion>(pd_.get(), bytes, remote);
   }
 
-  // Before Linux 5.12.
+  // True only before Linux 5.12. Later kernels copy registered pages at the fork.
   bool needs_dontfork() const noexcept override { return ibv_is_fork_initialized() == IBV_FORK_DISABLED; }
 
   unsigned address_index() const override { return port_.gid.gid_index; }
   std::string explain() const override {
     return "GID " + std::to_string(port_.gid.gid_index) + " = " + nic::address_text(port_.gid.gid.raw) + " (" +
-           port_.why_gid + ")" + (port_.ports_passed_over.empty() ? "" : "; " + port_.ports_passed_over);
+           port_.gid_reason + ")" + (port_.skipped_ports.empty() ? "" : "; " + port_.skipped_ports);
   }
 
   void refresh() override { port_.refresh(); }
@@ -109,20 +110,22 @@ class VerbsPort final : public nic::Port {
     return std::make_unique<VerbsReceiveQueue>(pd_.get(), depth);
   }
 
-  std::unique_ptr<nic::QueuePair> make_queue_pair(const nic::QueuePair::Config& parts) override {
-    return std::make_unique<VerbsQueuePair>(port_, pd_.get(), parts);
+  std::unique_ptr<nic::QueuePair> make_queue_pair(const nic::QueuePair::Config& config) override {
+    return std::make_unique<VerbsQueuePair>(port_, pd_.get(), config);
   }
 
   int event_descriptor() const noexcept override { return context()->async_fd; }
 
-  // An object cannot be destroyed while its event is unacknowledged, so it is read first.
-  bool read_async_events(std::vector<AsyncEvent>& news) override {
-    for (ibv_async_event event{}; ibv_get_async_event(context(), &event) == 0;) {
-      const std::optional<AsyncEvent> item = news_of(event);
+  // An object cannot be destroyed while an event about it is unacknowledged. So each event's object is read before the
+  // event is acknowledged.
+  bool read_async_events(std::vector<AsyncEvent>& events) override {
+    for (;;) {
+      ibv_async_event event{};
+      if (ibv_get_async_event(context(), &event) != 0) return errno == EAGAIN || errno == EINTR;
+      const std::optional<AsyncEvent> translated = translate_event(event);
       ibv_ack_async_event(&event);
-      if (item) news.push_back(*item);
+      if (translated) events.push_back(*translated);
     }
-    return errno == EAGAIN || errno == EINTR;
   }
 
  private:
@@ -135,8 +138,8 @@ class VerbsPort final : public nic::Port {
 class VerbsLibrary final : public nic::Library {
  public:
   std::vector<std::string> device_names() override { return verbs_device_names(); }
-  std::unique_ptr<nic::Port> open(const nic::DeviceSelector& wish) override {
-    return std::make_unique<VerbsPort>(wish);
+  std::unique_ptr<nic::Port> open(const nic::DeviceSelector& selector) override {
+    return std::make_unique<VerbsPort>(selector);
   }
   nic::DeviceInfo query(const std::string& name) override { return query_device_info(name); }
 };
@@ -144,8 +147,8 @@ class VerbsLibrary final : public nic::Library {
 }  // namespace
 
 nic::Library& verbs_library() {
-  static constinit VerbsLibrary driver;
-  return driver;
+  static constinit VerbsLibrary library;
+  return library;
 }
 
 }  // namespace cqpoll::detail

@@ -16,18 +16,19 @@ using nic::WorkId;
 
 constexpr std::uint8_t kRetries = 6;  // Soft-RoCE takes 7 to mean for ever
 constexpr std::uint8_t kRetryRnrForEver = 7;
-constexpr std::uint8_t kRnrPause = 6;  // 0.08 ms; 0 would mean 655 ms
-constexpr int kReadsAtOnce = 16;
+constexpr std::uint8_t kMinRnrTimer = 6;  // 0.08 ms; 0 would mean 655 ms
+constexpr int kMaxOutstandingReads = 16;
 
-// A request is tried 7 times, 4.096 us * 2^code apart. That is to fit in the peer timeout, but be neither so short
-// that a busy network fails it (4 ms) nor so long that a lost packet stalls it (268 ms).
+// Returns the QP's `timeout` attribute. A request is tried 7 times, 4.096 us * 2^code apart, and all the tries should
+// fit in the peer timeout. The interval is at least 4 ms, so that a busy network does not fail a request, and at most
+// 268 ms, so that a lost packet does not stall the QP for long.
 std::uint8_t ack_timeout_code(std::chrono::nanoseconds peer_timeout) {
   const auto units = static_cast<std::uint64_t>(peer_timeout.count()) / (kRetries + 1) / 4096;
   return static_cast<std::uint8_t>(std::clamp(static_cast<int>(std::bit_width(units)) - 1, 10, 16));
 }
 
 std::uint8_t reads_served(const ChosenPort& port) {
-  return static_cast<std::uint8_t>(std::min(port.device.max_qp_rd_atom, kReadsAtOnce));
+  return static_cast<std::uint8_t>(std::min(port.device.max_qp_rd_atom, kMaxOutstandingReads));
 }
 
 bool is_ethernet(const ChosenPort& port) { return port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET; }
@@ -45,39 +46,41 @@ VerbsAddress VerbsAddress::parse(std::string_view bytes) {
 int VerbsAddress::affinity_with(const ChosenPort& port) const {
   if (is_ethernet(port) != ((flags & ethernet) != 0)) return -1;
   const auto own = load<in6_addr>(port.gid.gid.raw);
-  const std::size_t subnet_bytes = IN6_IS_ADDR_V4MAPPED(&own) ? 15 : 8;  // a guess: /24, or /64
+  const std::size_t subnet_bytes =
+      IN6_IS_ADDR_V4MAPPED(&own) ? 15 : 8;  // the netmask is not known, so assume /24 or /64
   return std::equal(gid.begin(), gid.begin() + subnet_bytes, port.gid.gid.raw) ? 1 : 0;
 }
 
-// A random first sequence number keeps out packets that were meant for an earlier queue pair of the same number.
-VerbsQueuePair::VerbsQueuePair(const ChosenPort& port, ibv_pd* pd, const Config& parts)
+// The first PSN is random, so that the QP rejects packets that were meant for an earlier QP with the same number.
+VerbsQueuePair::VerbsQueuePair(const ChosenPort& port, ibv_pd* pd, const Config& config)
     : port_(port),
-      peer_timeout_(parts.peer_timeout),
+      peer_timeout_(config.peer_timeout),
       first_psn_(random_bits() & 0xff'ffff),
-      serial_(parts.serial()),
-      receives_ended_(parts.shared_receives == nullptr) {
-  limits_.max_sges = std::min(parts.max_sges, static_cast<std::uint32_t>(port.device.max_sge));
-  limits_.send_depth = parts.send_depth;
-  ibv_cq* cq = static_cast<VerbsCompletionQueue&>(parts.completions).get();
+      serial_(config.serial()),
+      receives_ended_(config.shared_receives == nullptr) {
+  limits_.max_sges = std::min(config.max_sges, static_cast<std::uint32_t>(port.device.max_sge));
+  limits_.send_depth = config.send_depth;
+  ibv_cq* cq = static_cast<VerbsCompletionQueue&>(config.completions).get();
   ibv_srq* srq =
-      parts.shared_receives != nullptr ? static_cast<VerbsReceiveQueue*>(parts.shared_receives)->get() : nullptr;
+      config.shared_receives != nullptr ? static_cast<VerbsReceiveQueue*>(config.shared_receives)->get() : nullptr;
 
-  // No verb tells the inline limit. More than 128 would widen every entry of the send queue for little gain.
+  // No verb reports the inline limit, so smaller sizes are tried in turn. More than 128 bytes would widen every entry
+  // of the send queue for little gain.
   for (const std::uint32_t max_inline : {128U, 64U, 0U}) {
-    ibv_qp_init_attr wanted{
-        .qp_context = reinterpret_cast<void*>(parts.identity),
+    ibv_qp_init_attr attributes{
+        .qp_context = reinterpret_cast<void*>(config.identity),
         .send_cq = cq,
         .recv_cq = cq,
         .srq = srq,
-        .cap = {parts.send_depth + 1, parts.own_receives, limits_.max_sges, srq == nullptr ? 1U : 0U, max_inline},
+        .cap = {config.send_depth + 1, config.own_receives, limits_.max_sges, srq == nullptr ? 1U : 0U, max_inline},
         .qp_type = IBV_QPT_RC};
-    qp_.reset(ibv_create_qp(pd, &wanted));
-    limits_.max_inline = std::min(wanted.cap.max_inline_data, 256U);
+    qp_.reset(ibv_create_qp(pd, &attributes));
+    limits_.max_inline = std::min(attributes.cap.max_inline_data, 256U);
     if (qp_ || errno != EINVAL) break;
   }
   made_by("ibv_create_qp", qp_.get());
 
-  // These rights open nothing by themselves: only exposed memory has a remote key.
+  // These rights give a peer no access by themselves, because only exposed memory has a remote key.
   modify({.qp_state = IBV_QPS_INIT,
           .qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
           .port_num = port.number},
@@ -85,8 +88,9 @@ VerbsQueuePair::VerbsQueuePair(const ChosenPort& port, ibv_pd* pd, const Config&
 }
 
 void VerbsQueuePair::modify(ibv_qp_attr attributes, int mask) {
-  if (const int error = ibv_modify_qp(qp_.get(), &attributes, mask | IBV_QP_STATE))
+  if (const int error = ibv_modify_qp(qp_.get(), &attributes, mask | IBV_QP_STATE)) {
     throw verbs_failure("ibv_modify_qp", error);
+  }
 }
 
 std::string VerbsQueuePair::address() const {
@@ -101,7 +105,7 @@ LinkLimits VerbsQueuePair::connect(std::string_view peer_address) {
   const VerbsAddress peer = VerbsAddress::parse(peer_address);
   if (peer.affinity_with(port_) < 0) throw Error(Errc::refused, "one side is on RoCE, and the other on InfiniBand");
   const auto reads = static_cast<std::uint8_t>(
-      std::min<std::int64_t>({peer.reads_served, port_.device.max_qp_init_rd_atom, kReadsAtOnce}));
+      std::min<std::int64_t>({peer.reads_served, port_.device.max_qp_init_rd_atom, kMaxOutstandingReads}));
   limits_.packet_bytes = port_.attributes.max_msg_sz;
   limits_.peer_has_own_receives = (peer.flags & VerbsAddress::own_receives) != 0;
   limits_.rma_bytes = reads != 0 ? std::min(port_.attributes.max_msg_sz, 1U << 20) : 0;
@@ -120,9 +124,10 @@ LinkLimits VerbsQueuePair::connect(std::string_view peer_address) {
        .dest_qp_num = peer.qpn,
        .ah_attr = path,
        .max_dest_rd_atomic = reads_served(port_),
-       .min_rnr_timer = kRnrPause},
+       .min_rnr_timer = kMinRnrTimer},
       IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
-  // Credits cover every receive of a queue of the peer's own. A shared one may be oversubscribed.
+  // If the peer's QP has its own receive queue, credits guarantee a receive for every packet, so an RNR NAK is an
+  // error. An SRQ may be oversubscribed, so then the QP retries for ever.
   modify({.qp_state = IBV_QPS_RTS,
           .sq_psn = first_psn_,
           .max_rd_atomic = reads,
@@ -137,8 +142,8 @@ std::uint64_t VerbsQueuePair::work_id(WorkId::Kind kind, std::uint32_t value) co
   return std::bit_cast<std::uint64_t>(WorkId{value, kind, serial_});
 }
 
-void VerbsQueuePair::begin_send(ibv_send_wr& request, std::uint32_t number, unsigned flags,
-                                std::span<ibv_sge> sges) const {
+void VerbsQueuePair::fill_send(ibv_send_wr& request, std::uint32_t number, unsigned flags,
+                               std::span<ibv_sge> sges) const {
   request.wr_id = work_id(WorkId::Kind::send, number);
   request.sg_list = sges.data();
   request.num_sge = static_cast<int>(sges.size());
@@ -155,11 +160,11 @@ bool VerbsQueuePair::post(std::span<const Packet> packets) noexcept {
   ibv_sge* sge = sges.data();
   for (const Packet& packet : packets) {
     const unsigned flags = (packet.is_inline ? IBV_SEND_INLINE : 0) | (packet.signal ? IBV_SEND_SIGNALED : 0);
-    begin_send(*request, packet.number, flags, {sge, packet.sge_count});
+    fill_send(*request, packet.number, flags, {sge, packet.sge_count});
     request->next = request + 1;
     ++request;
-    for (const Sge& segment : std::span(packet.sges.data(), packet.sge_count)) {
-      *sge++ = sge_of(segment.data, segment.length, segment.key);
+    for (const Sge& source : std::span(packet.sges.data(), packet.sge_count)) {
+      *sge++ = sge_of(source.data, source.length, source.key);
     }
   }
   requests[packets.size() - 1].next = nullptr;
@@ -168,49 +173,53 @@ bool VerbsQueuePair::post(std::span<const Packet> packets) noexcept {
 
 bool VerbsQueuePair::post_inline(const InlinePacket& packet) noexcept {
   std::array sges{sge_of(packet.head.data(), packet.head.size(), 0), sge_of(packet.body.data(), packet.body.size(), 0)};
-  ibv_send_wr request;  // NOLINT(cppcoreguidelines-pro-type-member-init): as above
-  begin_send(request, packet.number, IBV_SEND_INLINE | (packet.signal ? IBV_SEND_SIGNALED : 0), sges);
+  ibv_send_wr request;  // NOLINT(cppcoreguidelines-pro-type-member-init): as in post()
+  fill_send(request, packet.number, IBV_SEND_INLINE | (packet.signal ? IBV_SEND_SIGNALED : 0), sges);
   request.next = nullptr;
   return post_requests(&request);
 }
 
-bool VerbsQueuePair::post_rma(const RmaRequest& transfer) noexcept {
-  ibv_sge sge = sge_of(transfer.local.data(), transfer.local.size(), transfer.local_key);
-  ibv_send_wr request{.wr_id = work_id(WorkId::Kind::send, transfer.number),
+bool VerbsQueuePair::post_rma(const RmaRequest& rma) noexcept {
+  ibv_sge sge = sge_of(rma.local.data(), rma.local.size(), rma.local_key);
+  ibv_send_wr request{.wr_id = work_id(WorkId::Kind::send, rma.number),
                       .sg_list = &sge,
                       .num_sge = sge.length != 0 ? 1 : 0,
-                      .opcode = transfer.is_read ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE,
+                      .opcode = rma.is_read ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE,
                       .send_flags = IBV_SEND_SIGNALED};
-  request.wr.rdma = {transfer.region.address + transfer.offset, static_cast<std::uint32_t>(transfer.region.key)};
+  request.wr.rdma = {rma.region.address + rma.offset, static_cast<std::uint32_t>(rma.region.key)};
   return post_requests(&request);
 }
 
 bool VerbsQueuePair::post_receive(const nic::Receive& receive) noexcept {
   ibv_sge sge = sge_of(receive.data, receive.length, receive.key);
   ibv_recv_wr request{std::bit_cast<std::uint64_t>(receive.id), nullptr, &sge, 1};
-  ibv_recv_wr* refused = nullptr;
-  const int error = ibv_post_recv(qp_.get(), &request, &refused);
-  return error == 0 || note_post_error("ibv_post_recv", error);
+  ibv_recv_wr* bad_request = nullptr;
+  const int error = ibv_post_recv(qp_.get(), &request, &bad_request);
+  if (error != 0) return note_post_error("ibv_post_recv", error);
+  return true;
 }
 
 bool VerbsQueuePair::post_requests(ibv_send_wr* requests) noexcept {
-  ibv_send_wr* refused = nullptr;
-  const int error = ibv_post_send(qp_.get(), requests, &refused);
-  return error == 0 || note_post_error("ibv_post_send", error);
+  ibv_send_wr* bad_request = nullptr;
+  const int error = ibv_post_send(qp_.get(), requests, &bad_request);
+  if (error != 0) return note_post_error("ibv_post_send", error);
+  return true;
 }
 
+// Keeps the first error. Always returns false, so that a failed post can end in a tail call.
 [[gnu::cold, gnu::noinline]] bool VerbsQueuePair::note_post_error(const char* call, int error) noexcept {
   if (!post_error_) post_error_ = verbs_failure(call, error);
   return false;
 }
 
-// The error state flushes the sends, and a marker posted then completes behind all that had arrived. But the device
-// may still take a buffer from a shared queue until it says otherwise; only a marker posted after that is final.
+// The error state flushes the sends. A marker that is posted in that state completes after every packet that had
+// arrived. But the device may still take a receive from the SRQ until it raises IBV_EVENT_QP_LAST_WQE_REACHED, so only
+// a marker that is posted after that event ends the drain.
 VerbsQueuePair::DrainState VerbsQueuePair::begin_drain() noexcept {
-  is_shut_down_ = true;
+  drain_has_begun_ = true;
   ibv_qp_attr attributes{.qp_state = IBV_QPS_ERR};
-  return ibv_modify_qp(qp_.get(), &attributes, IBV_QP_STATE) == 0 && post_marker() ? DrainState::draining
-                                                                                   : DrainState::lost;
+  if (ibv_modify_qp(qp_.get(), &attributes, IBV_QP_STATE) != 0) return DrainState::lost;
+  return post_marker() ? DrainState::draining : DrainState::lost;
 }
 
 bool VerbsQueuePair::post_marker() noexcept {
@@ -223,12 +232,15 @@ bool VerbsQueuePair::post_marker() noexcept {
 VerbsQueuePair::DrainState VerbsQueuePair::on_marker() noexcept {
   marker_in_flight_ = false;
   if (marker_is_final_) return DrainState::drained;
-  return !receives_ended_ || post_marker() ? DrainState::flushed : DrainState::lost;
+  if (!receives_ended_) return DrainState::flushed;  // on_last_wqe_reached() will post the final marker
+  return post_marker() ? DrainState::flushed : DrainState::lost;
 }
 
 VerbsQueuePair::DrainState VerbsQueuePair::on_last_wqe_reached() noexcept {
   receives_ended_ = true;
-  return !is_shut_down_ || marker_in_flight_ || post_marker() ? DrainState::draining : DrainState::lost;
+  // In these two cases, begin_drain() or on_marker() will post the final marker.
+  if (!drain_has_begun_ || marker_in_flight_) return DrainState::draining;
+  return post_marker() ? DrainState::draining : DrainState::lost;
 }
 
 }  // namespace cqpoll::detail

@@ -7,7 +7,7 @@
 #include "transport/backends/rdma/nic.h"
 #include "transport/backends/rdma/verbs/handles.h"
 
-// The queues that a poller's queue pairs share.
+// The completion channel, the CQ and the SRQ that a poller's QPs share.
 namespace cqpoll::detail {
 
 class VerbsChannel final : public nic::CompletionChannel {
@@ -54,28 +54,30 @@ class VerbsCompletionQueue final : public nic::CompletionQueue {
 class VerbsReceiveQueue final : public nic::ReceiveQueue {
  public:
   VerbsReceiveQueue(ibv_pd* pd, std::size_t depth) {
-    ibv_srq_init_attr wanted{.attr = {.max_wr = static_cast<std::uint32_t>(depth), .max_sge = 1}};
-    srq_.reset(made_by("ibv_create_srq", ibv_create_srq(pd, &wanted)));
-    for (std::size_t i = 0; i < kMaxBatch; ++i)
+    ibv_srq_init_attr attributes{.attr = {.max_wr = static_cast<std::uint32_t>(depth), .max_sge = 1}};
+    srq_.reset(made_by("ibv_create_srq", ibv_create_srq(pd, &attributes)));
+    for (std::size_t i = 0; i < kMaxBatch; ++i) {
       requests_[i] = {0, i + 1 < kMaxBatch ? &requests_[i + 1] : nullptr, &sges_[i], 1};
+    }
   }
 
   ibv_srq* get() const { return srq_.get(); }
   const void* identity() const noexcept override { return get(); }
 
-  // The requests are chained once and for all, so a short batch takes the end of the chain.
+  // The constructor links the requests into one chain, so a short batch uses the end of that chain.
   std::size_t post(std::span<const nic::Receive> receives, Error& failure) noexcept override {
     std::size_t next = kMaxBatch - receives.size();
     ibv_recv_wr* first = &requests_[next];
     for (const nic::Receive& receive : receives) {
       requests_[next].wr_id = std::bit_cast<std::uint64_t>(receive.id);
-      sges_[next++] = sge_of(receive.data, receive.length, receive.key);
+      sges_[next] = sge_of(receive.data, receive.length, receive.key);
+      ++next;
     }
-    ibv_recv_wr* refused = first;
-    const int error = ibv_post_srq_recv(get(), first, &refused);
+    ibv_recv_wr* bad_request = first;
+    const int error = ibv_post_srq_recv(get(), first, &bad_request);
     if (error == 0) return receives.size();
     failure = verbs_failure("ibv_post_srq_recv", error);
-    return static_cast<std::size_t>(refused - first);
+    return static_cast<std::size_t>(bad_request - first);
   }
 
  private:
