@@ -1,6 +1,6 @@
 #include "cqpoll/asio.h"
 #include "transport/adapters/asio/error_codes.h"
-#include "transport/adapters/stream/backlog.h"
+#include "transport/adapters/stream/accept_queue.h"
 
 namespace cqpoll::detail {
 
@@ -8,12 +8,13 @@ namespace {
 
 Pipe& as_pipe(Monitor& monitor) { return static_cast<Pipe&>(monitor); }
 
-boost::system::error_code end_of(const Pipe& pipe) {
-  const Error failure = pipe.failure_to_read();
+// The error of a read that found a readable pipe empty.
+boost::system::error_code read_error_of(const Pipe& pipe) {
+  const Error failure = pipe.read_failure();
   return failure ? as_socket_error(failure.code()) : boost::asio::error::eof;
 }
 
-// Returns false if it has to wait.
+// Returns false if the send queue is full, in which case the action has to wait.
 bool try_send(Pipe& pipe, Message&& message, boost::system::error_code& error) {
   const std::error_code refusal = pipe.send(std::move(message));
   if (!refusal) return true;
@@ -28,9 +29,10 @@ bool attempt_transfer(Monitor& monitor, std::span<const boost::asio::mutable_buf
                       boost::system::error_code& error) {
   Pipe& pipe = as_pipe(monitor);
   if (!pipe.is_readable()) return false;
-  for (const boost::asio::mutable_buffer& buffer : buffers)
+  for (const boost::asio::mutable_buffer& buffer : buffers) {
     read += pipe.read({static_cast<std::byte*>(buffer.data()), buffer.size()});
-  if (read == 0) error = end_of(pipe);
+  }
+  if (read == 0) error = read_error_of(pipe);
   return true;
 }
 
@@ -40,8 +42,8 @@ bool attempt_transfer(Monitor& monitor, std::span<const boost::asio::const_buffe
   if (!pipe.is_writable()) return false;
   Message message;
   for (const boost::asio::const_buffer& buffer : buffers) {
-    message.append(
-        {static_cast<const std::byte*>(buffer.data()), std::min(buffer.size(), pipe.largest_write() - message.size())});
+    const std::size_t length = std::min(buffer.size(), pipe.max_write_size() - message.size());
+    message.append({static_cast<const std::byte*>(buffer.data()), length});
   }
   const std::size_t size = message.size();
   if (!try_send(pipe, std::move(message), error)) return false;
@@ -58,7 +60,7 @@ bool ReceiveAction::attempt(Monitor& monitor) {
   if (std::optional<Message> next = pipe.receive()) {
     message = std::move(*next);
   } else {
-    error = end_of(pipe);
+    error = read_error_of(pipe);
   }
   return true;
 }
@@ -68,10 +70,10 @@ bool SendAction::attempt(Monitor& monitor) {
 }
 
 bool WaitAction::attempt(Monitor& monitor) {
-  return lane == Lane::in ? as_pipe(monitor).is_readable() : as_pipe(monitor).is_writable();
+  return direction == Direction::in ? as_pipe(monitor).is_readable() : as_pipe(monitor).is_writable();
 }
 
-// After a failed attempt it may try again.
+// A stream whose last connect failed may connect again. The new pipe replaces the old pipe.
 void ConnectAction::begin(IoObject& object) {
   auto& stream = static_cast<asio::Stream&>(object);
   if (Pipe* pipe = stream.pipe()) {
@@ -84,16 +86,17 @@ void ConnectAction::begin(IoObject& object) {
 bool ConnectAction::attempt(Monitor& monitor) {
   const Pipe& pipe = as_pipe(monitor);
   if (pipe.has_opened()) return true;
-  if (pipe.is_over()) error = as_socket_error(pipe.failure() ? pipe.failure().code() : Errc::aborted);
-  return pipe.is_over();
+  if (!pipe.has_ended()) return false;
+  error = as_socket_error(pipe.failure() ? pipe.failure().code() : Errc::aborted);
+  return true;
 }
 
 void ClosePipe::operator()(Pipe* unwanted) const { unwanted->close(unwanted->lock()); }
 
 bool AcceptAction::attempt(Monitor& monitor) {
-  auto& backlog = static_cast<Backlog&>(monitor);
-  if (const std::shared_ptr<Pipe> pipe = backlog.take()) accepted = AcceptedPipe(pipe.get(), {pipe});
-  if (backlog.is_closed()) error = boost::asio::error::operation_aborted;
+  auto& queue = static_cast<AcceptQueue&>(monitor);
+  if (const std::shared_ptr<Pipe> pipe = queue.take()) accepted = AcceptedPipe(pipe.get(), {pipe});
+  if (queue.is_closed()) error = boost::asio::error::operation_aborted;
   return accepted || error;
 }
 

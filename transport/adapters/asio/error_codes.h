@@ -6,11 +6,13 @@
 
 namespace cqpoll::detail {
 
-// What a socket would say, where there is such a thing, as that is what Asio's users test for.
+// Returns the error that a socket would report in the same situation, because Asio's users test for those errors. A
+// code with no such equivalent is returned unchanged.
 inline boost::system::error_code as_socket_error(const std::error_code& code) {
   namespace error = boost::asio::error;
-  if (code.category() == std::generic_category() || code.category() == std::system_category())
+  if (code.category() == std::generic_category() || code.category() == std::system_category()) {
     return {code.value(), boost::system::system_category()};
+  }
   if (code.category() != error_category()) return code;
   switch (static_cast<Errc>(code.value())) {
     case Errc::invalid_option: return error::invalid_argument;

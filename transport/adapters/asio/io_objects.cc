@@ -1,24 +1,24 @@
 #include "cqpoll/asio.h"
 #include "transport/adapters/asio/error_codes.h"
-#include "transport/adapters/asio/waitlist.h"
-#include "transport/adapters/stream/backlog.h"
+#include "transport/adapters/asio/pending_operations.h"
+#include "transport/adapters/stream/accept_queue.h"
 
 namespace cqpoll::detail {
 
 IoObject::IoObject(IoObject&& other) noexcept
-    : executor_(other.executor_),  // NOLINT(performance-move-constructor-init): the other stays fit to be opened
+    : executor_(other.executor_),  // NOLINT(performance-move-constructor-init): `other` may be opened again
       transport_(other.transport_),
-      waitlist_(std::move(other.waitlist_)) {}
+      pending_(std::move(other.pending_)) {}
 
 IoObject& IoObject::operator=(IoObject&& other) noexcept {
-  waitlist_ = std::move(other.waitlist_);
+  pending_ = std::move(other.pending_);
   executor_ = other.executor_;
   transport_ = other.transport_;
   return *this;
 }
 
-void IoObject::cancel() noexcept {  // NOLINT(bugprone-exception-escape): see Waitlist
-  if (waitlist_) waitlist_->cancel(nullptr);
+void IoObject::cancel() noexcept {  // NOLINT(bugprone-exception-escape): see PendingOperations
+  if (pending_) pending_->cancel(nullptr);
 }
 
 void IoObject::cancel(boost::system::error_code& error) noexcept {  // NOLINT(bugprone-exception-escape)
@@ -26,36 +26,44 @@ void IoObject::cancel(boost::system::error_code& error) noexcept {  // NOLINT(bu
   cancel();
 }
 
-void IoObject::close() noexcept { waitlist_.reset(); }
+void IoObject::close() noexcept { pending_.reset(); }
 
 void IoObject::close(boost::system::error_code& error) noexcept {
   error = {};
   close();
 }
 
-Monitor* IoObject::monitor() const { return waitlist_ ? &waitlist_->monitor() : nullptr; }
+Monitor* IoObject::monitor() const { return pending_ ? &pending_->monitor() : nullptr; }
 
 void IoObject::open(std::shared_ptr<Monitor> monitor) {
-  waitlist_ = std::make_shared<Waitlist>(std::move(monitor), executor_);
+  pending_ = std::make_shared<PendingOperations>(std::move(monitor), executor_);
 }
 
 void IoObject::perform(Action& action, boost::system::error_code* error) {
   if (PollerHandle::is_any_current()) action.error = make_error_code(Errc::would_deadlock);
   if (!action.error) action.begin(*this);
-  if (!action.error && !waitlist_) action.error = boost::asio::error::bad_descriptor;
-  if (!action.error) waitlist_->perform(action);
-  if (error != nullptr) *error = action.error;
-  if (error == nullptr && action.error) throw boost::system::system_error(action.error);
+  if (!action.error && !pending_) action.error = boost::asio::error::bad_descriptor;
+  if (!action.error) pending_->perform(action);
+  if (error != nullptr) {
+    *error = action.error;
+  } else if (action.error) {
+    throw boost::system::system_error(action.error);
+  }
 }
 
 void IoObject::start(AsyncOperation& operation) {
   boost::system::error_code& error = operation.action().error;
-  if (!error && !waitlist_) error = boost::asio::error::bad_descriptor;
-  error ? Waitlist::post(OperationPtr(&operation), executor_) : waitlist_->start(OperationPtr(&operation), executor_);
+  if (!error && !pending_) error = boost::asio::error::bad_descriptor;
+  if (error) {
+    PendingOperations::post(OperationPtr(&operation), executor_);
+  } else {
+    pending_->start(OperationPtr(&operation), executor_);
+  }
 }
 
-void IoObject::Canceller::operator()(boost::asio::cancellation_type type) const {
-  if (const auto open = waitlist.lock(); open && type != boost::asio::cancellation_type::none) open->cancel(this);
+void IoObject::CancellationHandler::operator()(boost::asio::cancellation_type type) const {
+  if (type == boost::asio::cancellation_type::none) return;
+  if (const auto operations = pending.lock()) operations->cancel(this);
 }
 
 }  // namespace cqpoll::detail
@@ -66,6 +74,7 @@ namespace {
 
 using boost::asio::socket_base;
 
+// Parses "HOST:PORT" or "[IPV6]:PORT". Returns an empty endpoint unless the host is numeric.
 Stream::endpoint_type endpoint_of(std::string_view address) {
   const std::size_t colon = address.rfind(':');
   if (colon == std::string_view::npos) return {};
@@ -76,6 +85,7 @@ Stream::endpoint_type endpoint_of(std::string_view address) {
   return {numeric, static_cast<std::uint16_t>(std::stoul(std::string(address.substr(colon + 1))))};
 }
 
+// Calls a getter of the pipe with the pipe's lock. A closed stream has no pipe, and gets a default value.
 template <class Read>
 auto read_from(detail::Pipe* pipe, Read read) -> std::decay_t<std::invoke_result_t<Read, detail::Pipe&>> {
   if (pipe == nullptr) return {};
@@ -86,7 +96,8 @@ auto read_from(detail::Pipe* pipe, Read read) -> std::decay_t<std::invoke_result
 }  // namespace
 
 Stream::Address::Address(const endpoint_type& endpoint) : text(endpoint.address().to_string()) {
-  text = (endpoint.address().is_v6() ? '[' + text + ']' : text) + ':' + std::to_string(endpoint.port());
+  if (endpoint.address().is_v6()) text = '[' + text + ']';
+  text += ':' + std::to_string(endpoint.port());
 }
 
 detail::Pipe* Stream::pipe() const { return static_cast<detail::Pipe*>(monitor()); }
@@ -97,8 +108,9 @@ void Stream::adopt(detail::AcceptedPipe accepted) {
   static_cast<void>(accepted.release());
 }
 
-detail::WaitAction Stream::waiting_for(socket_base::wait_type type) {
-  detail::WaitAction action(type == socket_base::wait_read ? detail::Action::Lane::in : detail::Action::Lane::out);
+detail::WaitAction Stream::make_wait_action(socket_base::wait_type type) {
+  detail::WaitAction action(type == socket_base::wait_read ? detail::Action::Direction::in
+                                                           : detail::Action::Direction::out);
   if (type == socket_base::wait_error) action.error = boost::asio::error::operation_not_supported;
   return action;
 }
@@ -110,15 +122,19 @@ void Stream::shutdown(socket_base::shutdown_type what) {
 }
 
 void Stream::shutdown(socket_base::shutdown_type what, ErrorCode& error) {
-  error = boost::asio::error::bad_descriptor;
-  if (!is_open()) return;
+  if (!is_open()) {
+    error = boost::asio::error::bad_descriptor;
+    return;
+  }
   detail::Monitor::Lock lock = pipe()->lock();
-  error = boost::asio::error::not_connected;
-  if (!pipe()->has_opened()) return;
+  if (!pipe()->has_opened()) {
+    error = boost::asio::error::not_connected;
+    return;
+  }
   error = {};
-  if (what != shutdown_send) pipe()->end_reading();
-  if (what != shutdown_receive) pipe()->end_writing();
-  pipe()->announce_change(std::move(lock));
+  if (what != shutdown_send) pipe()->shutdown_read();
+  if (what != shutdown_receive) pipe()->shutdown_write();
+  pipe()->notify_change(std::move(lock));
 }
 
 std::size_t Stream::available() const { return read_from(pipe(), &detail::Pipe::available); }
@@ -132,14 +148,14 @@ Acceptor::Acceptor(executor_type executor, const Transport& transport, const Str
                    ListenOptions options)
     : IoObject(std::move(executor), transport) {
   try {
-    open(detail::Backlog::listen(transport, address.text, std::move(options)));
+    open(detail::AcceptQueue::listen(transport, address.text, std::move(options)));
   } catch (const Error& error) {
     throw boost::system::system_error(detail::as_socket_error(error.code()), error.what());
   }
 }
 
 Stream::endpoint_type Acceptor::local_endpoint() const {
-  return endpoint_of(is_open() ? static_cast<const detail::Backlog*>(monitor())->address() : "");
+  return endpoint_of(is_open() ? static_cast<const detail::AcceptQueue*>(monitor())->address() : "");
 }
 
 Stream Acceptor::accept_new(ErrorCode* error) {
@@ -151,7 +167,7 @@ Stream Acceptor::accept_new(ErrorCode* error) {
 void Acceptor::accept_into(Stream& peer, ErrorCode* error) {
   AcceptInto action(peer);
   perform(action, error);
-  action.outcome();
+  action.outcome();  // gives the accepted pipe to `peer`
 }
 
 }  // namespace cqpoll::asio

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+
 #include "cqpoll/detail/asio_operation.h"
 
 namespace cqpoll::detail {
@@ -7,9 +9,10 @@ namespace cqpoll::detail {
 struct AbandonOperation {
   void operator()(AsyncOperation* operation) const noexcept { operation->abandon(); }
 };
+// Owns an operation. Destroying the pointer destroys the operation's handler without calling it.
 using OperationPtr = std::unique_ptr<AsyncOperation, AbandonOperation>;
 
-// First in, first out. It abandons those that are left in it.
+// An intrusive first-in, first-out queue that owns its operations. The destructor abandons the operations that remain.
 class OperationQueue {
  public:
   OperationQueue() = default;
@@ -26,14 +29,15 @@ class OperationQueue {
     end_ = &(*end_)->next;
   }
   OperationPtr pop() {
-    OperationPtr operation(std::exchange(first_, first_->next));
+    OperationPtr operation(first_);
+    first_ = operation->next;
     if (empty()) end_ = &first_;
     return operation;
   }
 
  private:
   AsyncOperation* first_ = nullptr;
-  AsyncOperation** end_ = &first_;
+  AsyncOperation** end_ = &first_;  // the null pointer that push() overwrites
 };
 
 }  // namespace cqpoll::detail

@@ -12,7 +12,7 @@ using Labels = std::vector<ClientMetric::Label>;
 
 double seconds(std::chrono::nanoseconds time) { return std::chrono::duration<double>(time).count(); }
 
-// Groups samples by name. Counters are those whose names end in _total.
+// The metrics of one scrape, grouped into families by name.
 class Page {
  public:
   ClientMetric& sample(const std::string& name, const char* help, MetricType type, Labels labels) {
@@ -23,6 +23,7 @@ class Page {
     return metric;
   }
 
+  // Adds a counter if `name` ends in _total, and otherwise a gauge.
   template <class Number>
   void add(const std::string& name, const char* help, Number value, Labels labels = {}) {
     const MetricType type = name.ends_with("_total") ? MetricType::Counter : MetricType::Gauge;
@@ -38,9 +39,10 @@ class Page {
 
 void add_poller(Page& page, const PollerStats& poller, const ClientMetric::Label& which) {
   for (const auto& [state, time] :
-       {std::pair{"busy", poller.busy}, {"spinning", poller.spinning}, {"asleep", poller.asleep}})
+       {std::pair{"busy", poller.busy}, {"spinning", poller.spinning}, {"asleep", poller.asleep}}) {
     page.add("poller_seconds_total", "Time that the poller has spent in each state.", seconds(time),
              {which, {"state", state}});
+  }
   page.add("poller_sleeps_total", "Times that the poller has gone to sleep.", poller.sleeps, {which});
   page.add("poller_stalls_total", "Times that handlers have kept the poller for too long.", poller.stalls, {which});
 
@@ -50,7 +52,8 @@ void add_poller(Page& page, const PollerStats& poller, const ClientMetric::Label
   batches.sample_sum = static_cast<double>(poller.completions);
   for (std::size_t index = 0; index < poller.batches.size(); ++index) {
     const double bound = index + 1 < poller.batches.size() ? 1 << index : std::numeric_limits<double>::infinity();
-    batches.bucket.push_back({batches.sample_count += poller.batches[index], bound});
+    batches.sample_count += poller.batches[index];  // Prometheus's buckets are cumulative
+    batches.bucket.push_back({batches.sample_count, bound});
   }
 }
 
@@ -66,18 +69,22 @@ void add_traffic(Page& page, const std::string& prefix, const Traffic& traffic, 
 std::vector<prometheus::MetricFamily> PrometheusCollector::Collect() const {
   const TransportStats stats = transport_.stats();
   Page page;
-  for (std::size_t index = 0; index < stats.pollers.size(); ++index)
+  for (std::size_t index = 0; index < stats.pollers.size(); ++index) {
     add_poller(page, stats.pollers[index], {"poller", std::to_string(index)});
+  }
   add_traffic(page, "", stats.traffic, {});
-  for (const auto& [reason, count] : stats.fallbacks)
+  for (const auto& [reason, count] : stats.fallbacks) {
     page.add("fallbacks_total", "Connections that have fallen back to TCP.", count, {{"reason", reason}});
-  for (const auto& [cause, count] : stats.failures)
+  }
+  for (const auto& [cause, count] : stats.failures) {
     page.add("connection_failures_total", "Connections that have ended in an error.", count, {{"cause", cause}});
+  }
   page.add("pool_limit_bytes", "The limit of the process's buffer pool.", stats.pool.limit);
   page.add("pool_mapped_bytes", "Memory that the pool has taken.", stats.pool.mapped);
   page.add("pool_used_bytes", "Pool memory in use.", stats.pool.in_use);
   page.add("pool_overflow_bytes", "Messages on the heap, for want of room in the pool.", stats.pool.overflow);
 
+  // The transport's first choice of device is always listed, so that the series exists even with no connection.
   std::map<Labels, std::size_t> open{
       {{{"backend", std::string(transport_.backend())}, {"device", std::string(transport_.device())}}, 0}};
   for (const ConnectionStats& each : stats.connections) {

@@ -1,12 +1,16 @@
 #include <google/protobuf/descriptor.h>
 
-#include "transport/adapters/protobuf/caller.h"
+#include <memory>
+#include <utility>
+
+#include "transport/adapters/protobuf/client_core.h"
 #include "transport/adapters/stream/monitor.h"
 
 namespace cqpoll::rpc {
 
 namespace {
 
+// The `done` of a blocking call. It is a Monitor so that the waiting thread spins briefly before it sleeps.
 class Latch final : public google::protobuf::Closure, detail::Monitor {
  public:
   void Run() override { close(lock()); }
@@ -18,7 +22,7 @@ class Latch final : public google::protobuf::Closure, detail::Monitor {
  private:
   void close(Lock held) override {
     is_done_ = true;
-    announce_change(std::move(held));
+    notify_change(std::move(held));
   }
 
   bool is_done_ = false;
@@ -27,27 +31,31 @@ class Latch final : public google::protobuf::Closure, detail::Monitor {
 }  // namespace
 
 Channel::Channel(const Transport& transport, std::string address, const ChannelOptions& options)
-    : caller_(std::make_shared<detail::Caller>(transport, std::move(address), options)) {
-  caller_->connect();
+    : core_(std::make_shared<detail::ClientCore>(transport, std::move(address), options)) {
+  core_->connect();
 }
 
-// NOLINTNEXTLINE(bugprone-exception-escape): seal() refuses only a name or a body, and a cancellation has neither
-Channel::~Channel() { caller_->close(); }
+// close() encodes cancellations. encode_message() throws Error only because of a body, and a cancellation has no body.
+// NOLINTNEXTLINE(bugprone-exception-escape)
+Channel::~Channel() { core_->close(); }
 
 void Channel::CallMethod(const google::protobuf::MethodDescriptor* method, google::protobuf::RpcController* controller,
                          const google::protobuf::Message* request, google::protobuf::Message* response,
                          google::protobuf::Closure* done) {
-  if (done != nullptr) return caller_->call(method->full_name(), *request, {controller, response, done});
+  if (done != nullptr) {
+    core_->start_call(method->full_name(), *request, {controller, response, done});
+    return;
+  }
   Latch latch;
   if (PollerHandle::is_any_current()) {
-    return detail::Caller::fail(
-        {controller, response, &latch},
-        Error(Errc::would_deadlock, "a poller's callback cannot wait for a call; give it a `done`"), false);
+    const Error error(Errc::would_deadlock, "a poller's callback cannot wait for a call; give it a `done`");
+    detail::ClientCore::fail({controller, response, &latch}, error, false);
+    return;
   }
-  caller_->call(method->full_name(), *request, {controller, response, &latch});
+  core_->start_call(method->full_name(), *request, {controller, response, &latch});
   latch.await();
 }
 
-ConnectionInfo Channel::info() const { return caller_->info(); }
+ConnectionInfo Channel::info() const { return core_->info(); }
 
 }  // namespace cqpoll::rpc

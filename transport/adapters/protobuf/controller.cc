@@ -1,5 +1,5 @@
 #include "cqpoll/protobuf.h"
-#include "transport/adapters/protobuf/caller.h"
+#include "transport/adapters/protobuf/client_core.h"
 
 namespace cqpoll::rpc {
 
@@ -16,10 +16,10 @@ void Controller::set_timeout(std::chrono::milliseconds timeout) {
 void Controller::StartCancel() {
   std::unique_lock lock(mutex_);
   state_.is_cancelled = true;
-  const std::shared_ptr<detail::Caller> caller = state_.caller.lock();
+  const std::shared_ptr<detail::ClientCore> client = state_.client.lock();
   const std::uint64_t call = state_.call;
-  lock.unlock();
-  if (caller) caller->cancel(call);
+  lock.unlock();  // cancel() takes this lock to store the error
+  if (client) client->cancel(call);
 }
 
 std::string Controller::ErrorText() const {
@@ -54,8 +54,11 @@ bool Controller::IsCanceled() const {
 
 void Controller::NotifyOnCancel(google::protobuf::Closure* callback) {
   std::unique_lock lock(mutex_);
-  state_.on_cancel = state_.is_cancelled ? nullptr : callback;
-  if (!state_.is_cancelled) return;
+  if (!state_.is_cancelled) {
+    state_.on_cancel = callback;
+    return;
+  }
+  state_.on_cancel = nullptr;
   lock.unlock();
   callback->Run();
 }

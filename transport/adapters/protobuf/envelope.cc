@@ -6,6 +6,7 @@
 #include <bit>
 #include <climits>
 #include <cstring>
+#include <span>
 
 namespace cqpoll::detail {
 
@@ -15,14 +16,16 @@ namespace io = google::protobuf::io;
 
 static_assert(std::endian::native == std::endian::little);
 
-// For exactly `size` bytes, so that nothing has to be given back.
+// Writes into a message, starting with the piece `first`. A message cannot shrink, so the caller must write exactly
+// `size` bytes.
 class MessageOutput final : public io::ZeroCopyOutputStream {
  public:
   MessageOutput(Message& message, std::span<std::byte> first, std::size_t size)
       : message_(message), unused_(first), size_(size) {}
 
   bool Next(void** data, int* size) override {
-    last_ = unused_.empty() ? message_.extend(size_ - message_.size()) : std::exchange(unused_, {});
+    last_ = unused_.empty() ? message_.extend(size_ - message_.size()) : unused_;
+    unused_ = {};
     *data = last_.data();
     *size = static_cast<int>(last_.size());
     return !last_.empty();
@@ -37,13 +40,15 @@ class MessageOutput final : public io::ZeroCopyOutputStream {
   const std::size_t size_;
 };
 
+// Reads a message's pieces in place.
 class MessageInput final : public io::ZeroCopyInputStream {
  public:
   explicit MessageInput(const Message& message) : message_(message) {}
 
   bool Next(const void** data, int* size) override {
     if (unread_.empty() && next_piece_ == message_.piece_count()) return false;
-    last_ = unread_.empty() ? message_.piece(next_piece_++) : std::exchange(unread_, {});
+    last_ = unread_.empty() ? message_.piece(next_piece_++) : unread_;
+    unread_ = {};
     *data = last_.data();
     *size = static_cast<int>(last_.size());
     count_ += *size;
@@ -73,12 +78,13 @@ class MessageInput final : public io::ZeroCopyInputStream {
 
 }  // namespace
 
-Message seal(Envelope envelope, std::string_view text, const google::protobuf::Message* body) {
-  text = text.substr(0, Envelope::kLongestText);
+Message encode_message(Envelope envelope, std::string_view text, const google::protobuf::Message* body) {
+  text = text.substr(0, Envelope::kMaxTextSize);
   envelope.text_size = static_cast<std::uint16_t>(text.size());
-  if (body != nullptr && !body->IsInitialized())
+  if (body != nullptr && !body->IsInitialized()) {
     throw Error(Errc::invalid_option,
                 body->GetTypeName() + " lacks required fields: " + body->InitializationErrorString());
+  }
   const std::size_t size = sizeof(envelope) + text.size() + (body != nullptr ? body->ByteSizeLong() : 0);
   if (size > INT_MAX) throw Error(Errc::message_too_large, "a protobuf is at most 2 GiB");
 
@@ -99,32 +105,36 @@ Message seal(Envelope envelope, std::string_view text, const google::protobuf::M
   return message;
 }
 
-void number(Message& sealed, std::uint64_t call) {
-  std::memcpy(const_cast<std::byte*>(sealed.piece(0).data()) + offsetof(Envelope, call), &call, sizeof(call));
+void set_call_id(Message& encoded, std::uint64_t call) {
+  std::memcpy(const_cast<std::byte*>(encoded.piece(0).data()) + offsetof(Envelope, call), &call, sizeof(call));
 }
 
-std::optional<Envelope> envelope_of(const Message& message) {
+std::optional<Envelope> read_envelope(const Message& message) {
   Envelope envelope;
   message.copy_to(std::as_writable_bytes(std::span(&envelope, 1)));
   const bool is_known = envelope.kind >= Envelope::Kind::request && envelope.kind <= Envelope::Kind::refusal;
-  return is_known && message.size() >= sizeof(envelope) + envelope.text_size ? std::optional(envelope) : std::nullopt;
+  if (!is_known || message.size() < sizeof(envelope) + envelope.text_size) return std::nullopt;
+  return envelope;
 }
 
-std::string_view text_of(const Message& message, const Envelope& envelope, std::string& spare) {
-  if (const auto first = message.piece(0); first.size() >= sizeof(envelope) + envelope.text_size)
+std::string_view read_text(const Message& message, const Envelope& envelope, std::string& storage) {
+  if (const auto first = message.piece(0); first.size() >= sizeof(envelope) + envelope.text_size) {
     return {reinterpret_cast<const char*>(first.data() + sizeof(envelope)), envelope.text_size};
-  spare.resize(envelope.text_size);
-  message.copy_to(std::as_writable_bytes(std::span(spare)), sizeof(envelope));
-  return spare;
+  }
+  storage.resize(envelope.text_size);
+  message.copy_to(std::as_writable_bytes(std::span(storage)), sizeof(envelope));
+  return storage;
 }
 
-// Partial, and then checked, as protobuf would otherwise log what a peer has left out.
+// The ordinary parsing calls log each required field that is missing, which would let a peer fill the log. So this uses
+// the partial calls, and checks the required fields afterwards.
 bool read_body(const Message& message, const Envelope& envelope, google::protobuf::Message& body) {
   const int start = static_cast<int>(sizeof(envelope)) + envelope.text_size;
   if (message.size() > INT_MAX) return false;
-  if (message.piece_count() == 1)
+  if (message.piece_count() == 1) {
     return body.ParsePartialFromArray(message.piece(0).data() + start, static_cast<int>(message.size()) - start) &&
            body.IsInitialized();
+  }
   MessageInput pieces(message);
   return pieces.Skip(start) && body.ParsePartialFromZeroCopyStream(&pieces) && body.IsInitialized();
 }

@@ -1,17 +1,18 @@
 #include "transport/adapters/stream/monitor.h"
 
 #include <thread>
+#include <utility>
 
 namespace cqpoll::detail {
 
-void Monitor::announce_change(Lock lock) {
-  // Relaxed: only a hint to take the lock, which orders the rest.
+void Monitor::notify_change(Lock lock) {
+  // Relaxed: the counter only tells a spinning waiter to take the lock, and the lock orders everything else.
   changes_.store(changes_.load() + 1, std::memory_order_relaxed);
   if (sleepers_ != 0) changed_.notify_all();
   if (observer_ != nullptr) observer_->on_change(std::move(lock));
 }
 
-// A reply often comes sooner than a thread can fall asleep and wake, so it spins first.
+// A reply often comes sooner than a thread can fall asleep and wake, so the waiter spins before it sleeps.
 bool Monitor::await_change(Lock& lock, Deadline deadline) {
   constexpr std::chrono::microseconds kSpin{50};
   const auto has_changed = [this, seen = changes_.load()] { return changes_.load() != seen; };

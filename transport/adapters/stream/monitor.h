@@ -3,19 +3,23 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <cstdint>
 #include <mutex>
 
 namespace cqpoll::detail {
 
-// State that a poller changes and other threads wait for. Every call but lock() needs the lock.
+// The base of an object whose state a poller changes and other threads wait for. Any thread may call. Every call but
+// lock() needs the lock, and a call that takes the Lock by value releases it.
 class Monitor {
  public:
   using Lock = std::unique_lock<std::mutex>;
   using Deadline = std::chrono::steady_clock::time_point;
 
+  // Learns of changes without blocking a thread in wait().
   class Observer {
    public:
-    // On the thread that made the change. Once it has let go of the lock, it may be destroyed.
+    // Runs on the thread that made the change. Once this call has released the lock, the observer may be destroyed at
+    // any moment.
     virtual void on_change(Lock lock) noexcept = 0;
 
    protected:
@@ -25,10 +29,12 @@ class Monitor {
   virtual ~Monitor() = default;
 
   [[nodiscard]] Lock lock() { return Lock(mutex_); }
+  // The monitor has at most one observer, and does not own it. Null removes the observer.
   void observe(Observer* observer) { observer_ = observer; }
-  void announce_change(Lock lock);
+  // Wakes the threads in wait() and calls the observer.
+  void notify_change(Lock lock);
 
-  // Returns false if the deadline came first.
+  // Blocks until `condition`, which is called with the lock, is true. Returns false if the deadline came first.
   template <class Condition>
   bool wait(Lock& lock, Condition condition, Deadline deadline = Deadline::max()) {
     while (!condition()) {
@@ -37,18 +43,18 @@ class Monitor {
     return true;
   }
 
-  // The owner has done with it. May block briefly, without the lock.
+  // The owner calls this when it has finished with the object. It may block briefly, after releasing the lock.
   virtual void close(Lock lock) = 0;
-  // After that: whether nothing is on its way to a peer any more.
-  virtual bool is_over() const { return true; }
+  // After close(), this says whether the object has no more data on its way to a peer.
+  virtual bool has_ended() const { return true; }
 
  private:
   bool await_change(Lock& lock, Deadline deadline);
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::atomic<std::uint32_t> changes_{0};  // written under the lock
-  int sleepers_ = 0;
+  std::atomic<std::uint32_t> changes_{0};  // written under the lock; a spinning waiter reads it without the lock
+  int sleepers_ = 0;                       // the threads that are blocked on `changed_`
   Observer* observer_ = nullptr;
 };
 

@@ -1,14 +1,16 @@
 #include "transport/adapters/stream/pipe.h"
 
+#include <algorithm>
 #include <cstring>
+#include <utility>
 
 namespace cqpoll::detail {
 
 namespace {
 
-// With this much unread, the peer is pushed back.
-constexpr std::size_t kFullBytes = 1024 * 1024;
-constexpr std::size_t kFullMessages = 4096;
+// The connection is paused when the unread data reaches either limit, and resumed at half of both.
+constexpr std::size_t kPauseBytes = 1024 * 1024;
+constexpr std::size_t kPauseMessages = 4096;
 
 }  // namespace
 
@@ -19,14 +21,14 @@ std::shared_ptr<Pipe> Pipe::connect(const Transport& transport, std::string_view
   try {
     const Connection connection = transport.start_connect(address, handlers, options);
     const Lock held = pipe->lock();
-    if (!pipe->is_over_ && !pipe->connection_) pipe->connection_ = connection;
+    if (!pipe->has_ended_ && !pipe->connection_) pipe->connection_ = connection;
   } catch (const Error& error) {
     pipe->on_end(error);
   }
   return pipe;
 }
 
-// A scope that closes drops the handlers unheard, which is an end too.
+// A scope that closes destroys the handlers without calling on_close, and the pipe must end then too.
 Handlers Pipe::handlers() {
   const std::shared_ptr<Pipe> guard(this, [self = shared_from_this()](Pipe*) {
     self->on_end(Error(Errc::aborted, "the connection's scope has closed"));
@@ -43,55 +45,56 @@ void Pipe::on_open(const Connection& connection) {
   if (!connection_) connection_ = connection;
   info_ = connection.info();
   peer_address_ = connection.peer_address();
-  largest_write_ = std::clamp<std::size_t>(info_.max_message_size, 1, largest_write_);
+  max_write_size_ = std::clamp<std::size_t>(info_.max_message_size, 1, max_write_size_);
   has_opened_ = true;
-  announce_change(std::move(held));
+  notify_change(std::move(held));
 }
 
 void Pipe::on_message(Message&& message) {
   Lock held = lock();
-  if (has_read_end_) return;
+  if (is_read_shut_down_) return;
   available_ += message.size();
-  arrived_.push(std::move(message));
-  // Each time, as a resume() from another thread may land after an earlier pause.
-  if (available_ >= kFullBytes || arrived_.size() >= kFullMessages) {
+  received_.push(std::move(message));
+  // Pause even if `is_paused_` is set, because another thread's resume() may have taken effect after the last pause().
+  if (available_ >= kPauseBytes || received_.size() >= kPauseMessages) {
     is_paused_ = true;
     connection_.pause();
   }
-  announce_change(std::move(held));
+  notify_change(std::move(held));
 }
 
 void Pipe::on_writable() {
   Lock held = lock();
-  is_full_ = false;
-  if (owes_end_) owes_end_ = connection_.send(Message()) == Errc::would_block;
-  announce_change(std::move(held));
+  is_send_queue_full_ = false;
+  if (is_end_of_stream_unsent_) send_end_of_stream();
+  notify_change(std::move(held));
 }
 
 void Pipe::on_end(const Error& error) {
-  Connection ended;
+  Connection ended;  // declared first, so that the handle is dropped after the lock is released
   Lock held = lock();
-  if (std::exchange(is_over_, true)) return;
+  if (has_ended_) return;
+  has_ended_ = true;
   failure_ = error;
   ended = std::move(connection_);
-  announce_change(std::move(held));
+  notify_change(std::move(held));
 }
 
-void Pipe::pop() {
-  available_ -= arrived_.front().size() - offset_;
-  arrived_.pop();
+void Pipe::pop_message() {
+  available_ -= received_.front().size() - offset_;
+  received_.pop();
   piece_ = piece_offset_ = offset_ = 0;
-  if (!is_paused_ || available_ > kFullBytes / 2 || arrived_.size() > kFullMessages / 2) return;
+  if (!is_paused_ || available_ > kPauseBytes / 2 || received_.size() > kPauseMessages / 2) return;
   is_paused_ = false;
   connection_.resume();
 }
 
 std::size_t Pipe::read(std::span<std::byte> destination) {
   std::size_t copied = 0;
-  while (copied < destination.size() && !arrived_.empty()) {
-    const Message& message = arrived_.front();
+  while (copied < destination.size() && !received_.empty()) {
+    const Message& message = received_.front();
     if (message.empty()) {
-      end_reading();
+      shutdown_read();
       break;
     }
     const std::span<const std::byte> rest = message.piece(piece_).subspan(piece_offset_);
@@ -100,48 +103,64 @@ std::size_t Pipe::read(std::span<std::byte> destination) {
     copied += length;
     available_ -= length;
     offset_ += length;
-    piece_offset_ = length == rest.size() ? 0 : piece_offset_ + length;
-    if (length == rest.size() && ++piece_ == message.piece_count()) pop();
+    piece_offset_ += length;
+    if (length == rest.size()) {
+      piece_offset_ = 0;
+      ++piece_;
+      if (piece_ == message.piece_count()) pop_message();
+    }
   }
   return copied;
 }
 
 std::optional<Message> Pipe::receive() {
-  if (arrived_.empty()) return std::nullopt;
+  if (received_.empty()) return std::nullopt;
   Message message;
   if (offset_ == 0) {
-    available_ -= arrived_.front().size();
-    message = std::move(arrived_.front());
+    available_ -= received_.front().size();
+    message = std::move(received_.front());
   }
-  for (std::size_t piece = piece_; piece < arrived_.front().piece_count(); ++piece) {
-    message.append(arrived_.front().piece(piece).subspan(piece == piece_ ? piece_offset_ : 0));
+  // The rest of a partly read message is copied. A message that was moved above has no pieces left.
+  for (std::size_t piece = piece_; piece < received_.front().piece_count(); ++piece) {
+    message.append(received_.front().piece(piece).subspan(piece == piece_ ? piece_offset_ : 0));
   }
-  pop();
+  pop_message();
   return message;
 }
 
 std::error_code Pipe::send(Message&& message) {
   if (failure_) return failure_.code();
-  if (has_written_end_) return Errc::closed;
+  if (is_write_shut_down_) return Errc::closed;
   const std::error_code refusal = connection_.send(std::move(message));
-  is_full_ = refusal && refusal == Errc::would_block;
+  is_send_queue_full_ = refusal && refusal == Errc::would_block;
   return refusal;
 }
 
-void Pipe::end_reading() {
-  has_read_end_ = true;
-  while (!arrived_.empty()) pop();
+void Pipe::shutdown_read() {
+  is_read_shut_down_ = true;
+  while (!received_.empty()) pop_message();
 }
 
-void Pipe::end_writing() {
-  if (!std::exchange(has_written_end_, true)) owes_end_ = connection_.send(Message()) == Errc::would_block;
+void Pipe::shutdown_write() {
+  if (is_write_shut_down_) return;
+  is_write_shut_down_ = true;
+  send_end_of_stream();
+}
+
+void Pipe::send_end_of_stream() {
+  const std::error_code refusal = connection_.send(Message());
+  is_end_of_stream_unsent_ = refusal == Errc::would_block;
 }
 
 void Pipe::close(Lock lock) {
-  end_reading();
-  has_written_end_ = true;
-  has_opened_ ? connection_.close() : connection_.abort();
-  announce_change(std::move(lock));
+  shutdown_read();
+  is_write_shut_down_ = true;
+  if (has_opened_) {
+    connection_.close();
+  } else {
+    connection_.abort();
+  }
+  notify_change(std::move(lock));
 }
 
 }  // namespace cqpoll::detail

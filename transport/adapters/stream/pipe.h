@@ -1,70 +1,96 @@
 #pragma once
 
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
 #include "cqpoll/transport.h"
+#include "transport/adapters/stream/fifo.h"
 #include "transport/adapters/stream/monitor.h"
-#include "transport/memory/ring.h"
 
 namespace cqpoll::detail {
 
-// A connection that is read when its owner likes, as bytes or as messages. Among bytes, an empty message means that the
-// peer will send no more. It lives at least until the connection has ended.
+// A connection with a receive buffer, which the owner reads at its own pace, as bytes or as messages. To a reader of
+// bytes, an empty message means that the peer will send no more.
+//
+// Any thread may call, with the monitor's lock unless a comment says otherwise. The connection's handlers own the pipe,
+// so the pipe lives at least until the connection has ended.
 class Pipe final : public Monitor, public std::enable_shared_from_this<Pipe> {
  public:
-  // These three: without the lock. A failure to connect, even a bad address, is how the pipe ends.
+  // Starts to connect. Any failure, even a bad address, ends the pipe and is reported by failure().
   static std::shared_ptr<Pipe> connect(const Transport& transport, std::string_view address,
                                        const ConnectOptions& options);
+  // These two attach a new pipe to an accepted connection. Call them without the lock.
   Handlers handlers();
   void on_open(const Connection& connection);
 
+  // Stays true after the connection has ended.
   bool has_opened() const { return has_opened_; }
-  bool is_over() const override { return is_over_; }
-  // None while it lasts, or if it ended gracefully.
+  bool has_ended() const override { return has_ended_; }
+  // Holds no error while the connection lasts, or if the connection ended gracefully.
   const Error& failure() const { return failure_; }
   const ConnectionInfo& info() const { return info_; }
   const std::string& peer_address() const { return peer_address_; }
 
-  // If so and nothing is there, nothing will come: failure_to_read() says why, unless it is the stream's proper end.
-  bool is_readable() const { return !arrived_.empty() || is_over_ || has_read_end_; }
-  Error failure_to_read() const { return has_read_end_ ? Error() : failure_; }
+  // Whether a read need not wait. If the pipe is readable and a read finds nothing, no more data will come.
+  bool is_readable() const { return !received_.empty() || has_ended_ || is_read_shut_down_; }
+  // Why no more data will come. There is no error at the proper end of the stream.
+  Error read_failure() const { return is_read_shut_down_ ? Error() : failure_; }
+  // The number of unread bytes.
   std::size_t available() const { return available_; }
+  // Returns the number of bytes copied. Never blocks.
   std::size_t read(std::span<std::byte> destination);
-  // What is left of the next message.
+  // Returns the unread part of the next message, or nothing if no message is buffered.
   std::optional<Message> receive();
 
-  bool is_writable() const { return (has_opened_ && !is_full_) || is_over_ || has_written_end_; }
+  // Whether send() is worth trying: the send queue may have room, or the send would fail at once.
+  bool is_writable() const { return (has_opened_ && !is_send_queue_full_) || has_ended_ || is_write_shut_down_; }
   // The most bytes of a stream that should go in one message.
-  std::size_t largest_write() const { return largest_write_; }
-  // As Connection::send().
+  std::size_t max_write_size() const { return max_write_size_; }
+  // Behaves as Connection::send() does.
   std::error_code send(Message&& message);
 
-  void end_reading();
-  void end_writing();
+  // Discards what is buffered and whatever arrives later.
+  void shutdown_read();
+  // Sends the empty message that ends the stream, and refuses later sends.
+  void shutdown_write();
   void abort() const { connection_.abort(); }
+  // Closes an open connection gracefully, and aborts a connection that has not opened yet.
   void close(Lock lock) override;
 
  private:
+  // These take the lock themselves.
   void on_message(Message&& message);
   void on_writable();
   void on_end(const Error& error);
-  void pop();
 
-  Connection connection_;  // until it ends, so that closing never waits for the poller
+  void pop_message();
+  void send_end_of_stream();
+
+  // Dropping the last handle waits for the poller. The pipe keeps this handle until the connection has ended, so that
+  // close() never waits.
+  Connection connection_;
   ConnectionInfo info_;
   std::string peer_address_;
   Error failure_;
-  Ring<Message> arrived_;
-  std::size_t piece_ = 0;  // these three: how far the first has been read
+  Fifo<Message> received_;
+  // The read position in the first received message: as a piece and an offset in that piece, and as a total.
+  std::size_t piece_ = 0;
   std::size_t piece_offset_ = 0;
   std::size_t offset_ = 0;
   std::size_t available_ = 0;
-  std::size_t largest_write_ = 256 * 1024;  // so that the reader can begin while the writer goes on
+  // A large write is split, so that the reader can begin while the writer goes on.
+  std::size_t max_write_size_ = 256 * 1024;
   bool has_opened_ = false;
-  bool is_over_ = false;
+  bool has_ended_ = false;
   bool is_paused_ = false;
-  bool is_full_ = false;
-  bool has_read_end_ = false;
-  bool has_written_end_ = false;
-  bool owes_end_ = false;
+  bool is_send_queue_full_ = false;
+  bool is_read_shut_down_ = false;
+  bool is_write_shut_down_ = false;
+  bool is_end_of_stream_unsent_ = false;  // the send queue had no room for the empty message
 };
 
 }  // namespace cqpoll::detail

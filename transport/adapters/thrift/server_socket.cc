@@ -1,5 +1,6 @@
 #include "cqpoll/thrift.h"
-#include "transport/adapters/stream/backlog.h"
+#include "transport/adapters/stream/accept_queue.h"
+#include "transport/adapters/stream/weak_pointers.h"
 
 namespace cqpoll::thrift {
 
@@ -10,63 +11,67 @@ ServerSocket::ServerSocket(const Transport& transport, std::string address, List
 
 ServerSocket::~ServerSocket() { ServerSocket::close(); }
 
-std::shared_ptr<detail::Backlog> ServerSocket::backlog() const {
+std::shared_ptr<detail::AcceptQueue> ServerSocket::accept_queue() const {
   const std::lock_guard lock(mutex_);
-  return backlog_;
+  return accept_queue_;
 }
 
 void ServerSocket::listen() try {
   const std::lock_guard lock(mutex_);
-  if (backlog_) return;
-  backlog_ = detail::Backlog::listen(transport_, address_, options_);
+  if (accept_queue_) return;
+  accept_queue_ = detail::AcceptQueue::listen(transport_, address_, options_);
   are_children_interrupted_ = std::make_shared<std::atomic<bool>>(false);
 } catch (const Error& error) {
   throw Failure(Failure::NOT_OPEN, error.what());
 }
 
 std::string ServerSocket::address() const {
-  const auto listening = backlog();
-  return listening ? listening->address() : address_;
+  const auto queue = accept_queue();
+  return queue ? queue->address() : address_;
 }
 
 std::shared_ptr<apache::thrift::transport::TTransport> ServerSocket::acceptImpl() {
-  const auto listening = backlog();
-  if (!listening) throw Failure(Failure::NOT_OPEN, "the server socket is not listening");
+  const auto queue = accept_queue();
+  if (!queue) throw Failure(Failure::NOT_OPEN, "the server socket is not listening");
   std::shared_ptr<detail::Pipe> pipe;
-  detail::Monitor::Lock waiting = listening->lock();
-  listening->wait(
-      waiting, [&] { return is_interrupted_.exchange(false) || listening->is_closed() || (pipe = listening->take()); });
-  waiting.unlock();
+  detail::Monitor::Lock queue_lock = queue->lock();
+  queue->wait(queue_lock, [&] {
+    // Each interrupt() ends only one accept().
+    const bool was_interrupted = is_interrupted_.exchange(false);
+    if (was_interrupted || queue->is_closed()) return true;
+    pipe = queue->take();
+    return pipe != nullptr;
+  });
+  queue_lock.unlock();
   if (!pipe) throw Failure(Failure::INTERRUPTED, "the server is stopping");
 
   auto socket = std::make_shared<Socket>(transport_, pipe->peer_address());
   socket->pipe_ = pipe;
   const std::lock_guard lock(mutex_);
   socket->is_interrupted_ = are_children_interrupted_;
-  if (children_.size() == children_.capacity())
-    std::erase_if(children_, [](const auto& child) { return child.expired(); });
-  children_.emplace_back(pipe);
+  detail::prune_and_append(children_, pipe);
   return socket;
 }
 
 void ServerSocket::interrupt() {
   is_interrupted_.store(true);
-  if (const auto listening = backlog()) listening->announce_change(listening->lock());
+  if (const auto queue = accept_queue()) queue->notify_change(queue->lock());
 }
 
 void ServerSocket::interruptChildren() {
   const std::lock_guard lock(mutex_);
   if (are_children_interrupted_) are_children_interrupted_->store(true);
-  for (const auto& child : std::exchange(children_, {})) {
-    if (const auto pipe = child.lock()) pipe->announce_change(pipe->lock());
+  for (const auto& child : children_) {
+    if (const auto pipe = child.lock()) pipe->notify_change(pipe->lock());
   }
+  children_.clear();
 }
 
 void ServerSocket::close() {
   std::unique_lock lock(mutex_);
-  const std::shared_ptr<detail::Backlog> listening = std::move(backlog_);
+  const std::shared_ptr<detail::AcceptQueue> queue = std::move(accept_queue_);
   lock.unlock();
-  if (listening) listening->close(listening->lock());
+  if (queue) queue->close(queue->lock());
   is_interrupted_.store(false);
 }
 

@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <utility>
+
 #include "cqpoll/thrift.h"
 #include "transport/adapters/stream/pipe.h"
 
@@ -8,6 +11,7 @@ namespace {
 using Failure = apache::thrift::transport::TTransportException;
 using detail::Monitor;
 
+// A timeout of 0 means no deadline.
 Monitor::Deadline after(std::chrono::milliseconds timeout) {
   return timeout.count() > 0 ? Monitor::Deadline::clock::now() + timeout : Monitor::Deadline::max();
 }
@@ -26,11 +30,12 @@ detail::Pipe& Socket::pipe() const {
 
 void Socket::open() {
   if (isOpen()) return;
-  if (PollerHandle::is_any_current())
+  if (PollerHandle::is_any_current()) {
     throw Failure(Failure::NOT_OPEN, "Thrift's calls block, so a poller's callback cannot make them");
+  }
   auto pipe = detail::Pipe::connect(transport_, address_, options_);
   Monitor::Lock lock = pipe->lock();
-  pipe->wait(lock, [&] { return pipe->has_opened() || pipe->is_over(); });
+  pipe->wait(lock, [&] { return pipe->has_opened() || pipe->has_ended(); });
   if (!pipe->has_opened()) throw Failure(Failure::NOT_OPEN, pipe->failure().what());
   pipe_ = pipe;
 }
@@ -41,24 +46,26 @@ void Socket::close() {
   const Monitor::Deadline deadline = after(std::chrono::seconds(1));
   Message rest = std::move(unsent_);
   Monitor::Lock lock = pipe->lock();
-  const auto is_rest_gone = [&] {
+  const auto try_send_rest = [&] {
     return rest.empty() || (pipe->is_writable() && pipe->send(std::move(rest)) != Errc::would_block);
   };
-  if (!pipe->wait(lock, is_rest_gone, deadline)) pipe->abort();  // or the peer would see a proper end
+  // If the last bytes cannot be sent, abort. After a graceful close, the peer would take the stream for complete.
+  if (!pipe->wait(lock, try_send_rest, deadline)) pipe->abort();
   pipe->close(std::move(lock));
   lock = pipe->lock();
-  pipe->wait(
-      lock, [&] { return pipe->is_over(); }, deadline);
+  const auto has_ended = [&] { return pipe->has_ended(); };
+  pipe->wait(lock, has_ended, deadline);
 }
 
-// Returns false if it was interrupted.
+// Waits until the pipe is readable. Returns false if the server has interrupted this socket.
 bool Socket::await_data() {
   const auto is_interrupted = [this] { return is_interrupted_ && is_interrupted_->load(); };
   Monitor::Lock lock = pipe().lock();
   if (pipe_->is_readable()) return !is_interrupted();
-  if (!pipe_->wait(
-          lock, [&] { return pipe_->is_readable() || is_interrupted(); }, after(read_timeout_)))
+  const auto is_ready = [&] { return pipe_->is_readable() || is_interrupted(); };
+  if (!pipe_->wait(lock, is_ready, after(read_timeout_))) {
     throw Failure(Failure::TIMED_OUT, "nothing came from " + address_ + " within the receive timeout");
+  }
   return !is_interrupted();
 }
 
@@ -74,13 +81,14 @@ std::uint32_t Socket::read(std::uint8_t* bytes, std::uint32_t most) {
   const Monitor::Lock lock = pipe_->lock();
   const std::size_t size = pipe_->read(std::as_writable_bytes(std::span(bytes, most)));
   if (size != 0) return static_cast<std::uint32_t>(size);
-  // Thrift's servers take this type for a client that has gone, and log the others.
-  if (const Error failure = pipe_->failure_to_read()) throw Failure(Failure::END_OF_FILE, failure.what());
+  // Thrift's servers take END_OF_FILE to mean that the client has gone. They log other types of exception.
+  if (const Error failure = pipe_->read_failure()) throw Failure(Failure::END_OF_FILE, failure.what());
   return 0;
 }
 
 void Socket::write(const std::uint8_t* bytes, std::uint32_t size) {
-  const std::size_t most = pipe().largest_write();  // fixed once it has opened
+  // This size never changes once the pipe has opened, so reading it needs no lock.
+  const std::size_t most = pipe().max_write_size();
   for (auto rest = std::as_bytes(std::span(bytes, size)); !rest.empty();) {
     const std::size_t length = std::min(rest.size(), most - unsent_.size());
     unsent_.append(rest.first(length));
@@ -94,13 +102,14 @@ void Socket::flush() {
   Message message = std::move(unsent_);
   std::error_code refusal = Errc::would_block;
   Monitor::Lock lock = pipe().lock();
-  const auto is_settled = [&] {
-    // NOLINTNEXTLINE(bugprone-use-after-move): a refused message is left as it was
+  const auto try_send = [&] {
+    // NOLINTNEXTLINE(bugprone-use-after-move): send() does not move from a message that it refuses
     if (pipe_->is_writable()) refusal = pipe_->send(std::move(message));
     return refusal != Errc::would_block || (is_interrupted_ && is_interrupted_->load());
   };
-  if (!pipe_->wait(lock, is_settled, after(write_timeout_)))
+  if (!pipe_->wait(lock, try_send, after(write_timeout_))) {
     throw Failure(Failure::TIMED_OUT, address_ + " took nothing within the send timeout");
+  }
   if (refusal == Errc::would_block) throw Failure(Failure::INTERRUPTED, "the server is stopping");
   if (refusal) throw Failure(Failure::NOT_OPEN, pipe_->failure() ? pipe_->failure().what() : refusal.message());
 }

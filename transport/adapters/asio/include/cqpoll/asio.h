@@ -1,18 +1,18 @@
 #pragma once
 
-// Boost.Asio on cqpoll. As with Asio's own objects, different ones may be used at once, but one by only one thread at a
-// time, and none may outlive its execution context.
+// Boost.Asio on cqpoll. The rules are those of Asio's own I/O objects: different threads may use different objects at
+// once, only one thread at a time may use each object, and no object may outlive its execution context.
 #include <boost/asio/ip/tcp.hpp>
 
 #include "cqpoll/detail/asio_operation.h"
 
 namespace cqpoll::detail {
-class Drive;
+class ContextPoller;
 }
 
 namespace cqpoll::asio {
 
-// Stands wherever tcp::socket does.
+// A replacement for tcp::socket.
 class Stream : public detail::IoObject {
  public:
   using lowest_layer_type = Stream;
@@ -24,7 +24,8 @@ class Stream : public detail::IoObject {
   static constexpr auto shutdown_both = boost::asio::socket_base::shutdown_both;
   // NOLINTEND(readability-identifier-naming)
 
-  // "HOST:PORT", for which looking up a name blocks; or an endpoint.
+  // An endpoint, or "HOST:PORT". If HOST is a name, the call that is given the address blocks while it looks the name
+  // up.
   struct Address {
     Address(std::string host_and_port) : text(std::move(host_and_port)) {}
     Address(const char* host_and_port) : text(host_and_port) {}
@@ -77,7 +78,8 @@ class Stream : public detail::IoObject {
     return launch<void(ErrorCode, std::size_t)>(detail::WriteAction<Buffers>(buffers), std::forward<Token>(token));
   }
 
-  // Whole messages, with no copy. Each write is one, and shutting down the sending side is an empty one.
+  // These send and receive whole messages without copying them. They mix with the calls for bytes: each write is one
+  // message, and shutting down the sending side sends an empty message.
   void send_message(Message message) { run(detail::SendAction(std::move(message)), nullptr); }
   void send_message(Message message, ErrorCode& error) { run(detail::SendAction(std::move(message)), &error); }
   template <class Token>
@@ -94,17 +96,19 @@ class Stream : public detail::IoObject {
   // There is no urgent data, so wait_error fails with operation_not_supported.
   template <class Token>
   auto async_wait(boost::asio::socket_base::wait_type type, Token&& token) {
-    return launch<void(ErrorCode)>(waiting_for(type), std::forward<Token>(token));
+    return launch<void(ErrorCode)>(make_wait_action(type), std::forward<Token>(token));
   }
 
   void shutdown(boost::asio::socket_base::shutdown_type what);
   void shutdown(boost::asio::socket_base::shutdown_type what, ErrorCode& error);
 
+  // The number of bytes that can be read without waiting.
   std::size_t available() const;
-  // That of the handshake's socket. Empty before it has connected, or if it was reached by name.
+  // The peer's endpoint on the socket that carried the handshake. The endpoint is empty before the stream has
+  // connected, and if the stream connected to a host name.
   endpoint_type remote_endpoint() const;
   ConnectionInfo info() const;
-  // The cause behind the error code of a connection that has failed.
+  // After the connection has failed, this gives the cause behind the error code that the operations report.
   Error failure() const;
 
  private:
@@ -116,24 +120,24 @@ class Stream : public detail::IoObject {
     perform(action, error);
     return action;
   }
-  static detail::WaitAction waiting_for(boost::asio::socket_base::wait_type type);
+  static detail::WaitAction make_wait_action(boost::asio::socket_base::wait_type type);
   detail::Pipe* pipe() const;
   void adopt(detail::AcceptedPipe accepted);
 };
 
-// Stands wherever tcp::acceptor does.
+// A replacement for tcp::acceptor.
 class Acceptor : public detail::IoObject {
  public:
   using ErrorCode = boost::system::error_code;
 
-  // Both listen at once, or throw boost::system::system_error.
+  // Both constructors start to listen, and throw boost::system::system_error if they cannot.
   Acceptor(executor_type executor, const Transport& transport, const Stream::Address& address,
            ListenOptions options = {});
   Acceptor(boost::asio::io_context& context, const Transport& transport, const Stream::Address& address,
            ListenOptions options = {})
       : Acceptor(context.get_executor(), transport, address, std::move(options)) {}
 
-  // With the port that the system chose, if 0 was asked for.
+  // If you asked for port 0, the endpoint has the port that the system chose.
   Stream::endpoint_type local_endpoint() const;
 
   Stream accept() { return accept_new(nullptr); }
@@ -145,7 +149,7 @@ class Acceptor : public detail::IoObject {
   auto async_accept(Token&& token) {
     return async_accept(get_executor(), std::forward<Token>(token));
   }
-  // The new stream gets `executor`.
+  // The accepted stream uses `executor`.
   template <class Token>
   auto async_accept(const executor_type& executor, Token&& token) {
     return launch<void(ErrorCode, Stream)>(AcceptNew(Stream(executor, transport())), std::forward<Token>(token));
@@ -183,25 +187,27 @@ class Acceptor : public detail::IoObject {
   void accept_into(Stream& peer, ErrorCode* error);
 };
 
-// A poller that an io_context drives, so that data reaches its handlers with no other thread and no hop. It is no
-// outstanding work of its own: run() returns as it would without it. Its connections are served only while the context
-// runs, or a blocking call is made on one of that context's streams or acceptors. While it spins it always has a
-// handler ready, so use poll_one() or run_for() in place of poll().
+// A poller that an io_context drives, so that data reaches the context's handlers without passing through another
+// thread. The driver does not count as outstanding work, so run() returns when it would have returned without a driver.
+//
+// The poller's connections are served only while the context runs, or while a blocking call is made on one of the
+// context's streams or acceptors. While the poller spins, the context always has a handler ready and poll() does not
+// return, so use poll_one() or run_for().
 class Driver {
  public:
-  // Of the options it heeds `poller`, `spin_for` and `yield`. Throws Error if the context has a driver already.
+  // Only the options `poller`, `spin_for` and `yield` are used. Throws Error if the context has a driver already.
   explicit Driver(boost::asio::io_context& context, const PollerGroupOptions& options = {});
   Driver(const Driver&) = delete;
   Driver& operator=(const Driver&) = delete;
-  // Gives closed streams up to a second to deliver, and then stops the poller, which aborts the rest. Not in a callback
-  // of that poller.
+  // Gives closed streams up to a second to deliver their data, and then stops the poller, which aborts the remaining
+  // connections. Do not destroy the driver in a callback of its poller.
   ~Driver();
 
-  // For a Transport.
+  // Pass this handle to a Transport's constructor.
   PollerHandle poller() const;
 
  private:
-  std::shared_ptr<detail::Drive> drive_;
+  std::shared_ptr<detail::ContextPoller> poller_;
 };
 
 }  // namespace cqpoll::asio

@@ -1,6 +1,6 @@
 #pragma once
 
-// What Boost.Beast needs to know in order to close a cqpoll::asio::Stream. It finds these by itself.
+// The functions that Boost.Beast calls to close a cqpoll::asio::Stream. Beast finds them by argument-dependent lookup.
 #include <boost/asio/append.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/beast/core/role.hpp>
@@ -11,7 +11,8 @@ namespace cqpoll::asio {
 
 inline void beast_close_socket(Stream& stream) { stream.close(); }
 
-// Unlike TCP's, a close loses nothing for having unread data, so neither side need wait for the other.
+// Closing a TCP socket that has unread data can lose what was sent. Closing a Stream cannot, so neither side has to
+// wait for the other side.
 inline void teardown(boost::beast::role_type /*role*/, Stream& stream, boost::system::error_code& error) {
   stream.close(error);
 }

@@ -9,10 +9,11 @@
 
 namespace cqpoll {
 
-// Transport::stats() as metrics, read at each scrape. It keeps the transport alive. Safe on any thread.
+// Reads Transport::stats() at each scrape and reports the figures as metrics. The collector keeps the transport alive.
+// Any thread may call.
 class PrometheusCollector final : public prometheus::Collectable {
  public:
-  // One series for each open connection is too many for most servers, so it has to be asked for.
+  // A series for each open connection is too many series for most servers, so the default is totals only.
   enum class Detail { totals, each_connection };
 
   explicit PrometheusCollector(const Transport& transport, Detail detail = Detail::totals)

@@ -8,40 +8,45 @@
 #include "cqpoll/transport.h"
 
 namespace cqpoll::detail {
-class Caller;
+class ClientCore;
 class ServerCore;
 class Session;
 }  // namespace cqpoll::detail
 
 namespace cqpoll::rpc {
 
-// One call's settings and outcome, on either side. Reset() it before another call. Safe on any thread.
+// The settings and the outcome of one call, on the client or on the server. Call Reset() before you use a controller
+// for another call. Any thread may call.
 class Controller final : public google::protobuf::RpcController {
  public:
   using Clock = std::chrono::steady_clock;
 
-  // The client's.
+  // This first group is for the client.
   void Reset() override;
-  // In place of ChannelOptions::timeout.
+  // Overrides ChannelOptions::timeout for this call.
   void set_timeout(std::chrono::milliseconds timeout);
-  // Ends the call with Errc::cancelled, here and now, and tells the server.
+  // Ends the call with Errc::cancelled and tells the server. The call's `done` runs on this thread, inside this
+  // function.
   void StartCancel() override;
   bool Failed() const override;
   std::string ErrorText() const override;
   Error error() const;
-  // False if no handler was given the request, so that it is safe to make the call again.
+  // False if no handler was given the request, in which case it is safe to make the call again.
   bool may_have_run() const;
 
-  // The handler's. The client gets Errc::call_failed with this text.
+  // The remaining calls are for the server's handler.
+  //
+  // Makes the client's call fail with Errc::call_failed and this text.
   void SetFailed(const std::string& reason) override;
-  // The client has cancelled or gone, or its deadline has passed.
+  // True if the client has cancelled the call or gone away, or if the call's deadline has passed.
   bool IsCanceled() const override;
-  // Once: on the poller when the server learns of that, or else after the reply.
+  // `callback` runs exactly once. It runs when the server learns that the call is cancelled, normally on the poller, or
+  // inside this function if the server knows already. If the call is never cancelled, it runs after the reply.
   void NotifyOnCancel(google::protobuf::Closure* callback) override;
   std::optional<Clock::time_point> deadline() const;
 
  private:
-  friend detail::Caller;
+  friend detail::ClientCore;
   friend detail::Session;
 
   struct State {
@@ -49,7 +54,7 @@ class Controller final : public google::protobuf::RpcController {
     bool is_cancelled = false;
     bool may_have_run = false;
     std::optional<std::chrono::milliseconds> timeout;
-    std::weak_ptr<detail::Caller> caller;
+    std::weak_ptr<detail::ClientCore> client;
     std::uint64_t call = 0;
     std::optional<Clock::time_point> deadline;
     google::protobuf::Closure* on_cancel = nullptr;
@@ -60,64 +65,73 @@ class Controller final : public google::protobuf::RpcController {
 };
 
 struct ChannelOptions {
-  // For each call, up to a day; 0 is none. A server that is dead or frozen fails its calls without one.
+  // The timeout of each call, at most a day; 0 means no timeout. Calls to a dead or frozen server fail even without a
+  // timeout.
   std::chrono::milliseconds timeout{0};
-  // Between attempts to connect. It doubles with each failure, and is shortened at random by up to half.
+  // The wait between attempts to connect. The wait doubles with each failure, up to `longest_backoff`, and is shortened
+  // at random by up to half.
   std::chrono::milliseconds first_backoff{10};
   std::chrono::milliseconds longest_backoff{1000};
-  // Calls beyond this many unfinished ones fail with Errc::would_block.
+  // While this many calls are unfinished, new calls fail with Errc::would_block.
   std::size_t max_calls = 65'536;
   ConnectOptions connect;
 };
 
-// Carries any number of calls at once on one connection, and connects again when a call finds none. A call that was
-// sent is never sent again. Safe on any thread.
+// Carries any number of calls at once on one connection, and connects again when a call finds no connection. A call
+// that was sent is never sent again. Any thread may call.
 class Channel final : public google::protobuf::RpcChannel {
  public:
   // Begins to connect. Throws Error for a bad address or option.
   Channel(const Transport& transport, std::string address, const ChannelOptions& options = {});
-  // Unfinished calls end with Errc::cancelled. Unless this is a callback, every `done` has then returned.
+  // Unfinished calls end with Errc::cancelled. Every `done` has returned by the time the destructor returns, unless the
+  // destructor runs in a poller's callback.
   ~Channel() override;  // NOLINT(bugprone-exception-escape)
 
-  // `done` runs once, and must not block: on a poller, or on the thread whose call ended this one, which may be this
-  // very call. Without it, this blocks until the call has ended, which is not for the thread that has to drive the
-  // poller. `request` is not needed once this has returned.
+  // `done` runs exactly once, and must not block. It runs on a poller, or inside the function that ended the call, such
+  // as StartCancel(), the channel's destructor or CallMethod() itself.
+  //
+  // If `done` is null, CallMethod() blocks until the call has ended. Do not make such a call on a thread that has to
+  // drive the poller. In both forms, `request` is not needed after CallMethod() has returned.
   void CallMethod(const google::protobuf::MethodDescriptor* method, google::protobuf::RpcController* controller,
                   const google::protobuf::Message* request, google::protobuf::Message* response,
                   google::protobuf::Closure* done) override;
 
-  // Of its connection, while it has one.
+  // Describes the channel's connection. The result is empty while the channel has no connection.
   ConnectionInfo info() const;
 
  private:
-  std::shared_ptr<detail::Caller> caller_;
+  std::shared_ptr<detail::ClientCore> core_;
 };
 
-// Takes a task on the poller, to run it soon on some thread. It must not block or throw.
+// The server calls its executor on the poller, with a task that the executor should run soon on some thread. The
+// executor must not block or throw.
 using Executor = std::function<void(std::function<void()>)>;
-// Handlers then run on the poller itself. That is the fastest, and one that blocks holds up every connection there.
+// Pass this as the executor to run handlers on the poller itself. This is the fastest choice, but a handler that blocks
+// holds up every connection on that poller.
 inline constexpr std::nullptr_t kInline = nullptr;
 
 struct ServerOptions {
-  // Unfinished calls of one connection. Further ones are refused with Errc::would_block.
+  // While a connection has this many unfinished calls, its new calls are refused with Errc::would_block.
   std::size_t max_calls = 65'536;
-  // The same for the bytes of their requests, and of the replies that wait for the client to read.
+  // New calls are also refused while the server holds this many bytes for the connection. The bytes are the requests of
+  // unfinished calls and the replies that wait for the client to read.
   std::size_t max_bytes = std::size_t{1} << 30;
   ListenOptions listen;
 };
 
-// A handler must not throw, and runs `done` once: on any thread and at any time, even after the server has gone.
+// A handler must not throw, and must run `done` exactly once. The handler may do so on any thread and at any time, even
+// after the server has been destroyed.
 class Server {
  public:
-  // The services stay yours, and must outlive it. Throws Error.
+  // You keep ownership of the services, which must outlive the server. Throws Error.
   Server(const Transport& transport, std::string_view address, const std::vector<google::protobuf::Service*>& services,
          Executor executor, const ServerOptions& options = {});
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
-  // Cancels unfinished calls, and waits for handlers that are running; so it is not for them to call.
+  // Cancels unfinished calls and waits for the handlers that are running, so a handler must not destroy the server.
   ~Server();
 
-  // "HOST:PORT", with the port that the system chose if 0 was asked for.
+  // Returns "HOST:PORT". If you asked for port 0, this has the port that the system chose.
   std::string address() const { return listener_.address(); }
 
  private:

@@ -1,7 +1,7 @@
 #pragma once
 
-// Apache Thrift on cqpoll. Calls block, so they are not for a poller's callbacks, nor for a thread that has to drive
-// the poller. They throw TTransportException.
+// Apache Thrift on cqpoll. The calls block, so do not make them in a poller's callback, or on a thread that has to
+// drive the poller. They report failures by throwing TTransportException.
 #include <thrift/transport/TServerTransport.h>
 #include <thrift/transport/TVirtualTransport.h>
 
@@ -11,14 +11,14 @@
 #include "cqpoll/transport.h"
 
 namespace cqpoll::detail {
-class Backlog;
+class AcceptQueue;
 class Pipe;
 }  // namespace cqpoll::detail
 
 namespace cqpoll::thrift {
 
-// Stands wherever TSocket does. It gathers writes until flush(), so it needs no buffered transport around it.
-// One thread may read while another writes; nothing else may overlap.
+// A replacement for TSocket. The socket gathers writes until flush(), so it needs no buffered transport around it.
+// One thread may read while another thread writes. No other calls may overlap.
 class Socket : public apache::thrift::transport::TVirtualTransport<Socket> {
  public:
   Socket(const Transport& transport, std::string address, ConnectOptions options = {});
@@ -27,7 +27,7 @@ class Socket : public apache::thrift::transport::TVirtualTransport<Socket> {
   // After a failure, close() and open() make a new connection.
   void open() override;
   bool isOpen() const override { return pipe_ != nullptr; }
-  // Waits up to a second for what was written to arrive.
+  // Waits up to a second for the bytes that were written to reach the peer.
   void close() override;
 
   bool peek() override;
@@ -35,7 +35,7 @@ class Socket : public apache::thrift::transport::TVirtualTransport<Socket> {
   void write(const std::uint8_t* bytes, std::uint32_t size);
   void flush() override;
 
-  // In milliseconds; 0 is none. A peer that is dead or frozen is found out without them.
+  // The timeouts are in milliseconds, and 0 means no timeout. A dead or frozen peer is detected even without them.
   void setRecvTimeout(int timeout) { read_timeout_ = std::chrono::milliseconds(timeout); }
   void setSendTimeout(int timeout) { write_timeout_ = std::chrono::milliseconds(timeout); }
 
@@ -52,22 +52,22 @@ class Socket : public apache::thrift::transport::TVirtualTransport<Socket> {
   const std::string address_;
   const ConnectOptions options_;
   std::shared_ptr<detail::Pipe> pipe_;
-  std::shared_ptr<const std::atomic<bool>> is_interrupted_;  // null on a client
+  std::shared_ptr<const std::atomic<bool>> is_interrupted_;  // set by the ServerSocket; null on a client
   std::chrono::milliseconds read_timeout_{0};
   std::chrono::milliseconds write_timeout_{0};
   Message unsent_;
 };
 
-// Stands wherever TServerSocket does, under the simple, threaded and thread-pool servers. Safe on any thread.
+// A replacement for TServerSocket, for Thrift's simple, threaded and thread-pool servers. Any thread may call.
 class ServerSocket : public apache::thrift::transport::TServerTransport {
  public:
   ServerSocket(const Transport& transport, std::string address, ListenOptions options = {});
   ~ServerSocket() override;
 
-  // Does nothing if it listens already, so it may be called early to learn the address.
+  // Does nothing if the socket is listening already, so you may call this before the server does, to learn the address.
   void listen() override;
-  bool isOpen() const override { return backlog() != nullptr; }
-  // "HOST:PORT", with the port that the system chose once it listens.
+  bool isOpen() const override { return accept_queue() != nullptr; }
+  // Returns "HOST:PORT". While the socket is listening, this has the port that the system chose.
   std::string address() const;
 
   void interrupt() override;
@@ -78,17 +78,17 @@ class ServerSocket : public apache::thrift::transport::TServerTransport {
   std::shared_ptr<apache::thrift::transport::TTransport> acceptImpl() override;
 
  private:
-  std::shared_ptr<detail::Backlog> backlog() const;
+  std::shared_ptr<detail::AcceptQueue> accept_queue() const;
 
   const Transport transport_;
   const std::string address_;
   const ListenOptions options_;
   std::atomic<bool> is_interrupted_{false};
 
-  mutable std::mutex mutex_;
-  std::shared_ptr<detail::Backlog> backlog_;
+  mutable std::mutex mutex_;  // guards the members below
+  std::shared_ptr<detail::AcceptQueue> accept_queue_;
   std::shared_ptr<std::atomic<bool>> are_children_interrupted_;
-  std::vector<std::weak_ptr<detail::Pipe>> children_;
+  std::vector<std::weak_ptr<detail::Pipe>> children_;  // the pipes of the accepted sockets
 };
 
 }  // namespace cqpoll::thrift

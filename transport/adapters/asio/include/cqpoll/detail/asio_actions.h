@@ -1,6 +1,7 @@
 #pragma once
 
-// Not for users: what each operation of a stream or an acceptor does, whether it is waited for or has a handler.
+// This header is private. An action is the work of one call on a stream or an acceptor. The blocking form and the
+// asynchronous form of a call use the same action.
 #include <array>
 #include <boost/asio/buffer.hpp>
 #include <boost/system/error_code.hpp>
@@ -16,37 +17,38 @@ class Pipe;
 
 class Action {
  public:
-  // Actions of one lane end in the order in which they began.
-  enum class Lane : std::uint8_t { in, out };
+  // Actions of the same direction end in the order in which they began.
+  enum class Direction : std::uint8_t { in, out };
 
-  explicit Action(Lane in_lane) : lane(in_lane) {}
+  explicit Action(Direction in_or_out) : direction(in_or_out) {}
 
-  // Once, first. If it sets `error`, that is all.
+  // Called once, by the thread that starts the action. If this sets `error`, the action ends without an attempt.
   virtual void begin(IoObject& /*object*/) {}
-  // With the monitor's lock, on any thread. Returns whether it has ended.
+  // Tries the action without blocking. Any thread may call, with the monitor's lock. Returns true if the action has
+  // ended, and false if it must be attempted again after the monitor's next change.
   virtual bool attempt(Monitor& monitor) = 0;
-  // What its handler is given.
+  // The arguments for the completion handler. An action that has more results hides this function with its own.
   auto outcome() const { return std::tuple(error); }
 
-  Lane lane;
+  Direction direction;
   boost::system::error_code error;
 
  protected:
   ~Action() = default;
 };
 
-// Each returns whether it has ended.
+// Action::attempt() for a read and for a write. Each returns true if the transfer has ended.
 bool attempt_transfer(Monitor& monitor, std::span<const boost::asio::mutable_buffer> buffers, std::size_t& read,
                       boost::system::error_code& error);
 bool attempt_transfer(Monitor& monitor, std::span<const boost::asio::const_buffer> buffers, std::size_t& written,
                       boost::system::error_code& error);
 
-// A read or a write may be partial, so it takes only the first few buffers.
+// A read or a write may be partial, so the action keeps only the first few buffers of the sequence.
 template <class Buffer, class Sequence>
 class TransferAction final : public Action {
  public:
   explicit TransferAction(const Sequence& sequence)
-      : Action(std::is_same_v<Buffer, boost::asio::const_buffer> ? Lane::out : Lane::in) {
+      : Action(std::is_same_v<Buffer, boost::asio::const_buffer> ? Direction::out : Direction::in) {
     const auto end = boost::asio::buffer_sequence_end(sequence);
     for (auto next = boost::asio::buffer_sequence_begin(sequence); next != end && count_ < buffers_.size(); ++next) {
       if (const Buffer buffer(*next); buffer.size() != 0) buffers_[count_++] = buffer;
@@ -71,7 +73,7 @@ template <class Sequence>
 using WriteAction = TransferAction<boost::asio::const_buffer, Sequence>;
 
 struct ReceiveAction final : Action {
-  ReceiveAction() : Action(Lane::in) {}
+  ReceiveAction() : Action(Direction::in) {}
   bool attempt(Monitor& monitor) override;
   auto outcome() { return std::tuple(error, std::move(message)); }
 
@@ -79,7 +81,7 @@ struct ReceiveAction final : Action {
 };
 
 struct SendAction final : Action {
-  explicit SendAction(Message&& to_send) : Action(Lane::out), message(std::move(to_send)) {}
+  explicit SendAction(Message&& to_send) : Action(Direction::out), message(std::move(to_send)) {}
   bool attempt(Monitor& monitor) override;
 
   Message message;
@@ -92,7 +94,7 @@ struct WaitAction final : Action {
 
 struct ConnectAction final : Action {
   ConnectAction(std::string to, ConnectOptions how)
-      : Action(Lane::out), address(std::move(to)), options(std::move(how)) {}
+      : Action(Direction::out), address(std::move(to)), options(std::move(how)) {}
   void begin(IoObject& object) override;
   bool attempt(Monitor& monitor) override;
 
@@ -100,7 +102,8 @@ struct ConnectAction final : Action {
   ConnectOptions options;
 };
 
-// A pipe that is closed if nobody takes it over.
+// An AcceptedPipe closes its pipe unless a stream adopts the pipe. The deleter holds the reference that keeps the pipe
+// alive.
 struct ClosePipe {
   std::shared_ptr<Pipe> pipe;
   void operator()(Pipe* unwanted) const;
@@ -108,7 +111,7 @@ struct ClosePipe {
 using AcceptedPipe = std::unique_ptr<Pipe, ClosePipe>;
 
 struct AcceptAction : Action {
-  AcceptAction() : Action(Lane::in) {}
+  AcceptAction() : Action(Direction::in) {}
   AcceptAction(AcceptAction&&) = default;
   virtual ~AcceptAction() = default;
   bool attempt(Monitor& monitor) override;

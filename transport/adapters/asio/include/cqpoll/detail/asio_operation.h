@@ -1,6 +1,7 @@
 #pragma once
 
-// Not for users: an action with a completion handler, and the I/O object that starts it.
+// This header is private. It defines an operation, which is an action with a completion handler, and the base of the
+// I/O objects that start operations.
 #include <boost/asio/any_io_executor.hpp>
 #include <boost/asio/associated_allocator.hpp>
 #include <boost/asio/associated_cancellation_slot.hpp>
@@ -16,35 +17,40 @@
 
 namespace cqpoll::detail {
 
-class Waitlist;
+class PendingOperations;
 
 class AsyncOperation {
  public:
-  // Each frees it. complete() then calls the handler; it is called on the I/O object's executor.
+  // Frees the operation and then calls the handler. Call this on the I/O object's executor.
   virtual void complete() = 0;
+  // Frees the operation and destroys the handler without calling it.
   virtual void abandon() noexcept = 0;
   virtual Action& action() noexcept = 0;
 
-  AsyncOperation* next = nullptr;
-  const void* canceller = nullptr;
-  // Outstanding work on the I/O object's executor: the first if that is a plain io_context's.
+  AsyncOperation* next = nullptr;  // the link of an OperationQueue
+  // The address of the handler in the operation's cancellation slot, if there is a slot. It is only compared.
+  const void* cancellation_key = nullptr;
+  // The operation counts as outstanding work on the I/O object's executor. `context_work` is used for the plain
+  // executor of an io_context, and `other_work` for any other executor.
   std::optional<boost::asio::executor_work_guard<boost::asio::io_context::executor_type>> context_work;
   boost::asio::any_io_executor other_work;
-  // For its place in an io_context's queue, so that a poller hands it over without an allocation.
+  // Storage for the operation's node in an io_context's queue, so that a poller can post the completion without an
+  // allocation.
   alignas(std::max_align_t) std::array<std::byte, 64> queue_node{};
 
  protected:
   ~AsyncOperation() = default;
 };
 
+// An operation with a given action and handler. Its memory comes from the handler's associated allocator.
 template <class SomeAction, class Handler>
-class HandledAction final : public AsyncOperation {
+class HandlerOperation final : public AsyncOperation {
  public:
-  static HandledAction& make(SomeAction&& action, Handler&& handler) {
+  static HandlerOperation& make(SomeAction&& action, Handler&& handler) {
     Allocator allocator = allocator_of(handler);
-    const auto free = [&](HandledAction* memory) { Traits::deallocate(allocator, memory, 1); };
-    std::unique_ptr<HandledAction, decltype(free)> memory(Traits::allocate(allocator, 1), free);
-    new (memory.get()) HandledAction(std::move(action), std::move(handler));
+    const auto free = [&](HandlerOperation* memory) { Traits::deallocate(allocator, memory, 1); };
+    std::unique_ptr<HandlerOperation, decltype(free)> memory(Traits::allocate(allocator, 1), free);
+    new (memory.get()) HandlerOperation(std::move(action), std::move(handler));
     return *memory.release();
   }
 
@@ -73,26 +79,27 @@ class HandledAction final : public AsyncOperation {
   using Associated = boost::asio::associated_allocator_t<Handler>;
   static constexpr bool kHasAllocator = !std::is_same_v<Associated, std::allocator<void>>;
   using Proto = std::conditional_t<kHasAllocator, Associated, boost::asio::recycling_allocator<void>>;
-  using Allocator = typename std::allocator_traits<Proto>::template rebind_alloc<HandledAction>;
+  using Allocator = typename std::allocator_traits<Proto>::template rebind_alloc<HandlerOperation>;
   using Traits = std::allocator_traits<Allocator>;
 
-  HandledAction(SomeAction&& action, Handler&& handler)
+  HandlerOperation(SomeAction&& action, Handler&& handler)
       : action_(std::move(action)),
         work_(boost::asio::get_associated_executor(handler)),
         handler_(std::move(handler)) {}
 
   static Allocator allocator_of(const Handler& handler) {
-    if constexpr (kHasAllocator)
+    if constexpr (kHasAllocator) {
       return Allocator(boost::asio::get_associated_allocator(handler));
-    else
+    } else {
       return Allocator();
+    }
   }
 
-  // The handler may own the memory, so it goes last.
+  // The handler may own the operation's memory, so the handler must outlive the deallocation.
   Handler take_handler_and_free() noexcept {
     Allocator allocator = allocator_of(handler_);
     Handler handler = std::move(handler_);
-    this->~HandledAction();
+    this->~HandlerOperation();
     Traits::deallocate(allocator, this, 1);
     return handler;
   }
@@ -108,11 +115,11 @@ class IoObject {
   using executor_type = boost::asio::any_io_executor;
 
   executor_type get_executor() const noexcept { return executor_; }
-  bool is_open() const noexcept { return waitlist_ != nullptr; }
+  bool is_open() const noexcept { return pending_ != nullptr; }
   // Pending operations end with operation_aborted.
   void cancel() noexcept;                                  // NOLINT(bugprone-exception-escape)
   void cancel(boost::system::error_code& error) noexcept;  // NOLINT(bugprone-exception-escape)
-  // The same, and a stream goes on to deliver what was written.
+  // Cancels pending operations as cancel() does, and closes the object. A stream still delivers what was written.
   void close() noexcept;
   void close(boost::system::error_code& error) noexcept;
 
@@ -124,11 +131,11 @@ class IoObject {
   ~IoObject() { close(); }
 
   const Transport& transport() const { return transport_; }
-  // Null unless it is open.
+  // Returns the stream's Pipe or the acceptor's AcceptQueue, or null if the object is closed.
   Monitor* monitor() const;
   void open(std::shared_ptr<Monitor> monitor);
 
-  // Blocks. With no `error` to set, it throws boost::system::system_error.
+  // Blocks until the action has ended. If `error` is null, a failure is thrown as boost::system::system_error.
   void perform(Action& action, boost::system::error_code* error);
 
   template <class Signature, class SomeAction, class Token>
@@ -142,30 +149,31 @@ class IoObject {
     void operator()(Handler handler, SomeAction action) const {
       action.begin(*object);
       const auto slot = boost::asio::get_associated_cancellation_slot(handler);
-      object->start(HandledAction<SomeAction, Handler>::make(std::move(action), std::move(handler)), slot);
+      object->start(HandlerOperation<SomeAction, Handler>::make(std::move(action), std::move(handler)), slot);
     }
 
     IoObject* object;
   };
 
-  // Nothing is consumed until an operation ends, so every type of cancellation is honoured.
-  struct Canceller {
-    explicit Canceller(std::weak_ptr<Waitlist> of) : waitlist(std::move(of)) {}
+  // The handler that an operation installs in its cancellation slot. An operation consumes no data until it ends, so
+  // every type of cancellation is honoured.
+  struct CancellationHandler {
+    explicit CancellationHandler(std::weak_ptr<PendingOperations> of) : pending(std::move(of)) {}
     void operator()(boost::asio::cancellation_type type) const;
 
-    std::weak_ptr<Waitlist> waitlist;
+    std::weak_ptr<PendingOperations> pending;
   };
 
   template <class Slot>
   void start(AsyncOperation& operation, Slot slot) {
-    if (slot.is_connected()) operation.canceller = &slot.template emplace<Canceller>(waitlist_);
+    if (slot.is_connected()) operation.cancellation_key = &slot.template emplace<CancellationHandler>(pending_);
     start(operation);
   }
   void start(AsyncOperation& operation);
 
   executor_type executor_;
   Transport transport_;
-  std::shared_ptr<Waitlist> waitlist_;
+  std::shared_ptr<PendingOperations> pending_;  // null while the object is closed
 };
 
 }  // namespace cqpoll::detail

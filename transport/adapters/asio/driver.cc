@@ -1,0 +1,22 @@
+#include <memory>
+
+#include "cqpoll/asio.h"
+#include "transport/adapters/asio/context_poller.h"
+#include "transport/adapters/asio/context_service.h"
+
+namespace cqpoll::asio {
+
+Driver::Driver(boost::asio::io_context& context, const PollerGroupOptions& options)
+    : poller_(std::make_shared<detail::ContextPoller>(context, options)) {
+  detail::ContextService::of(context).set_poller(poller_);
+  poller_->start();
+}
+
+Driver::~Driver() {
+  detail::ContextService::of(poller_->context()).linger();
+  poller_->stop();
+}
+
+PollerHandle Driver::poller() const { return poller_->handle(); }
+
+}  // namespace cqpoll::asio

@@ -1,0 +1,160 @@
+#include "transport/adapters/asio/pending_operations.h"
+
+#include <utility>
+
+#include "transport/adapters/asio/context_poller.h"
+
+namespace cqpoll::detail {
+
+namespace {
+
+namespace net = boost::asio;
+using ContextExecutor = net::io_context::executor_type;
+
+// Gives an io_context the storage that an operation reserves for its queue node, so that posting allocates nothing.
+template <class T>
+struct NodeAllocator {
+  using value_type = T;
+
+  explicit NodeAllocator(AsyncOperation* of) : operation(of) {}
+  template <class Other>
+  NodeAllocator(const NodeAllocator<Other>& other) : operation(other.operation) {}
+  bool operator==(const NodeAllocator&) const = default;
+
+  T* allocate(std::size_t /*count*/) const {
+    static_assert(sizeof(T) <= sizeof(AsyncOperation::queue_node));
+    return reinterpret_cast<T*>(operation->queue_node.data());
+  }
+  void deallocate(T* /*node*/, std::size_t /*count*/) const {}
+
+  AsyncOperation* operation;
+};
+
+// Keeps the executor's context from running out of work until the operation has completed.
+void count_as_work(AsyncOperation& operation, const net::any_io_executor& executor) {
+  if (executor.target_type() == typeid(ContextExecutor)) {
+    operation.context_work.emplace(*executor.target<ContextExecutor>());
+  } else {
+    operation.other_work = net::prefer(executor, net::execution::outstanding_work.tracked);
+  }
+}
+
+// Another thread may complete and free the operation before execute() returns, so execute() is called on a copy of the
+// executor, which require() makes.
+void post_completion(OperationPtr operation) {
+  AsyncOperation& ended = *operation;
+  auto complete = [operation = std::move(operation)]() mutable { operation.release()->complete(); };
+  if (ended.context_work) {
+    net::require(ended.context_work->get_executor(), net::execution::blocking.never,
+                 net::execution::allocator(NodeAllocator<void>(&ended)))
+        .execute(std::move(complete));
+  } else {
+    net::require(ended.other_work, net::execution::blocking.never).execute(std::move(complete));
+  }
+}
+
+}  // namespace
+
+PendingOperations::PendingOperations(std::shared_ptr<Monitor> monitor, const net::any_io_executor& executor)
+    : monitor_(std::move(monitor)),
+      service_(ContextService::of(net::query(executor, net::execution::context))),
+      poller_(service_.poller()) {
+  service_.add(*this);
+  const Monitor::Lock lock = monitor_->lock();
+  monitor_->observe(this);
+}
+
+PendingOperations::~PendingOperations() {  // NOLINT(bugprone-exception-escape)
+  cancel(nullptr);
+  Monitor::Lock lock = monitor_->lock();
+  monitor_->observe(nullptr);
+  monitor_->close(std::move(lock));
+  service_.remove(*this, monitor_);
+  if (poller_) poller_->skip_next_spin();
+}
+
+void PendingOperations::post(OperationPtr operation, const net::any_io_executor& executor) {
+  count_as_work(*operation, executor);
+  post_completion(std::move(operation));
+}
+
+bool PendingOperations::attempt_first(Action& action, Monitor::Lock& lock) {
+  const auto attempt = [&] {
+    lock = monitor_->lock();
+    if (!queue_of(action).empty() || !action.attempt(*monitor_)) return false;
+    lock.unlock();
+    return true;
+  };
+  // A send from the poller's own callback is posted at once, without passing through the poller's queue.
+  if (poller_ && action.direction == Action::Direction::out) return poller_->run_as_callback(attempt);
+  return attempt();
+}
+
+void PendingOperations::start(OperationPtr operation, const net::any_io_executor& executor) {
+  Action& action = operation->action();
+  Monitor::Lock lock;
+  if (attempt_first(action, lock)) {
+    if (poller_) poller_->skip_next_spin();
+    post(std::move(operation), executor);
+    return;
+  }
+  if (service_.is_shut_down()) return;
+  count_as_work(*operation, executor);
+  queue_of(action).push(std::move(operation));
+}
+
+void PendingOperations::perform(Action& action) {
+  Monitor::Lock lock;
+  if (!attempt_first(action, lock)) {
+    poll_until(*monitor_, lock, poller_.get(), [&] { return action.attempt(*monitor_); });
+    lock.unlock();
+  }
+  // Without this poll, whatever the action has queued on the poller would wait until the context runs.
+  if (poller_) poller_->poll();
+}
+
+void PendingOperations::cancel(const void* key) noexcept {  // NOLINT(bugprone-exception-escape)
+  OperationQueue cancelled;
+  Monitor::Lock lock = monitor_->lock();
+  for (OperationQueue& queue : queues_) {
+    OperationQueue kept;
+    while (!queue.empty()) {
+      if (key == nullptr || queue.front().cancellation_key == key) {
+        cancelled.push(queue.pop());
+      } else {
+        kept.push(queue.pop());
+      }
+    }
+    while (!kept.empty()) queue.push(kept.pop());
+  }
+  lock.unlock();
+  while (!cancelled.empty()) {
+    cancelled.front().action().error = net::error::operation_aborted;
+    post_completion(cancelled.pop());
+  }
+}
+
+void PendingOperations::move_all_to(OperationQueue& abandoned) {
+  const Monitor::Lock lock = monitor_->lock();
+  for (OperationQueue& queue : queues_) {
+    while (!queue.empty()) abandoned.push(queue.pop());
+  }
+}
+
+void PendingOperations::on_change(Monitor::Lock lock) noexcept {  // NOLINT(bugprone-exception-escape)
+  OperationQueue ended;
+  for (OperationQueue& queue : queues_) {
+    while (!queue.empty() && queue.front().action().attempt(*monitor_)) ended.push(queue.pop());
+  }
+  if (poller_ && !ended.empty() && poller_->can_complete_after_turn(ended.front())) {
+    poller_->complete_after_turn(ended.pop());
+  }
+  if (ended.empty()) return;
+  // Post without the lock, and use no member afterwards. An executor that has shut down destroys the handler at once,
+  // and the handler may own the I/O object and therefore this object.
+  const ContextService::PostGuard guard(service_);
+  lock.unlock();
+  while (!ended.empty()) post_completion(ended.pop());
+}
+
+}  // namespace cqpoll::detail
