@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(cqpoll VERSION 0.1.0 DESCRIPTION "Completion-queue polling runtime and RDMA transport" LANGUAGES CXX)
+project(cqpoll VERSION 0.2.0 DESCRIPTION "Completion-queue polling runtime and RDMA transport" LANGUAGES CXX)
 
 option(WITH_URMA "Build the URMA back end against an installed UMDK" OFF)
 option(URMA_USE_MOCK "Build it only against the mock, which is always done and needs no UMDK" OFF)

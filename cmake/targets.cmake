@@ -1,8 +1,9 @@
 # Where the mock's libibverbs.so.1 is, from the folder that holds bin/.
 set(CQPOLL_MOCK_DIRECTORY lib/cqpoll/mock)
 
-# The version is in its name, as the interface to it is private.
-set(CQPOLL_URMA_MODULE libcqpoll_urma-${PROJECT_VERSION})
+# The interface to the module is private: transport/backends/rdma/nic.h and the types that it uses. The name carries the
+# last release that changed their binary layout, so that no program loads a module with another layout.
+set(CQPOLL_URMA_MODULE libcqpoll_urma-0.1.0)
 
 # Where CMAKE_UNITY_BUILD is on, a target's sources from one folder are one unit, so the standard headers are read once.
 # Clang's analyser looks into included sources only if the unit's name holds "UnifiedSource".
@@ -30,11 +31,12 @@ function(cqpoll_configure target)
     POSITION_INDEPENDENT_CODE ON
     RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
   cqpoll_unite_folders(${target})
+  if(CMAKE_UNITY_BUILD) # in a unit, GCC takes each source for a header
+    target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  endif()
   if(CQPOLL_SANITIZE)
     target_compile_options(${target} PRIVATE
       -fsanitize=${CQPOLL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
-    # In a unit, GCC takes each source for a header.
-    target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
     target_compile_definitions(${target} PRIVATE _GLIBCXX_ASSERTIONS)
     target_link_options(${target} PUBLIC -fsanitize=${CQPOLL_SANITIZE})
   endif()

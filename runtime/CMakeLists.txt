@@ -4,6 +4,7 @@ cqpoll_add_library(runtime
   fd_watcher.cc
   log.cc
   poller.cc
+  poller_access.cc
   poller_core.cc
   poller_counters.cc
   poller_group.cc
@@ -13,6 +14,7 @@ cqpoll_add_library(runtime
   runtime.cc
   scope/owned.cc
   scope/scope.cc
+  timer_queue.cc
   topology.cc
   uninherited_fd.cc
   worker/process_watch.cc

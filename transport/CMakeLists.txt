@@ -1,6 +1,9 @@
 cqpoll_add_library(transport
+  api/blocking_connect.cc
+  api/listener.cc
   api/transport.cc
-  backend_api/link.cc
+  backends/providers.cc
+  backends/rdma/protection_domain.cc
   backends/rdma/rdma_device.cc
   backends/rdma/rdma_link.cc
   backends/rdma/rdma_poller.cc
@@ -14,13 +17,19 @@ cqpoll_add_library(transport
   backends/rdma/verbs/verbs_queue_pair.cc
   backends/tcp/tcp_link.cc
   backends/tcp/tcp_poller.cc
+  backends/tcp/tcp_provider.cc
   connection/connection.cc
   connection/connection_registry.cc
   connection/endpoint.cc
-  connection/endpoint_data.cc
+  connection/endpoint_ending.cc
   connection/endpoint_opening.cc
   connection/rma.cc
+  connection/rx_queue.cc
+  connection/sender.cc
+  connection/tx_queue.cc
   lane/lane.cc
+  lane/lane_reaper.cc
+  lane/lane_tx.cc
   lane/shard.cc
   lane/watchdog.cc
   memory/exposure.cc

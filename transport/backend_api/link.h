@@ -1,6 +1,6 @@
 #pragma once
 
-#include <array>
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -9,106 +9,114 @@
 #include <string_view>
 
 #include "cqpoll/transport.h"
+#include "runtime/uninherited_fd.h"
 #include "transport/backend_api/work_request.h"
-#include "transport/memory/pool.h"
-#include "transport/wire/packet.h"
+#include "transport/memory/block.h"
 
-// What the transport needs of RDMA, TCP or anything else that moves packets. Calls on the data path take batches.
+// The data path of a back end: links that move packets, and the pollers on which the links complete.
 namespace cqpoll::detail {
-
-class Endpoint;
 
 struct LinkEvent {
   enum class Kind : std::uint8_t {
-    received,  // `value` bytes at `data`, which stay there until Queue::replenish()
-    sent,      // up to and including request `value`
-    failed,    // Link::failure() says how
+    received,  // a packet of `value` bytes is at `data`, and stays there until LinkPoller::replenish()
+    sent,      // the requests up to and including number `value` are complete
+    failed,    // Link::failure() has the cause
     flushed,   // after begin_drain(): every packet that had arrived has been reported
-    drained,   // the same, and the link has no buffer any more: its last event
+    drained,   // like `flushed`, and the device holds none of the link's buffers; this is the link's last event
   };
 
   Kind kind;
   std::uint32_t value;
-  Endpoint* owner;
+  void* context;  // as given to Link::attach()
   std::byte* data;
-  Block* keepable;  // the block that holds the bytes, if the queue can do without it; otherwise they must be copied
+  Block* block;  // the block that holds `data`, if a message may keep it; if null, the bytes must be copied
 };
 
-class Queue;
+// Received runs of at least this many bytes may stay in their receive buffer. Shorter runs are copied out.
+inline std::size_t zero_copy_threshold(const TransportOptions& options) {
+  return options.recv_zerocopy ? std::max<std::size_t>(options.zerocopy_min_size, 1) : SIZE_MAX;
+}
 
-// A reliable path to one peer. It is made, connected and destroyed off the poller, as those calls are slow.
+// A block in which packets are assembled, with the key under which the links can send from it.
+struct Scratch {
+  BlockRef block;
+  MemoryKey key = 0;
+};
+
+// One data poller's share of a device: the queues on which its links complete, and the buffers that they receive into.
+// Only that poller may call it.
+class LinkPoller {
+ public:
+  // The most events that one poll() may be asked for. Back ends provide their receive buffers with this in mind.
+  static constexpr std::size_t kMaxEvents = 64;
+
+  virtual ~LinkPoller() = default;
+
+  virtual std::size_t poll(std::span<LinkEvent> events) noexcept = 0;
+  // Takes back the buffers of the `received` events. It is separate from poll() so that replies can go out first.
+  virtual void replenish() noexcept = 0;
+
+  // These three have the same meaning as in Source.
+  virtual int descriptor() const noexcept = 0;
+  virtual bool arm() noexcept = 0;
+  virtual void consume_events() noexcept = 0;
+
+  // Returns nothing if the links cannot send from the block, whose bytes must then be copied to a scratch block. The
+  // call never waits for a registration.
+  virtual std::optional<MemoryKey> key_of(const Block& block) noexcept = 0;
+  // Returns a block that is large enough for any packet, or no block if none is free until a `sent` event releases
+  // one. Throws std::bad_alloc.
+  virtual Scratch take_scratch() = 0;
+};
+
+// What the handshake knows of the other end of a link. The peer's values are not trusted.
+struct LinkPeer {
+  std::string_view address;       // the peer's Link::local_address()
+  std::uint32_t buffer_size = 0;  // of the peer's receive buffers
+  UninheritedFd& socket;          // carried the hellos; only an in-band link may take it
+};
+
+// A reliable, ordered path to one peer. Making, connecting and destroying a link are slow, so the background poller
+// does those.
 class Link {
  public:
-  // The first credits, and the packets without frames that may be unread at once: two grants, and one with each flag.
+  // A new link must be able to receive the first window, and the packets without frames that may be unread at once:
+  // two grants, and one packet for each flag.
   static constexpr std::uint32_t kFirstWindow = 2;
   static constexpr std::uint32_t kSparePackets = 6;
 
   virtual ~Link() = default;
 
-  // Before attach(). The peer's bytes are not trusted. connect() throws Error.
-  virtual std::string local_address() const = 0;
-  virtual void connect(std::string_view peer_address, std::uint32_t peer_buffer_size) = 0;
+  // This group is called before attach(). An in-band link has no address. connect() throws Error.
+  virtual std::string local_address() const { return {}; }
+  virtual void connect(const LinkPeer& peer) = 0;
   virtual LinkLimits limits() const = 0;
-  virtual std::shared_ptr<Queue> queue() const = 0;
+  virtual std::shared_ptr<LinkPoller> poller() const = 0;
 
-  // The rest: on the poller. Events name `owner` from attach() until detach(). It may be attached again, to another.
-  virtual void attach(Endpoint& owner) = 0;
+  // The remaining calls are for the data poller. The link has events, which carry `context`, from attach() to detach().
+  virtual void attach(void* context) = 0;
   virtual void detach() noexcept = 0;
 
-  // Makes room for up to that many packets more than kFirstWindow and what it has returned before. Returns how many.
-  virtual std::uint32_t widen_window(std::uint32_t packets) noexcept = 0;
+  // Makes room to receive up to `packets` more packets at once. Returns how many more there is room for.
+  virtual std::uint32_t add_receives(std::uint32_t packets) noexcept = 0;
 
-  // At most Packet::kMaxBatch. All return false on failure.
+  // Each returns false if the link has failed. A batch has at most Packet::kMaxBatch packets.
   virtual bool post(std::span<const Packet> packets) noexcept = 0;
   virtual bool post_inline(const InlinePacket& packet) noexcept = 0;
-  virtual bool post_rma(const RmaRequest& /*transfer*/) noexcept { return false; }
+  virtual bool post_rma(const RmaRequest& /*request*/) noexcept { return false; }
 
-  // Stops the device from touching the link's buffers. `drained` follows, unless the device has died.
+  // Tells the device to finish with the link's buffers. Never blocks. A `drained` event follows, unless the device has
+  // died.
   virtual void begin_drain() noexcept = 0;
-  // After that: whether it can be destroyed with no completion of its own left behind, or there is no use in waiting.
-  virtual bool is_settled() const noexcept = 0;
-  // Stops waiting for that. Its queue then takes no new link, which might be given this one's number.
+  // Whether a draining link may be destroyed: none of its completions can come any more, or waiting is of no use.
+  virtual bool may_be_destroyed() const noexcept = 0;
+  // Ends a drain that the device does not finish. The LinkPoller then takes no new link, because a new link might get
+  // this link's number and its late completions.
   virtual void abandon() noexcept {}
-  // Whether the device may still touch the memory of its transfers. Destroying the link puts an end to that.
+  // Whether the device may still access the memory of an RmaRequest. Destroying the link ends that access.
   virtual bool may_use_memory() const noexcept { return false; }
-  // The first cause, not the flushes that follow it. No error if the device has named none.
+  // The first cause of a failure, and not the flushes that follow it. No error if the device has named no cause.
   virtual Error failure() const = 0;
 };
-
-// Where one queue's packets are put together. Headers and small payloads are written to the scratch block.
-struct Workbench {
-  std::array<Packet, Packet::kMaxBatch> packets{};
-  BlockRef scratch;
-  MemoryKey scratch_key = 0;
-  std::size_t scratch_used = 0;
-  PacketHeader bare_header;  // for a packet that goes out while there is no scratch block
-};
-
-// One poller's share of a device: what its links complete on, and the buffers that they receive into.
-class Queue {
- public:
-  // What one poll() may return. Receive buffers are provided with this in mind.
-  static constexpr std::size_t kMaxEvents = 64;
-
-  virtual ~Queue() = default;
-
-  // On the poller, like Source.
-  virtual std::size_t poll(std::span<LinkEvent> events) noexcept = 0;
-  // Takes back the buffers of `received` events. Apart from poll(), so that replies can go out first.
-  virtual void replenish() noexcept = 0;
-  virtual int descriptor() const noexcept = 0;
-  virtual bool arm() noexcept = 0;
-  virtual void consume_events() noexcept = 0;
-
-  // With none, its bytes are to be copied to a scratch block. This never waits for a registration.
-  virtual std::optional<MemoryKey> key_of(const Block& block) noexcept = 0;
-  // Gives the bench a block that is large enough for any packet, unless there is none until some `sent` event.
-  // Throws std::bad_alloc.
-  virtual void supply_scratch() = 0;
-
-  Workbench bench;
-};
-
-std::string_view name_of(Backend backend) noexcept;
 
 }  // namespace cqpoll::detail

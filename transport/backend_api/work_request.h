@@ -5,33 +5,31 @@
 #include <cstdint>
 #include <span>
 
-#include "cqpoll/memory.h"
+#include "transport/wire/remote_key.h"
 
-// What a link is asked to move. A packet is one work request, and lands in one receive buffer.
+// The work requests that a link is given. They are numbered in the order in which they are posted.
 namespace cqpoll::detail {
 
-// How one device names registered memory, to itself or to its peers.
-using MemoryKey = std::uint64_t;
-
-// The bytes of an inline packet may be anywhere, and need no key.
+// A scatter/gather element. The bytes of an inline packet may be anywhere, and need no key.
 struct Sge {
   const std::byte* data;
   std::uint32_t length;
   MemoryKey key;
 };
 
+// One SEND, which lands in one of the peer's receive buffers.
 struct Packet {
   static constexpr std::size_t kMaxSges = 4;
   static constexpr std::size_t kMaxBatch = 16;
 
   std::array<Sge, kMaxSges> sges;
   std::uint32_t sge_count;
-  std::uint32_t number;  // counts a link's work requests
-  bool is_inline;        // the bytes are copied before post() returns
-  bool signal;           // asks for a `sent` event, which covers all earlier requests too
+  std::uint32_t number;
+  bool is_inline;  // the link copies the bytes before post() returns
+  bool signal;     // asks for a `sent` event, which covers all earlier requests too
 };
 
-// The commonest packet, which has a way of its own: two runs of bytes, inline.
+// An inline packet that holds one small message. It is the commonest packet, so links have a shorter path for it.
 struct InlinePacket {
   std::span<const std::byte> head;
   std::span<const std::byte> body;
@@ -39,17 +37,7 @@ struct InlinePacket {
   bool signal;
 };
 
-// What a peer has exposed.
-struct RemoteRegion {
-  std::uint64_t address = 0;
-  std::uint64_t length = 0;
-  Access access = Access::read;
-  MemoryKey key = 0;
-
-  bool operator==(const RemoteRegion&) const = default;
-};
-
-// A one-sided read or write. It is numbered with the packets, and always has its `sent` event.
+// A one-sided read or write. It always gets a `sent` event.
 struct RmaRequest {
   static constexpr std::size_t kMaxOutstanding = 16;
 
@@ -61,13 +49,22 @@ struct RmaRequest {
   std::uint32_t number = 0;
 };
 
+// Compares two request numbers, which wrap around.
+inline bool is_at_or_before(std::uint32_t number, std::uint32_t other) {
+  return static_cast<std::int32_t>(number - other) <= 0;
+}
+
+// What a connected link can do.
 struct LinkLimits {
   std::uint32_t max_inline = 0;
   std::uint32_t max_sges = 1;
-  std::uint32_t send_depth = 1;        // requests that may be not yet `sent`
-  std::uint32_t packet_bytes = 0;      // that this side can send, and the peer receive
-  bool peer_has_own_receives = false;  // it has room for Link::kSparePackets without frames, and no more
-  std::uint32_t rma_bytes = 0;         // 0: the link has no one-sided transfers
+  std::uint32_t send_depth = 1;    // how many requests may wait for a `sent` event
+  std::uint32_t packet_bytes = 0;  // the longest packet that this side can send and the peer can receive
+  // The peer has a receive queue for this link alone, with room for only Link::kSparePackets packets without frames.
+  bool peer_has_own_receives = false;
+  // While the peer posts no receive, the device retries a packet for ever and keeps the packet's blocks.
+  bool may_retry_for_ever = false;
+  std::uint32_t rma_bytes = 0;  // the longest RmaRequest; 0 if the link takes none
 };
 
 }  // namespace cqpoll::detail

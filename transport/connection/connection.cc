@@ -1,3 +1,4 @@
+// The user's handle to an Endpoint. Any thread may call it, so whatever changes the endpoint's state is posted.
 #include "cqpoll/connection.h"
 
 #include <utility>
@@ -6,13 +7,29 @@
 
 namespace cqpoll {
 
-Connection::Connection(const Connection& other) noexcept : endpoint_(other.endpoint_) {
-  if (endpoint_ == nullptr) return;
-  share_ = endpoint_->weak_from_this().lock();
-  endpoint_->add_handle();
+using detail::Endpoint;
+
+namespace {
+
+// On the endpoint's own poller the pause takes effect at once, so that the packet being handled earns no credit.
+void set_paused(Endpoint* endpoint, bool is_paused) {
+  if (endpoint == nullptr) return;
+  if (endpoint->poller().is_current()) {
+    endpoint->set_paused(is_paused);
+  } else {
+    endpoint->post([is_paused](Endpoint& self) { self.set_paused(is_paused); });
+  }
 }
 
-// The one that a handler is lent has no share to give away, so moving from it copies.
+}  // namespace
+
+Connection::Connection(const Connection& other) noexcept : endpoint_(other.endpoint_) {
+  if (endpoint_ == nullptr) return;
+  share_ = std::static_pointer_cast<Endpoint>(endpoint_->weak_from_this().lock());
+  endpoint_->handlers().add_handle();
+}
+
+// The handle that a handler borrows has no share to give away, so moving from that handle copies it.
 Connection::Connection(Connection&& other) noexcept {
   if (!other.share_ && other.endpoint_ != nullptr) {
     *this = std::as_const(other);
@@ -29,64 +46,78 @@ Connection& Connection::operator=(Connection other) noexcept {
 }
 
 std::shared_ptr<detail::Resource> resource_of(const Connection& handle) {
-  return handle.endpoint_ != nullptr ? handle.endpoint_->weak_from_this().lock() : nullptr;
+  return handle.endpoint_ != nullptr ? handle.endpoint_->share() : nullptr;
 }
 
-void Connection::let_go() noexcept { endpoint_->drop_handle(); }
+void Connection::drop_handle() noexcept {
+  if (endpoint_->handlers().drop_handle()) endpoint_->release({});
+}
 
 std::error_code Connection::send(Message&& message) const {
-  return endpoint_ != nullptr ? endpoint_->send(std::move(message)) : Errc::closed;
+  return endpoint_ != nullptr ? endpoint_->sender().send(std::move(message)) : Errc::closed;
 }
 
 std::error_code Connection::read(std::string_view key, std::uint64_t offset, const Memory& memory,
                                  std::span<std::byte> bytes, Done done) const {
-  return operate(Access::read, key, offset, memory, bytes, std::move(done));
+  return start_operation(Access::read, key, offset, memory, bytes, std::move(done));
 }
 
 std::error_code Connection::write(std::string_view key, std::uint64_t offset, const Memory& memory,
                                   std::span<const std::byte> bytes, Done done) const {
-  return operate(Access::write, key, offset, memory, bytes, std::move(done));
+  return start_operation(Access::write, key, offset, memory, bytes, std::move(done));
 }
 
-std::error_code Connection::operate(Access access, std::string_view key, std::uint64_t offset, const Memory& memory,
-                                    std::span<const std::byte> bytes, Done done) const {
+std::error_code Connection::start_operation(Access access, std::string_view key, std::uint64_t offset,
+                                            const Memory& memory, std::span<const std::byte> bytes, Done done) const {
   if (endpoint_ == nullptr) return Errc::closed;
   std::optional<detail::RemoteKey> remote = detail::RemoteKey::parse(key);
-  auto registered = memory.lease_ ? memory.lease_->get() : nullptr;
+  auto registered = memory.core_ ? memory.core_->get() : nullptr;
   if (!remote || !registered || !registered->contains(bytes) || !done) return Errc::invalid_option;
   if (!remote->allows(access, offset, bytes.size())) return Errc::access_denied;
-  const std::span writable(const_cast<std::byte*>(bytes.data()), bytes.size());  // registered memory always is
-  return endpoint_->operate(
+  // The cast is safe, because only writable memory can be registered.
+  const std::span writable(const_cast<std::byte*>(bytes.data()), bytes.size());
+  return endpoint_->sender().start_operation(
       {access == Access::read, std::move(*remote), offset, std::move(registered), writable, std::move(done)});
 }
 
 void Connection::cancel_waiting(std::function<void(std::size_t)> done) const {
-  if (endpoint_ != nullptr) endpoint_->cancel_waiting(std::move(done));
+  if (endpoint_ == nullptr) return;
+  endpoint_->post([done = std::move(done)](Endpoint& self) {
+    const std::size_t dropped = self.sender().cancel_waiting();
+    if (done) done(dropped);
+  });
 }
 
-void Connection::pause() const {
-  if (endpoint_ != nullptr) endpoint_->set_paused(true);
-}
+void Connection::pause() const { set_paused(endpoint_, true); }
 
-void Connection::resume() const {
-  if (endpoint_ != nullptr) endpoint_->set_paused(false);
-}
-
-ConnectionInfo Connection::info() const { return endpoint_ != nullptr ? endpoint_->info() : ConnectionInfo(); }
-
-ConnectionStats Connection::stats() const { return endpoint_ != nullptr ? endpoint_->stats() : ConnectionStats(); }
+void Connection::resume() const { set_paused(endpoint_, false); }
 
 void Connection::close() const {
-  if (endpoint_ != nullptr) endpoint_->close();
+  if (endpoint_ == nullptr) return;
+  const bool was_open = endpoint_->sender().gate().close();
+  if (was_open) endpoint_->post([](Endpoint& self) { self.begin_close(); });
 }
 
+// A handler that aborts gets no further message, although the connection fails only in a later task.
 void Connection::abort() const {
-  if (endpoint_ != nullptr) endpoint_->abort();
+  if (endpoint_ == nullptr) return;
+  endpoint_->sender().gate().close();
+  const Error aborted(Errc::aborted, "the connection was aborted by this side");
+  if (endpoint_->poller().is_current()) endpoint_->discard_input(aborted);
+  endpoint_->post([aborted](Endpoint& self) { self.fail(aborted); });
 }
 
-bool Connection::is_open() const noexcept { return endpoint_ != nullptr && endpoint_->is_open(); }
+bool Connection::is_open() const noexcept {
+  return endpoint_ != nullptr && endpoint_->sender().gate().is_open() && endpoint_->poller().state() != RunState::stopped;
+}
 
-std::string Connection::peer_address() const { return endpoint_ != nullptr ? endpoint_->peer_address() : ""; }
+std::string Connection::peer_address() const { return endpoint_ != nullptr ? endpoint_->record().peer_address() : ""; }
+
+ConnectionInfo Connection::info() const { return endpoint_ != nullptr ? endpoint_->record().info() : ConnectionInfo(); }
+
+ConnectionStats Connection::stats() const {
+  return endpoint_ != nullptr ? endpoint_->record().stats() : ConnectionStats();
+}
 
 PollerHandle Connection::poller() const { return endpoint_ != nullptr ? endpoint_->poller() : PollerHandle(); }
 

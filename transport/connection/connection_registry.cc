@@ -1,12 +1,11 @@
 #include "transport/connection/connection_registry.h"
 
 #include "runtime/log.h"
-#include "transport/connection/endpoint.h"
 
 namespace cqpoll::detail {
 namespace {
 
-constexpr std::size_t kMostReasons = 32;  // a peer can make up any number
+constexpr std::size_t kMaxFallbackReasons = 32;  // a peer can make up any number of reasons
 
 void add(Traffic& total, const Traffic& more) {
   total.bytes_sent += more.bytes_sent;
@@ -16,40 +15,44 @@ void add(Traffic& total, const Traffic& more) {
 
 }  // namespace
 
-void Ledger::note_opening(const std::shared_ptr<Endpoint>& endpoint) {
-  const ConnectionInfo info = endpoint->info();
+void ConnectionRegistry::note_opening(const std::shared_ptr<const ConnectionRecord>& record) {
+  const ConnectionInfo info = record->info();
   const std::string& reason = info.fallback_reason;
-  if (wants_details()) log_detail("the connection with " + endpoint->peer_address() + " is open, on " + info.device);
+  if (wants_details()) log_detail("the connection with " + record->peer_address() + " is open, on " + info.device);
   std::unique_lock lock(mutex_);
-  open_.emplace(endpoint.get(), endpoint);
+  open_.emplace(record.get(), record);
   if (reason.empty()) return;
-  const bool is_listed = past_.fallbacks.size() < kMostReasons || past_.fallbacks.contains(reason);
-  if (++past_.fallbacks[is_listed ? reason : "other"] > 1) return;
+  const bool is_listed = totals_.fallbacks.size() < kMaxFallbackReasons || totals_.fallbacks.contains(reason);
+  const std::uint64_t count = ++totals_.fallbacks[is_listed ? reason : "other"];
   lock.unlock();
-  log_traffic_warning("using TCP with " + endpoint->peer_address() + ": " + reason);
+  if (count == 1) log_traffic_warning("using TCP with " + record->peer_address() + ": " + reason);
 }
 
-void Ledger::note_end(const Endpoint& endpoint) {
-  const ConnectionStats last = endpoint.stats();
+void ConnectionRegistry::note_end(const ConnectionRecord& record) {
+  const ConnectionStats last = record.stats();
   const Error& error = last.first_error;
-  if (wants_details())
+  if (wants_details()) {
     log_detail("the connection with " + last.peer_address +
                (error ? std::string(" has failed: ") + error.what() : " has closed"));
+  }
   const std::lock_guard lock(mutex_);
-  open_.erase(&endpoint);
-  add(past_.traffic, last.traffic);
-  if (error) ++past_.failures[error.code().message()];
+  open_.erase(&record);
+  add(totals_.traffic, last.traffic);
+  if (error) ++totals_.failures[error.code().message()];
 }
 
-TransportStats Ledger::read() const {
-  std::vector<std::shared_ptr<Endpoint>> endpoints;
+TransportStats ConnectionRegistry::read() const {
+  // Declared first, because this may become the last owner of a connection, which must not end under the lock.
+  std::vector<std::shared_ptr<const ConnectionRecord>> records;
   std::unique_lock lock(mutex_);
-  TransportStats stats = past_;
-  endpoints.reserve(open_.size());
-  for (const auto& entry : open_) endpoints.push_back(entry.second.lock());
+  TransportStats stats = totals_;
+  records.reserve(open_.size());
+  for (const auto& entry : open_) records.push_back(entry.second.lock());
   lock.unlock();
-  for (const auto& endpoint : endpoints) {
-    if (endpoint) add(stats.traffic, stats.connections.emplace_back(endpoint->stats()).traffic);
+  for (const auto& record : records) {
+    if (!record) continue;
+    stats.connections.push_back(record->stats());
+    add(stats.traffic, stats.connections.back().traffic);
   }
   return stats;
 }

@@ -5,25 +5,24 @@
 #include <unordered_map>
 
 #include "cqpoll/transport.h"
+#include "transport/connection/connection_record.h"
 
 namespace cqpoll::detail {
 
-class Endpoint;
-
-// What a transport can tell of its connections, and their lines in the log. Any thread. Pollers come here only when a
-// connection opens or ends.
-class Ledger {
+// Keeps a transport's statistics about its connections, and logs each opening and ending. Any thread may call it. It
+// takes a lock, so pollers call it only when a connection opens or ends.
+class ConnectionRegistry {
  public:
-  void note_opening(const std::shared_ptr<Endpoint>& endpoint);
-  // Also for one that never opened.
-  void note_end(const Endpoint& endpoint);
-  // All but the pollers and the pool.
+  void note_opening(const std::shared_ptr<const ConnectionRecord>& record);
+  // Also for a connection that never opened.
+  void note_end(const ConnectionRecord& record);
+  // Fills in everything except the pollers and the pool.
   TransportStats read() const;
 
  private:
   mutable std::mutex mutex_;
-  std::unordered_map<const Endpoint*, std::weak_ptr<Endpoint>> open_;
-  TransportStats past_;
+  std::unordered_map<const ConnectionRecord*, std::weak_ptr<const ConnectionRecord>> open_;
+  TransportStats totals_;  // the traffic here is that of the connections that have ended
 };
 
 }  // namespace cqpoll::detail

@@ -1,205 +1,120 @@
 #pragma once
 
-#include <atomic>
-#include <cstdint>
+#include <chrono>
 #include <memory>
 #include <string>
 
 #include "cqpoll/connection.h"
-#include "runtime/counter.h"
-#include "runtime/process.h"
 #include "runtime/resource.h"
-#include "transport/backend_api/link.h"
-#include "transport/connection/rma.h"
+#include "transport/connection/close_handshake.h"
+#include "transport/connection/connection_context.h"
+#include "transport/connection/handler_set.h"
 #include "transport/connection/rx_queue.h"
-#include "transport/connection/send_gate.h"
-#include "transport/lane/lane.h"
-#include "transport/lane/shard.h"
+#include "transport/connection/sender.h"
+#include "transport/wire/hello.h"
 
 namespace cqpoll::detail {
 
-class Acceptor;
-class ControlChannel;
-class TransportCore;
+// What an endpoint asks of the socket that carried its hellos. The background poller makes these calls.
+class ControlChannel {
+ public:
+  // Closes the socket, which tells the peer at once that the connection has ended.
+  virtual void hang_up() noexcept = 0;
+  // Tells the server that the offered link does not work, and gives the endpoint an in-band lane instead.
+  virtual void fall_back(const std::string& reason) = 0;
 
-// A connected link, and what the handshake learnt.
-struct Path {
-  std::shared_ptr<Link> link;
-  std::shared_ptr<Device> device;  // null for TCP
-  Hello peer;
-  bool may_fall_back = false;
-  std::string fallback_reason;
+ protected:
+  ~ControlChannel() = default;
 };
 
-// One side of a connection. Its poller owns its state; other threads reach it through that poller's tasks.
-// Whatever ends it, it first flushes its link, and so takes in every message that had arrived. Then it is closed, and
-// once the link has given back all its buffers it is gone from the poller.
-class Endpoint final : public Resource, public std::enable_shared_from_this<Endpoint> {
+// What the hellos have settled for a connection, apart from its lane.
+struct ConnectionTerms {
+  ConnectionInfo info;
+  Features features = 0;  // the bits that both hellos have
+};
+
+// One side of a connection. It owns the connection's parts and its lane, and decides how the connection opens and ends.
+// One poller owns this state, and other threads reach it through that poller's tasks.
+class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer {
  public:
-  // In one peer timeout.
-  static constexpr int kTicks = 8;
+  // `listener` is null on the side that connects.
+  Endpoint(std::shared_ptr<ConnectionContext> context, Shard& shard, std::string peer_address, Handlers handlers,
+           std::shared_ptr<const ListenerState> listener);
 
-  // `acceptor` is null on the side that connects.
-  Endpoint(std::shared_ptr<TransportCore> core, Shard& shard, std::string peer_address, Handlers handlers,
-           std::shared_ptr<Acceptor> acceptor);
-  ~Endpoint();
-
-  // Any thread: what Connection does.
-  Connection new_handle();
-  void add_handle() { handles_.fetch_add(1); }
-  void drop_handle();
-  // As if every handle, and the listener, had gone.
-  void release(const ReleaseToken& hold) override;
-  std::error_code send(Message&& message);
-  std::error_code operate(Operation operation);
-  void cancel_waiting(std::function<void(std::size_t)> done);
-  void set_paused(bool paused);
-  void close();
-  void abort();
-  bool is_open() const { return admission_.is_open() && poller_.state() != RunState::stopped; }
-  ConnectionInfo info() const { return opened_.load() ? info_ : ConnectionInfo(); }
-  ConnectionStats stats() const;
-  const std::string& peer_address() const { return peer_address_; }
-  const PollerHandle& poller() const { return poller_; }
-
-  // Runs `action(*this)` on the poller. Returns false if that has stopped.
+  // Any thread may call this group.
+  std::shared_ptr<Endpoint> share() { return std::static_pointer_cast<Endpoint>(shared_from_this()); }
+  const PollerHandle& poller() const { return shard_.poller(); }
+  const ConnectionRecord& record() const { return record_; }
+  HandlerSet& handlers() { return handlers_; }
+  Sender& sender() { return sender_; }
+  // Closes the connection gracefully, and calls no handler but on_release from now on.
+  void release(const ReleaseToken& token) override;
+  // Runs `action(*this)` on the poller. Returns false if the poller is not running.
   template <class Action>
   bool post(Action action) {
-    return !poller_.post([self = shared_from_this(), action = std::move(action)]() mutable {
-      self->shard_.step_busy_mark();
-      action(*self);
-      self->shard_.step_busy_mark();
-    });
+    return shard_.post([self = share(), action = std::move(action)]() mutable { action(*self); });
   }
 
-  // The rest is for the poller. First, what the control channel reports, in tasks.
-  void enlist(std::weak_ptr<ControlChannel> channel);
-  // In place of any earlier one, which has never opened.
-  void attach(Path path);
-  void give_up_path(const std::string& reason);
-  void cancel_opening();
-  void on_hang_up();
-  void on_handshake_deadline(std::chrono::milliseconds waited);
-  [[gnu::cold]] void fail(const Error& error);
+  // Only the poller may make the remaining calls. This group is for the handshake, in endpoint_opening.cc.
 
-  // What the shard reports.
-  void on_packet(const LinkEvent& packet);
-  void on_sent(std::uint32_t packet_number);
-  [[gnu::cold]] void on_link_failure();
-  void on_flushed();
-  void on_drained();
-  void flush();
-  void tick();
-  // The poller is stopping: first this, then as many events as it takes to flush the link, then on_stop().
-  void begin_stop();
-  bool is_flushing() const { return phase_ == Phase::flushing; }
-  void on_stop();
+  // Adds the endpoint to its shard. The connection fails unless it opens within `timeout`.
+  void start(std::weak_ptr<ControlChannel> channel, std::chrono::milliseconds timeout);
+  // Begins to probe the lane. The lane replaces any earlier lane, whose probe has not succeeded.
+  void attach_lane(std::shared_ptr<Lane> lane, ConnectionTerms terms);
+  // Stops probing the lane, if the handshake can fall back to another.
+  void give_up_lane(const std::string& reason);
+  // The peer has closed the control channel.
+  void on_hang_up();
+
+  // This group is for the user's calls.
+  void begin_close();
   void close_if_abandoned();
+  void set_paused(bool is_paused);
+  // Delivers nothing more, not even the rest of the current packet. Because that loses messages, `cause` becomes the
+  // connection's outcome unless it has an earlier error.
+  void discard_input(const Error& cause);
+  void fail(const Error& error) override;
 
  private:
-  class SendTask;
-  enum class Phase : std::uint8_t { live, flushing, closed, gone };
+  // However a connection ends, it first drains its lane until every packet that had arrived has been seen. After that it
+  // is closed, and it leaves the shard once the device has finished with the lane's buffers too.
+  enum class State : std::uint8_t { connecting, open, draining, draining_after_hang_up, closed };
 
-  // endpoint_data.cc
-  std::error_code refusal_for(std::size_t size);
-  void send_alone(Message&& message);
-  [[gnu::noinline]] std::error_code send_slowly(Message&& message);
-  void take_from_afar(Message&& message);
-  Violation take_packet(const LinkEvent& packet);
-  [[gnu::noinline]] Violation take_flags(std::uint8_t flags, bool has_frames);
-  [[gnu::noinline]] Violation attend_to_window();
-  [[gnu::noinline]] Violation take_operation(const Message& message);
-  void enqueue(Message&& message);
-  void request_flush();
-  [[gnu::noinline]] void post_early();
-  bool post_packets();
+  void on_lane_up() override;
+  Violation on_end_seen() override;
+  void on_sent(std::uint32_t request_number) override;
+  void on_violation(Violation violation) override;
+  void on_link_failure() override;
+  void on_flushed() override;
+  void on_drained() override;
+  void transmit() override;
+  void tick() override;
+  bool awaits_flush() const override { return state_ > State::open && state_ < State::closed; }
+  void finish_stop() override;
+  void on_peer_end() override;
+  Violation on_operation(const Message& operation) override;
+
+  void retire_lane();
   void apply_pause();
-  void after_flush();
-  void watch_for_room();
-  bool is_abandoned() const;
-  template <class Handler, class... Arguments>
-  [[gnu::always_inline]] void call(const Handler& handler, Arguments&&... arguments) {
-    Connection lent(*this);
-    if (handler && !is_abandoned()) handler(lent, std::forward<Arguments>(arguments)...);
-  }
-
-  // endpoint_opening.cc
-  void open();
-  void retire_link();
-  Error too_large() const;
-
-  // endpoint.cc
-  void begin_close();
-  void detach_link();
-  bool has_closed_gracefully() const { return receiver_.has_ended() && peer_has_seen_end_; }
-  void begin_drain();
-  void await_drain(std::chrono::milliseconds patience);
-  bool device_may_use_memory() const;
-  void end_operations();
+  void begin_drain(State draining);
   Error outcome() const;
-  void finish(const Error& outcome);
+  void fail_operations();
 
-  // Set once.
-  const ForkGeneration generation_;
-  const std::uint64_t id_;
-  const std::shared_ptr<TransportCore> core_;
+  const std::shared_ptr<ConnectionContext> context_;
   Shard& shard_;
-  const PollerHandle poller_;
-  const std::string peer_address_;
-  const std::shared_ptr<Acceptor> acceptor_;
-  const std::atomic<bool>* const listener_alive_;  // in the acceptor; null without one
-
-  // Any thread.
-  Admission admission_;
-  std::atomic<std::int64_t> handles_{0};  // negative after release()
-  std::atomic<bool> room_wanted_{false};
-  std::atomic<bool> opened_{false};  // packets have passed both ways; `info_` is fixed from then on
-  std::atomic<bool> ended_{false};   // and so is `first_error_`
-  Counter bytes_sent_;
-  Counter bytes_received_;
-  Counter credit_waits_;
-
-  // The poller's.
-  Phase phase_ = Phase::live;
-  bool flush_requested_ = false;
-  bool closing_ = false;
-  bool watching_for_room_ = false;
-  bool discarding_ = false;  // what arrives is no longer delivered
-  bool is_paused_ = false;
-  bool may_fall_back_ = false;
-  bool awaits_pong_ = false;
-  bool has_answered_end_ = false;
-  bool peer_has_seen_end_ = false;
-  bool peer_hung_up_ = false;
-  bool is_undertaker_ = false;  // it only drains a link that its connection has given up
-  Handlers handlers_;
-  Receiver receiver_;
+  ConnectionRecord record_;
+  HandlerSet handlers_;
   Sender sender_;
-  std::unique_ptr<OneSided> one_sided_;  // made for the first operation
-  std::shared_ptr<Link> link_;  // after those two, so that it is destroyed before the memory that it may still use
-  Queue* queue_ = nullptr;
+
+  // Only the poller uses the remaining members.
+  State state_ = State::connecting;
+  bool is_paused_ = false;  // as the user asked; apply_pause() decides whether the lane is paused
+  Features features_ = 0;
+  RxQueue rx_queue_;
+  CloseHandshake close_;
+  std::shared_ptr<Lane> lane_;  // declared after the sender, so that it is destroyed before the memory that it may use
   std::weak_ptr<ControlChannel> channel_;
-  Error first_error_;
-  ConnectionInfo info_;
-  std::uint64_t own_device_ = 0;
-  std::uint64_t peer_device_ = 0;
-
-  // What tick() saw last, and for how many ticks it has not changed.
-  struct Stillness {
-    int note(std::uint32_t now) { return ticks = std::exchange(last, now) == now ? ticks + 1 : 0; }
-    std::uint32_t last = 0;
-    int ticks = 0;
-  };
-  Stillness silence_;
-  Stillness own_silence_;
-  Stillness send_progress_;
-  Stillness close_progress_;
-  std::uint32_t small_talk_ = 0;  // packets with flags and no frames
+  ShardTimer timer_;  // for the deadline of the opening, and later for the drain
 };
-
-inline bool Endpoint::is_abandoned() const {
-  const std::int64_t handles = handles_.load();
-  return handles <= 0 && (handles < 0 || listener_alive_ == nullptr || !listener_alive_->load());
-}
 
 }  // namespace cqpoll::detail

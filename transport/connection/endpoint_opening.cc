@@ -1,114 +1,95 @@
-// How an endpoint proves its path, and takes another if that fails: the client pings, the server answers, and the
-// client says that it is open. Until then no frame is sent, so falling back loses nothing.
+// How an endpoint gets a lane that works. No frame is sent until the lane's probe has succeeded, so falling back to
+// another lane loses nothing.
 #include "transport/connection/endpoint.h"
-#include "transport/lane/shard.h"
-#include "transport/setup/handshake.h"
-#include "transport/setup/listener_core.h"
-#include "transport/setup/transport_core.h"
+#include "transport/lane/lane_reaper.h"
 
 namespace cqpoll::detail {
+namespace {
 
-void Endpoint::enlist(std::weak_ptr<ControlChannel> channel) {
-  channel_ = std::move(channel);
-  shard_.add(shared_from_this());
+const char* stage_of_opening(const Lane* lane) {
+  if (lane == nullptr) return " did not answer the handshake";
+  if (lane->config().is_in_band) return " sent a hello, and nothing after it";
+  return " answered over TCP, but nothing arrived through the device; check the GID and the route";
 }
 
-void Endpoint::attach(Path path) {
-  if (opened_.load())
-    fail(Error(Errc::protocol_error, peer_address_ + " broke the protocol: it falls back after opening"));
+}  // namespace
+
+void Endpoint::start(std::weak_ptr<ControlChannel> channel, std::chrono::milliseconds timeout) {
+  channel_ = std::move(channel);
+  shard_.add(*this);
+  timer_ = shard_.start_timer(timeout, [this, timeout] {
+    fail(Error(Errc::timed_out, record_.peer_address() + stage_of_opening(lane_.get()) + " (waited " +
+                                    std::to_string(timeout.count()) + " ms)"));
+  });
+}
+
+void Endpoint::attach_lane(std::shared_ptr<Lane> lane, ConnectionTerms terms) {
+  if (record_.has_opened()) on_violation("it falls back after opening");
   try {
-    if (phase_ == Phase::live) shard_.add_link_on(path.link->queue());
+    if (state_ == State::connecting) shard_.attach(*lane, *this, rx_queue_);
   } catch (const Error& error) {
     fail(error);
   }
-  if (phase_ != Phase::live) return core_->dispose(std::move(path.link));
+  if (state_ != State::connecting) {
+    shard_.destroy_in_background(std::move(lane));
+    return;
+  }
 
-  retire_link();
-  link_ = std::move(path.link);
-  queue_ = link_->queue().get();
-  link_->attach(*this);
-  may_fall_back_ = path.may_fall_back;
-  info_ = {std::string(name_of(path.device ? path.device->backend() : Backend::tcp)),
-           std::string(path.device ? path.device->name() : "tcp"), std::move(path.fallback_reason), path.peer.data};
-  own_device_ = path.device ? path.device->id() : 0;
-  peer_device_ = path.peer.link ? path.peer.link->device_id : 0;
-  sender_.start(path.peer, link_->limits());
-  admission_.limit_message_size(path.peer.max_message_size);
-  info_.max_message_size = admission_.max_message_size();
-  if (sender_.has_message_above(path.peer.max_message_size)) return fail(too_large());
-
-  // The accepting side's link is ready first, so the connecting side speaks first.
-  awaits_pong_ = !acceptor_;
-  if (awaits_pong_) sender_.raise(PacketHeader::ping);
-  request_flush();
+  retire_lane();
+  lane_ = std::move(lane);
+  features_ = terms.features;
+  sender_.set_lane(lane_.get());
+  sender_.limit_message_size(terms.info.max_message_size);
+  record_.set_info(std::move(terms.info));
+  shard_.schedule_transmit(*this);
 }
 
-Error Endpoint::too_large() const {
-  return {Errc::message_too_large,
-          "a message that was sent before the connection opened is above the limit of " + peer_address_};
+void Endpoint::retire_lane() {
+  if (!lane_) return;
+  sender_.set_lane(nullptr);
+  reap_lane(shard_, std::move(lane_), context_, context_->options.peer_timeout);
 }
 
-// The link still has to be drained, which an endpoint of its own does.
-void Endpoint::retire_link() {
-  if (!link_) return;
-  link_->detach();
-  const auto undertaker = make_guarded<Endpoint>(core_, shard_, peer_address_, Handlers{}, nullptr);
-  undertaker->is_undertaker_ = true;
-  undertaker->enlist({});
-  undertaker->sender_ = std::exchange(sender_, sender_.take_backlog());
-  undertaker->queue_ = queue_;
-  undertaker->link_ = std::move(link_);
-  undertaker->link_->attach(*undertaker);
-  undertaker->fail(Error(Errc::aborted, "the path was given up"));
-  receiver_.start_over();
-}
-
-void Endpoint::give_up_path(const std::string& reason) {
-  if (phase_ != Phase::live || opened_.load() || !std::exchange(may_fall_back_, false)) return;
-  retire_link();
-  if (acceptor_) return;  // the client decides
-  core_->background().post([channel = channel_, reason] {
-    if (const auto open_channel = channel.lock()) open_channel->fall_back(reason);
+// Only the client decides to fall back. A server waits for the client's word, or for the deadline.
+void Endpoint::give_up_lane(const std::string& reason) {
+  if (state_ != State::connecting || !lane_ || !lane_->config().may_fall_back) return;
+  const bool is_client = lane_->config().role == Lane::Role::client;
+  retire_lane();
+  if (!is_client) return;
+  context_->background.post([weak = channel_, reason] {
+    if (const auto channel = weak.lock()) channel->fall_back(reason);
   });
 }
 
 void Endpoint::on_link_failure() {
-  if (opened_.load() || !may_fall_back_) return begin_drain();
-  // In a task, as this turn's other events are still the link's.
-  post([failed = std::weak_ptr(link_)](Endpoint& self) {
-    if (!self.link_ || self.link_ != failed.lock()) return;
-    const Error failure = self.link_->failure();
-    self.opened_.load() ? self.begin_drain() : self.give_up_path(failure ? failure.what() : "the link failed");
+  if (state_ != State::connecting || !lane_->config().may_fall_back) {
+    begin_drain(State::draining);
+    return;
+  }
+  // The decision waits for a task, because a later event of this turn may still complete the probe.
+  post([failed = lane_.get()](Endpoint& self) {
+    if (self.lane_.get() != failed) return;
+    if (self.state_ != State::connecting) {
+      self.begin_drain(State::draining);
+      return;
+    }
+    const Error failure = failed->failure();
+    self.give_up_lane(failure ? failure.what() : "the link failed");
   });
 }
 
-void Endpoint::open() {
-  opened_.store(true);
-  core_->ledger().note_opening(shared_from_this());
-  sender_.window().set_paused(is_paused_);
-  sender_.window().open(Link::kFirstWindow, static_cast<std::uint32_t>(core_->options().rq_size));
-  if (acceptor_) {
-    Connection lent(*this);
-    if (!is_abandoned()) handlers_ = acceptor_->accept(lent);
-  } else {
-    sender_.raise(PacketHeader::open);
+// The connection also opens if it is draining already, so that the user learns of a peer that left at once.
+void Endpoint::on_lane_up() {
+  if (state_ == State::connecting) {
+    state_ = State::open;
+    timer_ = {};
   }
-  request_flush();
-  call(handlers_.on_open);
-  if (is_abandoned()) begin_close();
-}
-
-void Endpoint::cancel_opening() {
-  if (!opened_.load()) fail(Error(Errc::cancelled, "the connection to " + peer_address_ + " was cancelled"));
-}
-
-void Endpoint::on_handshake_deadline(std::chrono::milliseconds waited) {
-  if (opened_.load()) return;
-  const char* stage = !link_ ? " did not answer the handshake"
-                      : own_device_ != 0
-                          ? " answered over TCP, but nothing arrived through the device; check the GID and the route"
-                          : " sent a hello, and nothing after it";
-  fail(Error(Errc::timed_out, peer_address_ + stage + " (waited " + std::to_string(waited.count()) + " ms)"));
+  record_.mark_opened();
+  context_->registry.note_opening({shared_from_this(), &record_});
+  apply_pause();
+  shard_.schedule_transmit(*this);
+  handlers_.on_open();
+  if (handlers_.is_abandoned()) begin_close();
 }
 
 }  // namespace cqpoll::detail

@@ -1,7 +1,5 @@
 #include "transport/connection/rma.h"
 
-#include "transport/memory/message_parts.h"
-
 namespace cqpoll::detail {
 namespace {
 
@@ -26,53 +24,55 @@ OperationHeader header_of(const Message& message) {
   return header;
 }
 
-bool OneSided::advance(const Route& route) {
+bool Rma::advance(Lane& lane) {
   while (!waiting_.empty()) {
     if (Message* message = std::get_if<Message>(&waiting_.front())) {
-      const std::size_t cost = Sender::cost_of(*message);
-      route.sender.push(std::move(*message));
-      admission_.note_backlog(route.sender.backlog_bytes());
-      admission_.arrive(cost);
+      const std::size_t cost = TxQueue::cost_of(*message);
+      tx_queue_.push(std::move(*message));
+      gate_.note_queued_bytes(tx_queue_.bytes());
+      gate_.release(cost);
       waiting_.pop_front();
       continue;
     }
-    const auto& operation = *std::get_if<std::shared_ptr<Operation>>(&waiting_.front());
-    const auto local_key = operation->memory->key_on(route.own_device);
-    const auto remote_key = key_in(operation->key.devices, route.peer_device);
-    const std::size_t rma_bytes = local_key && remote_key ? route.link.limits().rma_bytes : 0;
-    const bool by_device = rma_bytes != 0;
-    if (in_flight_.size() == OperationHeader::kMaxOutstanding || (by_device && !route.sender.can_transfer()))
-      return true;
-    if (!in_flight_.empty() && in_flight_.back().number.has_value() != by_device) return true;
-
-    const std::size_t left = operation->bytes.size() - started_bytes_;
-    const std::size_t length = std::min(left, by_device ? rma_bytes : OperationHeader::kMaxBytes);
-    const std::uint64_t offset = operation->offset + started_bytes_;
-    Chunk& chunk =
-        in_flight_.emplace_back(Chunk{operation, operation->bytes.subspan(started_bytes_, length), length == left, {}});
-    started_bytes_ = chunk.is_last ? 0 : started_bytes_ + length;
-    if (chunk.is_last) waiting_.pop_front();
-
-    const Operation& started = *chunk.operation;
-    if (!by_device) {
-      route.sender.push_operation(request_for(started, chunk.bytes, offset));
-      continue;
-    }
-    chunk.number = route.sender.number_transfer();
-    const RemoteRegion region = started.key.region(*remote_key);
-    if (!route.link.post_rma({started.is_read, chunk.bytes, *local_key, region, offset, *chunk.number})) return false;
+    const std::shared_ptr<Operation> operation = *std::get_if<std::shared_ptr<Operation>>(&waiting_.front());
+    const Start result = start_chunk(operation, lane);
+    if (result != Start::started) return result == Start::must_wait;
   }
   return true;
 }
 
-void OneSided::on_sent(std::uint32_t number) {
-  while (!in_flight_.empty() && in_flight_.front().number &&
-         static_cast<std::int32_t>(*in_flight_.front().number - number) <= 0) {
-    finish_chunk();
+Rma::Start Rma::start_chunk(const std::shared_ptr<Operation>& operation, Lane& lane) {
+  const std::optional<MemoryKey> local_key = operation->memory->key_on(lane.config().own_device);
+  const std::optional<MemoryKey> remote_key = key_in(operation->key.devices, lane.config().peer_device);
+  const bool by_device = local_key && remote_key && lane.limits().rma_bytes != 0;
+  if (in_flight_.size() == OperationHeader::kMaxOutstanding) return Start::must_wait;
+  if (!in_flight_.empty() && awaits_device() != by_device) return Start::must_wait;
+  // The device's request must go behind every earlier message in the send queue.
+  if (by_device && !(tx_queue_.empty() && lane.has_free_slot())) return Start::must_wait;
+
+  const std::size_t left = operation->bytes.size() - started_bytes_;
+  const std::size_t length = std::min(left, by_device ? lane.limits().rma_bytes : OperationHeader::kMaxBytes);
+  const std::uint64_t offset = operation->offset + started_bytes_;
+  in_flight_.push_back({operation, operation->bytes.subspan(started_bytes_, length), length == left, {}});
+  Chunk& chunk = in_flight_.back();
+  started_bytes_ = chunk.is_last ? 0 : started_bytes_ + length;
+  if (chunk.is_last) waiting_.pop_front();
+
+  if (!by_device) {
+    tx_queue_.push_operation(request_for(*operation, chunk.bytes, offset));
+    return Start::started;
   }
+  RmaRequest request{operation->is_read, chunk.bytes, *local_key, operation->key.region(*remote_key), offset};
+  const bool is_posted = lane.post_rma(request);
+  chunk.request_number = request.number;
+  return is_posted ? Start::started : Start::link_failed;
 }
 
-Violation OneSided::on_reply(const Message& reply) {
+void Rma::on_sent(std::uint32_t request_number) {
+  while (awaits_device() && is_at_or_before(*in_flight_.front().request_number, request_number)) finish_chunk();
+}
+
+Violation Rma::on_reply(const Message& reply) {
   if (!awaits_reply()) return "it answers a request that was not made";
   const Chunk& chunk = in_flight_.front();
   const std::span<std::byte> wanted = chunk.operation->is_read ? chunk.bytes : std::span<std::byte>();
@@ -82,21 +82,21 @@ Violation OneSided::on_reply(const Message& reply) {
   return nullptr;
 }
 
-void OneSided::finish_chunk() {
+void Rma::finish_chunk() {
   const Chunk chunk = std::move(in_flight_.front());
   in_flight_.pop_front();
   ++chunks_done_;
   if (chunk.is_last) finish(*chunk.operation, {});
 }
 
-void OneSided::finish(Operation& operation, const Error& error) {
+void Rma::finish(Operation& operation, const Error& error) {
   const Connection::Done done = std::exchange(operation.done, nullptr);
   if (!done) return;
-  admission_.arrive(Operation::kCost);
+  gate_.release(Operation::kCost);
   done(error);
 }
 
-std::size_t OneSided::drop_waiting(std::size_t first, const Error& error) {
+std::size_t Rma::drop_waiting(std::size_t first, const Error& error) {
   const auto start = waiting_.begin() + static_cast<std::ptrdiff_t>(first);
   const decltype(waiting_) dropped(std::make_move_iterator(start), std::make_move_iterator(waiting_.end()));
   waiting_.erase(start, waiting_.end());
@@ -105,19 +105,19 @@ std::size_t OneSided::drop_waiting(std::size_t first, const Error& error) {
     if (const auto* operation = std::get_if<std::shared_ptr<Operation>>(&each)) {
       finish(**operation, error);
     } else {
-      admission_.arrive(Sender::cost_of(*std::get_if<Message>(&each)));
+      gate_.release(TxQueue::cost_of(*std::get_if<Message>(&each)));
       ++messages;
     }
   }
   return messages;
 }
 
-std::size_t OneSided::cancel_waiting() {
+std::size_t Rma::cancel_waiting() {
   return drop_waiting(started_bytes_ != 0 ? 1 : 0,
                       Error(Errc::cancelled, "the operation was cancelled before it began"));
 }
 
-void OneSided::fail(const Error& error) {
+void Rma::fail(const Error& error) {
   for (const Chunk& chunk : in_flight_) finish(*chunk.operation, error);
   started_bytes_ = 0;
   drop_waiting(0, error);

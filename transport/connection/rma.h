@@ -5,13 +5,15 @@
 
 #include "cqpoll/connection.h"
 #include "transport/connection/send_gate.h"
+#include "transport/connection/tx_queue.h"
 #include "transport/lane/lane.h"
 #include "transport/memory/exposure.h"
 
+// One-sided reads and writes (remote memory access).
 namespace cqpoll::detail {
 
 struct Operation {
-  // What one counts against the send queue's limit until it ends.
+  // What an operation counts against TransportOptions::send_queue_bytes until it ends.
   static constexpr std::size_t kCost = 256;
 
   bool is_read = false;
@@ -22,35 +24,31 @@ struct Operation {
   Connection::Done done;
 };
 
-// A connection's reads and writes, and the messages that wait behind them. Each is cut into chunks, which the device
-// transfers where it has both keys, and the peer's poller otherwise. The poller's alone.
-class OneSided {
+// The operations that one connection has started, and the messages that wait behind them. An operation is cut into
+// chunks. The device transfers a chunk if both sides have a key on the lane's devices; otherwise the chunk is a request
+// to the peer's poller. Only the connection's poller may call this class.
+class Rma {
  public:
-  struct Route {
-    Link& link;
-    Sender& sender;
-    std::uint64_t own_device;
-    std::uint64_t peer_device;
-  };
-
-  // It calls `admission.arrive()` for what it is given, once that has left its hands.
-  explicit OneSided(Admission& admission) : admission_(admission) {}
+  // Whatever is added must have been reserved in `gate`. This object releases the reservation when an operation ends, and
+  // when a message moves on to `tx_queue`.
+  Rma(SendGate& gate, TxQueue& tx_queue) : gate_(gate), tx_queue_(tx_queue) {}
 
   void add(Operation operation) { waiting_.emplace_back(std::make_shared<Operation>(std::move(operation))); }
+  // While this is true, a new message must be added here, so that it stays behind the operations.
   bool holds_back_messages() const { return !waiting_.empty(); }
   void add(Message&& message) { waiting_.emplace_back(std::move(message)); }
 
-  // Starts what can start. Returns false if the link failed. Throws std::bad_alloc.
-  bool advance(const Route& route);
-  void on_sent(std::uint32_t number);
+  // Starts every chunk that can start now. Returns false if the link has failed. Throws std::bad_alloc.
+  bool advance(Lane& lane);
+  void on_sent(std::uint32_t request_number);
   Violation on_reply(const Message& reply);
-  bool awaits_reply() const { return !in_flight_.empty() && !in_flight_.front().number; }
-  bool awaits_device() const { return !in_flight_.empty() && in_flight_.front().number; }
+  bool awaits_reply() const { return !in_flight_.empty() && !in_flight_.front().request_number; }
+  bool awaits_device() const { return !in_flight_.empty() && in_flight_.front().request_number; }
   std::uint32_t chunks_done() const { return chunks_done_; }
 
-  // Returns how many messages it dropped.
+  // Cancels the operations that have not begun, and drops the messages. Returns how many messages that was.
   std::size_t cancel_waiting();
-  // The memory stays registered until this object goes.
+  // Ends every operation. The memory of the chunks in flight stays registered until this object is destroyed.
   void fail(const Error& error);
 
  private:
@@ -58,24 +56,27 @@ class OneSided {
     std::shared_ptr<Operation> operation;
     std::span<std::byte> bytes;
     bool is_last = false;
-    std::optional<std::uint32_t> number;  // on the link, if the device transfers it
+    std::optional<std::uint32_t> request_number;  // set if the device transfers the chunk
   };
+  enum class Start : std::uint8_t { started, must_wait, link_failed };
 
-  void finish(Operation& operation, const Error& error);
+  Start start_chunk(const std::shared_ptr<Operation>& operation, Lane& lane);
   void finish_chunk();
+  void finish(Operation& operation, const Error& error);
   std::size_t drop_waiting(std::size_t first, const Error& error);
 
-  Admission& admission_;
+  SendGate& gate_;
+  TxQueue& tx_queue_;
   std::deque<std::variant<std::shared_ptr<Operation>, Message>> waiting_;
-  std::size_t started_bytes_ = 0;  // of the first that waits
-  std::deque<Chunk> in_flight_;    // all by the same path, and so in order
+  std::size_t started_bytes_ = 0;  // of the first waiting operation
+  std::deque<Chunk> in_flight_;    // all through the device or all through the peer's poller, so they end in order
   std::uint32_t chunks_done_ = 0;
 };
 
-// The other end: checks a peer's read or write, carries it out if `exposures` allow it, and makes the reply.
+// The responder's side: checks a peer's read or write, carries it out if `exposures` allow it, and makes the reply.
 Violation serve_operation(const ExposureTable& exposures, const Message& request, Message& reply);
 
-// Of a message that is at least that long.
+// The message must be at least as long as the header.
 OperationHeader header_of(const Message& message);
 
 }  // namespace cqpoll::detail

@@ -4,8 +4,8 @@
 
 #include "runtime/cpus.h"
 #include "runtime/log.h"
-#include "transport/backend_api/link.h"
-#include "transport/wire/hello.h"
+#include "transport/backends/providers.h"
+#include "transport/setup/option_ranges.h"
 
 DEFINE_bool(urma_use_polling, false, "Pollers spin and never sleep");
 DEFINE_int64(urma_spin_us, 200, "Otherwise: microseconds to spin after the last work before sleeping; 0 is event mode");
@@ -34,15 +34,7 @@ DEFINE_int64(urma_stall_ms, 100, "Handlers that keep a poller for this long are 
 namespace cqpoll {
 namespace {
 
-constexpr std::int64_t kDayMs = 86'400'000;
-
-std::size_t in_range(const char* flag, std::int64_t value, std::int64_t least, std::int64_t most) {
-  if (value >= least && value <= most) return static_cast<std::size_t>(value);
-  throw Error(Errc::invalid_option, std::string("--") + flag + " must be from " + std::to_string(least) + " to " +
-                                        std::to_string(most) + ", not " + std::to_string(value));
-}
-
-#define CHECKED(flag, least, most) in_range(#flag, FLAGS_##flag, least, most)
+#define CHECKED(flag, ...) detail::in_range("--" #flag, FLAGS_##flag, {__VA_ARGS__})
 
 void read_cpus(PollerGroupOptions& group) try {
   group.pin = FLAGS_urma_poller_cpus != "none";
@@ -52,11 +44,14 @@ void read_cpus(PollerGroupOptions& group) try {
 }
 
 Backend read_backend() {
-  for (const Backend backend : {Backend::automatic, Backend::verbs, Backend::urma, Backend::tcp}) {
-    if (FLAGS_urma_backend == detail::name_of(backend)) return backend;
+  if (FLAGS_urma_backend == "auto") return Backend::automatic;
+  const detail::Providers providers = detail::all_providers();
+  std::string names = "auto";
+  for (const detail::Provider* provider : providers) {
+    if (FLAGS_urma_backend == provider->name()) return provider->backend();
+    names.append(provider == providers.back() ? " or " : ", ").append(provider->name());
   }
-  throw Error(Errc::invalid_option,
-              "--urma_backend must be auto, verbs, urma or tcp, not " + detail::quoted(FLAGS_urma_backend));
+  throw Error(Errc::invalid_option, "--urma_backend must be " + names + ", not " + detail::quoted(FLAGS_urma_backend));
 }
 
 }  // namespace
@@ -66,7 +61,7 @@ RuntimeOptions options_from_flags() {
   group.pollers = CHECKED(urma_poller_num, 1, PollerGroupOptions::kMaxPollers);
   group.poller.use_polling = FLAGS_urma_use_polling;
   group.poller.batch = CHECKED(urma_cqe_poll_once, 1, 4096);
-  group.spin_for = std::chrono::microseconds(CHECKED(urma_spin_us, 0, kDayMs * 1000));
+  group.spin_for = std::chrono::microseconds(CHECKED(urma_spin_us, 0, detail::kTimeoutsMs.most * 1000));
   group.yield = FLAGS_urma_poller_yield;
   read_cpus(group);
   // Only with several NUMA nodes is it worth opening the device to ask.
@@ -82,19 +77,19 @@ TransportOptions transport_options_from_flags() {
   options.device = FLAGS_urma_device;
   if (FLAGS_urma_port != 0) options.port = CHECKED(urma_port, 0, 255);
   if (FLAGS_urma_gid_index != -1) options.gid_index = CHECKED(urma_gid_index, -1, 255);
-  options.sq_size = CHECKED(urma_sq_size, 1, detail::Hello::kMaxWindow);
-  options.rq_size = CHECKED(urma_rq_size, 1, detail::Hello::kMaxWindow);
-  options.buffer_size = CHECKED(urma_buffer_size, detail::Hello::kMinBufferSize, detail::kLargestBlock);
+  options.sq_size = CHECKED(urma_sq_size, detail::kQueueSizes);
+  options.rq_size = CHECKED(urma_rq_size, detail::kQueueSizes);
+  options.buffer_size = CHECKED(urma_buffer_size, detail::kBufferSizes);
   options.max_sge = CHECKED(urma_max_sge, 0, 1024);
   options.recv_zerocopy = FLAGS_urma_recv_zerocopy;
   options.zerocopy_min_size = CHECKED(urma_zerocopy_min_size, 0, 1 << 30);
-  options.max_message_size = CHECKED(urma_max_message_size, 0, std::int64_t{1} << 40);
+  options.max_message_size = CHECKED(urma_max_message_size, detail::kMessageSizes);
   options.shared_receives = FLAGS_urma_shared_receives;
-  options.send_queue_bytes = CHECKED(urma_send_queue_bytes, 1, std::int64_t{1} << 40);
-  options.stall_after = std::chrono::milliseconds(CHECKED(urma_stall_ms, 1, kDayMs));
+  options.send_queue_bytes = CHECKED(urma_send_queue_bytes, detail::kSendQueueSizes);
+  options.stall_after = std::chrono::milliseconds(CHECKED(urma_stall_ms, detail::kTimeoutsMs));
   const std::size_t pool_limit = CHECKED(urma_pool_limit_mb, 2, 1 << 20) << 20;
   if (!gflags::GetCommandLineFlagInfoOrDie("urma_pool_limit_mb").is_default) set_pool_limit(pool_limit);
-  options.peer_timeout = std::chrono::milliseconds(CHECKED(urma_peer_timeout_ms, 1, kDayMs));
+  options.peer_timeout = std::chrono::milliseconds(CHECKED(urma_peer_timeout_ms, detail::kTimeoutsMs));
   return options;
 }
 

@@ -4,56 +4,76 @@
 #include <cstdint>
 #include <utility>
 
+// Flow control for one lane. A packet with frames costs one credit; docs/protocol.md has the rules, and
+// tests/model/credits.pml checks them.
 namespace cqpoll::detail {
 
-// The credits that one side owes its peer. The window starts small, and doubles each time that half of it is owed at
-// once. The poller's alone.
-class Window {
+// The credits that the peer has granted to this side. Both totals wrap around.
+struct TxCredits {
+  std::uint32_t granted = 0;
+  std::uint32_t spent = 0;
+  std::uint32_t window = 0;  // the most credits that this side may ever hold
+};
+
+// The credits that this side owes to its peer. The window starts small, and doubles whenever half of it is owed.
+class RxCredits {
  public:
-  void open(std::uint32_t first, std::uint32_t most) {
-    most_ = most;
-    widen(std::min(first, most));
+  // The lane adds 1 to `owed` for each packet with frames. When `owed` reaches `review_at`, the lane has to ask
+  // is_overdrawn() and wanted_growth(), and then call grow().
+  std::uint32_t owed = 0;
+  std::uint32_t review_at = 0;
+
+  // Until this is called, the peer has no credit.
+  void open(std::uint32_t first_window, std::uint32_t max_window) {
+    max_window_ = max_window;
+    grow(std::min(first_window, max_window));
+  }
+  bool is_open() const { return window_ != 0; }
+
+  bool is_overdrawn() const { return owed + withheld_ > window_; }
+  // Growing adds to `owed`, which would trigger more growth. So the window grows at most once for each grant.
+  std::uint32_t wanted_growth() const {
+    return is_paused_ || has_grown_ ? 0 : std::min(window_, max_window_ - window_);
+  }
+  void grow(std::uint32_t credits) {
+    window_ += credits;
+    owed += credits;
+    if (credits != 0) has_grown_ = true;
+    update();
   }
 
-  // The peer has sent a packet with frames. If this returns true, call the three below.
-  bool take() { return ++owed_ >= attention_at_; }
-  bool is_overdrawn() const { return owed_ + withheld_ > size_; }
-  // Credits that are owed for growth are not use, so it grows at most once between two grants.
-  std::uint32_t wanted_growth() const { return is_paused_ || has_grown_ ? 0 : std::min(size_, most_ - size_); }
-  void widen(std::uint32_t by) {
-    size_ += by;
-    owed_ += by;
-    has_grown_ = has_grown_ || by != 0;
-    settle();
+  // During a pause, credits are withheld instead of owed.
+  void set_paused(bool is_paused) {
+    is_paused_ = is_paused;
+    update();
   }
 
-  void set_paused(bool paused) {
-    is_paused_ = paused;
-    settle();
-  }
-
-  bool owes_any() const { return owed_ != 0; }
-  bool is_grant_due() const { return owed_ >= grant_at_; }
+  // Whether so much is owed that a packet must go out to grant it.
+  bool is_grant_due() const { return owed >= grant_at_; }
+  // Returns the credits for the header of the next packet.
   std::uint16_t grant() {
     has_grown_ = false;
-    return static_cast<std::uint16_t>(std::exchange(owed_, 0));
+    return static_cast<std::uint16_t>(std::exchange(owed, 0));
   }
 
  private:
-  void settle() {
-    (is_paused_ ? withheld_ : owed_) += std::exchange(is_paused_ ? owed_ : withheld_, 0);
-    grant_at_ = std::max((size_ + 1) / 2, 1U);
-    attention_at_ = is_paused_ ? 0 : size_ < most_ ? grant_at_ : size_ + 1;
+  void update() {
+    grant_at_ = std::max((window_ + 1) / 2, 1U);
+    if (is_paused_) {
+      withheld_ += std::exchange(owed, 0);
+      review_at = 0;  // so that each packet's credit is withheld at once
+    } else {
+      owed += std::exchange(withheld_, 0);
+      review_at = window_ < max_window_ ? grant_at_ : window_ + 1;
+    }
   }
 
-  std::uint32_t owed_ = 0;
-  std::uint32_t attention_at_ = 0;
   std::uint32_t grant_at_ = 1;
-  std::uint32_t size_ = 0;
-  std::uint32_t most_ = 0;
+  std::uint32_t window_ = 0;
+  std::uint32_t max_window_ = 0;
   std::uint32_t withheld_ = 0;
   bool is_paused_ = false;
-  bool has_grown_ = false;
+  bool has_grown_ = false;  // since the last grant
 };
 
 }  // namespace cqpoll::detail

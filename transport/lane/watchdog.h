@@ -4,15 +4,13 @@
 #include <vector>
 
 #include "cqpoll/transport.h"
-#include "runtime/fd_watcher.h"
+#include "transport/lane/shard.h"
 
 namespace cqpoll::detail {
 
-class Shard;
-
-// Sets the reactor's timers that keep time for the shards, so that their pollers need no clock: one ticks them, and one
-// counts the handlers that keep them too long. They end with the reactor.
-void start_watchdog(Reactor& reactor, const std::vector<std::shared_ptr<Shard>>& shards,
+// Keeps time for the shards, so that their pollers need no clock. One repeating timer ticks each shard, and another
+// counts the handlers that keep a shard's poller for too long. The timers end with the queue.
+void start_watchdog(TimerQueue& timers, const std::vector<std::shared_ptr<Shard>>& shards,
                     const TransportOptions& options);
 
 }  // namespace cqpoll::detail

@@ -5,17 +5,17 @@
 namespace cqpoll {
 namespace detail {
 
-// With no background poller to leave it to, the deregistration is over when release() returns.
-ExposureCore::ExposureCore(std::shared_ptr<ExposureTable> table, const Devices& devices, std::span<std::byte> bytes,
+// The RegisteredMemory gets no background poller, so that the memory is deregistered before release() returns.
+ExposureCore::ExposureCore(std::shared_ptr<ExposureTable> table, std::span<std::byte> bytes, MemoryRegions regions,
                            Access access)
     : table_(std::move(table)),
-      memory_(make_guarded<RegisteredMemory>(devices, bytes, access, PollerHandle(), nullptr)) {
+      memory_(make_guarded<RegisteredMemory>(bytes, std::move(regions), PollerHandle(), nullptr)) {
   key_.devices = memory_->keys();
   key_.fixed = {random_bits(), reinterpret_cast<std::uintptr_t>(bytes.data()), bytes.size(),
                 static_cast<std::uint32_t>(access), static_cast<std::uint32_t>(key_.devices.size())};
 }
 
-void ExposureCore::release(const ReleaseToken& /*hold*/) {
+void ExposureCore::release(const ReleaseToken& /*token*/) {
   if (generation_.is_inherited()) return;
   leave_scope();
   table_->remove(key_.fixed.token);
@@ -28,7 +28,11 @@ bool ExposureCore::serve(const OperationHeader& header, const Message& request, 
   const std::shared_lock lock(mutex_);
   if (!memory_ || !key_.allows(is_read ? Access::read : Access::write, header.offset, header.length)) return false;
   const std::span<std::byte> part = memory_->bytes().subspan(header.offset, header.length);
-  is_read ? reply.append(part) : static_cast<void>(request.copy_to(part, sizeof(header)));
+  if (is_read) {
+    reply.append(part);
+  } else {
+    request.copy_to(part, sizeof(header));
+  }
   return true;
 }
 

@@ -6,7 +6,7 @@
 #include "transport/memory/registered_memory.h"
 #include "transport/wire/packet.h"
 
-// Memory that peers may read or write. All of it is safe on any thread.
+// Memory that peers may read or write. Any thread may call all of this.
 namespace cqpoll::detail {
 
 class ExposureTable;
@@ -14,12 +14,12 @@ class ExposureTable;
 // The state behind an Exposure.
 class ExposureCore final : public Resource {
  public:
-  ExposureCore(std::shared_ptr<ExposureTable> table, const Devices& devices, std::span<std::byte> bytes, Access access);
+  ExposureCore(std::shared_ptr<ExposureTable> table, std::span<std::byte> bytes, MemoryRegions regions, Access access);
 
   const RemoteKey& key() const { return key_; }
-  void release(const ReleaseToken& hold) override;
-  // Carries out a peer's request, whose bytes, if it is a write, follow the header in `request`. Returns false if
-  // denied.
+  void release(const ReleaseToken& token) override;
+  // Carries out a peer's read or write. The bytes of a write follow the header in `request`, and the bytes of a read are
+  // appended to `reply`. Returns false if the exposure does not allow the operation.
   bool serve(const OperationHeader& header, const Message& request, Message& reply);
 
  private:
@@ -30,7 +30,7 @@ class ExposureCore final : public Resource {
   std::shared_ptr<RegisteredMemory> memory_;  // null once revoked
 };
 
-// What one transport has exposed, for the requests that no device carries out.
+// All the exposures of one transport, by token. A poller looks here for an operation that no device can carry out.
 class ExposureTable {
  public:
   void add(const std::shared_ptr<ExposureCore>& exposure);

@@ -4,8 +4,7 @@
 #include <cstring>
 #include <new>
 
-#include "transport/memory/message_parts.h"
-#include "transport/memory/pool.h"
+#include "transport/memory/block.h"
 
 namespace cqpoll {
 namespace {

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "cqpoll/memory.h"
-#include "runtime/poller_core.h"
+#include "runtime/poller_access.h"
 #include "runtime/process.h"
 
 extern "C" [[gnu::weak]] void __lsan_register_root_region(const void* start, std::size_t size);
@@ -87,7 +87,7 @@ struct CentralFreeList {
   bool add_region(bool is_reserved) {
     if (!is_reserved && regions.size() * kRegionBytes >= limit_for_messages()) return false;
     // Mapping a region is slow, so a poller leaves that to a PoolGrower's poller if there is one.
-    const bool is_left_to_a_grower = !is_reserved && PollerCore::current != nullptr && ask_for_growth();
+    const bool is_left_to_a_grower = !is_reserved && PollerHandle::is_any_current() && ask_for_growth();
     if (spare == nullptr && is_left_to_a_grower) return false;
     regions.push_back(spare != nullptr ? spare : map_region());
     // Blocks hold tasks and lists of pieces, which point to the heap. A leak checker that did not scan the region would
@@ -249,9 +249,7 @@ void return_to_pool(Block* block) noexcept {
     if (!unpooled->on_release) return;
     // On a poller this function may be deep inside the send path, which a callback that sends would enter again. So the
     // callback is posted there.
-    PollerCore* poller = PollerCore::current;
-    if (poller != nullptr && poller->post(unpooled->on_release, Inbox::Admit::until_stopped)) return;
-    unpooled->on_release();
+    if (!post_to_current_poller(unpooled->on_release)) unpooled->on_release();
     return;
   }
   open_caches_once();

@@ -4,20 +4,29 @@
 #include <mutex>
 #include <optional>
 
+#include "cqpoll/poller.h"
 #include "runtime/process.h"
 #include "runtime/resource.h"
-#include "transport/backends/rdma/rdma_device.h"
 #include "transport/wire/remote_key.h"
 
-// A user's own memory, as the devices and the peers know it. All of it is safe on any thread.
+// A user's own memory, as the devices know it. Any thread may call all of this.
 namespace cqpoll::detail {
 
-// One range on each device that a transport had at the time.
+// A range of memory that is registered on one device.
+struct MemoryRegion {
+  std::uint64_t device_id = 0;
+  MemoryKey key = 0;
+  std::shared_ptr<void> handle;  // the back end's object; destroying it deregisters the range
+};
+using MemoryRegions = std::vector<MemoryRegion>;
+
+// One range, with its region on each device that the transport had when the range was registered.
 class RegisteredMemory {
  public:
-  // Throws Error. `on_release` is called after the deregistration, which a data poller leaves to `background`.
-  RegisteredMemory(const Devices& devices, std::span<std::byte> bytes, std::optional<Access> remote,
-                   PollerHandle background, std::function<void()> on_release);
+  // `on_release` is called after the regions have been deregistered. That is slow, so a poller that destroys this object
+  // leaves both to `background`.
+  RegisteredMemory(std::span<std::byte> bytes, MemoryRegions regions, PollerHandle background,
+                   std::function<void()> on_release);
   ~RegisteredMemory();
 
   std::span<std::byte> bytes() const { return bytes_; }
@@ -29,18 +38,18 @@ class RegisteredMemory {
   const std::span<std::byte> bytes_;
   const PollerHandle background_;
   DeviceKeys keys_;
-  std::shared_ptr<std::vector<Device::Memory>> registrations_;
+  std::shared_ptr<MemoryRegions> regions_;
   std::function<void()> on_release_;
 };
 
-// The state behind a Memory: the user's share of it.
-class MemoryLease final : public Resource {
+// The state behind a Memory. It holds the user's reference to the RegisteredMemory; messages and operations hold others.
+class MemoryCore final : public Resource {
  public:
-  explicit MemoryLease(std::shared_ptr<const RegisteredMemory> memory) : memory_(std::move(memory)) {}
+  explicit MemoryCore(std::shared_ptr<const RegisteredMemory> memory) : memory_(std::move(memory)) {}
 
-  // Null once released, and in a forked child.
+  // Returns null after release(), and in a forked child.
   std::shared_ptr<const RegisteredMemory> get() const;
-  void release(const ReleaseToken& hold) override;
+  void release(const ReleaseToken& token) override;
 
  private:
   const ForkGeneration generation_;

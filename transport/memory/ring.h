@@ -7,7 +7,8 @@
 
 namespace cqpoll::detail {
 
-// A first-in, first-out queue. Unlike std::deque it owns nothing while unused, and stops allocating once it has grown.
+// A first-in, first-out queue. Unlike std::deque, it allocates nothing until it is used, and nothing more once it has
+// grown. bench/parts.cc compares the two.
 template <class T>
 class Ring {
  public:
@@ -24,7 +25,7 @@ class Ring {
 
   bool empty() const { return head_ == tail_; }
   std::size_t size() const { return tail_ - head_; }
-  T& operator[](std::size_t index) { return items_[(head_ + index) & (capacity_ - 1)]; }
+  const T& operator[](std::size_t index) const { return items_[(head_ + index) & (capacity_ - 1)]; }
   T& front() { return items_[head_ & (capacity_ - 1)]; }
   void pop() { std::destroy_at(&items_[head_++ & (capacity_ - 1)]); }
 

@@ -3,97 +3,145 @@
 #include <sys/epoll.h>
 
 #include "runtime/log.h"
-#include "transport/setup/transport_core.h"
+#include "runtime/poller_access.h"
+#include "transport/setup/option_ranges.h"
 
 namespace cqpoll::detail {
+namespace {
 
-Dialer::Dialer(std::shared_ptr<TransportCore> core, Shard& shard, const ConnectOptions& options,
-               std::vector<SocketAddress> addresses)
-    : ControlChannel(std::move(core), shard),
+Error not_offered() { return {Errc::protocol_error, "the peer chose a back end that was not offered"}; }
+
+}  // namespace
+
+Connection ClientHandshake::connect(const std::shared_ptr<TransportCore>& core, Target target, Handlers handlers,
+                                    const ConnectOptions& options) {
+  core->require_running("cannot connect");
+  in_range("the length of a hello's data", options.data.size(), kHelloDataSizes);
+  if (options.timeout) in_range("a connect's timeout (ms)", options.timeout->count(), kTimeoutsMs);
+  Shard& shard = core->next_shard();
+  const auto endpoint = make_guarded<Endpoint>(core, shard, target.peer_address, std::move(handlers), nullptr);
+  const auto handshake = std::make_shared<ClientHandshake>(core, shard, std::move(target), options);
+  Connection connection = endpoint->handlers().make_handle();
+
+  // The endpoint joins its shard before the handshake starts, so that a stop at any moment finds the endpoint.
+  const bool is_posted = endpoint->post([core, handshake](Endpoint& self) {
+    self.start(handshake, handshake->timeout_);
+    const std::error_code refusal = core->background.post([handshake, shared = self.share()] { handshake->start(shared); });
+    if (refusal) self.fail(Error(Errc::stopped, "cannot connect: the runtime has stopped"));
+  });
+  if (!is_posted) throw refusal_of(shard.poller(), "cannot connect");
+  join_current_scope(endpoint);
+  return connection;
+}
+
+ClientHandshake::ClientHandshake(std::shared_ptr<TransportCore> core, Shard& shard, Target target,
+                                 const ConnectOptions& options)
+    : Handshake(std::move(core), shard, Lane::Role::client),
       data_(options.data),
-      timeout_(options.timeout.value_or(core_->options().peer_timeout)),
-      untried_(std::move(addresses)) {}
-
-Dialer::Dialer(std::shared_ptr<TransportCore> core, Shard& shard, const ConnectOptions& options, UninheritedFd socket,
-               std::string bytes_read)
-    : Dialer(std::move(core), shard, options, {}) {
-  socket_ = std::move(socket);
-  read_ahead_ = std::move(bytes_read);
+      timeout_(options.timeout.value_or(core_->options.peer_timeout)),
+      untried_addresses_(std::move(target.addresses)) {
+  peer_address_ = std::move(target.peer_address);
+  socket_ = std::move(target.socket);
+  read_ahead_ = std::move(target.bytes_read);
 }
 
-void Dialer::start(const std::shared_ptr<Endpoint>& endpoint) {
+void ClientHandshake::start(const std::shared_ptr<Endpoint>& endpoint) {
   endpoint_ = endpoint;
-  peer_address_ = endpoint->peer_address();
-  core_->call_later(timeout_, endpoint_, [waited = timeout_](Endpoint& late) { late.on_handshake_deadline(waited); });
-  run([this] { socket_ ? say_hello() : dial_next(); });
+  run([this] {
+    if (socket_) {
+      send_first_hello();
+    } else {
+      connect_to_next_address();
+    }
+  });
 }
 
-void Dialer::dial_next() {
-  while (!untried_.empty()) {
-    const SocketAddress address = untried_.front();
-    untried_.erase(untried_.begin());
+void ClientHandshake::connect_to_next_address() {
+  while (!untried_addresses_.empty()) {
+    const SocketAddress address = untried_addresses_.front();
+    untried_addresses_.erase(untried_addresses_.begin());
     hang_up();
     try {
       socket_ = open_socket(address);
     } catch (const Error&) {
-      if (untried_.empty()) throw;
-      continue;  // a name may have an IPv6 address where the host has no IPv6
+      if (untried_addresses_.empty()) throw;
+      continue;  // a name may have an IPv6 address although this host has no IPv6
     }
     if (::connect(socket_.get(), address.get(), address.size) == 0 || errno == EINPROGRESS) {
-      return run_when(EPOLLOUT, [this] { on_dialled(); });
+      run_when(EPOLLOUT, [this] { on_socket_connected(); });
+      return;
     }
-    dial_error_ = errno;
+    connect_error_ = errno;
   }
-  const std::error_code code(dial_error_, std::generic_category());
-  throw Error(code, code.message() + (dial_error_ == ECONNREFUSED ? "; is a listener running there?" : ""));
+  const std::error_code code(connect_error_, std::generic_category());
+  throw Error(code, code.message() + (connect_error_ == ECONNREFUSED ? "; is a listener running there?" : ""));
 }
 
-void Dialer::on_dialled() {
-  socklen_t size = sizeof(dial_error_);
-  ::getsockopt(socket_.get(), SOL_SOCKET, SO_ERROR, &dial_error_, &size);
-  if (dial_error_ != 0) return dial_next();
-  if (SocketAddress peer; ::getpeername(socket_.get(), peer.get(), &peer.size) == 0) say_hello();  // or a spurious call
+// The call may be spurious. The socket then has neither an error nor a peer.
+void ClientHandshake::on_socket_connected() {
+  socklen_t size = sizeof(connect_error_);
+  ::getsockopt(socket_.get(), SOL_SOCKET, SO_ERROR, &connect_error_, &size);
+  SocketAddress peer;
+  if (connect_error_ != 0) {
+    connect_to_next_address();
+  } else if (::getpeername(socket_.get(), peer.get(), &peer.size) == 0) {
+    send_first_hello();
+  }
 }
 
-void Dialer::say_hello() {
-  untried_ = std::vector<SocketAddress>();
-  offer(kinds_allowed(core_->options()), true);
+void ClientHandshake::send_first_hello() {
+  untried_addresses_ = std::vector<SocketAddress>();
+  send_hello(core_->devices().offered_providers());
 }
 
-void Dialer::offer(const std::vector<Backend>& kinds, bool is_first) {
+// The hello offers a link of the first provider that works, and names one other provider that the server may ask for.
+void ClientHandshake::send_hello(const Providers& providers) {
   Hello hello = own_hello(std::exchange(data_, {}));
-  if (const Error error = make_link(hello, kinds, nullptr); error && !core_->takes_tcp()) throw Error(error);
-  if (is_first && hello.link && kinds.size() > 1) hello.other_kind = kinds[hello.link->backend == kinds[0] ? 1 : 0];
-  other_kind_ = hello.other_kind;
+  const Error failure = offer_link(hello, providers, nullptr);
+  if (failure && !takes_tcp()) throw Error(failure);
+  if (hello.link && providers.size() > 1) {
+    hello.other_backend = providers[hello.link->backend == providers[0]->code() ? 1 : 0]->code();
+  }
+  other_backend_ = hello.other_backend;
   why_no_link_ = hello.why_no_link;
   write(encode(hello));
   read_hello();
 }
 
-void Dialer::on_hello() {
-  if (peer_.other_kind && peer_.other_kind == other_kind_) return offer({*other_kind_}, false);
-  if (!peer_.link) {
-    if (!core_->takes_tcp() || !peer_.takes_tcp)
-      throw Error(Errc::protocol_error, "the peer chose a back end that was not offered");
-    const bool was_asked_for = core_->options().backend == Backend::tcp;
-    return use_tcp(was_asked_for           ? ""
-                   : !why_no_link_.empty() ? why_no_link_
-                                           : "the peer says: " + quoted(peer_.why_no_link));
+void ClientHandshake::on_hello() {
+  if (peer_.other_backend && peer_.other_backend == other_backend_) {
+    send_hello({&core_->devices().provider_of(*other_backend_)});
+  } else if (peer_.link) {
+    probe_offered_link();
+  } else if (!both_take_tcp()) {
+    throw not_offered();
+  } else if (takes_only_tcp()) {
+    use_in_band_link("");
+  } else {
+    use_in_band_link(!why_no_link_.empty() ? why_no_link_ : "the peer says: " + quoted(peer_.why_no_link));
   }
-  if (!made_.link || made_.device->backend() != peer_.link->backend)
-    throw Error(Errc::protocol_error, "the peer chose a back end that was not offered");
+}
+
+void ClientHandshake::probe_offered_link() {
+  if (!new_link_.link || new_link_.device->provider().code() != peer_.link->backend) throw not_offered();
   try {
-    made_.link->connect(peer_.link->address, peer_.buffer_size);
+    connect_link(peer_.link->address);
   } catch (const Error& error) {
-    if (!core_->takes_tcp() || !peer_.takes_tcp || error.code() == Errc::protocol_error) throw;
-    return fall_back(error.what());
+    if (!both_take_tcp() || error.code() == Errc::protocol_error) throw;
+    fall_back(error.what());
+    return;
   }
-  use_device();
-  // Soon enough to leave TCP its time.
-  const std::chrono::milliseconds patience = std::min<std::chrono::milliseconds>(timeout_ / 2, std::chrono::seconds(3));
-  core_->call_later(patience, endpoint_, [patience](Endpoint& late) {
-    late.give_up_path("nothing came back through the device in " + std::to_string(patience.count()) +
-                      " ms; check the GID and the route");
+  use_offered_link();
+
+  // The probe gets at most half of the timeout, so that a fallback has time too.
+  const auto probe_time = std::min<std::chrono::milliseconds>(timeout_ / 2, std::chrono::seconds(3));
+  timer_ = core_->timers().start(probe_time, [weak = endpoint_, probe_time](std::error_code stopped) {
+    const std::shared_ptr<Endpoint> endpoint = weak.lock();
+    if (stopped || !endpoint) return;
+    endpoint->post([probe_time](Endpoint& self) {
+      self.give_up_lane("nothing came back through the device in " + std::to_string(probe_time.count()) +
+                        " ms; check the GID and the route");
+    });
   });
 }
 

@@ -15,66 +15,105 @@ Error none_usable(const std::vector<std::string>& reasons) {
 
 }  // namespace
 
-DeviceSet::DeviceSet(const TransportOptions& options, PollerHandle background, Reactor& reactor,
-                     const PollerHandle& first_poller)
-    : options_(options), background_(std::move(background)), reactor_(reactor) {
-  for (const Backend kind : kinds_allowed(options)) {
-    scan(kind);
-    // One queue now, so that a shortage of locked memory shows here. The others are made when they are first needed.
+DeviceSet::DeviceSet(Providers providers, const TransportOptions& options, const PollerHandle& background,
+                     FdWatcher& watcher, const PollerHandle& first_poller)
+    : providers_(std::move(providers)), options_(options), background_(background), watcher_(watcher) {
+  for (const Provider* provider : providers_) {
+    if (provider->is_allowed_by(options)) scans_.push_back({provider});
+  }
+  std::vector<std::string> reasons;
+  for (Scan& scan : scans_) {
+    rescan(scan);
+    // The first shard is prepared now, so that a shortage of locked memory shows here. Others wait for their first link.
     for (const auto& device : devices()) {
       try {
         device->prepare(0, first_poller);
         return;
       } catch (const Error& error) {
-        scans_[kind].passed_over.push_back(device->name() + ": " + error.what());
+        scan.passed_over.push_back(device->name() + ": " + error.what());
         drop(device);
       }
     }
-    if (options.backend == kind) throw none_usable(scans_[kind].passed_over);
+    reasons.insert(reasons.end(), scan.passed_over.begin(), scan.passed_over.end());
   }
+  throw none_usable(reasons);
 }
 
-DeviceSet::~DeviceSet() {
-  for (const auto& device : devices_) device->retire();
+std::vector<BackendCode> DeviceSet::known_codes() const {
+  std::vector<BackendCode> codes;
+  for (const Provider* provider : providers_) {
+    if (provider->code()) codes.push_back(*provider->code());
+  }
+  return codes;
 }
 
-void DeviceSet::scan(Backend kind) {
+const Provider& DeviceSet::provider_of(BackendCode code) const {
+  return **std::ranges::find(providers_, code, &Provider::code);
+}
+
+Providers DeviceSet::offered_providers() const {
+  Providers offered;
+  for (const Scan& scan : scans_) {
+    if (!scan.provider->is_in_band()) offered.push_back(scan.provider);
+  }
+  return offered;
+}
+
+const Provider* DeviceSet::in_band_provider() const {
+  const auto found = std::ranges::find_if(scans_, [](const Scan& scan) { return scan.provider->is_in_band(); });
+  return found != scans_.end() ? found->provider : nullptr;
+}
+
+DeviceSet::Scan& DeviceSet::scan_of(const Provider& provider) {
+  return *std::ranges::find(scans_, &provider, &Scan::provider);
+}
+
+void DeviceSet::rescan(Scan& scan) {
   std::vector<std::string> passed_over;
-  for (OpenedPort& opened : open_ports(kind, options_, passed_over)) {
+  for (const auto& opened : scan.provider->open(options_, background_, passed_over)) {
     const auto is_the_same = [&](const auto& known) {
-      return known->name() == opened.device && known->port().number() == opened.port->number();
+      return known->name() == opened->name() && known->port_number() == opened->port_number();
     };
-    if (std::ranges::any_of(devices_of(kind), is_the_same)) continue;
-    const auto device = std::make_shared<Device>(kind, options_, background_, std::move(opened));
-    reactor_.watch(device->port().event_descriptor(), EPOLLIN, [device, reactor = &reactor_] {
-      if (!device->handle_events()) reactor->unwatch(device->port().event_descriptor());
-    });
-    const std::lock_guard lock(mutex_);
-    devices_.push_back(device);
+    if (std::ranges::none_of(devices_of(*scan.provider), is_the_same)) add(opened);
   }
-  const std::size_t most_seen = std::max(scans_[kind].most_seen, devices_of(kind).size());
+  scan.at = std::chrono::steady_clock::now();
+  scan.most_devices_seen = std::max(scan.most_devices_seen, devices_of(*scan.provider).size());
   const std::lock_guard lock(mutex_);
-  scans_[kind] = {std::chrono::steady_clock::now(), most_seen, std::move(passed_over)};
+  scan.passed_over = std::move(passed_over);
+}
+
+void DeviceSet::add(const std::shared_ptr<Device>& device) {
+  if (device->event_descriptor() >= 0) {
+    watcher_.watch(device->event_descriptor(), EPOLLIN, [device, &watcher = watcher_] {
+      if (!device->handle_events()) watcher.unwatch(device->event_descriptor());
+    });
+  }
+  const std::lock_guard lock(mutex_);
+  devices_.push_back(device);
 }
 
 void DeviceSet::drop(const std::shared_ptr<Device>& device) {
-  device->handle_events();  // so that its links hear of its end
-  reactor_.unwatch(device->port().event_descriptor());
-  device->retire();
+  device->handle_events();  // so that the device's links learn that it is dead
+  watcher_.unwatch(device->event_descriptor());
   const std::lock_guard lock(mutex_);
   std::erase(devices_, device);
 }
 
-Devices DeviceSet::devices_of(Backend kind) const {
+Devices DeviceSet::devices() const {
+  const std::lock_guard lock(mutex_);
+  return devices_;
+}
+
+Devices DeviceSet::devices_of(const Provider& provider) const {
   Devices all = devices();
-  std::erase_if(all, [kind](const auto& device) { return device->backend() != kind; });
+  std::erase_if(all, [&](const auto& device) { return &device->provider() != &provider; });
   return all;
 }
 
-// Each is asked afresh, as the event of a port that has come back may never arrive.
-Devices DeviceSet::checked_devices(Backend kind, std::vector<std::string>& reasons) {
+// Each device is asked afresh, because the event that says a port is up again may never arrive.
+Devices DeviceSet::checked_devices(const Provider& provider, std::vector<std::string>& reasons) {
   Devices usable;
-  for (const auto& device : devices_of(kind)) {
+  for (const auto& device : devices_of(provider)) {
     try {
       device->check();
       usable.push_back(device);
@@ -86,44 +125,44 @@ Devices DeviceSet::checked_devices(Backend kind, std::vector<std::string>& reaso
   return usable;
 }
 
-Devices DeviceSet::usable_devices(Backend kind, std::vector<std::string>& reasons) {
-  std::vector<std::string> before_the_scan;
-  Devices usable = checked_devices(kind, before_the_scan);
-  const Scan& last = scans_[kind];
-  const bool misses_one =
-      devices_of(kind).size() < last.most_seen && std::chrono::steady_clock::now() - last.at > std::chrono::seconds(1);
-  if (!usable.empty() && !misses_one) return usable;
-  scan(kind);
-  usable = checked_devices(kind, reasons);
-  reasons.insert(reasons.end(), last.passed_over.begin(), last.passed_over.end());
+// The provider is scanned again if it has no usable device, and at most once a second if a device has gone missing.
+Devices DeviceSet::usable_devices(const Provider& provider, std::vector<std::string>& reasons) {
+  Scan& scan = scan_of(provider);
+  std::vector<std::string> reasons_before_the_scan;
+  Devices usable = checked_devices(provider, reasons_before_the_scan);
+  const bool misses_a_device = devices_of(provider).size() < scan.most_devices_seen;
+  const bool is_scan_due = misses_a_device && std::chrono::steady_clock::now() - scan.at > std::chrono::seconds(1);
+  if (!usable.empty() && !is_scan_due) return usable;
+
+  rescan(scan);
+  usable = checked_devices(provider, reasons);
+  reasons.insert(reasons.end(), scan.passed_over.begin(), scan.passed_over.end());
   return usable;
 }
 
-std::optional<Backend> DeviceSet::usable_kind(Backend other_than) {
+const Provider* DeviceSet::usable_alternative(const Provider& excluded) {
   std::vector<std::string> reasons;
-  for (const Backend kind : kinds_allowed(options_)) {
-    if (kind != other_than && !usable_devices(kind, reasons).empty()) return kind;
+  for (const Provider* provider : offered_providers()) {
+    if (provider != &excluded && !usable_devices(*provider, reasons).empty()) return provider;
   }
-  return std::nullopt;
+  return nullptr;
 }
 
-DeviceSet::MadeLink DeviceSet::make_link(const std::vector<Backend>& kinds, std::size_t index,
-                                         const PollerHandle& poller, const LinkOffer* peer) {
-  const auto affinity = [peer](const auto& device) {
-    return peer != nullptr ? device->port().affinity(peer->address) : 0;
-  };
+DeviceSet::NewLink DeviceSet::make_link(const Providers& providers, std::size_t shard, const PollerHandle& poller,
+                                        const LinkOffer* peer) {
+  const auto affinity = [peer](const auto& device) { return peer != nullptr ? device->affinity(peer->address) : 0; };
   std::vector<std::string> reasons;
   Error failure;
-  for (const Backend kind : kinds) {
-    Devices usable = usable_devices(kind, reasons);
+  for (const Provider* provider : providers) {
+    Devices usable = usable_devices(*provider, reasons);
     if (usable.empty()) continue;
-    std::rotate(usable.begin(), usable.begin() + static_cast<std::ptrdiff_t>(turn_++ % usable.size()), usable.end());
-    std::stable_sort(usable.begin(), usable.end(),
-                     [&](const auto& one, const auto& other) { return affinity(one) > affinity(other); });
+    const std::size_t first = scan_of(*provider).links_made++ % usable.size();
+    std::rotate(usable.begin(), usable.begin() + static_cast<std::ptrdiff_t>(first), usable.end());
+    std::ranges::stable_sort(usable, std::greater(), affinity);
     for (const auto& device : usable) {
       try {
-        device->prepare(index, poller);
-        return {device->make_link(index), device};
+        device->prepare(shard, poller);
+        return {device->make_link(shard), device};
       } catch (const Error& error) {
         if (!failure) failure = Error(error.code(), device->name() + ": " + error.what());
       }
@@ -132,21 +171,34 @@ DeviceSet::MadeLink DeviceSet::make_link(const std::vector<Backend>& kinds, std:
   throw failure ? failure : none_usable(reasons);
 }
 
-Devices DeviceSet::devices() const {
-  const std::lock_guard lock(mutex_);
-  return devices_;
+// A device that has died meanwhile is skipped, because no link will use the memory through it.
+MemoryRegions DeviceSet::register_memory(std::span<std::byte> bytes, std::optional<Access> remote) const {
+  MemoryRegions regions;
+  if (bytes.empty()) return regions;
+  for (const auto& device : devices()) {
+    try {
+      if (std::optional<MemoryRegion> region = device->register_memory(bytes, remote)) regions.push_back(*region);
+    } catch (const Error& error) {
+      if (!device->is_dead()) throw Error(error.code(), device->name() + ": " + error.what());
+    }
+  }
+  return regions;
 }
 
+// The in-band device is the last resort, so it is named only if there is no other device, and after the reasons for that.
 std::string DeviceSet::explain() const {
   const std::lock_guard lock(mutex_);
   std::string lines;
-  for (const auto& device : devices_) lines += "using " + device->explain() + "\n";
-  for (const auto& [kind, scan] : scans_) {
+  std::string last_resort;
+  for (const auto& device : devices_) {
+    std::string& text = device->provider().is_in_band() ? last_resort : lines;
+    text += "using " + device->explain() + "\n";
+  }
+  if (!lines.empty()) last_resort.clear();
+  for (const Scan& scan : scans_) {
     for (const std::string& reason : scan.passed_over) lines += "passed over: " + reason + "\n";
   }
-  if (devices_.empty())
-    lines += options_.backend == Backend::tcp ? "using TCP, as asked\n" : "using TCP, for want of a device\n";
-  return lines;
+  return lines + last_resort;
 }
 
 }  // namespace cqpoll::detail

@@ -1,61 +1,76 @@
 #pragma once
 
 #include <chrono>
-#include <map>
 #include <mutex>
+#include <span>
 
 #include "runtime/fd_watcher.h"
-#include "transport/backends/rdma/rdma_device.h"
-#include "transport/wire/hello.h"
+#include "transport/backend_api/provider.h"
 
 namespace cqpoll::detail {
 
-// The RDMA devices of one transport, as they come and go. A kind is not looked for while a better one serves. On the
-// background poller once that runs `reactor`, unless noted.
+// The devices of one transport, as they come and go. A provider is not asked for devices while a better provider has a
+// usable one. After the constructor only the background poller may call this class, unless a call says otherwise.
 class DeviceSet {
  public:
-  struct MadeLink {
-    std::shared_ptr<Link> link;
+  struct NewLink {
+    std::unique_ptr<Link> link;
     std::shared_ptr<Device> device;
   };
 
-  // Throws Error if the options require a device, and none will do.
-  DeviceSet(const TransportOptions& options, PollerHandle background, Reactor& reactor,
+  // `providers` are all that there are, the best first. The other arguments must outlive this object. Throws Error if no
+  // provider that the options allow has a usable device.
+  DeviceSet(Providers providers, const TransportOptions& options, const PollerHandle& background, FdWatcher& watcher,
             const PollerHandle& first_poller);
-  ~DeviceSet();
 
-  // On the next device in turn, of the first of those kinds that works, among those that suit the peer best. Throws
-  // Error, with the reason for each, if none can.
-  MadeLink make_link(const std::vector<Backend>& kinds, std::size_t index, const PollerHandle& poller,
-                     const LinkOffer* peer);
-  // The best kind but `other_than` that has a usable device now.
-  std::optional<Backend> usable_kind(Backend other_than);
+  // Any thread may call this group.
 
-  // Any thread.
+  // The codes of all providers, whether or not the options allow them.
+  std::vector<BackendCode> known_codes() const;
+  // The code must be a known one.
+  const Provider& provider_of(BackendCode code) const;
+  // The allowed providers whose links are offered in a hello, the best first.
+  Providers offered_providers() const;
+  // Null if the options do not allow the in-band provider.
+  const Provider* in_band_provider() const;
   Devices devices() const;
   std::string explain() const;
+  // Registers the bytes on every device. Throws Error.
+  MemoryRegions register_memory(std::span<std::byte> bytes, std::optional<Access> remote) const;
+
+  // Makes a link with the first of `providers` that can. Of a provider's devices it takes those that suit `peer` best, in
+  // turn. Throws Error, with each device's reason, if no link can be made.
+  NewLink make_link(const Providers& providers, std::size_t shard, const PollerHandle& poller, const LinkOffer* peer);
+  // The best offered provider, other than `excluded`, that has a usable device now; or null.
+  const Provider* usable_alternative(const Provider& excluded);
 
  private:
+  // What is known about one provider that the options allow.
   struct Scan {
+    const Provider* provider;
     std::chrono::steady_clock::time_point at;
-    std::size_t most_seen = 0;
+    std::size_t most_devices_seen = 0;
     std::vector<std::string> passed_over;
+    std::size_t links_made = 0;
   };
 
-  void scan(Backend kind);
+  Scan& scan_of(const Provider& provider);
+  void rescan(Scan& scan);
+  void add(const std::shared_ptr<Device>& device);
   void drop(const std::shared_ptr<Device>& device);
-  Devices devices_of(Backend kind) const;
-  Devices checked_devices(Backend kind, std::vector<std::string>& reasons);
-  Devices usable_devices(Backend kind, std::vector<std::string>& reasons);
+  Devices devices_of(const Provider& provider) const;
+  Devices checked_devices(const Provider& provider, std::vector<std::string>& reasons);
+  Devices usable_devices(const Provider& provider, std::vector<std::string>& reasons);
 
+  const Providers providers_;
   const TransportOptions& options_;
-  const PollerHandle background_;
-  Reactor& reactor_;
-  std::size_t turn_ = 0;
+  const PollerHandle& background_;
+  FdWatcher& watcher_;
 
-  mutable std::mutex mutex_;  // for changes, and for other threads' reading
+  // The background poller holds the mutex to change the devices and the reasons, and other threads to read them.
+  mutable std::mutex mutex_;
   Devices devices_;
-  std::map<Backend, Scan> scans_{{Backend::verbs, {}}, {Backend::urma, {}}};
+  std::vector<Scan> scans_;
 };
 
 }  // namespace cqpoll::detail

@@ -2,19 +2,22 @@
 
 #include <sys/epoll.h>
 
-#include "transport/backends/tcp/tcp_link.h"
-#include "transport/lane/shard.h"
-#include "transport/setup/transport_core.h"
+#include <algorithm>
 
 namespace cqpoll::detail {
 namespace {
 
 Error hung_up() { return {Errc::peer_lost, "the peer hung up during the handshake; is it a cqpoll program?"}; }
 
+Error stray_bytes() { return {Errc::protocol_error, "the peer sent stray bytes after its hello"}; }
+
 }  // namespace
 
-void ControlChannel::run(const std::function<void()>& step) noexcept {
-  const std::shared_ptr<ControlChannel> self = weak_from_this().lock();
+Handshake::Handshake(std::shared_ptr<TransportCore> core, Shard& shard, Lane::Role role)
+    : core_(std::move(core)), shard_(shard), reader_(core_->devices().known_codes()), role_(role) {}
+
+void Handshake::run(const std::function<void()>& step) noexcept {
+  const std::shared_ptr<Handshake> self = weak_from_this().lock();  // the step may end the watch that owns this object
   try {
     step();
   } catch (const Error& error) {
@@ -24,110 +27,132 @@ void ControlChannel::run(const std::function<void()>& step) noexcept {
   }
 }
 
-void ControlChannel::run_when(std::uint32_t events, std::function<void()> step) {
-  core_->reactor().watch(socket_.get(), events,
-                         [self = shared_from_this(), step = std::move(step)] { self->run(step); });
+void Handshake::run_when(std::uint32_t events, std::function<void()> step) {
+  core_->watcher().watch(socket_.get(), events, [self = shared_from_this(), step = std::move(step)] { self->run(step); });
 }
 
-void ControlChannel::read_hello() {
-  std::optional<Hello> peer;
-  while (!peer) {
+void Handshake::read_hello() {
+  std::optional<Hello> hello;
+  while (!hello) {
     std::string bytes = read_ahead_.substr(0, reader_.bytes_wanted());
     read_ahead_.erase(0, bytes.size());
     if (bytes.empty()) {
       bytes.resize(reader_.bytes_wanted());
       const ssize_t count = ::recv(socket_.get(), bytes.data(), bytes.size(), MSG_DONTWAIT);
-      if (count < 0 && errno == EAGAIN) return run_when(EPOLLIN, [this] { read_hello(); });
+      if (count < 0 && errno == EAGAIN) {
+        run_when(EPOLLIN, [this] { read_hello(); });
+        return;
+      }
       if (count <= 0) throw hung_up();
       bytes.resize(static_cast<std::size_t>(count));
     }
-    peer = reader_.feed(bytes);
+    hello = reader_.feed(bytes);
   }
-  if (!read_ahead_.empty()) throw Error(Errc::protocol_error, "the peer sent stray bytes after its hello");
-  peer_ = std::move(*peer);
-  has_had_a_hello_ = true;
-  reader_ = {};
+  if (!read_ahead_.empty()) throw stray_bytes();
+  peer_ = std::move(*hello);
+  reader_.reset();
   on_hello();
 }
 
-// Every message here is far smaller than the buffer of an idle socket, so it goes whole or not at all.
-void ControlChannel::write(std::string_view bytes) {
-  if (::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT) !=
-      static_cast<ssize_t>(bytes.size()))
-    throw hung_up();
+// Everything that a handshake writes is far smaller than an idle socket's buffer, so it is taken whole or not at all.
+void Handshake::write(std::string_view bytes) {
+  const ssize_t count = ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+  if (count != std::ssize(bytes)) throw hung_up();
 }
 
-Hello ControlChannel::own_hello(const std::string& data) const {
-  const TransportOptions& options = core_->options();
+Hello Handshake::own_hello(const std::string& data) const {
+  const TransportOptions& options = core_->options;
   return {.window = static_cast<std::uint16_t>(options.rq_size),
           .buffer_size = static_cast<std::uint32_t>(options.buffer_size),
           .max_message_size = options.max_message_size,
-          .takes_tcp = core_->takes_tcp(),
+          .features = kSupportedFeatures,
+          .takes_tcp = takes_tcp(),
           .data = data};
 }
 
-Error ControlChannel::make_link(Hello& hello, const std::vector<Backend>& kinds, const LinkOffer* peer) try {
-  const Backend required = core_->options().backend;
-  if (required == Backend::tcp) throw Error(Errc::refused, "it is set to use TCP only");
-  if (required != Backend::automatic && kinds != std::vector{required}) {
-    throw Error(Errc::refused, "it is set to use " + std::string(name_of(required)) + " only");
+Error Handshake::offer_link(Hello& hello, const Providers& providers, const LinkOffer* peer) try {
+  const Providers allowed = core_->devices().offered_providers();
+  if (allowed.empty()) throw Error(Errc::refused, "it is set to use TCP only");
+  if (std::ranges::count(allowed, providers.front()) == 0) {
+    throw Error(Errc::refused, "it is set to use " + std::string(allowed.front()->name()) + " only");
   }
-  made_ = core_->devices().make_link(kinds, shard_.index(), shard_.poller(), peer);
-  if (peer != nullptr) made_.link->connect(peer->address, peer_.buffer_size);
-  hello.link = {made_.device->backend(), made_.device->id(), made_.link->local_address()};
+  new_link_ = core_->devices().make_link(providers, shard_.index(), shard_.poller(), peer);
+  if (peer != nullptr) connect_link(peer->address);
+  hello.link = {*new_link_.device->provider().code(), new_link_.device->id(), new_link_.link->local_address()};
   return {};
 } catch (const Error& error) {
-  made_ = {};
+  new_link_ = {};
   if (error.code() == Errc::protocol_error) throw;
   hello.why_no_link = error.what();
   return error;
 }
 
-bool ControlChannel::may_fall_back() const { return core_->takes_tcp() && peer_.takes_tcp; }
+void Handshake::connect_link(std::string_view peer_address) {
+  new_link_.link->connect({peer_address, peer_.buffer_size, socket_});
+}
 
-void ControlChannel::attach(Path path, std::function<void()> then) {
-  const auto endpoint = endpoint_.lock();
-  auto step = [path = std::move(path), then = std::move(then)](Endpoint& self) mutable {
-    self.attach(std::move(path));
+void Handshake::use_offered_link(std::function<void()> then) {
+  run_when(EPOLLIN, [this] { read_after_hello(); });
+  hand_over_link({}, std::move(then));
+}
+
+void Handshake::use_in_band_link(const std::string& fallback_reason) {
+  new_link_ = {};
+  core_->watcher().unwatch(socket_.get());
+  DeviceSet& devices = core_->devices();
+  new_link_ = devices.make_link({devices.in_band_provider()}, shard_.index(), shard_.poller(), nullptr);
+  connect_link({});
+  hand_over_link(fallback_reason, {});
+}
+
+void Handshake::hand_over_link(const std::string& fallback_reason, std::function<void()> then) {
+  auto [link, device] = std::exchange(new_link_, {});
+  const bool is_in_band = device->provider().is_in_band();
+  const Lane::Config config{.role = role_,
+                            .max_window = static_cast<std::uint32_t>(core_->options.rq_size),
+                            .peer_window = peer_.window,
+                            .own_device = device->id(),
+                            .peer_device = peer_.link ? peer_.link->device_id : 0,
+                            .is_in_band = is_in_band,
+                            .may_fall_back = !is_in_band && both_take_tcp()};
+  ConnectionTerms terms{.info = {.backend = std::string(device->provider().name()),
+                                 .device = device->name(),
+                                 .fallback_reason = fallback_reason,
+                                 .peer_data = peer_.data,
+                                 .max_message_size = std::min(core_->options.max_message_size, peer_.max_message_size)},
+                        .features = peer_.features & kSupportedFeatures};
+  auto attach = [lane = make_guarded<Lane>(std::move(link), config), terms = std::move(terms),
+                 then = std::move(then)](Endpoint& self) mutable {
+    self.attach_lane(std::move(lane), std::move(terms));
     if (then) then();
   };
-  if (!endpoint || !endpoint->post(std::move(step))) throw Error(Errc::stopped, "the connection's poller has stopped");
+  const std::shared_ptr<Endpoint> endpoint = endpoint_.lock();
+  if (!endpoint || !endpoint->post(std::move(attach))) throw Error(Errc::stopped, "the connection's poller has stopped");
 }
 
-void ControlChannel::use_device(std::function<void()> then) {
-  run_when(EPOLLIN, [this] { read_after_hello(); });
-  attach({std::move(made_.link), std::move(made_.device), peer_, may_fall_back(), {}}, std::move(then));
-}
-
-void ControlChannel::use_tcp(const std::string& reason) {
-  made_ = {};
-  core_->reactor().unwatch(socket_.get());
-  make_nonblocking(socket_.get());
-  auto link = std::make_shared<TcpLink>(core_->tcp_queue(shard_.index()), std::move(socket_), core_->options());
-  attach({std::move(link), nullptr, peer_, false, reason}, {});
-}
-
-void ControlChannel::fall_back(const std::string& reason) {
+void Handshake::fall_back(const std::string& reason) {
   if (!socket_) return;
   run([&] {
-    if (!may_fall_back()) throw Error(Errc::device_failure, reason);
+    if (!both_take_tcp()) throw Error(Errc::device_failure, reason);
     write({&kFallBack, 1});
-    use_tcp("the RDMA path does not work: " + reason);
+    use_in_band_link("the RDMA path does not work: " + reason);
   });
 }
 
-void ControlChannel::read_after_hello() {
+void Handshake::read_after_hello() {
   char byte = 0;
   const ssize_t count = ::recv(socket_.get(), &byte, 1, MSG_DONTWAIT);
   if (count < 0 && errno == EAGAIN) return;
-  if (count > 0 && byte == kFallBack && is_server_ && may_fall_back())
-    return use_tcp("the client found that the RDMA path does not work");
-  if (count > 0) throw Error(Errc::protocol_error, "the peer sent stray bytes after its hello");
+  if (count > 0) {
+    if (byte != kFallBack || role_ != Lane::Role::server || !both_take_tcp()) throw stray_bytes();
+    use_in_band_link("the client found that the RDMA path does not work");
+    return;
+  }
   hang_up();
   if (const auto endpoint = endpoint_.lock()) endpoint->post([](Endpoint& self) { self.on_hang_up(); });
 }
 
-void ControlChannel::give_up(const Error& error) noexcept {
+void Handshake::give_up(const Error& error) noexcept {
   hang_up();
   if (const auto endpoint = endpoint_.lock()) {
     const Error named(error.code(), "connection to " + peer_address_ + " failed: " + error.what());
@@ -135,9 +160,9 @@ void ControlChannel::give_up(const Error& error) noexcept {
   }
 }
 
-void ControlChannel::hang_up() noexcept {
+void Handshake::hang_up() noexcept {
   const UninheritedFd closed = std::move(socket_);
-  if (closed) core_->reactor().unwatch(closed.get());
+  if (closed) core_->watcher().unwatch(closed.get());
 }
 
 }  // namespace cqpoll::detail

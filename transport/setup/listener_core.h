@@ -1,67 +1,53 @@
 #pragma once
 
-#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
 #include <string>
 
-#include "cqpoll/transport.h"
 #include "runtime/resource.h"
-#include "transport/setup/socket.h"
+#include "transport/setup/server_handshake.h"
 
 namespace cqpoll::detail {
 
-class Answerer;
-class TransportCore;
-
-// The state behind a Listener.
-class Acceptor final : public Resource, public std::enable_shared_from_this<Acceptor> {
+// The state behind a Listener. It accepts sockets on the background poller, and starts a handshake on each.
+class ListenerCore final : public Resource, public std::enable_shared_from_this<ListenerCore> {
  public:
-  // Any thread. The first three throw Error.
-  Acceptor(std::shared_ptr<TransportCore> core, std::optional<std::string_view> address,
-           std::function<Handlers(Connection&)> on_accept, ListenOptions options);
+  // Any thread may make the public calls. The first three throw Error.
+  ListenerCore(std::shared_ptr<TransportCore> core, std::optional<std::string_view> address,
+               std::function<Handlers(Connection&)> on_accept, ListenOptions options);
   void start();
   void adopt(OpenSocket socket);
-  void release(const ReleaseToken& hold) noexcept override;
+  void release(const ReleaseToken& token) noexcept override;
   const std::string& address() const { return address_; }
   bool is_open() const;
-  // While true, the listener counts as an owner of every connection that it accepted.
-  const std::atomic<bool>& listener_alive() const { return listener_alive_; }
-
-  // On the connection's poller, while the listener is alive.
-  Handlers accept(Connection& connection) const { return on_accept_(connection); }
-
-  // For its answerers, on the background poller.
-  const std::string& data() const { return options_.data; }
-  std::optional<std::string> screen(const std::string& address, std::string_view data) const;
-  bool takes_foreigners() const { return listener_alive_.load() && options_.on_foreign; }
-  void hand_back(OpenSocket socket) const { options_.on_foreign(std::move(socket)); }
-  void forget_caller(std::uint64_t ticket) { half_open_.erase(ticket); }
 
  private:
-  struct Caller {
-    std::weak_ptr<Answerer> answerer;
+  struct HalfOpen {
+    std::weak_ptr<ServerHandshake> handshake;
     std::chrono::steady_clock::time_point since;
   };
 
-  // On the background poller.
-  void watch();
+  // Only the background poller makes the private calls.
+  void watch_socket();
   void accept_next();
-  void answer(UninheritedFd socket, std::string bytes_read);
+  void start_handshake(UninheritedFd socket, std::string bytes_read);
   bool make_room(std::chrono::nanoseconds least_age);
-  void pause(std::chrono::milliseconds length);
+  void pause_accepting(std::chrono::milliseconds length);
   void pause_for_shortage(const Error& cause);
+  void report_if_closed();
 
   const std::shared_ptr<TransportCore> core_;
-  std::function<Handlers(Connection&)> on_accept_;
-  ListenOptions options_;
-  UninheritedFd socket_;
+  const std::shared_ptr<ListenerState> state_ = std::make_shared<ListenerState>();
   std::string address_;
-  std::atomic<bool> listener_alive_{true};
-  bool warned_ = false;
-  std::map<std::uint64_t, Caller> half_open_;  // by ticket, and so by age
-  std::uint64_t tickets_ = 0;
+
+  // Once the listener has started, only the background poller uses the remaining members.
+  UninheritedFd socket_;
+  std::function<void()> on_close_;
+  Timer resume_timer_;
+  bool has_warned_of_shortage_ = false;
+  std::map<std::uint64_t, HalfOpen> half_open_;  // by serial number, and so the oldest first
+  std::uint64_t handshakes_started_ = 0;
 };
 
 }  // namespace cqpoll::detail

@@ -4,24 +4,34 @@
 
 namespace cqpoll::detail {
 
-// The server's side of the handshake.
-class Answerer final : public ControlChannel {
+// The connection is half-open until the client's hello has been accepted or refused. Only then does it get an endpoint.
+class ServerHandshake final : public Handshake {
  public:
-  // `ticket` is its place among the acceptor's half-open callers.
-  Answerer(const std::shared_ptr<TransportCore>& core, std::shared_ptr<Acceptor> acceptor, std::uint64_t ticket);
+  // `on_settled` is called once, when the connection stops being half-open.
+  ServerHandshake(const std::shared_ptr<TransportCore>& core, std::shared_ptr<const ListenerState> listener,
+                  std::function<void()> on_settled);
 
   void start(UninheritedFd socket, std::string bytes_read);
-  // Does nothing once the hello is whole.
-  void turn_away(const Error& error);
+  // Refuses the client if the connection is still half-open.
+  void refuse(const Error& error);
 
  private:
-  void on_hello() override;
-  void give_up(const Error& error) noexcept override;
-  void make_endpoint(std::shared_ptr<Acceptor> acceptor);
+  enum class State : std::uint8_t { awaiting_first_hello, screening, awaiting_second_hello, settled };
 
-  std::shared_ptr<Acceptor> acceptor_;  // only until the endpoint is made
-  const std::uint64_t ticket_;
-  std::optional<std::string> screened_data_;  // of the first hello, while a second is awaited
+  void on_hello() override;
+  void screen_client();
+  bool ask_for_other_backend(Hello& hello);
+  void accept_in_band(const Hello& hello);
+  void accept_offered_link(const Hello& hello);
+  void make_endpoint();
+  std::shared_ptr<const ListenerState> settle();
+  void give_up(const Error& error) noexcept override;
+
+  State state_ = State::awaiting_first_hello;
+  // These two are empty once the connection is settled.
+  std::shared_ptr<const ListenerState> listener_;
+  std::function<void()> on_settled_;
+  std::string screened_data_;  // from the first hello; a second hello cannot replace what was screened
 };
 
 }  // namespace cqpoll::detail

@@ -65,8 +65,8 @@ std::vector<SocketAddress> resolve(std::string_view text) {
 
 std::string peer_address_of(int socket) {
   SocketAddress peer;
-  const bool is_known = ::getpeername(socket, peer.get(), &peer.size) == 0;
-  return !is_known ? "a peer that has gone" : peer.storage.ss_family == AF_UNIX ? "a local peer" : peer.to_string();
+  if (::getpeername(socket, peer.get(), &peer.size) != 0) return "a peer that has gone";
+  return peer.storage.ss_family == AF_UNIX ? "a local peer" : peer.to_string();
 }
 
 UninheritedFd adopt_socket(int fd) {
@@ -74,8 +74,9 @@ UninheritedFd adopt_socket(int fd) {
   socklen_t size = sizeof(type);
   const int error = ::getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &size) == 0 ? 0 : errno;
   UninheritedFd socket([&] { return error != EBADF ? fd : -1; });
-  if (type != SOCK_STREAM)
+  if (type != SOCK_STREAM) {
     throw Error(Errc::invalid_option, "descriptor " + std::to_string(fd) + " is not a stream socket");
+  }
   ::fcntl(fd, F_SETFD, FD_CLOEXEC);
   return socket;
 }
@@ -98,7 +99,8 @@ UninheritedFd listen_on(std::string_view address, SocketAddress& bound) {
       return socket;
     }
     error = errno;
-    if (error == EADDRINUSE) break;  // clients of that name would reach the other server
+    // Another of the name's addresses will not do, because clients that use the name would reach the other server.
+    if (error == EADDRINUSE) break;
   }
   const Error failure = system_failure("cannot listen on " + std::string(address), error);
   throw Error(failure.code(), failure.what() + std::string(error == EADDRINUSE ? "; choose another port, or 0" : ""));

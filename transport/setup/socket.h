@@ -20,16 +20,17 @@ struct SocketAddress {
   std::string to_string() const;
 };
 
-// "HOST:PORT" or "[IPV6]:PORT". Blocks while a name is looked up. Never returns none; throws Error.
+// Takes "HOST:PORT" or "[IPV6]:PORT", and blocks while a name is looked up. Throws Error in place of returning no
+// address.
 std::vector<SocketAddress> resolve(std::string_view text);
 
-// "HOST:PORT", or a few words if it has none.
+// Returns "HOST:PORT", or a short description if the peer has no such address.
 std::string peer_address_of(int socket);
 
-// Takes over a socket of the host's. Throws Error, having closed it, unless it is a stream socket.
+// Takes over a descriptor from the host. If it is not a stream socket, this closes the descriptor and throws Error.
 UninheritedFd adopt_socket(int fd);
 
-// Non-blocking TCP sockets. Both throw Error.
+// Both make a non-blocking TCP socket, and throw Error.
 UninheritedFd open_socket(const SocketAddress& address);
 UninheritedFd listen_on(std::string_view address, SocketAddress& bound);
 

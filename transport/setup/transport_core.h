@@ -1,75 +1,55 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
-#include <functional>
 #include <memory>
 #include <vector>
 
-#include "cqpoll/transport.h"
 #include "runtime/fd_watcher.h"
 #include "runtime/process.h"
-#include "transport/connection/connection_registry.h"
-#include "transport/memory/exposure.h"
+#include "runtime/timer_queue.h"
+#include "transport/connection/connection_context.h"
+#include "transport/lane/shard.h"
+#include "transport/memory/pool.h"
 #include "transport/setup/device_set.h"
+#include "transport/setup/stop_observers.h"
 
 namespace cqpoll::detail {
 
-class Shard;
-class TcpQueue;
-
-// The state behind a Transport, shared by its listeners and connections. Any thread, unless noted.
-class TransportCore {
+// The state behind a Transport: everything from which listeners and connections are set up. They share its ownership.
+class TransportCore : public ConnectionContext {
  public:
-  TransportCore(PollerHandle background, const std::vector<PollerHandle>& pollers, TransportOptions options);
+  // Throws Error.
+  TransportCore(Providers providers, PollerHandle background_poller, const std::vector<PollerHandle>& pollers,
+                TransportOptions given_options);
 
-  const TransportOptions& options() const { return options_; }
-  bool takes_tcp() const { return options_.backend == Backend::automatic || options_.backend == Backend::tcp; }
-  const PollerHandle& background() const { return background_; }
+  // Any thread may call this group.
   DeviceSet& devices() { return devices_; }
-  Backend first_backend() const { return first_backend_; }
+  std::string_view first_backend() const { return first_backend_; }
   const std::string& first_device() const { return first_device_; }
-  const std::shared_ptr<ExposureTable>& exposures() const { return exposures_; }
-  Ledger& ledger() { return ledger_; }
+  TimerQueue& timers() const { return *timers_; }
+  const std::vector<std::shared_ptr<Shard>>& shards() const { return shards_; }
+  // New connections go to the shards in turn.
+  Shard& next_shard() { return *shards_[next_shard_.fetch_add(1) % shards_.size()]; }
+  // Throws Error, whose text begins with `what`, unless every poller is running.
+  void require_running(const char* what) const;
   TransportStats stats() const;
 
-  // On the background poller only.
-  Reactor& reactor() const { return *reactor_; }
-  std::shared_ptr<TcpQueue> tcp_queue(std::size_t shard);
-
-  const std::vector<std::shared_ptr<Shard>>& shards() const { return shards_; }
-  Shard& next_shard() { return *shards_[next_shard_.fetch_add(1) % shards_.size()]; }
-
-  // Throws Error, which begins with `what`, unless every poller is running.
-  void require_running(const char* what) const;
-  std::string describe_timeout() const;
-
-  // Runs `action` on the endpoint's poller after `delay`, if the endpoint is still there.
-  void call_later(std::chrono::nanoseconds delay, std::weak_ptr<Endpoint> endpoint,
-                  std::function<void(Endpoint&)> action) const;
-  // On the background poller.
-  void call_after(std::chrono::nanoseconds delay, std::function<void()> action) const;
-  // Lets go of it on the background poller, as destroying device objects is slow.
-  void dispose(std::shared_ptr<void> remains) const;
+  // Only the background poller may use these two.
+  FdWatcher& watcher() const { return *watcher_; }
+  StopObservers& stop_observers() const { return *stop_observers_; }
 
  private:
   const ForkGeneration generation_;
-  const TransportOptions options_;
-  const PollerHandle background_;
   const PoolGrower pool_grower_;
-  const std::shared_ptr<Reactor> reactor_;
+  const std::shared_ptr<StopObservers> stop_observers_ = std::make_shared<StopObservers>();
+  const std::shared_ptr<FdWatcher> watcher_;
+  const std::shared_ptr<TimerQueue> timers_;
   DeviceSet devices_;
-  Backend first_backend_ = Backend::tcp;
-  std::string first_device_ = "tcp";
-  const std::shared_ptr<ExposureTable> exposures_ = std::make_shared<ExposureTable>();
-  Ledger ledger_;
-  std::vector<std::shared_ptr<TcpQueue>> tcp_queues_;
+  const std::string_view first_backend_;
+  const std::string first_device_;
   std::vector<std::shared_ptr<Shard>> shards_;
   std::atomic<std::size_t> next_shard_{0};
-  std::vector<Registration> registrations_;
+  std::vector<Registration> registrations_;  // declared last, so that the pollers stop calling before the rest goes
 };
-
-// Throws Error.
-void check_range(const char* name, std::size_t value, std::size_t least, std::size_t most);
 
 }  // namespace cqpoll::detail

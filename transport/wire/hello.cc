@@ -1,6 +1,9 @@
 #include "transport/wire/hello.h"
 
+#include <algorithm>
 #include <array>
+#include <cstring>
+#include <span>
 
 #include "runtime/log.h"
 #include "transport/wire/packet.h"
@@ -18,8 +21,9 @@ struct Preamble {
   std::uint16_t body_length = 0;
 };
 
-// The body is a list of fields. Unknown fields, and bytes at the end of `limits`, are for later versions.
-enum class Field : std::uint16_t { limits = 1, link, takes_tcp, why_no_link, data, other_kind };
+// The body is a list of fields. A reader skips unknown fields, and extra bytes at the end of a known field, so that
+// later versions can add both.
+enum class Field : std::uint16_t { limits = 1, link, takes_tcp, why_no_link, data, other_backend, features };
 
 struct FieldHeader {
   Field field{};
@@ -47,13 +51,8 @@ void require(bool holds, const std::string& otherwise) {
   if (!holds) throw Error(Errc::protocol_error, otherwise);
 }
 
-// None for a kind that only a later version knows.
-std::optional<Backend> kind_of(char code) {
-  const auto kind = static_cast<Backend>(code);
-  return kind == Backend::verbs || kind == Backend::urma ? std::optional(kind) : std::nullopt;
-}
-
-void read_field(Field name, std::string_view value, Hello& hello) {
+void read_field(Field name, std::string_view value, std::span<const BackendCode> known_backends, Hello& hello) {
+  const auto is_known = [&](char code) { return std::ranges::count(known_backends, BackendCode(code)) != 0; };
   if (name == Field::limits) {
     require(value.size() >= sizeof(Limits), "the limits in the peer's hello are too short");
     const auto limits = load<Limits>(value.data());
@@ -64,10 +63,15 @@ void read_field(Field name, std::string_view value, Hello& hello) {
     hello.max_message_size = limits.max_message_size;
   } else if (name == Field::link) {
     require(value.size() >= 9, "a link in the peer's hello is too short");
-    if (const auto kind = kind_of(value[0]))
-      hello.link = {*kind, load<std::uint64_t>(&value[1]), std::string(value.substr(9))};
-  } else if (name == Field::other_kind) {
-    for (const char code : value) hello.other_kind = hello.other_kind ? hello.other_kind : kind_of(code);
+    if (is_known(value[0])) {
+      hello.link = {BackendCode(value[0]), load<std::uint64_t>(&value[1]), std::string(value.substr(9))};
+    }
+  } else if (name == Field::other_backend) {
+    const auto* first_known = std::ranges::find_if(value, is_known);
+    if (!hello.other_backend && first_known != value.end()) hello.other_backend = BackendCode(*first_known);
+  } else if (name == Field::features) {
+    hello.features = 0;
+    std::memcpy(&hello.features, value.data(), std::min(value.size(), sizeof(hello.features)));
   } else if (name == Field::takes_tcp) {
     hello.takes_tcp = true;
   } else if (name == Field::why_no_link) {
@@ -78,14 +82,14 @@ void read_field(Field name, std::string_view value, Hello& hello) {
   }
 }
 
-Hello decode(std::string_view bytes) {
+Hello decode(std::string_view bytes, std::span<const BackendCode> known_backends) {
   Hello hello;
   while (!bytes.empty()) {
     require(bytes.size() >= sizeof(FieldHeader), "the peer's hello is too short for a field's header");
     const auto header = load<FieldHeader>(bytes.data());
     bytes.remove_prefix(sizeof(header));
     require(bytes.size() >= header.length, "the peer's hello is too short for one of its fields");
-    read_field(header.field, bytes.substr(0, header.length), hello);
+    read_field(header.field, bytes.substr(0, header.length), known_backends, hello);
     bytes.remove_prefix(header.length);
   }
   require(hello.window != 0, "the peer's hello has no limits");
@@ -98,9 +102,10 @@ std::string encode(const Hello& hello) {
   constexpr std::size_t kLongestReason = 1024;
   std::string body = field(Field::limits, bytes_of(Limits{hello.window, hello.buffer_size, hello.max_message_size}));
   if (const auto& link = hello.link) {
-    body += field(Field::link, static_cast<char>(link->backend) + bytes_of(link->device_id) + link->address);
+    body += field(Field::link, bytes_of(link->backend) + bytes_of(link->device_id) + link->address);
   }
-  if (hello.other_kind) body += field(Field::other_kind, std::string(1, static_cast<char>(*hello.other_kind)));
+  if (hello.other_backend) body += field(Field::other_backend, bytes_of(*hello.other_backend));
+  if (hello.features != 0) body += field(Field::features, bytes_of(hello.features));
   if (hello.takes_tcp) body += field(Field::takes_tcp, "");
   if (!hello.why_no_link.empty()) body += field(Field::why_no_link, hello.why_no_link.substr(0, kLongestReason));
   if (!hello.data.empty()) body += field(Field::data, hello.data);
@@ -109,7 +114,7 @@ std::string encode(const Hello& hello) {
 
 std::string encode_refusal(std::string_view reason) { return with_preamble(true, reason.substr(0, kLongestBody)); }
 
-bool HelloReader::is_ours() const { return received_.starts_with(kMagic); }
+bool HelloReader::has_magic() const { return received_.starts_with(kMagic); }
 
 std::size_t HelloReader::bytes_wanted() const {
   const bool has_preamble = received_.size() >= sizeof(Preamble);
@@ -122,7 +127,7 @@ std::optional<Hello> HelloReader::feed(std::string_view bytes) {
   require(kMagic.starts_with(start), "the peer does not speak cqpoll: its first bytes are " + quoted(received_));
   if (received_.size() < sizeof(Preamble)) return std::nullopt;
 
-  // A later version must understand this one, so only 0 is impossible.
+  // A later version must understand this version, so only version 0 is refused.
   const auto preamble = load<Preamble>(received_.data());
   require(preamble.version != 0, "the peer's hello has version 0");
   require(preamble.body_length <= kLongestBody, "the peer's hello is longer than 8192 bytes");
@@ -130,7 +135,7 @@ std::optional<Hello> HelloReader::feed(std::string_view bytes) {
 
   const std::string_view body = std::string_view(received_).substr(sizeof(Preamble));
   if (preamble.refused != 0) throw Error(Errc::refused, "the peer refused the connection: " + quoted(body));
-  return decode(body);
+  return decode(body, known_backends_);
 }
 
 }  // namespace cqpoll::detail

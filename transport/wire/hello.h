@@ -4,53 +4,72 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "cqpoll/transport.h"
 
-// The handshake's bytes on TCP; docs/protocol.md describes them.
+// The bytes of the handshake on the TCP socket; docs/protocol.md describes them.
 namespace cqpoll::detail {
 
-// A link that a side has made ready for the other.
+// A back end's number in a hello. The numbers are given out in backends/providers.cc.
+enum class BackendCode : std::uint8_t {};
+
+// One bit for each addition to the wire that a version 1 peer would take for a violation, such as a new kind of frame.
+// A side may use an addition only if both hellos have its bit.
+using Features = std::uint64_t;
+
+// The additions that this release understands. There is none yet.
+inline constexpr Features kSupportedFeatures = 0;
+
+// A link that one side has prepared for the other side.
 struct LinkOffer {
-  Backend backend = Backend::verbs;
+  BackendCode backend{};
   std::uint64_t device_id = 0;
-  std::string address;  // the back end's own
+  std::string address;  // in the back end's own format
 };
 
-// What each side tells the other.
 struct Hello {
   static constexpr std::size_t kMinBufferSize = 128;
   static constexpr std::size_t kMaxWindow = 4096;
 
   std::uint16_t window = 0;       // the most credits that the other side will ever hold
-  std::uint32_t buffer_size = 0;  // the longest packet that it may send through a device
+  std::uint32_t buffer_size = 0;  // the longest packet that the other side may send through a device
   std::uint64_t max_message_size = 0;
+  Features features = 0;
   std::optional<LinkOffer> link;
-  // A client's: it would offer a link of another kind. A server's: it asks for one of this kind.
-  std::optional<Backend> other_kind;
-  bool takes_tcp = false;
+  // From a client: a back end that it could offer in place of `link`. From a server: a request for that offer.
+  std::optional<BackendCode> other_backend;
+  bool takes_tcp = false;  // packets may follow on the socket of the hello
   std::string why_no_link;
   std::string data;  // the user's
 };
 
-// The only byte that may follow a hello that led to a device: the client's "that does not work; packets follow here".
+// The only byte that may follow hellos that chose a device. The client sends it to say that the device's link does not
+// work, and that packets follow on the socket.
 inline constexpr char kFallBack = 'T';
 
 std::string encode(const Hello& hello);
 std::string encode_refusal(std::string_view reason);
 
-// Collects a hello as it arrives, never asking for a byte beyond it.
+// Collects a hello as it arrives, and never asks for a byte beyond the hello's end.
 class HelloReader {
  public:
+  // The reader ignores links of other back ends, which only a later release knows.
+  explicit HelloReader(std::vector<BackendCode> known_backends) : known_backends_(std::move(known_backends)) {}
+
   std::size_t bytes_wanted() const;
-  // At most bytes_wanted(). Returns the hello once it is whole. Throws Error for a refusal, and for anything foreign.
+  // Takes at most bytes_wanted() bytes, and returns the hello once it is whole. Throws Error if the peer sent a
+  // refusal, or anything that is not a hello.
   std::optional<Hello> feed(std::string_view bytes);
+  // Prepares for another hello.
+  void reset() { std::string().swap(received_); }
 
   const std::string& received() const { return received_; }
-  // Whether that begins as a hello does.
-  bool is_ours() const;
+  // Whether the received bytes begin as a hello does.
+  bool has_magic() const;
 
  private:
+  std::vector<BackendCode> known_backends_;
   std::string received_;
 };
 

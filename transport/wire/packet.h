@@ -15,24 +15,24 @@ inline constexpr std::uint8_t kWireVersion = 1;
 
 struct PacketHeader {
   enum Flag : std::uint8_t {
-    ping = 1,  // asks for a pong; a side has one outstanding at most
+    ping = 1,  // asks for a pong; a side has at most one ping outstanding
     pong = 2,
-    open = 4,      // the client has seen the path work, and will not fall back
+    open = 4,      // the client has seen the link work, and will not fall back
     end_seen = 8,  // the other side's end-of-stream has arrived
   };
 
   std::uint8_t version = kWireVersion;
   std::uint8_t flags = 0;
-  std::uint16_t credits = 0;   // packets with frames that the receiver of this one may send in addition
-  std::uint32_t sequence = 0;  // checked on arrival, as not every back end promises order
+  std::uint16_t credits = 0;   // how many more packets with frames the other side may send
+  std::uint32_t sequence = 0;  // checked on arrival, because not every back end promises order
 };
 static_assert(sizeof(PacketHeader) == 8);
 
 enum class FrameKind : std::uint8_t {
-  last = 1,       // a whole message, or the end of one
-  part = 2,       // more of the message follows
+  last = 1,       // a whole message, or the last part of a message
+  part = 2,       // a part of a message or an operation; more follows
   end = 3,        // no more messages follow
-  operation = 4,  // as `last`, for an OperationHeader and its bytes
+  operation = 4,  // like `last`, but for an OperationHeader and its bytes
 };
 
 class FrameHeader {
@@ -61,7 +61,7 @@ struct OperationHeader {
 };
 static_assert(sizeof(OperationHeader) == 24);
 
-// Null, or how the peer broke the protocol.
+// Says how the peer broke the protocol. Null if the peer did not.
 using Violation = const char*;
 
 template <class T>

@@ -6,12 +6,25 @@
 #include <utility>
 #include <vector>
 
-#include "transport/backend_api/work_request.h"
+#include "cqpoll/memory.h"
 #include "transport/wire/packet.h"
 
 namespace cqpoll::detail {
 
-// By the device's id.
+// The name that one device has for registered memory: a local key for its own use, or a remote key for its peers.
+using MemoryKey = std::uint64_t;
+
+// Memory that a peer has exposed, as one of the peer's devices knows it.
+struct RemoteRegion {
+  std::uint64_t address = 0;
+  std::uint64_t length = 0;
+  Access access = Access::read;
+  MemoryKey key = 0;
+
+  bool operator==(const RemoteRegion&) const = default;
+};
+
+// Pairs of a device's id and the key that the memory has on that device.
 using DeviceKeys = std::vector<std::pair<std::uint64_t, MemoryKey>>;
 
 inline std::optional<MemoryKey> key_in(const DeviceKeys& keys, std::uint64_t device_id) {
@@ -21,7 +34,7 @@ inline std::optional<MemoryKey> key_in(const DeviceKeys& keys, std::uint64_t dev
   return std::nullopt;
 }
 
-// What Exposure::key() says; docs/protocol.md describes the bytes.
+// The contents of Exposure::key(); docs/protocol.md describes the bytes.
 struct RemoteKey {
   struct Fixed {
     std::uint64_t token = 0;
@@ -37,8 +50,9 @@ struct RemoteKey {
     RemoteKey key{load<Fixed>(bytes.data()), {}};
     bytes.remove_prefix(sizeof(Fixed));
     if (bytes.size() / kDeviceBytes < key.fixed.device_count) return std::nullopt;
-    for (; key.devices.size() < key.fixed.device_count; bytes.remove_prefix(kDeviceBytes)) {
+    while (key.devices.size() < key.fixed.device_count) {
       key.devices.emplace_back(load<std::uint64_t>(bytes.data()), load<MemoryKey>(&bytes[8]));
+      bytes.remove_prefix(kDeviceBytes);
     }
     return key;
   }

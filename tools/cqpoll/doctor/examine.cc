@@ -1,20 +1,21 @@
 // Looks at every device, and tries what a program would.
-#include <fstream>
 #include <sstream>
 
+#include "runtime/topology.h"
 #include "tools/cqpoll/doctor/findings.h"
-#include "transport/backend_api/link.h"
+#include "transport/backends/providers.h"
 #include "transport/backends/rdma/rdma_provider.h"
 
 namespace cqpoll::tool {
 namespace {
 
 using detail::OpenedPort;
+using detail::RdmaProvider;
 
-// A port that the options choose is tested with the address that they choose.
-void try_port(const DeviceFindings& device, PortFindings& port, TransportOptions options,
+// If the options choose this port, it is tested with the address that the options choose.
+void try_port(const RdmaProvider& provider, const DeviceFindings& device, PortFindings& port, TransportOptions options,
               const std::vector<OpenedPort>& chosen) {
-  options.backend = device.backend;
+  options.backend = provider.backend();
   options.device = device.name + ":" + std::to_string(port.number);
   options.gid_index.reset();
   for (const OpenedPort& each : chosen) {
@@ -24,31 +25,32 @@ void try_port(const DeviceFindings& device, PortFindings& port, TransportOptions
   }
   if (!port.is_active || port.addresses.empty()) return;
   std::vector<std::string> passed_over;
-  for (const OpenedPort& opened : detail::open_ports(device.backend, options, passed_over))
+  for (const OpenedPort& opened : provider.open_ports(options, passed_over)) {
     port.address_index = opened.port->address_index();
+  }
   if (device.reaches_itself) port.self_test = test_loopback(options);
 }
 
-DeviceFindings examine_device(Backend backend, const std::string& name, const TransportOptions& options,
+DeviceFindings examine_device(const RdmaProvider& provider, const std::string& name, const TransportOptions& options,
                               const std::vector<OpenedPort>& chosen) {
-  DeviceFindings device{name, backend};
+  DeviceFindings device{name, provider.name()};
   try {
-    const detail::nic::DeviceInfo survey = detail::driver_of(backend).query(name);
-    device.facts = survey.facts;
-    device.reaches_itself = survey.reaches_itself;
-    if (int node = -1; std::ifstream(survey.sysfs_path + "/device/numa_node") >> node && node >= 0)
-      device.numa_node = node;
-    device.near_cpus = detail::cpus_near(survey.sysfs_path);
-    for (const auto& port : survey.ports)
-      try_port(device, device.ports.emplace_back(PortFindings{port}), options, chosen);
+    const detail::nic::DeviceInfo info = provider.library().query(name);
+    device.facts = info.facts;
+    device.reaches_itself = info.reaches_itself;
+    device.numa_node = detail::numa_node_of_sysfs_device(info.sysfs_path);
+    device.near_cpus = detail::cpus_near_sysfs_device(info.sysfs_path);
+    for (const auto& port : info.ports) {
+      try_port(provider, device, device.ports.emplace_back(PortFindings{port}), options, chosen);
+    }
   } catch (const Error& error) {
     device.failure = error.what();
   }
   return device;
 }
 
-std::vector<std::string> device_names(Backend backend) try {
-  return detail::driver_of(backend).device_names();
+std::vector<std::string> device_names(const RdmaProvider& provider) try {
+  return provider.library().device_names();
 } catch (const Error&) {
   return {};  // the choice gives the reason
 }
@@ -74,13 +76,15 @@ Choice choose(const RuntimeOptions& runtime_options, const TransportOptions& opt
 
 Findings examine(const RuntimeOptions& runtime, const TransportOptions& transport) {
   Findings findings{.host = examine_host(), .choice = choose(runtime, transport)};
-  for (const Backend backend : {Backend::verbs, Backend::urma}) {
+  for (const detail::Provider* any_provider : detail::all_providers()) {
+    const auto* provider = dynamic_cast<const RdmaProvider*>(any_provider);
+    if (provider == nullptr) continue;  // only an RDMA back end has ports and addresses to report
     std::vector<std::string> passed_over;
     std::vector<OpenedPort> chosen;
-    if (findings.choice.backend == detail::name_of(backend))
-      chosen = detail::open_ports(backend, transport, passed_over);
-    for (const std::string& name : device_names(backend))
-      findings.devices.push_back(examine_device(backend, name, transport, chosen));
+    if (findings.choice.backend == provider->name()) chosen = provider->open_ports(transport, passed_over);
+    for (const std::string& name : device_names(*provider)) {
+      findings.devices.push_back(examine_device(*provider, name, transport, chosen));
+    }
   }
   TransportOptions on_tcp = transport;
   on_tcp.backend = Backend::tcp;

@@ -33,7 +33,7 @@ struct PortFindings : detail::nic::DeviceInfo::Port {
 
 struct DeviceFindings {
   std::string name;
-  Backend backend = Backend::verbs;
+  std::string_view backend;
   std::string failure;  // why it could not be looked at
   std::vector<std::pair<std::string, std::string>> facts;
   std::optional<int> numa_node;

@@ -4,7 +4,6 @@
 
 #include "runtime/cpus.h"
 #include "tools/cqpoll/doctor/findings.h"
-#include "transport/backend_api/link.h"
 
 namespace cqpoll::tool {
 namespace {
@@ -43,7 +42,7 @@ json::object json_of(const DeviceFindings& device) {
   json::object facts;
   for (const auto& [name, value] : device.facts) facts[name] = value;
   return {{"name", device.name},
-          {"backend", detail::name_of(device.backend)},
+          {"backend", device.backend},
           {"failure", device.failure.empty() ? nullptr : json::value(device.failure)},
           {"facts", facts},
           {"numa_node", or_null(device.numa_node)},
@@ -52,7 +51,7 @@ json::object json_of(const DeviceFindings& device) {
 }
 
 void print(const DeviceFindings& device) {
-  std::cout << "\n" << device.name << " (" << detail::name_of(device.backend) << ")";
+  std::cout << "\n" << device.name << " (" << device.backend << ")";
   if (device.numa_node) std::cout << ", NUMA node " << *device.numa_node;
   if (!device.near_cpus.empty()) std::cout << ", near CPU " << detail::format_cpu_list(device.near_cpus);
   std::cout << (device.failure.empty() ? "" : ": " + device.failure) << '\n';

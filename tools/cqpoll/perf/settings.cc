@@ -7,6 +7,7 @@
 
 #include "cqpoll/flags.h"
 #include "runtime/log.h"
+#include "transport/setup/option_ranges.h"
 #include "tools/cqpoll/command_line.h"
 
 DEFINE_string(listen, "", "Run only the server, on HOST:PORT, until it is signalled");
@@ -27,16 +28,12 @@ namespace cqpoll::tool {
 namespace {
 
 // All of it may wait in one send queue: the server's, when it echoes.
+using detail::in_range;
+
 constexpr std::size_t kMostBytesInFlight = std::size_t{1} << 32;
 
 void require(bool holds, const std::string& otherwise) {
   if (!holds) throw Error(Errc::invalid_option, otherwise);
-}
-
-std::size_t in_range(const char* flag, std::int64_t value, std::int64_t least, std::int64_t most) {
-  require(value >= least && value <= most, std::string(flag) + " must be from " + std::to_string(least) + " to " +
-                                               std::to_string(most) + ", not " + std::to_string(value));
-  return static_cast<std::size_t>(value);
 }
 
 std::uint32_t message_size(const std::string& text, std::size_t most) {
@@ -52,7 +49,7 @@ void choose_depth(PerfSettings& settings) {
   const bool streams = workload.pattern == Workload::Pattern::stream;
   const std::size_t fills_pipe = std::clamp<std::size_t>((2 << 20) / std::max(workload.size, 1U), 2, 2048);
   const std::size_t outlasts_a_stall = std::clamp<std::size_t>((64 << 20) / std::max(workload.size, 1U), 1, 65'536);
-  settings.depth = in_range("--depth", FLAGS_depth, 0, 1'000'000);
+  settings.depth = in_range("--depth", FLAGS_depth, {0, 1'000'000});
   if (settings.depth == 0) settings.depth = settings.rate != 0 ? outlasts_a_stall : streams ? fills_pipe : 1;
   require(settings.depth * workload.size <= kMostBytesInFlight / 2, "--depth times --size must be at most 2 GiB");
   workload.burst =
@@ -83,8 +80,8 @@ std::vector<PerfSettings> parse_perf_settings(int argc, char** argv) {
   PerfSettings settings{.listen = FLAGS_listen,
                         .connect = FLAGS_connect,
                         .metrics = FLAGS_metrics,
-                        .connections = in_range("--connections", FLAGS_connections, 1, 1'000'000),
-                        .idle_connections = in_range("--idle_connections", FLAGS_idle_connections, 0, 1'000'000),
+                        .connections = in_range("--connections", FLAGS_connections, {1, 1'000'000}),
+                        .idle_connections = in_range("--idle_connections", FLAGS_idle_connections, {0, 1'000'000}),
                         .rate = FLAGS_rate,
                         .duration = std::chrono::duration<double>(FLAGS_seconds),
                         .json = FLAGS_json,

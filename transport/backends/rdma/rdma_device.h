@@ -5,87 +5,47 @@
 #include <mutex>
 #include <vector>
 
-#include "transport/backend_api/link.h"
-#include "transport/backends/rdma/rdma_provider.h"
+#include "transport/backend_api/provider.h"
+#include "transport/backends/rdma/rdma_poller.h"
 
 namespace cqpoll::detail {
 
-class RdmaQueue;
-
-// One port of an RDMA device, with the pool's regions as it knows them, and a queue for each poller. On the background
-// poller, unless noted.
-class Device : public std::enable_shared_from_this<Device> {
- public:
-  // A user's memory, as this device knows it until this is destroyed.
-  struct Memory {
-    std::shared_ptr<Device> device;
-    std::unique_ptr<nic::MemoryRegion> registration;  // null if the peers' operations are left to the poller
-  };
-
-  struct PoolKey {
-    enum class State : std::uint32_t { unknown, pending, refused, known };
-
-    State state = State::unknown;
-    MemoryKey key = 0;
-  };
-
-  Device(Backend backend, TransportOptions options, PollerHandle background, OpenedPort opened);
-
-  // Any thread.
-  Backend backend() const noexcept { return backend_; }
-  const std::string& name() const noexcept { return name_; }
-  // Random, so that a peer can tell which of a memory's keys belongs to its link.
-  std::uint64_t id() const noexcept { return id_; }
-  const TransportOptions& options() const { return options_; }
-  nic::Port& port() const { return *port_; }
-  const PollerHandle& background() const { return background_; }
-  std::string explain() const;
-  // For good: if the device comes back, it is as another.
-  bool is_dead() const noexcept { return is_dead_.load(); }
-  Memory register_memory(std::span<std::byte> bytes, std::optional<Access> remote);
-  // The first call for a region has the background poller register it: for local access only, so no peer has a key to
-  // it.
-  PoolKey pool_key(std::uint32_t region);
-
-  // Throws Error, saying why, unless it can take a new link now.
-  void check();
-  // Makes the queue of the poller with that index, unless it has one. These three throw Error.
-  void prepare(std::size_t index, const PollerHandle& poller);
-  std::unique_ptr<Link> make_link(std::size_t index);
-  // A block from the pool's reserve, registered here and now.
-  BlockRef reserve_block(std::size_t bytes);
-  // Breaks the ring of ownership with its queues. Links keep theirs.
-  void retire() noexcept;
-  // Errors and other news that belong to no completion. Returns false if the port's descriptor is of no more use.
-  bool handle_events() noexcept;
-
- private:
-  struct Region {
-    PoolKey key;
-    std::unique_ptr<nic::MemoryRegion> registration;
-  };
-
-  std::string describe() const;
-  void register_region(std::uint32_t region, bool leave_headroom);
-  Region& region_at(std::uint32_t index);
-
-  const Backend backend_;
-  const TransportOptions options_;
-  const PollerHandle background_;
-  const std::unique_ptr<nic::Port> port_;
-  const std::string name_;
-  const bool was_named_;
-  const std::uint64_t id_;
-  std::atomic<bool> is_dead_{false};
-  bool is_out_of_locked_memory_ = false;
-
-  mutable std::mutex mutex_;  // never held across a slow call
-  std::string explanation_;
-  std::vector<Region> regions_;
-  std::vector<std::shared_ptr<RdmaQueue>> queues_;   // by poller
-  std::vector<std::weak_ptr<RdmaQueue>> listeners_;  // those too that only links still keep
+struct OpenedPort {
+  std::string device;
+  std::unique_ptr<nic::Port> port;
+  bool was_named = false;  // the options asked for this device by name
 };
 
-using Devices = std::vector<std::shared_ptr<Device>>;
+// One port of a verbs or URMA device, with an RdmaPoller for each shard that has used the port.
+class RdmaDevice final : public Device {
+ public:
+  // Throws Error.
+  RdmaDevice(const Provider& provider, OpenedPort opened, const TransportOptions& options, PollerHandle background);
+
+  std::string explain() const override;
+  bool is_dead() const noexcept override { return is_dead_.load(); }
+  std::optional<MemoryRegion> register_memory(std::span<std::byte> bytes, std::optional<Access> remote) override;
+
+  void check() override;
+  int affinity(std::string_view peer_address) const override { return domain_->port().affinity(peer_address); }
+  void prepare(std::size_t shard, const PollerHandle& poller) override;
+  std::unique_ptr<Link> make_link(std::size_t shard) override;
+  int event_descriptor() const noexcept override { return domain_->port().event_descriptor(); }
+  bool handle_events() noexcept override;
+
+ private:
+  std::string describe() const;
+
+  const std::shared_ptr<ProtectionDomain> domain_;
+  const bool was_named_;
+  std::atomic<bool> is_dead_{false};
+
+  mutable std::mutex explanation_mutex_;
+  std::string explanation_;
+
+  std::vector<std::shared_ptr<RdmaPoller>> pollers_;  // by shard
+  // Asynchronous events go to all of these, which include retired pollers that only their links keep alive.
+  std::vector<std::weak_ptr<RdmaPoller>> living_pollers_;
+};
 
 }  // namespace cqpoll::detail

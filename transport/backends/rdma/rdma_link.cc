@@ -12,53 +12,61 @@ std::atomic<std::uintptr_t> links_made{0};
 
 }  // namespace
 
-RdmaLink::RdmaLink(std::shared_ptr<RdmaQueue> queue)
-    : queue_(std::move(queue)), room_(&queue_->reserve_room(), {queue_.get()}), identity_(++links_made) {
-  Device& device = queue_->device();
-  const TransportOptions& options = device.options();
+RdmaLink::RdmaLink(std::shared_ptr<RdmaPoller> poller)
+    : poller_(std::move(poller)), cq_slot_(&poller_->reserve_cqes(), {poller_.get()}), identity_(++links_made) {
+  ProtectionDomain& domain = poller_->domain();
+  const TransportOptions& options = domain.options();
   while (has_own_receives() && first_buffers_.size() < kFirstWindow + kSparePackets) {
-    first_buffers_.push_back(device.reserve_block(options.buffer_size));
+    first_buffers_.push_back(domain.reserve_block(options.buffer_size));
   }
-  const std::size_t segments = options.max_sge != 0 ? std::min(options.max_sge, Packet::kMaxSges) : Packet::kMaxSges;
-  pair_ = device.port().make_queue_pair({*cq(), queue_->buffers().shared_queue(), queue_->depths().own_receive,
-                                         queue_->depths().send, static_cast<std::uint32_t>(segments), identity_,
-                                         options.peer_timeout});
+  const std::size_t sges = options.max_sge != 0 ? std::min(options.max_sge, Packet::kMaxSges) : Packet::kMaxSges;
+  qp_ = domain.port().make_queue_pair({.completions = *cq_slot_->cq,
+                                       .shared_receives = poller_->buffers().shared_queue(),
+                                       .own_receives = poller_->depths().own_receive,
+                                       .send_depth = poller_->depths().send,
+                                       .max_sges = static_cast<std::uint32_t>(sges),
+                                       .identity = identity_,
+                                       .peer_timeout = options.peer_timeout});
 }
 
 RdmaLink::~RdmaLink() {
-  if (!errand_) return;
-  const std::lock_guard lock(errand_->mutex);
-  errand_->link = nullptr;
+  if (!background_drain_) return;
+  const std::lock_guard lock(background_drain_->mutex);
+  background_drain_->link = nullptr;
 }
 
-void RdmaLink::connect(std::string_view peer_address, std::uint32_t peer_buffer_size) {
-  limits_ = pair_->connect(peer_address);
-  limits_.packet_bytes =
-      std::min({limits_.packet_bytes, peer_buffer_size, static_cast<std::uint32_t>(queue_->scratch_size())});
+void RdmaLink::connect(const LinkPeer& peer) {
+  limits_ = qp_->connect(peer.address);
+  const auto scratch_size = static_cast<std::uint32_t>(poller_->scratch_size());
+  limits_.packet_bytes = std::min({limits_.packet_bytes, peer.buffer_size, scratch_size});
+  limits_.may_retry_for_ever = true;
 }
 
-void RdmaLink::attach(Endpoint& owner) {
-  owner_ = &owner;
-  queue_->attach(*this);
-  for (BlockRef& buffer : std::exchange(first_buffers_, {})) post_receive(std::move(buffer));
+void RdmaLink::attach(void* context) {
+  context_ = context;
+  poller_->attach(*this);
+  std::vector<BlockRef> buffers = std::move(first_buffers_);
+  for (BlockRef& buffer : buffers) post_receive(std::move(buffer));
 }
 
 void RdmaLink::detach() noexcept {
-  if (!has_own_receives()) queue_->buffers().change_demand(-static_cast<std::ptrdiff_t>(std::exchange(widened_by_, 0)));
-  queue_->detach(*this);
+  if (!has_own_receives()) poller_->buffers().change_demand(-static_cast<std::ptrdiff_t>(added_receives_));
+  poller_->detach(*this);
 }
 
-std::uint32_t RdmaLink::widen_window(std::uint32_t packets) noexcept try {
+std::uint32_t RdmaLink::add_receives(std::uint32_t packets) noexcept try {
   if (!has_own_receives()) {
-    widened_by_ += packets;
-    queue_->buffers().change_demand(packets);
+    added_receives_ += packets;
+    poller_->buffers().change_demand(packets);
     return packets;
   }
+  const std::uint32_t room = poller_->depths().own_receive - kFirstWindow - kSparePackets - added_receives_;
   std::uint32_t added = 0;
-  for (; added < packets && kFirstWindow + kSparePackets + widened_by_ < queue_->depths().own_receive;
-       ++added, ++widened_by_) {
-    BlockRef buffer = queue_->keys().allocate(queue_->buffers().buffer_size());
+  while (added < std::min(packets, room)) {
+    BlockRef buffer = poller_->keys().allocate(poller_->buffers().buffer_size());
     if (!buffer || !post_receive(std::move(buffer))) break;
+    ++added;
+    ++added_receives_;
   }
   return added;
 } catch (const std::bad_alloc&) {
@@ -66,34 +74,41 @@ std::uint32_t RdmaLink::widen_window(std::uint32_t packets) noexcept try {
 }
 
 bool RdmaLink::post_receive(BlockRef buffer) {
-  if (is_shut_down_) return false;
-  const bool posted =
-      pair_->post_receive(queue_->buffers().receive_into(*buffer, {0, WorkId::Kind::own_receive, serial()}));
-  posted ? posted_.push(std::move(buffer)) : fail(pair_->post_error());
-  return posted;
+  if (has_begun_drain_) return false;
+  if (!qp_->post_receive(poller_->buffers().receive_into(*buffer, {0, WorkId::Kind::own_receive, serial()}))) {
+    fail(qp_->post_error());
+    return false;
+  }
+  posted_buffers_.push(std::move(buffer));
+  return true;
 }
 
 void RdmaLink::on_own_receive(LinkEvent& event) {
-  BlockRef filled = std::move(posted_.front());
-  posted_.pop();
-  post_receive(queue_->buffers().take_own(std::move(filled), event));
-  if (is_drained()) queue_->report(LinkEvent::Kind::drained, owner_);
+  BlockRef filled = std::move(posted_buffers_.front());
+  posted_buffers_.pop();
+  post_receive(poller_->buffers().take_own(std::move(filled), event));
+  if (is_drained()) poller_->report(LinkEvent::Kind::drained, *this);
 }
 
-bool RdmaLink::translate(const nic::Completion& completion, LinkEvent& event) {
+// A marker that comes before begin_drain() means that the device has put the QP into the error state by itself.
+LinkEvent::Kind RdmaLink::on_marker() {
+  const DrainState state = qp_->on_marker();
+  if (!has_begun_drain_) return LinkEvent::Kind::failed;
+  drain_ = std::max(drain_, state);
+  return is_drained() ? LinkEvent::Kind::drained : LinkEvent::Kind::flushed;
+}
+
+bool RdmaLink::on_completion(const nic::Completion& completion, LinkEvent& event) {
   using Kind = WorkId::Kind;
   const Kind kind = completion.id.kind;
-  if (kind != Kind::shared_receive && kind != Kind::device_marker && completion.id.link != serial()) return false;
+  const bool has_serial = kind != Kind::shared_receive && kind != Kind::device_marker;
+  if (has_serial && completion.id.link != serial()) return false;  // it is for an earlier QP with the same number
 
   if (kind == Kind::marker || kind == Kind::device_marker) {
-    const DrainState flush = pair_->on_marker();
-    if (is_shut_down_) flush_ = std::max(flush_, flush);
-    event.kind = !is_shut_down_ ? LinkEvent::Kind::failed
-                 : is_drained() ? LinkEvent::Kind::drained
-                                : LinkEvent::Kind::flushed;
+    event.kind = on_marker();
   } else if (completion.status != 0) {
-    note_failure(queue_->device().port().failure_of(completion.status));
-    if (kind == Kind::own_receive) posted_.pop();
+    note_failure(poller_->domain().port().failure_of(completion.status));
+    if (kind == Kind::own_receive) posted_buffers_.pop();
     event.kind = kind == Kind::own_receive && is_drained() ? LinkEvent::Kind::drained : LinkEvent::Kind::failed;
   } else if (kind == Kind::send) {
     event.kind = LinkEvent::Kind::sent;
@@ -105,47 +120,60 @@ bool RdmaLink::translate(const nic::Completion& completion, LinkEvent& event) {
 }
 
 void RdmaLink::begin_drain() noexcept {
-  if (!std::exchange(is_shut_down_, true) && !shut_down_elsewhere()) advance(pair_->begin_drain());
+  if (has_begun_drain_) return;
+  has_begun_drain_ = true;
+  if (!begin_drain_in_background()) advance_drain(qp_->begin_drain());
 }
 
-// A stopping poller has nothing better to do, and cannot count on the background one.
-bool RdmaLink::shut_down_elsewhere() {
-  const Device& device = queue_->device();
-  if (!device.port().limits().begin_drain_may_block || queue_->poller().state() != RunState::running) return false;
-  errand_ = std::make_shared<Errand>();
-  errand_->link = this;
-  return !device.background().post([errand = errand_] {
-    const std::lock_guard lock(errand->mutex);
-    const RdmaLink* link = errand->link;
+// Returns false if the caller has to begin the drain itself. A data poller that is stopping does so even where the call
+// may block, because it has no other work, and the background poller may be stopping too.
+bool RdmaLink::begin_drain_in_background() {
+  const ProtectionDomain& domain = poller_->domain();
+  if (!domain.port().limits().begin_drain_may_block || poller_->data_poller().state() != RunState::running) return false;
+  background_drain_ = std::make_shared<BackgroundDrain>();
+  background_drain_->link = this;
+  const std::error_code refusal = domain.background().post([drain = background_drain_] {
+    const std::lock_guard lock(drain->mutex);
+    const RdmaLink* link = drain->link;
     if (link == nullptr) return;
-    const DrainState flush = link->pair_->begin_drain();
-    if (flush == DrainState::draining) return;
-    const auto kind = flush == DrainState::lost ? AsyncEvent::Kind::qp_lost : AsyncEvent::Kind::qp_drained;
-    link->queue_->tell({kind, "a pair cannot be shut down", link->identity(), link->number()});
+    const DrainState state = link->qp_->begin_drain();
+    if (state == DrainState::draining) return;
+    const auto kind = state == DrainState::lost ? AsyncEvent::Kind::qp_lost : AsyncEvent::Kind::qp_drained;
+    link->poller_->post_event({kind, "a pair cannot be shut down", link->identity(), link->qp_number()});
   });
+  return !refusal;
 }
+
+bool RdmaLink::may_use_memory() const noexcept { return drain_ == DrainState::draining || drain_ == DrainState::lost; }
 
 void RdmaLink::abandon() noexcept {
-  queue_->spend();
-  flush_ = DrainState::lost;
+  poller_->retire();
+  drain_ = DrainState::lost;
 }
 
-void RdmaLink::hear(AsyncEvent::Kind kind, const Error& error) {
-  if (kind == AsyncEvent::Kind::qp_drained) return advance(DrainState::drained);
-  if (kind == AsyncEvent::Kind::qp_lost) return advance(DrainState::lost);
-  if (kind != AsyncEvent::Kind::last_wqe_reached) return fail(error);
-  const DrainState flush = pair_->on_last_wqe_reached();
-  is_shut_down_ ? advance(flush) : queue_->report(LinkEvent::Kind::failed, owner_);
+void RdmaLink::on_async_event(AsyncEvent::Kind kind, const Error& error) {
+  if (kind == AsyncEvent::Kind::qp_drained) {
+    advance_drain(DrainState::drained);
+  } else if (kind == AsyncEvent::Kind::qp_lost) {
+    advance_drain(DrainState::lost);
+  } else if (kind != AsyncEvent::Kind::last_wqe_reached) {
+    fail(error);
+  } else if (const DrainState state = qp_->on_last_wqe_reached(); has_begun_drain_) {
+    advance_drain(state);
+  } else {
+    poller_->report(LinkEvent::Kind::failed, *this);
+  }
 }
 
-void RdmaLink::advance(DrainState flush) {
-  flush_ = std::max(flush_, flush);
-  if (is_shut_down_ && is_drained()) queue_->report(LinkEvent::Kind::drained, owner_);
+void RdmaLink::advance_drain(DrainState state) {
+  drain_ = std::max(drain_, state);
+  if (has_begun_drain_ && is_drained()) poller_->report(LinkEvent::Kind::drained, *this);
 }
 
+// Where the device flushes a QP's own receives, the drain also waits for those completions.
 bool RdmaLink::is_drained() const {
-  if (flush_ != DrainState::drained) return flush_ == DrainState::lost;
-  return posted_.empty() || !queue_->device().port().limits().flushes_receives;
+  if (drain_ != DrainState::drained) return drain_ == DrainState::lost;
+  return posted_buffers_.empty() || !poller_->domain().port().limits().flushes_receives;
 }
 
 void RdmaLink::note_failure(const Error& error) {
@@ -154,12 +182,12 @@ void RdmaLink::note_failure(const Error& error) {
 
 void RdmaLink::fail(const Error& error) {
   note_failure(error);
-  if (!is_shut_down_) queue_->report(LinkEvent::Kind::failed, owner_);
+  if (!has_begun_drain_) poller_->report(LinkEvent::Kind::failed, *this);
 }
 
-void RdmaLink::give_up(const Error& error) {
+void RdmaLink::on_cq_lost(const Error& error) {
   fail(error);
-  advance(DrainState::lost);
+  advance_drain(DrainState::lost);
 }
 
 }  // namespace cqpoll::detail

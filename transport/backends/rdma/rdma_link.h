@@ -7,76 +7,74 @@
 
 namespace cqpoll::detail {
 
-// A queue pair or jetty on its poller's queues.
-class RdmaLink final : public Link {
+// A QP or a jetty that completes on the CQs of an RdmaPoller.
+class RdmaLink final : public Link, RdmaPoller::Member {
  public:
-  explicit RdmaLink(std::shared_ptr<RdmaQueue> queue);
+  // Throws Error.
+  explicit RdmaLink(std::shared_ptr<RdmaPoller> poller);
   ~RdmaLink() override;
 
-  std::string local_address() const override { return pair_->address(); }
-  void connect(std::string_view peer_address, std::uint32_t peer_buffer_size) override;
+  std::string local_address() const override { return qp_->address(); }
+  void connect(const LinkPeer& peer) override;
   LinkLimits limits() const override { return limits_; }
-  std::shared_ptr<Queue> queue() const override { return queue_; }
-  void attach(Endpoint& owner) override;
+  std::shared_ptr<LinkPoller> poller() const override { return poller_; }
+  void attach(void* context) override;
   void detach() noexcept override;
-  std::uint32_t widen_window(std::uint32_t packets) noexcept override;
-  bool post(std::span<const Packet> packets) noexcept override { return pair_->post(packets); }
-  bool post_inline(const InlinePacket& packet) noexcept override { return pair_->post_inline(packet); }
-  bool post_rma(const RmaRequest& transfer) noexcept override { return pair_->post_rma(transfer); }
+  std::uint32_t add_receives(std::uint32_t packets) noexcept override;
+  bool post(std::span<const Packet> packets) noexcept override { return qp_->post(packets); }
+  bool post_inline(const InlinePacket& packet) noexcept override { return qp_->post_inline(packet); }
+  bool post_rma(const RmaRequest& request) noexcept override { return qp_->post_rma(request); }
   void begin_drain() noexcept override;
-  bool is_settled() const noexcept override { return flush_ != DrainState::draining; }
-  bool may_use_memory() const noexcept override { return flush_ == DrainState::draining || flush_ == DrainState::lost; }
+  bool may_be_destroyed() const noexcept override { return drain_ > DrainState::draining; }
+  bool may_use_memory() const noexcept override;
   void abandon() noexcept override;
-  Error failure() const override { return failure_ ? failure_ : pair_->post_error(); }
-
-  // For the queue, on the poller.
-  std::uint32_t number() const { return pair_->number(); }
-  const void* identity() const { return reinterpret_cast<const void*>(identity_); }
-  nic::CompletionQueue* cq() const { return room_->cq.get(); }
-  Endpoint* owner() const { return owner_; }
-  // Any completion but a shared receive that succeeded. Returns false if the owner need not hear of it.
-  [[gnu::noinline]] bool translate(const nic::Completion& completion, LinkEvent& event);
-  void hear(nic::AsyncEvent::Kind kind, const Error& error);
-  void fail(const Error& error);
-  // No completion of this link will be seen again.
-  void give_up(const Error& error);
+  Error failure() const override { return failure_ ? failure_ : qp_->post_error(); }
 
  private:
   using DrainState = nic::QueuePair::DrainState;
 
-  struct ReleaseRoom {
-    RdmaQueue* queue;
-    void operator()(RdmaQueue::Completions* completions) const { queue->release_room(*completions); }
+  struct ReleaseCqes {
+    RdmaPoller* poller;
+    void operator()(RdmaPoller::CqSlot* slot) const { poller->release_cqes(*slot); }
   };
 
-  // Shared with the tasks of a shut-down that is done off the poller.
-  struct Errand {
+  // Shared with a task that begins the drain on the background poller.
+  struct BackgroundDrain {
     std::mutex mutex;
-    RdmaLink* link = nullptr;  // under the mutex; null once it is destroyed
+    RdmaLink* link = nullptr;  // guarded by the mutex; null once the link has been destroyed
   };
 
-  bool shut_down_elsewhere();
-  bool has_own_receives() const { return queue_->depths().own_receive != 0; }
+  std::uint32_t qp_number() const override { return qp_->number(); }
+  const void* identity() const override { return reinterpret_cast<const void*>(identity_); }
+  nic::CompletionQueue* cq() const override { return cq_slot_->cq.get(); }
+  bool on_completion(const nic::Completion& completion, LinkEvent& event) override;
+  void on_async_event(nic::AsyncEvent::Kind kind, const Error& error) override;
+  void fail(const Error& error) override;
+  void on_cq_lost(const Error& error) override;
+
+  bool has_own_receives() const { return poller_->depths().own_receive != 0; }
   std::uint16_t serial() const { return static_cast<std::uint16_t>(identity_); }
   bool post_receive(BlockRef buffer);
   void on_own_receive(LinkEvent& event);
+  LinkEvent::Kind on_marker();
   void note_failure(const Error& error);
-  void advance(DrainState flush);
+  bool begin_drain_in_background();
+  void advance_drain(DrainState state);
   bool is_drained() const;
 
-  const std::shared_ptr<RdmaQueue> queue_;
-  const std::unique_ptr<RdmaQueue::Completions, ReleaseRoom> room_;
+  const std::shared_ptr<RdmaPoller> poller_;
+  const std::unique_ptr<RdmaPoller::CqSlot, ReleaseCqes> cq_slot_;
   const std::uintptr_t identity_;
-  std::vector<BlockRef> first_buffers_;  // until it is attached
-  Ring<BlockRef> posted_;                // its own receives; declared before the pair, which must be destroyed first
-  std::unique_ptr<nic::QueuePair> pair_;
-  std::shared_ptr<Errand> errand_;
+  std::vector<BlockRef> first_buffers_;  // for the link's own receive queue; attach() posts them
+  Ring<BlockRef> posted_buffers_;        // declared before the QP, which must be destroyed first
+  std::unique_ptr<nic::QueuePair> qp_;
+  std::shared_ptr<BackgroundDrain> background_drain_;
   LinkLimits limits_;
-  Endpoint* owner_ = nullptr;
   Error failure_;
-  std::uint32_t widened_by_ = 0;
-  bool is_shut_down_ = false;
-  DrainState flush_ = DrainState::draining;
+  std::uint32_t added_receives_ = 0;
+  // How far the device has come. A device that fails may get ahead of begin_drain(), so that call is noted apart.
+  DrainState drain_ = DrainState::draining;
+  bool has_begun_drain_ = false;
 };
 
 }  // namespace cqpoll::detail

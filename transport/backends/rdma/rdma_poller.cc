@@ -2,24 +2,21 @@
 
 #include <algorithm>
 
-#include "transport/backends/rdma/rdma_link.h"
-
 namespace cqpoll::detail {
 
 using nic::AsyncEvent;
 using nic::CompletionQueue;
 using nic::WorkId;
 
-static_assert(Queue::kMaxEvents <= CompletionQueue::kMaxBatch);
+static_assert(LinkPoller::kMaxEvents <= CompletionQueue::kMaxBatch);
 
-// A shared queue has room for a few peers' whole windows. More can together send more; their devices then retry.
-RdmaQueue::Depths::Depths(const Device& device) {
-  const TransportOptions& options = device.options();
-  const nic::PortLimits limits = device.port().limits();
+// A shared receive queue has room for the whole windows of four peers. If more peers send at once, their devices retry.
+RdmaPoller::Depths::Depths(const ProtectionDomain& domain) {
+  const TransportOptions& options = domain.options();
+  const nic::PortLimits limits = domain.port().limits();
   const auto least = [](std::initializer_list<std::size_t> all) { return static_cast<std::uint32_t>(std::min(all)); };
-  const std::size_t with_markers = limits.completions / 4;
-  send = least(
-      {options.sq_size, limits.sends, with_markers - std::min<std::size_t>(with_markers, nic::QueuePair::kMaxMarkers)});
+  const std::size_t send_cqes = limits.completions / 4;
+  send = least({options.sq_size, limits.sends, send_cqes - std::min<std::size_t>(send_cqes, nic::QueuePair::kMaxMarkers)});
   if (options.shared_receives && limits.shared_receives != 0) {
     shared_receive = least({4 * options.rq_size + kMaxEvents, limits.shared_receives, limits.completions / 2});
   } else {
@@ -31,183 +28,204 @@ RdmaQueue::Depths::Depths(const Device& device) {
   }
 }
 
-RdmaQueue::RdmaQueue(std::shared_ptr<Device> device, PollerHandle poller)
-    : device_(std::move(device)),
-      poller_(std::move(poller)),
-      depths_(*device_),
-      keys_(*device_),
-      channel_(device_->port().make_channel()),
-      buffers_(*device_, keys_, *add_completions().cq, depths_.shared_receive) {
-  const std::size_t scratch_bytes = std::max<std::size_t>(device_->options().buffer_size, 64 * 1024);
-  for (BlockRef& block : reserved_scratch_) block = device_->reserve_block(scratch_bytes);
+RdmaPoller::RdmaPoller(std::shared_ptr<ProtectionDomain> domain, PollerHandle data_poller)
+    : domain_(std::move(domain)),
+      data_poller_(std::move(data_poller)),
+      depths_(*domain_),
+      keys_(*domain_),
+      channel_(domain_->port().make_channel()),
+      buffers_(*domain_, keys_, *add_cq().cq, depths_.shared_receive) {
+  const std::size_t scratch_bytes = std::max<std::size_t>(domain_->options().buffer_size, 64 * 1024);
+  for (BlockRef& block : reserved_scratch_) block = domain_->reserve_block(scratch_bytes);
 }
 
-// Not every device can resize a queue, so a full one is joined by another, twice as large.
-RdmaQueue::Completions& RdmaQueue::add_completions() {
+// Not every device can resize a CQ. So when the CQs are full another is added, twice as large as the last.
+RdmaPoller::CqSlot& RdmaPoller::add_cq() {
   constexpr std::size_t kFirstSize = 2047;  // drivers add one entry, then round up to a power of two
   constexpr std::size_t kLargestSize = 131'071;
-  const std::size_t grown = completions_.empty() ? kFirstSize : 2 * completions_.back().size + 1;
-  const std::size_t size = std::clamp(std::min(grown, kLargestSize), depths_.shared_receive + depths_.of_link(),
-                                      device_->port().limits().completions);
-  return completions_.emplace_back(
-      Completions{device_->port().make_completion_queue(*channel_, size), size, size - depths_.shared_receive});
+  const std::size_t grown = cq_slots_.empty() ? kFirstSize : 2 * cq_slots_.back().size + 1;
+  const std::size_t size = std::clamp(std::min(grown, kLargestSize), depths_.shared_receive + depths_.cqes_per_link(),
+                                      domain_->port().limits().completions);
+  cq_slots_.push_back({domain_->port().make_completion_queue(*channel_, size), size, size - depths_.shared_receive});
+  return cq_slots_.back();
 }
 
-RdmaQueue::Completions& RdmaQueue::reserve_room() {
-  const std::lock_guard lock(completions_mutex_);
-  const auto found =
-      std::ranges::find_if(completions_, [this](const Completions& each) { return each.room >= depths_.of_link(); });
-  Completions& chosen = found != completions_.end() ? *found : add_completions();
-  chosen.room -= depths_.of_link();
-  return chosen;
+RdmaPoller::CqSlot& RdmaPoller::reserve_cqes() {
+  const std::lock_guard lock(cq_slots_mutex_);
+  const auto has_room = [this](const CqSlot& slot) { return slot.free_cqes >= depths_.cqes_per_link(); };
+  const auto found = std::ranges::find_if(cq_slots_, has_room);
+  CqSlot& slot = found != cq_slots_.end() ? *found : add_cq();
+  slot.free_cqes -= depths_.cqes_per_link();
+  return slot;
 }
 
-void RdmaQueue::release_room(Completions& completions) noexcept {
-  const std::lock_guard lock(completions_mutex_);
-  completions.room += depths_.of_link();
+void RdmaPoller::release_cqes(CqSlot& slot) noexcept {
+  const std::lock_guard lock(cq_slots_mutex_);
+  slot.free_cqes += depths_.cqes_per_link();
 }
 
-void RdmaQueue::supply_scratch() {
+Scratch RdmaPoller::take_scratch() {
   const auto unused = std::ranges::find_if(reserved_scratch_, &Block::has_one_holder);
-  bench.scratch = unused != reserved_scratch_.end() ? share(unused->get()) : keys_.allocate(scratch_size());
-  if (bench.scratch) bench.scratch_key = keys_.of(*bench.scratch);
+  BlockRef block = unused != reserved_scratch_.end() ? share(unused->get()) : keys_.allocate(scratch_size());
+  const MemoryKey key = block ? keys_.of(*block) : 0;
+  return {std::move(block), key};
 }
 
-void RdmaQueue::attach(RdmaLink& link) {
-  links_[link.number()] = &link;
+void RdmaPoller::attach(Member& link) {
+  links_[link.qp_number()] = &link;
   last_link_ = nullptr;
   sole_cq_ = nullptr;
-  if (std::ranges::any_of(broken_, [&](const CompletionQueue* each) { return each == nullptr || each == link.cq(); })) {
-    return link.give_up(Error(Errc::device_failure, "its queue has failed"));
+  if (std::ranges::any_of(lost_cqs_, [&](const CompletionQueue* cq) { return cq == nullptr || cq == link.cq(); })) {
+    link.on_cq_lost(Error(Errc::device_failure, "its queue has failed"));
+  } else if (std::ranges::count(polled_cqs_, link.cq()) == 0) {
+    polled_cqs_.push_back(link.cq());
   }
-  if (std::ranges::count(polled_, link.cq()) == 0) polled_.push_back(link.cq());
 }
 
-void RdmaQueue::detach(RdmaLink& link) noexcept {
-  links_.erase(link.number());
+void RdmaPoller::detach(Member& link) noexcept {
+  links_.erase(link.qp_number());
   last_link_ = nullptr;
-  std::erase_if(reports_, [&](const LinkEvent& event) { return event.owner == link.owner(); });
+  std::erase_if(reports_, [&](const LinkEvent& event) { return event.context == link.context(); });
 }
 
-void RdmaQueue::report(LinkEvent::Kind kind, Endpoint* owner) {
-  reports_.push_back({kind, 0, owner, nullptr, nullptr});
+void RdmaPoller::report(LinkEvent::Kind kind, const Member& link) {
+  reports_.push_back({kind, 0, link.context()});
   sole_cq_ = nullptr;
 }
 
-RdmaLink* RdmaQueue::find_link(std::uint32_t number) {
-  if (number != last_number_ || last_link_ == nullptr) [[unlikely]] {
-    const auto found = links_.find(number);
+RdmaPoller::Member* RdmaPoller::find_link(std::uint32_t qp_number) {
+  if (qp_number != last_qp_number_ || last_link_ == nullptr) [[unlikely]] {
+    const auto found = links_.find(qp_number);
     last_link_ = found != links_.end() ? found->second : nullptr;
-    last_number_ = number;
+    last_qp_number_ = qp_number;
   }
   return last_link_;
 }
 
-std::size_t RdmaQueue::poll(std::span<LinkEvent> events) noexcept {
+std::size_t RdmaPoller::poll(std::span<LinkEvent> events) noexcept {
   return sole_cq_ != nullptr ? poll_one(*sole_cq_, events) : poll_several(events);
 }
 
-// Returns nothing only if it has found the queue empty.
-std::size_t RdmaQueue::poll_one(CompletionQueue& cq, std::span<LinkEvent> events) {
-  for (;; replenish()) {
+// Returns 0 only if the CQ was found empty. So it polls again after a batch of completions that made no event.
+std::size_t RdmaPoller::poll_one(CompletionQueue& cq, std::span<LinkEvent> events) {
+  for (;;) {
     const int polled = cq.poll({batch_.data(), events.size()});
     if (polled == 0) return 0;
     if (polled < 0) [[unlikely]] {
-      give_up_on(&cq, "its completion queue cannot be polled");
+      lose_cq(&cq, "its completion queue cannot be polled");
       return take_reports(events);
     }
     LinkEvent* next = events.data();
     for (const nic::Completion& completion : std::span(batch_.data(), static_cast<std::size_t>(polled))) {
-      if (translate(completion, *next)) ++next;
+      if (make_event(completion, *next)) ++next;
     }
     if (next != events.data()) return static_cast<std::size_t>(next - events.data());
+    replenish();
   }
 }
 
-// Thousands of idle connections fill many queues. The one that last had work is polled every time, and the others in
-// turn every fourth time; around a sleep, all are.
-std::size_t RdmaQueue::poll_several(std::span<LinkEvent> events) {
+// Thousands of idle connections fill many CQs. The CQ that last had work is polled every time, and every fourth time one
+// other CQ is polled too. Before and after a sleep, all the CQs are polled.
+std::size_t RdmaPoller::poll_several(std::span<LinkEvent> events) {
   if (!reports_.empty()) return take_reports(events);
-  if (polled_.size() == 1) sole_cq_ = polled_[0];
-  const std::size_t in_turn = must_sweep_ ? polled_.size() : ++polls_ % 4 == 0 ? 1 : 0;
-  for (std::size_t left = in_turn; left > 0 && !polled_.empty(); --left) {
-    next_in_turn_ = (next_in_turn_ + 1) % polled_.size();
-    if (const std::size_t count = poll_one(*polled_[next_in_turn_], events)) {
-      busiest_ = next_in_turn_;
+  if (polled_cqs_.size() == 1) sole_cq_ = polled_cqs_[0];
+
+  std::size_t left = polled_cqs_.size();
+  if (!must_poll_all_) left = ++polls_ % 4 == 0 ? 1 : 0;
+  for (; left > 0 && !polled_cqs_.empty(); --left) {
+    round_robin_cq_ = (round_robin_cq_ + 1) % polled_cqs_.size();
+    if (const std::size_t count = poll_one(*polled_cqs_[round_robin_cq_], events)) {
+      busiest_cq_ = round_robin_cq_;
       return count;
     }
   }
-  return std::exchange(must_sweep_, false) || busiest_ >= polled_.size() ? 0 : poll_one(*polled_[busiest_], events);
+  if (must_poll_all_) {
+    must_poll_all_ = false;
+    return 0;
+  }
+  return busiest_cq_ < polled_cqs_.size() ? poll_one(*polled_cqs_[busiest_cq_], events) : 0;
 }
 
-// Returns false for a completion that nobody needs to hear of.
-bool RdmaQueue::translate(const nic::Completion& completion, LinkEvent& event) {
+// Returns false for a completion that makes no event. A shared receive's buffer is posted again even then.
+bool RdmaPoller::make_event(const nic::Completion& completion, LinkEvent& event) {
   const bool is_shared_receive = completion.id.kind == WorkId::Kind::shared_receive;
-  RdmaLink* link = find_link(completion.qp_number);
+  Member* link = find_link(completion.qp_number);
   event.kind = LinkEvent::Kind::received;
   event.value = completion.status == 0 ? completion.length : 0;
-  if (is_shared_receive) buffers_.take_shared(completion.id.value, event);
+  if (is_shared_receive) {
+    const std::uint32_t slot = completion.id.value;
+    event.data = buffers_.receive_of(slot).data;
+    event.block = event.value >= buffers_.zero_copy_from() ? buffers_.replace_in_slot(slot) : nullptr;
+    buffers_.unposted().push_back(buffers_.receive_of(slot));
+  }
   if (link == nullptr) return false;
-  event.owner = link->owner();
-  return (is_shared_receive && completion.status == 0) || link->translate(completion, event);
+  event.context = link->context();
+  return (is_shared_receive && completion.status == 0) || link->on_completion(completion, event);
 }
 
-std::size_t RdmaQueue::take_reports(std::span<LinkEvent> events) {
+std::size_t RdmaPoller::take_reports(std::span<LinkEvent> events) {
   std::size_t count = 0;
-  for (; count < events.size() && !reports_.empty(); reports_.pop_front()) events[count++] = reports_.front();
+  while (count < events.size() && !reports_.empty()) {
+    events[count++] = reports_.front();
+    reports_.pop_front();
+  }
   return count;
 }
 
-void RdmaQueue::repost() noexcept try { buffers_.replenish(); } catch (const Error& error) {
-  spend();
-  for (const auto& [number, link] : links_) link->fail(error);
+void RdmaPoller::repost() noexcept {
+  try {
+    buffers_.replenish();
+  } catch (const Error& error) {
+    retire();
+    for (const auto& [number, link] : links_) link->fail(error);
+  }
 }
 
-bool RdmaQueue::arm() noexcept {
+bool RdmaPoller::arm() noexcept {
   replenish();
-  must_sweep_ = true;
-  for (CompletionQueue* cq : polled_) {
+  must_poll_all_ = true;
+  for (CompletionQueue* cq : polled_cqs_) {
     const CompletionQueue::Arming arming = cq->arm();
     if (arming == CompletionQueue::Arming::armed) continue;
-    if (arming == CompletionQueue::Arming::broken) give_up_on(cq, "its completion queue cannot be armed");
+    if (arming == CompletionQueue::Arming::broken) lose_cq(cq, "its completion queue cannot be armed");
     return false;
   }
   return true;
 }
 
-void RdmaQueue::consume_events() noexcept {
-  must_sweep_ = true;
-  if (!channel_->consume_events()) give_up_on(nullptr, "its completion events cannot be read");
+void RdmaPoller::consume_events() noexcept {
+  must_poll_all_ = true;
+  if (!channel_->consume_events()) lose_cq(nullptr, "its completion events cannot be read");
 }
 
-void RdmaQueue::tell(AsyncEvent news) {
-  poller_.post([self = weak_from_this(), news] {
-    if (const auto queue = self.lock()) queue->hear(news);
+void RdmaPoller::post_event(AsyncEvent event) {
+  data_poller_.post([weak = weak_from_this(), event] {
+    if (const auto self = weak.lock()) self->on_event(event);
   });
 }
 
-void RdmaQueue::hear(const AsyncEvent& news) {
-  const std::string why = std::string("the device reports: ") + news.description;
+void RdmaPoller::on_event(const AsyncEvent& event) {
+  const std::string why = std::string("the device reports: ") + event.description;
   const nic::ReceiveQueue* shared = buffers_.shared_queue();
-  if (news.kind == AsyncEvent::Kind::device_fatal || (shared != nullptr && news.subject == shared->identity()))
-    return give_up_on(nullptr, why);
-  if (news.kind == AsyncEvent::Kind::cq_failed) {
-    const auto found = std::ranges::find(polled_, news.subject, &CompletionQueue::identity);
-    if (found != polled_.end()) give_up_on(*found, why);
-    return;
+  if (event.kind == AsyncEvent::Kind::device_fatal || (shared != nullptr && event.subject == shared->identity())) {
+    lose_cq(nullptr, why);
+  } else if (event.kind == AsyncEvent::Kind::cq_failed) {
+    const auto found = std::ranges::find(polled_cqs_, event.subject, &CompletionQueue::identity);
+    if (found != polled_cqs_.end()) lose_cq(*found, why);
+  } else if (Member* link = find_link(event.qp_number); link != nullptr && link->identity() == event.subject) {
+    link->on_async_event(event.kind, Error(Errc::device_failure, why));
   }
-  RdmaLink* link = find_link(news.qp_number);
-  if (link != nullptr && link->identity() == news.subject) link->hear(news.kind, Error(Errc::device_failure, why));
 }
 
-void RdmaQueue::give_up_on(const CompletionQueue* only, const std::string& why) {
-  if (std::ranges::count(broken_, only) != 0) return;
-  broken_.push_back(only);
-  spend();
+void RdmaPoller::lose_cq(const CompletionQueue* cq, const std::string& why) {
+  if (std::ranges::count(lost_cqs_, cq) != 0) return;
+  lost_cqs_.push_back(cq);
+  retire();
   sole_cq_ = nullptr;
-  std::erase_if(polled_, [only](const CompletionQueue* cq) { return only == nullptr || cq == only; });
+  const auto is_lost = [cq](const CompletionQueue* each) { return cq == nullptr || each == cq; };
+  std::erase_if(polled_cqs_, is_lost);
   for (const auto& [number, link] : links_) {
-    if (only == nullptr || link->cq() == only) link->give_up(Error(Errc::device_failure, why));
+    if (is_lost(link->cq())) link->on_cq_lost(Error(Errc::device_failure, why));
   }
 }
 

@@ -8,29 +8,49 @@
 
 namespace cqpoll::detail {
 
-class RdmaLink;
-
-// One poller's completion queues, their channel, and its receive buffers.
-class RdmaQueue final : public Queue, public std::enable_shared_from_this<RdmaQueue> {
+// One data poller's CQs on one device, with their completion channel and the receive buffers.
+class RdmaPoller final : public LinkPoller, public std::enable_shared_from_this<RdmaPoller> {
  public:
-  // A completion queue, and how much of it no link has reserved.
-  struct Completions {
-    std::unique_ptr<nic::CompletionQueue> cq;
-    std::size_t size = 0;
-    std::size_t room = 0;
+  // What the poller needs of a link.
+  class Member {
+   public:
+    void* context() const { return context_; }
+    virtual std::uint32_t qp_number() const = 0;
+    // What an AsyncEvent about the link's QP has as its subject.
+    virtual const void* identity() const = 0;
+    virtual nic::CompletionQueue* cq() const = 0;
+
+    // Takes any completion except a successful shared receive. Returns whether it has made `event` of the completion.
+    virtual bool on_completion(const nic::Completion& completion, LinkEvent& event) = 0;
+    virtual void on_async_event(nic::AsyncEvent::Kind kind, const Error& error) = 0;
+    virtual void fail(const Error& error) = 0;
+    // Like fail(), and no completion of the link will be seen again.
+    virtual void on_cq_lost(const Error& error) = 0;
+
+   protected:
+    ~Member() = default;
+
+    void* context_ = nullptr;
   };
 
-  // What the options ask for, cut down to what the device can do.
+  struct CqSlot {
+    std::unique_ptr<nic::CompletionQueue> cq;
+    std::size_t size = 0;
+    std::size_t free_cqes = 0;  // entries that no link has reserved
+  };
+
+  // The queue depths that the options ask for, cut down to what the device allows.
   struct Depths {
-    explicit Depths(const Device& device);
-    std::size_t of_link() const { return send + nic::QueuePair::kMaxMarkers + own_receive; }
+    explicit Depths(const ProtectionDomain& domain);
+    std::size_t cqes_per_link() const { return send + nic::QueuePair::kMaxMarkers + own_receive; }
 
     std::uint32_t send = 0;
     std::uint32_t shared_receive = 0;
     std::uint32_t own_receive = 0;
   };
 
-  RdmaQueue(std::shared_ptr<Device> device, PollerHandle poller);
+  // Throws Error.
+  RdmaPoller(std::shared_ptr<ProtectionDomain> domain, PollerHandle data_poller);
 
   std::size_t poll(std::span<LinkEvent> events) noexcept override;
   void replenish() noexcept override {
@@ -40,62 +60,66 @@ class RdmaQueue final : public Queue, public std::enable_shared_from_this<RdmaQu
   bool arm() noexcept override;
   void consume_events() noexcept override;
   std::optional<MemoryKey> key_of(const Block& block) noexcept override { return keys_.find(block); }
-  void supply_scratch() override;
+  Scratch take_scratch() override;
 
-  // Any thread.
-  Device& device() const { return *device_; }
-  const PollerHandle& poller() const { return poller_; }
+  // Any thread may call this group.
+  ProtectionDomain& domain() const { return *domain_; }
+  const PollerHandle& data_poller() const { return data_poller_; }
   const Depths& depths() const { return depths_; }
   std::size_t scratch_size() const { return reserved_scratch_[0]->capacity; }
-  // After a failure, which may have cost it buffers, it takes no new link.
-  bool is_spent() const { return is_spent_.load(); }
-  void spend() { is_spent_.store(true); }
-  void tell(nic::AsyncEvent news);
-  // Room for every request of one link to flush at once, as an overrun would fail all links on the queue.
-  Completions& reserve_room();
-  void release_room(Completions& completions) noexcept;
+  // A failure may have cost the poller some of its buffers. It is then retired, and is given no new link.
+  bool is_retired() const { return is_retired_.load(); }
+  void retire() { is_retired_.store(true); }
+  // Hands the event to the data poller.
+  void post_event(nic::AsyncEvent event);
+  // Reserves enough of a CQ for all the requests of one link to flush at once, because an overrun would fail every link
+  // on that CQ. Throws Error.
+  CqSlot& reserve_cqes();
+  void release_cqes(CqSlot& slot) noexcept;
 
-  // The poller.
-  void attach(RdmaLink& link);
-  void detach(RdmaLink& link) noexcept;
-  void report(LinkEvent::Kind kind, Endpoint* owner);
+  // The links call this group, on the data poller.
+  void attach(Member& link);
+  void detach(Member& link) noexcept;
+  // Queues an event that comes from no completion.
+  void report(LinkEvent::Kind kind, const Member& link);
   LocalKeys& keys() { return keys_; }
   ReceiveBuffers& buffers() { return buffers_; }
 
  private:
-  Completions& add_completions();
-  RdmaLink* find_link(std::uint32_t number);
+  CqSlot& add_cq();
+  Member* find_link(std::uint32_t qp_number);
   std::size_t poll_one(nic::CompletionQueue& cq, std::span<LinkEvent> events);
   [[gnu::noinline]] std::size_t poll_several(std::span<LinkEvent> events);
-  bool translate(const nic::Completion& completion, LinkEvent& event);
+  bool make_event(const nic::Completion& completion, LinkEvent& event);
   std::size_t take_reports(std::span<LinkEvent> events);
-  void hear(const nic::AsyncEvent& news);
+  void on_event(const nic::AsyncEvent& event);
   [[gnu::noinline]] void repost() noexcept;
-  [[gnu::cold]] void give_up_on(const nic::CompletionQueue* only, const std::string& why);
+  // Stops polling `cq`, and fails the links on it. Null stands for every CQ.
+  [[gnu::cold]] void lose_cq(const nic::CompletionQueue* cq, const std::string& why);
 
-  const std::shared_ptr<Device> device_;
-  const PollerHandle poller_;
+  const std::shared_ptr<ProtectionDomain> domain_;
+  const PollerHandle data_poller_;
   const Depths depths_;
   LocalKeys keys_;
   std::array<BlockRef, 4> reserved_scratch_;
   const std::unique_ptr<nic::CompletionChannel> channel_;
-  std::mutex completions_mutex_;
-  std::list<Completions> completions_;
+  std::mutex cq_slots_mutex_;
+  std::list<CqSlot> cq_slots_;
   ReceiveBuffers buffers_;
-  std::atomic<bool> is_spent_{false};
+  std::atomic<bool> is_retired_{false};
 
-  // The poller's.
-  nic::CompletionQueue* sole_cq_ = nullptr;  // set while it is all that there is to poll
-  std::vector<nic::CompletionQueue*> polled_;
-  std::vector<const nic::CompletionQueue*> broken_;  // null stands for all
-  std::size_t busiest_ = 0;
-  std::size_t next_in_turn_ = 0;
+  // Only the data poller uses the remaining members.
+  nic::CompletionQueue* sole_cq_ = nullptr;  // set while there is one CQ to poll and no report to deliver
+  std::vector<nic::CompletionQueue*> polled_cqs_;
+  std::vector<const nic::CompletionQueue*> lost_cqs_;  // null stands for every CQ
+  std::size_t busiest_cq_ = 0;                         // this and the next are indexes into `polled_cqs_`
+  std::size_t round_robin_cq_ = 0;
   std::uint32_t polls_ = 0;
-  bool must_sweep_ = false;
-  std::unordered_map<std::uint32_t, RdmaLink*> links_;
-  std::uint32_t last_number_ = 0;
-  RdmaLink* last_link_ = nullptr;
-  std::deque<LinkEvent> reports_;  // events that came from no completion
+  bool must_poll_all_ = false;
+  std::unordered_map<std::uint32_t, Member*> links_;  // by QP number
+  std::uint32_t last_qp_number_ = 0;                  // this and the next cache the last look-up in `links_`
+  Member* last_link_ = nullptr;
+  std::deque<LinkEvent> reports_;
   std::array<nic::Completion, kMaxEvents> batch_{};
 };
 

@@ -2,71 +2,74 @@
 
 #include <vector>
 
+#include "transport/backend_api/link.h"
 #include "transport/backends/rdma/local_keys.h"
 
 namespace cqpoll::detail {
 
-// The receive buffers of one poller on one device. Receiving never depends on the pool: a message may keep a buffer
-// only if another has been found to take its place, and is copied out otherwise. Made off the poller, and then that
-// poller's alone.
+// The receive buffers of one data poller on one device. Receiving never depends on the pool: a message may keep a
+// buffer only if a replacement has been found, and is copied out otherwise. The background poller makes this object,
+// and then only the data poller calls it.
 class ReceiveBuffers {
  public:
-  // With `shared_depth` 0 there is no shared queue, but spares for the links' own. Throws Error.
-  ReceiveBuffers(Device& device, LocalKeys& keys, nic::CompletionQueue& completions, std::size_t shared_depth);
+  // If `shared_depth` is 0 there is no shared receive queue, and this object keeps spare buffers for the links' own
+  // receive queues instead. Throws Error.
+  ReceiveBuffers(ProtectionDomain& domain, LocalKeys& keys, nic::CompletionQueue& completions,
+                 std::size_t shared_depth);
 
   std::uint32_t buffer_size() const { return buffer_size_; }
-  nic::ReceiveQueue* shared_queue() const { return shared_queue_.get(); }
-
-  // A shared receive has completed with `event.value` bytes. Fills in where they are.
-  void take_shared(std::uint32_t slot, LinkEvent& event) {
-    event.data = receives_[slot].data;
-    event.keepable = event.value >= keep_from_ ? replace_in_slot(slot) : nullptr;
-    to_post_.push_back(receives_[slot]);
-  }
-  // The same for one of a link's own. Returns the buffer to post in its place, at once, before any credit is granted
-  // for it.
-  BlockRef take_own(BlockRef filled, LinkEvent& event);
-
-  // The shared queue follows the sum of the windows that its links have grown by, as far as the pool allows.
-  void change_demand(std::ptrdiff_t packets);
-
-  bool needs_replenishing() const { return to_post_.size() >= repost_batch_ || !given_.empty() || !lent_.empty(); }
-  // Once the events have been handled. Throws Error if the shared queue is left with no buffer at all.
-  void replenish() {
-    if (!lent_.empty() || !given_.empty()) [[unlikely]] {
-      take_back();
-    }
-    while (to_post_.size() >= repost_batch_ && repost()) {
-    }
-  }
-
+  // A packet of at least this many bytes may stay in its buffer.
+  std::size_t zero_copy_from() const { return zero_copy_from_; }
   nic::Receive receive_into(const Block& buffer, nic::WorkId id) {
     return {id, buffer.data, buffer_size_, keys_.of(buffer)};
   }
 
- private:
-  static constexpr std::size_t kRepostBatch = nic::ReceiveQueue::kMaxBatch;
-
-  Block* replace(BlockRef& buffer);
+  // The shared receive queue, or null. Each of its buffers has a numbered slot.
+  nic::ReceiveQueue* shared_queue() const { return shared_queue_.get(); }
+  const nic::Receive& receive_of(std::uint32_t slot) const { return receives_[slot]; }
+  // The receives that replenish() will post to the shared queue.
+  std::vector<nic::Receive>& unposted() { return unposted_; }
+  // Puts a new buffer in the slot, and returns the filled buffer for a message to keep. Returns null, and changes
+  // nothing, if the pool has no registered block to spare.
   [[gnu::noinline]] Block* replace_in_slot(std::uint32_t slot);
+  // The shared queue grows with the sum of its links' windows, as far as its depth and the pool allow.
+  void change_demand(std::ptrdiff_t packets);
+
+  // A receive of a link's own queue has completed with `event.value` bytes in `filled`. Sets the event's data and
+  // block, and returns the buffer that the link must post at once, before it grants a credit for the packet.
+  BlockRef take_own(BlockRef filled, LinkEvent& event);
+
+  bool needs_replenishing() const {
+    return unposted_.size() >= repost_batch_ || !replaced_.empty() || !spares_in_use_.empty();
+  }
+  // Call it once the events have been handled. Throws Error if the shared queue is left with no buffer at all.
+  void replenish() {
+    if (!spares_in_use_.empty() || !replaced_.empty()) [[unlikely]] {
+      release_handled_buffers();
+    }
+    post_whole_batches();
+  }
+
+ private:
+  Block* replace(BlockRef& buffer);
   void add_slot(BlockRef buffer);
-  void take_back();
-  bool repost();
+  void release_handled_buffers();
+  void post_whole_batches();
 
   LocalKeys& keys_;
   const std::uint32_t buffer_size_;
-  const std::size_t keep_from_;
-  const std::size_t most_slots_;
-  std::size_t repost_batch_ = kRepostBatch;
+  const std::size_t zero_copy_from_;
+  const std::size_t max_slots_;
+  std::size_t repost_batch_ = nic::ReceiveQueue::kMaxBatch;
   std::size_t demand_ = 0;
 
-  std::vector<BlockRef> slots_;         // declared before the queue, which must be destroyed first
+  std::vector<BlockRef> slots_;         // declared before the shared queue, which must be destroyed first
   std::vector<nic::Receive> receives_;  // by slot
-  std::vector<nic::Receive> to_post_;
+  std::vector<nic::Receive> unposted_;
   std::vector<BlockRef> spares_;
-  std::vector<BlockRef> lent_;   // spares again once the events have been handled
-  std::vector<BlockRef> given_;  // replaced, and ours only until then
-  Error refusal_;
+  std::vector<BlockRef> spares_in_use_;  // hold the bytes of events, and become spares once the events are handled
+  std::vector<BlockRef> replaced_;       // hold the bytes of events, and are left to the messages once those are made
+  Error post_error_;
   std::unique_ptr<nic::ReceiveQueue> shared_queue_;
 };
 

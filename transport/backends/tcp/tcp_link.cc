@@ -13,16 +13,25 @@
 namespace cqpoll::detail {
 namespace {
 
-Error lost(int error) {
+Error peer_lost(int error) {
   return {Errc::peer_lost, std::generic_category().message(error) + "; the peer died or aborted"};
+}
+
+// send() is cheaper than sendmsg() where one piece is all there is.
+ssize_t send_pieces(int socket, std::span<iovec> pieces) {
+  if (pieces.size() == 1) return ::send(socket, pieces[0].iov_base, pieces[0].iov_len, MSG_NOSIGNAL);
+  const msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
+  return ::sendmsg(socket, &message, MSG_NOSIGNAL);
 }
 
 }  // namespace
 
-TcpLink::TcpLink(std::shared_ptr<TcpQueue> queue, UninheritedFd socket, const TransportOptions& options)
-    : queue_(std::move(queue)),
-      socket_(std::move(socket)),
-      send_depth_(static_cast<std::uint32_t>(std::min<std::size_t>(options.sq_size, 32))) {
+TcpLink::TcpLink(std::shared_ptr<TcpPoller> poller, std::size_t sq_size)
+    : poller_(std::move(poller)), send_depth_(static_cast<std::uint32_t>(std::min<std::size_t>(sq_size, 32))) {}
+
+void TcpLink::connect(const LinkPeer& peer) {
+  make_nonblocking(peer.socket.get());
+  socket_ = std::move(peer.socket);
   const int on = 1;
   ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
 }
@@ -31,34 +40,44 @@ LinkLimits TcpLink::limits() const {
   return {.max_inline = kMaxInline,
           .max_sges = Packet::kMaxSges,
           .send_depth = send_depth_,
-          .packet_bytes = kRecordBytes - sizeof(Length)};
+          .packet_bytes = kMaxRecordBytes - sizeof(Length)};
 }
 
-void TcpLink::attach(Endpoint& owner) {
-  owner_ = &owner;
-  if (const int error = queue_->watch(EPOLL_CTL_ADD, socket_.get(), EPOLLIN, *this))
+void TcpLink::attach(void* context) {
+  context_ = context;
+  if (const int error = poller_->watch(EPOLL_CTL_ADD, socket_.get(), EPOLLIN, *this)) {
     fail(system_failure("cannot watch the socket", error));
+  }
 }
 
 void TcpLink::detach() noexcept {
-  queue_->watch(EPOLL_CTL_DEL, socket_.get(), 0, *this);
-  if (std::exchange(is_scheduled_, false)) queue_->unschedule(*this);
+  poller_->watch(EPOLL_CTL_DEL, socket_.get(), 0, *this);
+  if (is_scheduled_) poller_->unschedule(*this);
+  is_scheduled_ = false;
   socket_ = {};
 }
 
 void TcpLink::set_watched(bool is_watched) noexcept {
   const std::uint32_t events = unsent_.empty() ? EPOLLIN : EPOLLIN | EPOLLOUT;
-  queue_->watch(EPOLL_CTL_MOD, socket_.get(), is_watched ? events : 0, *this);
+  poller_->watch(EPOLL_CTL_MOD, socket_.get(), is_watched ? events : 0, *this);
 }
 
 void TcpLink::schedule() {
-  if (!std::exchange(is_scheduled_, true)) queue_->schedule(*this);
+  if (is_scheduled_) return;
+  is_scheduled_ = true;
+  poller_->schedule(*this);
 }
 
 void TcpLink::fail(const Error& error) {
   if (!failure_) failure_ = error;
-  failure_is_news_ = true;
+  if (state_ == State::running) state_ = State::has_unreported_failure;
   schedule();
+}
+
+void TcpLink::end_input(const Error& error) {
+  input_state_ = Input::ended;
+  left_to_drain_ = 0;
+  fail(error);
 }
 
 bool TcpLink::post(std::span<const Packet> packets) noexcept {
@@ -71,36 +90,44 @@ bool TcpLink::post(std::span<const Packet> packets) noexcept {
   for (const Packet& packet : packets) {
     *length = 0;
     pieces[count++] = {length, sizeof(Length)};
-    for (const Sge& segment : std::span(packet.sges.data(), packet.sge_count)) {
-      pieces[count++] = {const_cast<std::byte*>(segment.data), segment.length};
-      *length += segment.length;
+    for (const Sge& sge : std::span(packet.sges.data(), packet.sge_count)) {
+      pieces[count++] = {const_cast<std::byte*>(sge.data), sge.length};
+      *length += sge.length;
     }
     ++length;
     if (packet.signal) signalled_ = packet.number;
   }
-
   return write({pieces.data(), count});
 }
 
+bool TcpLink::post_inline(const InlinePacket& packet) noexcept {
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): filled here
+  std::array<std::byte, sizeof(Length) + kMaxInline> record;
+  store(record.data(), static_cast<Length>(packet.head.size() + packet.body.size()));
+  std::byte* end = std::ranges::copy(packet.head, &record[sizeof(Length)]).out;
+  end = std::ranges::copy(packet.body, end).out;
+  if (packet.signal) signalled_ = packet.number;
+  iovec whole{record.data(), static_cast<std::size_t>(end - record.data())};
+  return write({&whole, 1});
+}
+
+// Whatever the socket does not take is copied to `unsent_`, so the caller's bytes are not needed afterwards.
 bool TcpLink::write(std::span<iovec> pieces) noexcept try {
-  const msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
-  const bool was_clear = unsent_.empty();
-  const ssize_t result = !was_clear ? 0
-                         : pieces.size() == 1
-                             ? ::send(socket_.get(), pieces[0].iov_base, pieces[0].iov_len, MSG_NOSIGNAL)
-                             : ::sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
+  const bool had_unsent = !unsent_.empty();
+  const ssize_t result = had_unsent ? 0 : send_pieces(socket_.get(), pieces);
   if (result < 0 && errno != EAGAIN) {
-    fail(lost(errno));
+    fail(peer_lost(errno));
     return false;
   }
   auto written = static_cast<std::size_t>(std::max<ssize_t>(result, 0));
   for (const iovec& piece : pieces) {
     const std::size_t skipped = std::min(written, piece.iov_len);
     written -= skipped;
-    if (skipped != piece.iov_len)
+    if (skipped != piece.iov_len) {
       unsent_.append(static_cast<const char*>(piece.iov_base) + skipped, piece.iov_len - skipped);
+    }
   }
-  if (was_clear && !unsent_.empty()) set_watched(true);
+  if (!had_unsent && !unsent_.empty()) set_watched(true);
   if (unsent_.empty() && signalled_) schedule();
   return true;
 } catch (const std::bad_alloc&) {
@@ -108,19 +135,12 @@ bool TcpLink::write(std::span<iovec> pieces) noexcept try {
   return false;
 }
 
-bool TcpLink::post_inline(const InlinePacket& packet) noexcept {
-  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): filled here
-  std::array<std::byte, sizeof(Length) + kMaxInline> record;
-  store(record.data(), static_cast<Length>(packet.head.size() + packet.body.size()));
-  std::byte* end = std::ranges::copy(packet.body, std::ranges::copy(packet.head, &record[sizeof(Length)]).out).out;
-  if (packet.signal) signalled_ = packet.number;
-  iovec whole{record.data(), static_cast<std::size_t>(end - record.data())};
-  return write({&whole, 1});
-}
-
 void TcpLink::write_unsent() {
   const ssize_t result = ::send(socket_.get(), &unsent_[unsent_start_], unsent_.size() - unsent_start_, MSG_NOSIGNAL);
-  if (result < 0) return errno != EAGAIN ? fail(lost(errno)) : void();
+  if (result < 0) {
+    if (errno != EAGAIN) fail(peer_lost(errno));
+    return;
+  }
   unsent_start_ += static_cast<std::size_t>(result);
   if (unsent_start_ != unsent_.size()) return;
   std::string().swap(unsent_);
@@ -130,82 +150,92 @@ void TcpLink::write_unsent() {
 
 void TcpLink::on_ready(std::uint32_t epoll_events) noexcept {
   if ((epoll_events & EPOLLOUT) != 0 && !unsent_.empty()) write_unsent();
-  is_readable_ = is_readable_ || (epoll_events & ~std::uint32_t{EPOLLOUT}) != 0;
+  const bool is_readable = (epoll_events & ~std::uint32_t{EPOLLOUT}) != 0;
+  if (is_readable && input_state_ == Input::idle) input_state_ = Input::readable;
   schedule();
 }
 
-// What has arrived by now is still reported, and no more.
+// The link still reports the packets that have arrived by now, but does not wait for more.
 void TcpLink::begin_drain() noexcept {
+  if (state_ == State::draining) return;
+  state_ = State::draining;
   int unread = 0;
-  if (std::exchange(is_shut_down_, true)) return;
-  if (!input_has_ended_ && ::ioctl(socket_.get(), FIONREAD, &unread) == 0)
-    unread_at_shut_down_ = static_cast<std::size_t>(unread);
+  if (input_state_ != Input::ended && ::ioctl(socket_.get(), FIONREAD, &unread) == 0) {
+    left_to_drain_ = static_cast<std::size_t>(unread);
+  }
   schedule();
+}
+
+bool TcpLink::wants_to_read() {
+  if (has_whole_record()) return false;
+  return state_ == State::draining ? left_to_drain_ != 0 : input_state_ == Input::readable;
 }
 
 void TcpLink::read() {
-  is_readable_ = false;
-  if (!input_ || input_->capacity - input_start_ < kRecordBytes) {
-    BlockRef fresh(allocate_block(2 * kRecordBytes));
+  input_state_ = Input::idle;
+  if (!input_ || input_->capacity - input_start_ < kMaxRecordBytes) {
+    BlockRef fresh(allocate_block(2 * kMaxRecordBytes));
     if (input_) std::copy(input_->data + input_start_, input_->data + input_end_, fresh->data);
     input_ = std::move(fresh);
-    input_end_ -= std::exchange(input_start_, 0);
+    input_end_ -= input_start_;
+    input_start_ = 0;
   }
   const ssize_t result = ::recv(socket_.get(), input_->data + input_end_, input_->capacity - input_end_, 0);
-  const int error = errno;
-  const auto count = static_cast<std::size_t>(std::max<ssize_t>(result, 0));
-  input_end_ += count;
-  unread_at_shut_down_ -= count != 0 ? std::min(unread_at_shut_down_, count) : unread_at_shut_down_;
-  if (result > 0 || (result < 0 && error == EAGAIN)) return;
-  input_has_ended_ = true;
-  fail(result < 0 ? lost(error)
-                  : Error(Errc::peer_lost, "the peer ended without closing the connection: it died or aborted"));
+  if (result > 0) {
+    input_end_ += static_cast<std::size_t>(result);
+    left_to_drain_ -= std::min(left_to_drain_, static_cast<std::size_t>(result));
+  } else if (result == 0) {
+    end_input(Error(Errc::peer_lost, "the peer ended without closing the connection: it died or aborted"));
+  } else if (errno == EAGAIN) {
+    left_to_drain_ = 0;
+  } else {
+    end_input(peer_lost(errno));
+  }
 }
 
+// A length above the limit fails the link.
 bool TcpLink::has_whole_record() {
   if (input_end_ - input_start_ < sizeof(Length)) return false;
   const std::size_t bytes = sizeof(Length) + load<Length>(input_->data + input_start_);
-  if (bytes <= kRecordBytes) return bytes <= input_end_ - input_start_;
+  if (bytes <= kMaxRecordBytes) return bytes <= input_end_ - input_start_;
   input_start_ = input_end_;
-  input_has_ended_ = true;
-  unread_at_shut_down_ = 0;
-  fail(Error(Errc::protocol_error, "the peer sent a packet longer than 65532 bytes"));
+  end_input(Error(Errc::protocol_error, "the peer sent a packet longer than 65532 bytes"));
   return false;
 }
 
 std::size_t TcpLink::report(std::span<LinkEvent> events) noexcept {
   try {
-    if (!has_whole_record() && !input_has_ended_ && (is_shut_down_ ? unread_at_shut_down_ != 0 : is_readable_)) read();
+    if (wants_to_read()) read();
   } catch (const std::bad_alloc&) {
-    input_has_ended_ = true;
-    unread_at_shut_down_ = 0;
-    fail(system_failure("cannot receive", ENOMEM));
+    end_input(system_failure("cannot receive", ENOMEM));
   }
 
   std::size_t count = 0;
   if (signalled_ && unsent_.empty()) {
-    events[count++] = {LinkEvent::Kind::sent, *signalled_, owner_, nullptr, nullptr};
+    events[count++] = {LinkEvent::Kind::sent, *signalled_, context_};
     signalled_.reset();
   }
   while (count < events.size() && has_whole_record()) {
     const auto length = load<Length>(input_->data + input_start_);
-    // A short message is not to hold on to a whole block.
-    Block* keepable = length >= kRecordBytes / 4 && input_->is_pooled() ? input_.get() : nullptr;
-    events[count++] = {LinkEvent::Kind::received, length, owner_, input_->data + input_start_ + sizeof(Length),
-                       keepable};
+    // A short packet is copied out, so that a few bytes do not keep a whole block.
+    Block* block = length >= kMaxRecordBytes / 4 && input_->is_pooled() ? input_.get() : nullptr;
+    events[count++] = {LinkEvent::Kind::received, length, context_, input_->data + input_start_ + sizeof(Length), block};
     input_start_ += sizeof(Length) + length;
   }
   if (input_ && input_start_ == input_end_) {
-    queue_->keep_until_replenished(std::move(input_));
+    poller_->keep_until_replenished(std::move(input_));
     input_start_ = input_end_ = 0;
   }
 
-  // It has counted as scheduled until here.
-  is_scheduled_ = count == events.size() || unread_at_shut_down_ != 0;
+  // The link has counted as scheduled until here, so that a failure above did not schedule it a second time.
+  is_scheduled_ = count == events.size() || left_to_drain_ != 0;
   if (is_scheduled_) {
-    queue_->schedule(*this);
-  } else if (is_shut_down_ || std::exchange(failure_is_news_, false)) {
-    events[count++] = {is_shut_down_ ? LinkEvent::Kind::drained : LinkEvent::Kind::failed, 0, owner_, nullptr, nullptr};
+    poller_->schedule(*this);
+  } else if (state_ == State::draining) {
+    events[count++] = {LinkEvent::Kind::drained, 0, context_};
+  } else if (state_ == State::has_unreported_failure) {
+    events[count++] = {LinkEvent::Kind::failed, 0, context_};
+    state_ = State::running;
   }
   return count;
 }

@@ -8,40 +8,58 @@
 
 namespace cqpoll::detail {
 
-class TcpLink;
+// On TCP a packet follows its length. The two together are a record.
+inline constexpr std::size_t kMaxRecordBytes = 64 * 1024;
 
-// The sockets of one poller's TCP links. Made off the poller, and then that poller's alone.
-class TcpQueue final : public Queue {
+// The sockets of one data poller's TCP links. The background poller makes it, and then only the data poller calls it.
+class TcpPoller final : public LinkPoller {
  public:
-  TcpQueue();
+  // What the poller needs of a link.
+  class Socket {
+   public:
+    // Turns the socket's epoll events on or off.
+    virtual void set_watched(bool is_watched) noexcept = 0;
+    virtual void on_ready(std::uint32_t epoll_events) noexcept = 0;
+    // Fills in events, and returns how many. The link schedules itself again if it has more.
+    virtual std::size_t report(std::span<LinkEvent> events) noexcept = 0;
+
+   protected:
+    ~Socket() = default;
+  };
+
+  TcpPoller();
 
   std::size_t poll(std::span<LinkEvent> events) noexcept override;
-  void replenish() noexcept override { lent_.clear(); }
+  void replenish() noexcept override { reported_blocks_.clear(); }
   int descriptor() const noexcept override { return epoll_.get(); }
   bool arm() noexcept override;
   void consume_events() noexcept override {}
   std::optional<MemoryKey> key_of(const Block& /*block*/) noexcept override { return 0; }
-  void supply_scratch() override;
+  Scratch take_scratch() override { return {BlockRef(allocate_block(2 * kMaxRecordBytes))}; }
 
-  // For its links. `operation` and `events` are epoll's. It ends that link's streak. Returns 0 or an errno.
-  int watch(int operation, int fd, std::uint32_t events, TcpLink& link) noexcept;
-  void schedule(TcpLink& link) { ready_.push_back(&link); }
-  void unschedule(TcpLink& link) noexcept { std::erase(ready_, &link); }
-  void keep_until_replenished(BlockRef block) { lent_.push_back(std::move(block)); }
+  // The remaining calls are for the links.
+
+  // Calls epoll_ctl(), and stops busy-polling the socket. Returns 0 or an errno.
+  int watch(int operation, int fd, std::uint32_t events, Socket& socket) noexcept;
+  // A scheduled socket is asked to report() in the next poll().
+  void schedule(Socket& socket) { scheduled_.push_back(&socket); }
+  void unschedule(Socket& socket) noexcept { std::erase(scheduled_, &socket); }
+  void keep_until_replenished(BlockRef block) { reported_blocks_.push_back(std::move(block)); }
 
  private:
-  static constexpr std::uint32_t kLongStreak = 32;
+  // A socket is busy-polled once epoll has reported that socket alone this many times in a row.
+  static constexpr std::uint32_t kBusyPollAfter = 32;
 
-  bool is_reading_unasked() const { return streak_ == kLongStreak; }
+  bool is_busy_polling() const { return times_ready_alone_ == kBusyPollAfter; }
+  void stop_busy_polling();
   void ask_epoll();
-  void end_streak();
 
   const UniqueFd epoll_;
-  TcpLink* lone_talker_ = nullptr;  // alive while it has a streak
-  std::uint32_t streak_ = 0;        // how often in a row it alone was ready
+  Socket* last_ready_ = nullptr;  // valid while `times_ready_alone_` is not 0
+  std::uint32_t times_ready_alone_ = 0;
   std::uint32_t polls_ = 0;
-  std::deque<TcpLink*> ready_;  // those with something to report
-  std::vector<BlockRef> lent_;
+  std::deque<Socket*> scheduled_;
+  std::vector<BlockRef> reported_blocks_;
 };
 
 }  // namespace cqpoll::detail

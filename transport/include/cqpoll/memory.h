@@ -12,7 +12,7 @@ namespace cqpoll {
 
 namespace detail {
 class ExposureCore;
-class MemoryLease;
+class MemoryCore;
 class Resource;
 }  // namespace detail
 
@@ -35,7 +35,7 @@ class Memory {
   friend class Connection;
   friend class Transport;
   friend std::shared_ptr<detail::Resource> resource_of(const Memory& handle);
-  std::shared_ptr<detail::MemoryLease> lease_;
+  std::shared_ptr<detail::MemoryCore> core_;
 };
 
 enum class Access { read = 1, write = 2, read_write = 3 };

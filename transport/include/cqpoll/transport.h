@@ -13,31 +13,32 @@
 
 #include "cqpoll/connection.h"
 #include "cqpoll/runtime.h"
+#include "cqpoll/timer.h"
 
 namespace cqpoll {
 
 namespace detail {
-class Acceptor;
+class ListenerCore;
 class TransportCore;
 }  // namespace detail
 
 enum class Backend { automatic, verbs, urma, tcp };
 
-// docs/flags.md gives the range of each.
+// docs/flags.md gives the range of each option.
 struct TransportOptions {
-  // `automatic` takes the first of verbs, URMA and TCP that both ends have. Any other is a requirement.
+  // `automatic` takes the first of verbs, URMA and TCP that both ends have. Any other value is a requirement.
   Backend backend = Backend::automatic;
-  // "NAME[:PORT[:GID_INDEX]]", several with commas, or "all". Empty: the first with an active port.
+  // "NAME[:PORT[:GID_INDEX]]", a list of those with commas, or "all". If empty, the first device with an active port.
   std::string device;
   std::optional<unsigned> port;
-  std::optional<unsigned> gid_index;  // on URMA, of the EID
+  std::optional<unsigned> gid_index;  // on URMA, the index of the EID
 
   std::size_t sq_size = 128;       // work requests in flight on one connection
-  std::size_t rq_size = 128;       // buffers that one peer may fill before it hears back
-  std::size_t buffer_size = 8192;  // of a receive buffer; longer messages take several
-  std::size_t max_sge = 0;         // pieces in one work request; 0: as many as are of use
+  std::size_t rq_size = 128;       // receive buffers that one peer may fill before it gets more credit
+  std::size_t buffer_size = 8192;  // bytes in a receive buffer; a longer message takes several buffers
+  std::size_t max_sge = 0;         // SGEs in one work request; 0 means as many as are of use
 
-  // Received bytes stay in their receive buffer if there are at least this many there. Fewer are copied out.
+  // A run of at least `zerocopy_min_size` received bytes stays in its receive buffer. A shorter run is copied out.
   bool recv_zerocopy = true;
   std::size_t zerocopy_min_size = 512;
 
@@ -47,15 +48,15 @@ struct TransportOptions {
   // How long a handshake or a close may wait for the peer, and how long an open connection's peer may be silent.
   std::chrono::milliseconds peer_timeout{10'000};
 
-  // One receive queue for each poller, where the device has them; otherwise one for each connection.
+  // Use one shared receive queue for each poller, if the device has them. Otherwise each connection has its own queue.
   bool shared_receives = true;
-  // For the unfinished messages of all connections on one poller. The connection that would exceed it fails.
+  // Limits the unfinished messages of all the connections on one poller. A connection that would exceed it fails.
   std::size_t reassembly_bytes = std::size_t{8} << 30;
   // Handlers that keep a poller for this long are counted and logged.
   std::chrono::milliseconds stall_after{100};
 };
 
-// A connected stream socket, whose ownership passes with this, and what has been read from it so far.
+// A connected stream socket, and the bytes that have been read from it. Whoever is given this struct owns the socket.
 struct OpenSocket {
   int fd = -1;
   std::string bytes_read;
@@ -64,9 +65,9 @@ struct OpenSocket {
 inline constexpr std::size_t kMaxHelloData = 4096;
 
 struct ConnectOptions {
-  // For the peer's ListenOptions::screen and ConnectionInfo. At most kMaxHelloData.
+  // The peer gets this in ListenOptions::screen and ConnectionInfo. At most kMaxHelloData bytes.
   std::string data;
-  // In place of TransportOptions::peer_timeout, for the handshake.
+  // The handshake's deadline, in place of TransportOptions::peer_timeout.
   std::optional<std::chrono::milliseconds> timeout;
   // Makes connect() throw Errc::cancelled. After start_connect(), use Connection::abort().
   std::stop_token cancel;
@@ -74,18 +75,23 @@ struct ConnectOptions {
 
 // The hooks run on the runtime's background poller.
 struct ListenOptions {
-  // For each peer's ConnectionInfo. At most kMaxHelloData.
+  // Each client gets this in ConnectionInfo. At most kMaxHelloData bytes.
   std::string data;
-  // Returns the reason to refuse a peer, or nothing. It is asked before any device resource is spent.
+  // Returns the reason to refuse a client, or nothing. It is called before any device resource is spent on the client.
   std::function<std::optional<std::string>(const std::string& address, std::string_view data)> screen;
-  // Takes a caller that is not a cqpoll client, or says nothing in time. Without this hook, it is refused.
+  // Takes the socket of a client that does not speak cqpoll, or says nothing in time. Without this hook, such a client is
+  // refused.
   std::function<void(OpenSocket)> on_foreign;
-  // Callers that have yet to finish their hello. At the limit, the slowest makes way for the next.
+  // Limits the clients that have yet to finish their hello. At the limit, the oldest of them is refused to make room.
   std::size_t max_half_open = 1024;
+  // Called once when Listener::is_open() has become false: the listener or its scope was closed, the runtime has stopped,
+  // or all the transport's pollers have stopped. It may run before listen() has returned, and may destroy the Listener.
+  // It is not called if listen() throws, or in a forked child.
+  std::function<void()> on_close{};
 };
 
-// Accepts connections, and owns them until they end. Destroying it closes gracefully those of which nobody kept a copy,
-// and waits for running handlers as PollerHandle::synchronize() does.
+// Accepts connections, and owns them until they end. Destroying the listener gracefully closes the connections of which
+// nobody kept a copy, and waits for running handlers as PollerHandle::synchronize() does.
 class Listener {
  public:
   Listener() noexcept = default;
@@ -93,10 +99,10 @@ class Listener {
   Listener& operator=(Listener&& other) noexcept;
   ~Listener();
 
-  // Takes a socket that the host accepted, as if it had come to this listener. Any thread.
+  // Takes a socket that the host has accepted, as if this listener had accepted it. Any thread.
   void adopt(OpenSocket socket) const;
 
-  // What the destructor does. Safe on any thread, and more than once.
+  // Does what the destructor does. It may be called on any thread, and more than once.
   void close() const noexcept;
   bool is_open() const noexcept;
 
@@ -106,26 +112,26 @@ class Listener {
  private:
   friend class Transport;
   friend std::shared_ptr<detail::Resource> resource_of(const Listener& handle);
-  std::shared_ptr<detail::Acceptor> acceptor_;
+  std::shared_ptr<detail::ListenerCore> core_;
 };
 
 struct TransportStats {
   std::vector<PollerStats> pollers;
-  std::vector<ConnectionStats> connections;  // that are open
-  PoolUsage pool;                            // the whole process's
+  std::vector<ConnectionStats> connections;  // only the open connections
+  PoolUsage pool;                            // for the whole process
 
-  // These count the connections that have ended too.
+  // These three also count the connections that have ended.
   Traffic traffic;
   std::map<std::string, std::uint64_t> fallbacks;  // to TCP, by reason; beyond 32 reasons, under "other"
   std::map<std::string, std::uint64_t> failures;   // by the message of their code
 };
 
-// Devices, with queues on each of a set of pollers, over which it spreads its connections.
-// Copies share it; listeners and connections keep it alive. It is of no more use once its pollers have stopped.
+// Opens devices, makes queues for them on a set of pollers, and spreads its connections over those pollers. Copies share
+// the transport, and its listeners and connections keep it alive. It is of no more use once its pollers have stopped.
 // Every call is safe on any thread. An address is "HOST:PORT" or "[IPV6]:PORT", and looking up a name blocks.
 class Transport {
  public:
-  // On the runtime's first group, or on any pollers. Both throw Error.
+  // The first constructor uses the pollers of the runtime's first group. Both throw Error.
   explicit Transport(const Runtime& runtime, const TransportOptions& options = {});
   Transport(const Runtime& runtime, const std::vector<PollerHandle>& pollers, const TransportOptions& options = {});
 
@@ -133,16 +139,16 @@ class Transport {
   Transport(const Transport&) = default;
   Transport& operator=(const Transport&) = default;
 
-  // `on_accept` gives each new connection its handlers, on that connection's poller. With several pollers it, or
-  // `on_message`, is called on several threads at once. Both throw Error.
+  // `on_accept` gives each new connection its handlers, on that connection's poller. With several pollers,
+  // `on_accept` and `on_message` are called on several threads at once. All three throw Error.
   [[nodiscard]] Listener listen(std::string_view address, std::function<Handlers(Connection&)> on_accept,
                                 ListenOptions options = {}) const;
   [[nodiscard]] Listener listen(std::string_view address, MessageHandler on_message, ListenOptions options = {}) const;
-  // One with no port of its own, for Listener::adopt().
+  // Makes a listener with no port of its own, for Listener::adopt().
   [[nodiscard]] Listener listen(std::function<Handlers(Connection&)> on_accept, ListenOptions options = {}) const;
 
   // Waits until the connection is open, or throws Error, in which case no handler is called.
-  // Not for callbacks, nor for the thread that drives the poller.
+  // A callback must not call this, and nor must the thread that drives the poller.
   [[nodiscard]] Connection connect(std::string_view address, Handlers handlers,
                                    const ConnectOptions& options = {}) const;
   [[nodiscard]] Connection connect(OpenSocket socket, Handlers handlers, const ConnectOptions& options = {}) const;
@@ -157,16 +163,20 @@ class Transport {
   [[nodiscard]] Memory register_memory(std::span<std::byte> bytes, std::function<void()> on_release = {}) const;
   [[nodiscard]] Exposure expose(std::span<std::byte> bytes, Access access) const;
 
-  // Runs `action` on the runtime's background poller, no sooner than `delay` from now. If that stops first, or the
-  // transport ends, `action` is only destroyed.
+  // Calls `handler` exactly once, unless the Timer is cancelled or destroyed first. Normally the runtime's background
+  // poller calls it, with no error, no sooner than `delay` from now. If that poller stops or the transport ends first,
+  // the handler gets Errc::stopped, on the thread that brings that about. If the poller is not running, the handler
+  // gets Errc::stopped or Errc::forked inside this call. The handler may run before this call has returned.
+  [[nodiscard]] Timer start_timer(std::chrono::nanoseconds delay, std::function<void(std::error_code)> handler) const;
+  // A timer that cannot be cancelled, and does not report a stop: `action` is then destroyed without being called.
   void call_after(std::chrono::nanoseconds delay, std::function<void()> action) const;
 
-  // Its first choice when it was opened. Connection::info() tells what each connection got.
+  // The transport's first choice when it was opened. Connection::info() tells what each connection got.
   std::string_view backend() const noexcept;
   std::string_view device() const noexcept;
-  // A line for each device, port and GID that it chose or passed over, with the reason.
+  // Returns a line for each device, port and GID that the transport chose or passed over, with the reason.
   std::string explain() const;
-  // Waits for no poller, so it also works while one is stuck. Empty in a forked child.
+  // Waits for no poller, so it also works while a poller is stuck. The result is empty in a forked child.
   TransportStats stats() const;
 
  private:
@@ -177,7 +187,7 @@ class Transport {
 };
 
 // The CPUs of the NUMA node of the device that these options choose, for PollerGroupOptions::preferred_cpus. Empty if
-// that cannot be told.
+// the node is not known.
 std::vector<int> cpus_near_device(const TransportOptions& options);
 
 }  // namespace cqpoll

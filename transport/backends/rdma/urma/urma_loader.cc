@@ -9,8 +9,9 @@
 namespace cqpoll::detail {
 namespace {
 
-// Where the loader looks by itself; then, for a prefix that it does not know, beside this library or this program's
-// folder, and where the module was to be installed.
+// The folders in which the module may be. The empty path makes the dynamic loader search its own path. For a prefix
+// that the loader does not know, the next is the folder of this shared library, or lib/ beside this program's folder.
+// The last is the folder in which the module was to be installed.
 std::vector<std::filesystem::path> places() {
   if (::getauxval(AT_SECURE) != 0) return {"", CQPOLL_INSTALL_LIBDIR};
   Dl_info code{};
@@ -23,15 +24,15 @@ std::vector<std::filesystem::path> places() {
   return {"", is_in_library ? folder : folder.parent_path() / "lib", CQPOLL_INSTALL_LIBDIR};
 }
 
-// It is never unloaded.
+// The module is never unloaded.
 void* load_module() {
   for (const std::filesystem::path& place : places()) {
     const std::string file = place / CQPOLL_URMA_MODULE;
     if (void* module = ::dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL)) return module;
     const std::string why = ::dlerror();
     const bool is_absent = why.starts_with(file + ": cannot open shared object file");
-    if (!is_absent)
-      throw Error(Errc::no_device, "the URMA module does not load: " + why + "; is UMDK 26.06 or later installed?");
+    if (is_absent) continue;
+    throw Error(Errc::no_device, "the URMA module does not load: " + why + "; is UMDK 26.06 or later installed?");
   }
   throw Error(Errc::no_device, "the URMA module, " CQPOLL_URMA_MODULE ", is not installed; build with -DWITH_URMA=ON");
 }
@@ -39,12 +40,14 @@ void* load_module() {
 }  // namespace
 
 nic::Library& load_urma_library() {
-  // No lock, as the loader has its own, which a plug-in may hold on its way here. Loading twice does no harm.
+  // A lock here could deadlock: a plug-in's constructor may call this while it holds the dynamic loader's lock. If two
+  // threads race, the module is loaded twice, which does no harm.
   static std::atomic<nic::Library*> loaded{nullptr};
   if (loaded.load() == nullptr) {
-    auto* entry = reinterpret_cast<nic::ModuleEntry*>(::dlsym(load_module(), "cqpoll_urma_library"));
-    if (entry == nullptr)
+    auto* entry = reinterpret_cast<nic::ModuleEntry*>(::dlsym(load_module(), "cqpoll_urma_driver"));
+    if (entry == nullptr) {
       throw Error(Errc::no_device, CQPOLL_URMA_MODULE " is not cqpoll's URMA module; install it again");
+    }
     loaded.store(entry(error_category()));
   }
   return *loaded.load();

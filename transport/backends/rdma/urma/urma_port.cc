@@ -139,9 +139,9 @@ class UrmaLibrary final : public nic::Library {
 
 // Each call makes a new Library, because a process may hold several copies of cqpoll, each with its own error category.
 // The caller never destroys the Library.
-extern "C" [[gnu::visibility("default")]] nic::Library* cqpoll_urma_library(const std::error_category& errors) {
+extern "C" [[gnu::visibility("default")]] nic::Library* cqpoll_urma_driver(const std::error_category& errors) {
   return new UrmaLibrary(errors);
 }
-static_assert(std::is_same_v<decltype(cqpoll_urma_library), nic::ModuleEntry>);
+static_assert(std::is_same_v<decltype(cqpoll_urma_driver), nic::ModuleEntry>);
 
 }  // namespace cqpoll::detail

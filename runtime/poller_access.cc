@@ -1,0 +1,19 @@
+#include "runtime/poller_access.h"
+
+#include "runtime/poller_core.h"
+
+namespace cqpoll::detail {
+
+bool wait_for_callbacks(const PollerHandle& poller, const Resource::ReleaseToken& token) noexcept {
+  return PollerCore::wait_or_hold(poller, token);
+}
+
+Error refusal_of(const PollerHandle& poller, const std::string& what) { return PollerCore::refusal_of(poller, what); }
+
+void count_stall(const PollerHandle& poller) noexcept { PollerCore::note_stall(poller); }
+
+bool post_to_current_poller(std::function<void()>& task) {
+  return PollerCore::current != nullptr && PollerCore::current->post(task, Inbox::Admit::until_stopped);
+}
+
+}  // namespace cqpoll::detail

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "cqpoll/poller.h"
+#include "runtime/resource.h"
+
+// What the transport needs of a poller beyond the public API. Any thread may call these.
+namespace cqpoll::detail {
+
+// For a resource that has just told `poller` to call it no more. Returns true once no such callback is running.
+// Returns false if it cannot wait for that; the poller then keeps `token` until the callback has returned.
+bool wait_for_callbacks(const PollerHandle& poller, const Resource::ReleaseToken& token) noexcept;
+
+// The error for a call that `poller` refused because it is not running. The text begins with `what`.
+Error refusal_of(const PollerHandle& poller, const std::string& what);
+
+// Adds one to PollerStats::stalls.
+void count_stall(const PollerHandle& poller) noexcept;
+
+// Runs `task` after the callback that the caller is in, even if the poller is stopping. Returns false, and leaves `task`
+// with the caller, if the caller is in no callback or the poller has stopped.
+bool post_to_current_poller(std::function<void()>& task);
+
+}  // namespace cqpoll::detail

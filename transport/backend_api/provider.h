@@ -1,0 +1,111 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cqpoll/transport.h"
+#include "transport/backend_api/link.h"
+#include "transport/memory/registered_memory.h"
+#include "transport/wire/hello.h"
+
+// The set-up path of a back end. A Provider opens Devices, and a Device makes Links. To add a back end, implement the
+// two classes here and the two in link.h in a folder under backends/, and list the provider in backends/providers.cc.
+namespace cqpoll::detail {
+
+class Provider;
+
+// One port of a NIC, or a back end's equivalent. Its calls may block, so no data poller makes them.
+class Device {
+ public:
+  struct Identity {
+    std::string name;
+    unsigned port = 0;
+    // Tells a peer which of an exposure's keys belongs to its link. It is random, or 0 if the device has no keys.
+    std::uint64_t id = 0;
+  };
+
+  Device(const Provider& provider, Identity identity) : provider_(provider), identity_(std::move(identity)) {}
+  virtual ~Device() = default;
+
+  // Any thread may call this first group.
+  const Provider& provider() const noexcept { return provider_; }
+  const std::string& name() const noexcept { return identity_.name; }
+  unsigned port_number() const noexcept { return identity_.port; }
+  std::uint64_t id() const noexcept { return identity_.id; }
+  // Says what the device is, and why it was chosen.
+  virtual std::string explain() const = 0;
+  // A dead device never recovers. If the hardware comes back, it is opened as a new Device.
+  virtual bool is_dead() const noexcept { return false; }
+  // Registers for local access if `remote` is empty. Returns nothing if the device needs no key for the memory, or
+  // cannot give peers exactly that access; pollers then carry out the peers' operations. Throws Error.
+  virtual std::optional<MemoryRegion> register_memory(std::span<std::byte> /*bytes*/,
+                                                      std::optional<Access> /*remote*/) {
+    return std::nullopt;
+  }
+
+  // The remaining calls are for the background poller.
+
+  // Throws Error, with the reason, unless the device can make a link now.
+  virtual void check() {}
+  // Higher for a peer that the device reaches better, and negative for a peer that it cannot reach. Throws Error if the
+  // address is malformed.
+  virtual int affinity(std::string_view /*peer_address*/) const { return 0; }
+  // Makes the LinkPoller for the shard with that index, unless the shard has a usable one. Throws Error.
+  virtual void prepare(std::size_t shard, const PollerHandle& poller) = 0;
+  // The shard must have been prepared. The link and its LinkPoller may outlive the device. Throws Error.
+  virtual std::unique_ptr<Link> make_link(std::size_t shard) = 0;
+
+  // Becomes readable when handle_events() has work. It is -1 if the device has no asynchronous events.
+  virtual int event_descriptor() const noexcept { return -1; }
+  // Passes the device's asynchronous events on to its links. Returns false if the descriptor is of no more use.
+  virtual bool handle_events() noexcept { return false; }
+
+ private:
+  const Provider& provider_;
+  const Identity identity_;
+};
+
+using Devices = std::vector<std::shared_ptr<Device>>;
+
+// A back end. Providers are constants that live as long as the process, and any thread may call them.
+class Provider {
+ public:
+  struct Identity {
+    Backend backend;
+    std::string_view name;
+    // Empty for the in-band back end. Its links run on the socket of the hellos, so a hello has no link to offer for it.
+    std::optional<BackendCode> code;
+  };
+
+  Backend backend() const { return identity_.backend; }
+  std::string_view name() const { return identity_.name; }
+  std::optional<BackendCode> code() const { return identity_.code; }
+  bool is_in_band() const { return !identity_.code; }
+  bool is_allowed_by(const TransportOptions& options) const {
+    return options.backend == Backend::automatic || options.backend == backend();
+  }
+
+  // Opens the devices that the options ask for, and adds a line to `passed_over` for each device that cannot be used.
+  // Throws Error if the options make no sense.
+  virtual Devices open(const TransportOptions& options, const PollerHandle& background,
+                       std::vector<std::string>& passed_over) const = 0;
+  // The CPUs near the first device that open() would return, or nothing if it would return no such device.
+  virtual std::optional<std::vector<int>> cpus_near_device(const TransportOptions& /*options*/) const {
+    return std::nullopt;
+  }
+
+ protected:
+  constexpr explicit Provider(Identity identity) : identity_(identity) {}
+  ~Provider() = default;
+
+ private:
+  Identity identity_;
+};
+
+using Providers = std::vector<const Provider*>;
+
+}  // namespace cqpoll::detail

@@ -1,0 +1,38 @@
+#include "transport/backends/tcp/tcp_provider.h"
+
+#include <map>
+
+#include "transport/backends/tcp/tcp_link.h"
+
+namespace cqpoll::detail {
+namespace {
+
+class TcpDevice final : public Device {
+ public:
+  TcpDevice(const Provider& provider, const TransportOptions& options)
+      : Device(provider, {"tcp"}), was_asked_for_(options.backend == provider.backend()), sq_size_(options.sq_size) {}
+
+  std::string explain() const override { return was_asked_for_ ? "TCP, as asked" : "TCP, for want of a device"; }
+
+  void prepare(std::size_t shard, const PollerHandle& /*poller*/) override {
+    if (!pollers_.contains(shard)) pollers_.emplace(shard, std::make_shared<TcpPoller>());
+  }
+
+  std::unique_ptr<Link> make_link(std::size_t shard) override {
+    return std::make_unique<TcpLink>(pollers_.at(shard), sq_size_);
+  }
+
+ private:
+  const bool was_asked_for_;
+  const std::size_t sq_size_;
+  std::map<std::size_t, std::shared_ptr<TcpPoller>> pollers_;  // by shard
+};
+
+}  // namespace
+
+Devices TcpProvider::open(const TransportOptions& options, const PollerHandle& /*background*/,
+                          std::vector<std::string>& /*passed_over*/) const {
+  return {std::make_shared<TcpDevice>(*this, options)};
+}
+
+}  // namespace cqpoll::detail

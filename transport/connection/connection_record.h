@@ -1,0 +1,57 @@
+#pragma once
+
+#include <atomic>
+#include <string>
+
+#include "cqpoll/connection.h"
+#include "runtime/counter.h"
+
+namespace cqpoll::detail {
+
+// What a connection tells about itself. Its poller writes the record, and any thread may read it without a lock.
+class ConnectionRecord {
+ public:
+  explicit ConnectionRecord(std::string peer_address) : peer_address_(std::move(peer_address)) {}
+
+  // Any thread.
+  const std::string& peer_address() const { return peer_address_; }
+  bool has_opened() const { return has_opened_.load(); }
+  ConnectionInfo info() const { return has_opened() ? info_ : ConnectionInfo(); }
+  ConnectionStats stats() const {
+    ConnectionStats stats{.id = id_,
+                          .peer_address = peer_address_,
+                          .traffic = {bytes_sent.get(), bytes_received.get(), credit_waits.get()}};
+    if (has_opened()) {
+      stats.backend = info_.backend;
+      stats.device = info_.device;
+    }
+    if (has_ended_.load()) stats.first_error = first_error_;
+    return stats;
+  }
+
+  // Only the poller may make the remaining calls. Other threads see the info after mark_opened(), and the error after
+  // mark_ended(); neither may change from then on.
+  void set_info(ConnectionInfo info) { info_ = std::move(info); }
+  void mark_opened() { has_opened_.store(true); }
+  const Error& first_error() const { return first_error_; }
+  void note_error(const Error& error) {
+    if (!first_error_) first_error_ = error;
+  }
+  void mark_ended() { has_ended_.store(true); }
+
+  Counter bytes_sent;
+  Counter bytes_received;
+  Counter credit_waits;
+
+ private:
+  static inline constinit std::atomic<std::uint64_t> records_made_{0};
+
+  const std::uint64_t id_ = ++records_made_;
+  const std::string peer_address_;
+  ConnectionInfo info_;
+  Error first_error_;
+  std::atomic<bool> has_opened_{false};
+  std::atomic<bool> has_ended_{false};
+};
+
+}  // namespace cqpoll::detail

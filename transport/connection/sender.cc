@@ -1,0 +1,199 @@
+#include "transport/connection/sender.h"
+
+#include <new>
+
+namespace cqpoll::detail {
+
+// Carries a message from another thread to the poller. The task lives in a pool block, so sending allocates nothing.
+class Sender::SendTask final : public Task {
+ public:
+  SendTask(BlockRef storage, std::shared_ptr<Sender> sender, Message&& message)
+      : storage_(std::move(storage)), sender_(std::move(sender)), message_(std::move(message)) {}
+
+  void run() noexcept override {
+    sender_->on_cross_thread_send(std::move(message_));
+    destroy();
+  }
+
+  // Destroys the task and frees its block. Returns the message, if the task still had it.
+  Message destroy() noexcept {
+    const BlockRef storage = std::move(storage_);
+    Message message = std::move(message_);
+    this->~SendTask();
+    return message;
+  }
+
+ private:
+  BlockRef storage_;
+  std::shared_ptr<Sender> sender_;
+  Message message_;
+};
+
+Sender::Sender(LaneOwner& owner, Shard& shard, ConnectionRecord& record, const TransportOptions& options)
+    : poller_(shard.poller()),
+      owner_(owner),
+      shard_(shard),
+      record_(record),
+      gate_(options.max_message_size, options.send_queue_bytes) {}
+
+std::error_code Sender::send(Message&& message) {
+  if (!poller_.is_current() || !gate_.is_clear_for(message.size())) [[unlikely]] {
+    return send_via_queue(std::move(message));
+  }
+  if (shard_.may_post_inline() && tx_queue_.empty() && lane_ != nullptr && lane_->can_send_inline(message)) {
+    shard_.note_inline_post();
+    if (!lane_->send_inline(message)) owner_.on_link_failure();
+    record_.bytes_sent.add(message.size());
+    message = {};
+  } else {
+    enqueue(std::move(message));
+  }
+  return {};
+}
+
+std::error_code Sender::refusal_for(std::size_t size) {
+  if (generation_.is_inherited()) return Errc::forked;
+  const std::error_code refusal = gate_.check(size);
+  if (refusal != Errc::would_block) return refusal;
+  if (gate_.request_writable()) {
+    poller_.post([self = share()] {
+      self->gate_.watch_writable();
+      self->shard_.schedule_transmit(self->owner_);
+    });
+  }
+  return poller_.state() == RunState::running ? refusal : Errc::stopped;
+}
+
+// The poller's own messages take this way too while other threads' messages are on their way, to keep the order.
+std::error_code Sender::send_via_queue(Message&& message) {
+  if (const std::error_code refusal = refusal_for(message.size())) return refusal;
+  BlockRef storage(allocate_block(sizeof(SendTask)));
+  const std::size_t cost = TxQueue::cost_of(message);
+  if (!gate_.reserve(cost)) return gate_.reason();
+  std::byte* place = storage->data;
+  auto* task = new (place) SendTask(std::move(storage), share(), std::move(message));
+  const std::error_code refusal = poller_.post(*task);
+  if (refusal) {
+    message = task->destroy();
+    gate_.release(cost);
+  }
+  return refusal;
+}
+
+void Sender::on_cross_thread_send(Message&& message) {
+  if (message.size() > gate_.max_message_size()) fail_for_size();
+  if (state_ == State::running && rma_ && rma_->holds_back_messages()) {
+    rma_->add(std::move(message));
+    return;
+  }
+  const std::size_t cost = TxQueue::cost_of(message);
+  if (state_ == State::running) enqueue(std::move(message));
+  gate_.release(cost);
+}
+
+void Sender::enqueue(Message&& message) {
+  constexpr std::size_t kManyMessages = 64;
+  record_.bytes_sent.add(message.size());
+  tx_queue_.push(std::move(message));
+  shard_.schedule_transmit(owner_);
+  if (tx_queue_.size() >= kManyMessages) [[unlikely]] {
+    post_early_if_packet_is_full();
+  }
+  gate_.note_queued_bytes(tx_queue_.bytes());
+}
+
+// Once small messages fill a packet, nothing is gained by waiting for the end of the turn. The peer can begin on the
+// packet, and the messages' blocks become free while they are still in the CPU's cache.
+void Sender::post_early_if_packet_is_full() try {
+  if (lane_ == nullptr || !lane_->can_post_frames() || tx_queue_.frame_bytes() < lane_->limits().packet_bytes) return;
+  if (lane_->post_one_packet(tx_queue_) == Lane::PostResult::link_failed) owner_.on_link_failure();
+} catch (const std::bad_alloc&) {
+  owner_.on_out_of_memory();
+}
+
+std::error_code Sender::start_operation(Operation operation) {
+  if (const std::error_code refusal = refusal_for(0)) return refusal;
+  if (!gate_.reserve(Operation::kCost)) return gate_.reason();
+  const bool is_posted = shard_.post(
+      [self = share(), operation = std::move(operation)]() mutable { self->on_operation_posted(std::move(operation)); });
+  return is_posted ? std::error_code() : Errc::stopped;
+}
+
+void Sender::on_operation_posted(Operation operation) {
+  if (state_ == State::ended) {
+    const std::error_code reason = gate_.reason();
+    operation.done(Error(reason, "the connection has ended: " + reason.message()));
+    return;
+  }
+  if (!rma_) rma_ = std::make_unique<Rma>(gate_, tx_queue_);
+  rma_->add(std::move(operation));
+  shard_.schedule_transmit(owner_);
+}
+
+void Sender::limit_message_size(std::size_t peer_limit) {
+  gate_.limit_message_size(peer_limit);
+  if (tx_queue_.has_message_above(peer_limit)) fail_for_size();
+}
+
+void Sender::fail_for_size() {
+  owner_.fail(Error(Errc::message_too_large, "a message that was sent before the connection opened is above the limit of " +
+                                                 record_.peer_address()));
+}
+
+// The queue is emptied before the operations are cancelled, because an operation's callback may send again.
+std::size_t Sender::cancel_waiting() {
+  std::size_t dropped = tx_queue_.cancel_waiting();
+  gate_.note_queued_bytes(tx_queue_.bytes());
+  if (rma_) dropped += rma_->cancel_waiting();
+  shard_.schedule_transmit(owner_);
+  return dropped;
+}
+
+bool Sender::post_packets() {
+  const Lane::PostResult result = lane_->post_packets(tx_queue_);
+  if (result == Lane::PostResult::no_scratch) shard_.wait_for_scratch(owner_);
+  if (result == Lane::PostResult::link_failed) owner_.on_link_failure();
+  return result == Lane::PostResult::done;
+}
+
+bool Sender::advance_operations() {
+  if (!rma_ || lane_->state() != Lane::State::up) return false;
+  const std::size_t size_before = tx_queue_.size();
+  if (rma_->advance(*lane_)) return tx_queue_.size() != size_before;
+  owner_.on_link_failure();
+  return false;
+}
+
+void Sender::finish_transmit() {
+  gate_.note_queued_bytes(tx_queue_.bytes());
+  if (!tx_queue_.empty() && lane_->note_credit_wait()) record_.credit_waits.add(1);
+}
+
+// The limit is twice the protocol's, because the queue also holds this side's own requests.
+Violation Sender::send_reply(Message&& reply) {
+  tx_queue_.push_operation(std::move(reply));
+  return tx_queue_.operations() <= 2 * OperationHeader::kMaxOutstanding ? nullptr
+                                                                        : "it has too many operations outstanding";
+}
+
+void Sender::stop() {
+  state_ = State::stopped;
+  gate_.close();
+  lane_ = nullptr;
+}
+
+void Sender::end(std::error_code outcome) {
+  state_ = State::ended;
+  gate_.close_with(outcome);
+}
+
+std::shared_ptr<void> Sender::take_buffers(std::shared_ptr<Lane> lane) {
+  struct Buffers {
+    TxQueue tx_queue;
+    std::unique_ptr<Rma> rma;
+    std::shared_ptr<Lane> lane;  // declared last, and so destroyed first
+  };
+  return std::make_shared<Buffers>(Buffers{std::exchange(tx_queue_, {}), std::move(rma_), std::move(lane)});
+}
+
+}  // namespace cqpoll::detail

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <memory>
+
+#include "runtime/process.h"
+#include "transport/connection/connection_record.h"
+#include "transport/connection/rma.h"
+#include "transport/connection/send_gate.h"
+#include "transport/connection/tx_queue.h"
+#include "transport/lane/shard.h"
+
+namespace cqpoll::detail {
+
+// The sending half of a connection. It takes messages and operations from any thread, keeps them in order, and gives
+// them to the connection's lane.
+class Sender {
+ public:
+  // This object must be a part of `owner`, which its tasks keep alive.
+  Sender(LaneOwner& owner, Shard& shard, ConnectionRecord& record, const TransportOptions& options);
+
+  // Any thread may call this group. The first two are Connection::send() and Connection::read() or write().
+  std::error_code send(Message&& message);
+  std::error_code start_operation(Operation operation);
+  SendGate& gate() { return gate_; }
+
+  // Only the connection's poller may make the remaining calls.
+
+  // Gives the sender its lane, or takes the lane away. Messages wait while there is none.
+  void set_lane(Lane* lane) { lane_ = lane; }
+  // Messages may have been taken before the peer's limit was known. If one is above the limit, the connection fails.
+  void limit_message_size(std::size_t peer_limit);
+  // Queues the end of stream if the gate is closed and everything that it took is in the queue.
+  void end_stream_if_empty() {
+    if (gate_.is_closed_and_empty()) tx_queue_.push_end();
+  }
+  bool has_written_end() const { return tx_queue_.has_written_end(); }
+  // Returns how many messages were dropped.
+  std::size_t cancel_waiting();
+
+  // These two need a lane, and throw std::bad_alloc. The first returns false if it could not post all that was ready.
+  // The second returns whether it has added frames to the queue.
+  bool post_packets();
+  bool advance_operations();
+  // Brings the gate and the statistics up to date, after those two.
+  void finish_transmit();
+
+  // Null until the first operation.
+  Rma* rma() const { return rma_.get(); }
+  // Queues the reply to a peer's operation. Throws std::bad_alloc.
+  Violation send_reply(Message&& reply);
+
+  // The connection has begun to drain: the gate closes, and messages that are still on their way here are dropped.
+  void stop();
+  // The connection has ended with that outcome, which is also the answer to operations that are still on their way.
+  void end(std::error_code outcome);
+  // Moves out the unsent messages and the operations' memory. `lane` is destroyed first when the result is destroyed,
+  // because a device that never drained may use that memory until then.
+  std::shared_ptr<void> take_buffers(std::shared_ptr<Lane> lane);
+
+ private:
+  class SendTask;
+  enum class State : std::uint8_t { running, stopped, ended };
+
+  std::shared_ptr<Sender> share() { return {owner_.shared_from_this(), this}; }
+  std::error_code refusal_for(std::size_t size);
+  [[gnu::noinline]] std::error_code send_via_queue(Message&& message);
+  void on_cross_thread_send(Message&& message);
+  void on_operation_posted(Operation operation);
+  void enqueue(Message&& message);
+  [[gnu::noinline]] void post_early_if_packet_is_full();
+  [[gnu::cold]] void fail_for_size();
+
+  const ForkGeneration generation_;
+  const PollerHandle poller_;
+  LaneOwner& owner_;
+  Shard& shard_;
+  ConnectionRecord& record_;
+  SendGate gate_;
+
+  State state_ = State::running;
+  Lane* lane_ = nullptr;
+  TxQueue tx_queue_;
+  std::unique_ptr<Rma> rma_;
+};
+
+}  // namespace cqpoll::detail

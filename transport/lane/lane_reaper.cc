@@ -1,0 +1,58 @@
+#include "transport/lane/lane_reaper.h"
+
+namespace cqpoll::detail {
+namespace {
+
+// A healthy device drains in microseconds. A dead device never does, and nor does a device that raises no "last WQE
+// reached" event.
+constexpr std::chrono::seconds kDrainTimeout{1};
+constexpr int kPeerTimeoutsUntilAbandoned = 8;
+
+void start_drain_timer(Shard& shard, Lane& lane, ShardTimer& timer, std::chrono::milliseconds time_left) {
+  timer = shard.start_timer(kDrainTimeout, [&shard, &lane, &timer, time_left] {
+    lane.on_drain_timeout(time_left.count() <= 0);
+    if (lane.state() != Lane::State::detached) start_drain_timer(shard, lane, timer, time_left - kDrainTimeout);
+  });
+}
+
+class LaneReaper final : public LaneOwner {
+ public:
+  LaneReaper(Shard& shard, std::shared_ptr<Lane> lane, std::shared_ptr<const void> transport)
+      : transport_(std::move(transport)), shard_(shard), lane_(std::move(lane)) {}
+
+  void start(std::chrono::milliseconds peer_timeout) {
+    shard_.add(*this);
+    lane_->set_owner(*this);
+    lane_->discard_input();
+    drain_lane(shard_, *lane_, timer_, peer_timeout);
+  }
+
+ private:
+  void on_drained() override {
+    timer_ = {};
+    shard_.detach(*lane_);
+    shard_.destroy_in_background(std::move(lane_));
+    shard_.remove(*this);
+  }
+  bool awaits_flush() const override { return lane_ && lane_->state() == Lane::State::draining; }
+  void finish_stop() override { on_drained(); }
+
+  const std::shared_ptr<const void> transport_;
+  Shard& shard_;
+  std::shared_ptr<Lane> lane_;
+  ShardTimer timer_;
+};
+
+}  // namespace
+
+void drain_lane(Shard& shard, Lane& lane, ShardTimer& timer, std::chrono::milliseconds peer_timeout) {
+  lane.begin_drain();
+  start_drain_timer(shard, lane, timer, kPeerTimeoutsUntilAbandoned * peer_timeout);
+}
+
+void reap_lane(Shard& shard, std::shared_ptr<Lane> lane, std::shared_ptr<const void> transport,
+               std::chrono::milliseconds peer_timeout) {
+  std::make_shared<LaneReaper>(shard, std::move(lane), std::move(transport))->start(peer_timeout);
+}
+
+}  // namespace cqpoll::detail

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <utility>
+
+#include "transport/backend_api/link.h"
+#include "transport/lane/send_slots.h"
+#include "transport/wire/packet.h"
+
+namespace cqpoll::detail {
+
+// Where the lanes of one LinkPoller assemble their packets, one lane at a time. Headers and short payloads are written to
+// the scratch block.
+struct TxBatch {
+  bool has_scratch_for(std::size_t bytes) const {
+    return scratch.block && scratch.block->capacity - scratch_used >= bytes;
+  }
+
+  std::shared_ptr<LinkPoller> link_poller;
+  Scratch scratch;
+  std::size_t scratch_used = 0;
+  std::array<Packet, Packet::kMaxBatch> packets{};
+  PacketHeader bare_header;  // for a packet without frames that goes out while there is no scratch block
+};
+
+// Assembles one packet from runs of bytes that are written to the scratch block, and references to other blocks.
+class PacketBuilder {
+ public:
+  PacketBuilder(Packet& packet, TxBatch& batch, SendSlots& slots, const LinkLimits& limits)
+      : packet_(packet),
+        batch_(batch),
+        slots_(slots),
+        cursor_(batch.scratch.block->data + batch.scratch_used),
+        room_(limits.packet_bytes),
+        max_sges_(limits.max_sges) {
+    packet_.sge_count = 0;
+  }
+
+  // How many more bytes the packet can take.
+  std::size_t room() const { return room_; }
+
+  bool can_write() const { return open_run_ != nullptr || can_refer(); }
+  // Returns the place in the scratch block that the caller must fill.
+  std::byte* write(std::size_t length) {
+    if (open_run_ == nullptr) open_run_ = &add({cursor_, 0, batch_.scratch.key});
+    open_run_->length += static_cast<std::uint32_t>(length);
+    room_ -= length;
+    return std::exchange(cursor_, cursor_ + length);
+  }
+
+  // Returns nothing if the packet cannot refer to the block, whose bytes must then be written.
+  std::optional<MemoryKey> key_of(const Block& block) const {
+    return max_sges_ != 1 ? batch_.link_poller->key_of(block) : std::nullopt;
+  }
+  bool can_refer() const { return packet_.sge_count < max_sges_; }
+  // Adds the bytes without copying them, and keeps their block until the packet has been sent.
+  void refer(const Piece& piece, MemoryKey key) {
+    add({piece.data, static_cast<std::uint32_t>(piece.size), key});
+    slots_.hold(piece.block);
+    open_run_ = nullptr;
+    room_ -= piece.size;
+  }
+
+  // The next packet of the batch is written behind this packet.
+  void finish() { batch_.scratch_used = static_cast<std::size_t>(cursor_ - batch_.scratch.block->data); }
+
+ private:
+  Sge& add(Sge sge) { return packet_.sges[packet_.sge_count++] = sge; }
+
+  Packet& packet_;
+  TxBatch& batch_;
+  SendSlots& slots_;
+  std::byte* cursor_;
+  Sge* open_run_ = nullptr;  // the last SGE, if it is in the scratch block and so can grow
+  std::size_t room_;
+  const std::uint32_t max_sges_;
+};
+
+}  // namespace cqpoll::detail

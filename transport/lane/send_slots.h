@@ -1,0 +1,62 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "transport/backend_api/work_request.h"
+#include "transport/memory/block.h"
+#include "transport/memory/ring.h"
+
+namespace cqpoll::detail {
+
+// The slots of a link's send queue. This class numbers the work requests, decides which of them are signalled, and
+// keeps each request's blocks until the device has finished with them.
+class SendSlots {
+ public:
+  explicit SendSlots(std::uint32_t depth) : depth_(depth), signal_interval_(std::max(depth / 4, 1U)) {}
+
+  bool has_free_slot() const { return posted_ - completed_ < depth_; }
+  std::uint32_t completed() const { return completed_; }
+  bool holds_blocks() const { return !held_.empty(); }
+
+  // The signal interval is no longer than the queue, so a full queue always has a request that will free slots.
+  template <class AnyPacket>
+  void take_slot(AnyPacket& packet) {
+    packet.number = posted_++;
+    packet.signal = ++unsignalled_ >= signal_interval_;
+    if (packet.signal) unsignalled_ = 0;
+  }
+  // For a request that is always signalled. Returns the request's number.
+  std::uint32_t take_signalled_slot() {
+    unsignalled_ = 0;
+    return posted_++;
+  }
+  // Signals the packet that took the last slot.
+  void signal(Packet& packet) {
+    packet.signal = true;
+    unsignalled_ = 0;
+  }
+
+  // Keeps the block for the request that will take the next slot.
+  void hold(Block* block) { held_.push({posted_, share(block)}); }
+
+  void on_sent(std::uint32_t number) {
+    completed_ = number + 1;
+    while (!held_.empty() && is_at_or_before(held_.front().number, number)) held_.pop();
+  }
+
+ private:
+  struct HeldBlock {
+    std::uint32_t number;
+    BlockRef block;
+  };
+
+  const std::uint32_t depth_;
+  const std::uint32_t signal_interval_;
+  std::uint32_t posted_ = 0;
+  std::uint32_t completed_ = 0;
+  std::uint32_t unsignalled_ = 0;
+  Ring<HeldBlock> held_;
+};
+
+}  // namespace cqpoll::detail

@@ -1,0 +1,147 @@
+#pragma once
+
+#include <sanitizer/asan_interface.h>
+
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "cqpoll/message.h"
+
+// Blocks, the reference-counted buffers that messages are made of, and each thread's cache of free blocks. The pool
+// behind the caches is in pool.h. Any thread may call all of this.
+namespace cqpoll::detail {
+
+class RegisteredMemory;
+
+inline constexpr std::size_t kRegionBytes = std::size_t{2} << 20;
+inline constexpr std::size_t kSmallestBlock = 128;
+inline constexpr std::size_t kLargestBlock = kRegionBytes / 2;
+inline constexpr std::size_t kSizeClasses = std::bit_width(kLargestBlock / kSmallestBlock);
+
+struct Block {
+  static constexpr std::uint32_t kNoRegion = ~0U;
+
+  std::atomic<std::uint32_t> references{1};  // a free block keeps a count of 1, ready for its next owner
+  std::uint32_t capacity = 0;
+  std::uint32_t region = kNoRegion;
+  std::uint32_t size_class = kSizeClasses;
+  std::byte* data = nullptr;
+  Block* next_free = nullptr;
+
+  bool is_pooled() const { return region != kNoRegion; }
+  // Acquire: the earlier holders have finished with the bytes before the last holder changes them.
+  bool has_one_holder() const { return references.load(std::memory_order_acquire) == 1; }
+  // Relaxed: the caller holds a reference already, so the block cannot be freed meanwhile.
+  void hold() { references.fetch_add(1, std::memory_order_relaxed); }
+};
+
+// A block whose bytes are on the heap, or belong to the user. A block of the user's bytes has a capacity of 0, so that
+// nothing is appended there.
+struct UnpooledBlock : Block {
+  std::unique_ptr<std::byte[]> heap;
+  std::shared_ptr<const RegisteredMemory> memory;
+  std::function<void()> on_release;
+};
+
+struct BlockCache {
+  Block* top = nullptr;
+  std::uint32_t room = 0;  // 0 before the thread first uses the pool, and again once the thread is ending
+};
+
+// One cache for each size class, and a last one for unpooled blocks, which never has room. The array is trivially
+// destructible, so it still works in the destructors of statics and thread_locals.
+inline constinit thread_local std::array<BlockCache, kSizeClasses + 1> block_caches{};
+
+// The slow paths, for a cache that is empty or full. pool.cc defines them.
+[[gnu::noinline]] Block* take_from_pool(std::size_t size_class);
+[[gnu::noinline]] Block* make_heap_block(std::size_t bytes);
+[[gnu::noinline]] void return_to_pool(Block* block) noexcept;
+
+constexpr std::size_t size_class_of(std::size_t bytes) {
+  return bytes <= kSmallestBlock ? 0 : std::bit_width((bytes - 1) / kSmallestBlock);
+}
+
+// `bytes` is at most kLargestBlock. Returns null at the pool's limit, and on a poller while the pool has yet to grow.
+inline Block* allocate_pooled_block(std::size_t bytes) {
+  BlockCache& cache = block_caches[size_class_of(bytes)];
+  Block* block = cache.top;
+  if (block == nullptr) [[unlikely]] {
+    return take_from_pool(size_class_of(bytes));
+  }
+  cache.top = block->next_free;
+  ++cache.room;
+  ASAN_UNPOISON_MEMORY_REGION(block->data, block->capacity);
+  return block;
+}
+
+// Takes the block from the pool, or else from the heap. Throws std::bad_alloc.
+inline Block* allocate_block(std::size_t bytes) {
+  Block* block = allocate_pooled_block(bytes);
+  return block != nullptr ? block : make_heap_block(bytes);
+}
+
+inline void release_block(Block* block) noexcept {
+  if (!block->has_one_holder()) {
+    if (block->references.fetch_sub(1) != 1) return;
+    block->references.store(1, std::memory_order_relaxed);  // relaxed: no other thread holds the block
+  }
+  ASAN_POISON_MEMORY_REGION(block->data, block->capacity);
+  BlockCache& cache = block_caches[block->size_class];
+  if (cache.room == 0) [[unlikely]] {
+    return_to_pool(block);
+    return;
+  }
+  block->next_free = cache.top;
+  cache.top = block;
+  --cache.room;
+}
+
+struct ReleaseBlock {
+  void operator()(Block* block) const noexcept { release_block(block); }
+};
+using BlockRef = std::unique_ptr<Block, ReleaseBlock>;
+
+inline BlockRef share(Block* block) {
+  block->hold();
+  return BlockRef(block);
+}
+
+// The transport's access to the blocks of a Message.
+struct MessageBlocks {
+  static const Piece& piece(const Message& message, std::size_t index) { return message.pieces()[index]; }
+
+  // The message takes a reference of its own to the piece's block.
+  static void append_shared(Message& message, Piece piece) {
+    piece.block->hold();
+    message.push(piece);
+  }
+
+  static Message borrow(std::span<const std::byte> bytes, std::shared_ptr<const RegisteredMemory> memory,
+                        std::function<void()> on_release);
+
+  static bool is_operation(const Message& message) { return message.chain_.is_operation != 0; }
+  static void mark_as_operation(Message& message) { message.chain_.is_operation = 1; }
+
+  // The message must be empty, and the bytes must fit in one block.
+  static void copy_into(Message& message, std::span<const std::byte> bytes) {
+    if (bytes.empty()) return;
+    Block* block = allocate_block(bytes.size());
+    message.chain_ = {{block, block->data, bytes.size()}, bytes.size(), 1};
+    std::memcpy(block->data, bytes.data(), bytes.size());
+  }
+  // Like Message(bytes), but inline for the receive path. The bytes must fit in one block.
+  static Message copy_of(std::span<const std::byte> bytes) {
+    Message message;
+    copy_into(message, bytes);
+    return message;
+  }
+};
+
+}  // namespace cqpoll::detail
