@@ -219,18 +219,20 @@ void ClientCore::on_message(const Connection& connection, const Message& message
 void ClientCore::arm_deadline_timer(Clock::time_point deadline) {
   if (deadline >= armed_deadline_) return;
   armed_deadline_ = deadline;
-  // Each expiry scans all calls, so the delay has a minimum. A timer that has been replaced stays until it expires, so
-  // the delay has a maximum too.
-  const auto delay =
-      std::clamp<Clock::duration>(deadline - Clock::now(), std::chrono::milliseconds(1), std::chrono::seconds(1));
-  transport_.call_after(delay, [weak = weak_from_this(), deadline] {
+  // Each expiry scans all calls, so the delay has a minimum.
+  const auto delay = std::max<Clock::duration>(deadline - Clock::now(), std::chrono::milliseconds(1));
+  // The lock is held until the timer is stored, so an older timer can never replace a newer timer.
+  deadline_timer_ = transport_.start_timer(delay, [weak = weak_from_this(), deadline](std::error_code error) {
+    // An error may be reported inside start_timer(), so this path must not take the lock. The error means that the
+    // runtime has stopped or the process has forked, and no deadline can be enforced after that.
+    if (error) return;
     if (const auto self = weak.lock()) self->on_deadline(deadline);
   });
 }
 
 void ClientCore::on_deadline(Clock::time_point deadline) {
   Lock lock(mutex_);
-  if (deadline != armed_deadline_) return;  // another timer has replaced this timer
+  if (deadline != armed_deadline_) return;  // this timer was replaced too late to be cancelled
   armed_deadline_ = Clock::time_point::max();
   const Clock::time_point now = Clock::now();
   Clock::time_point next = Clock::time_point::max();

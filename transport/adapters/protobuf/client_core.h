@@ -11,6 +11,7 @@
 #include <string>
 
 #include "cqpoll/protobuf.h"
+#include "cqpoll/timer.h"
 #include "transport/adapters/protobuf/call_table.h"
 
 namespace cqpoll::detail {
@@ -92,6 +93,9 @@ class ClientCore : public std::enable_shared_from_this<ClientCore> {
   std::chrono::milliseconds backoff_;
   Clock::time_point next_attempt_;
   Clock::time_point armed_deadline_ = Clock::time_point::max();
+  // The timers' handlers hold only weak pointers, so destroying this object cancels both timers.
+  Timer backoff_timer_;
+  Timer deadline_timer_;  // expires at `armed_deadline_`
   std::minstd_rand random_{std::random_device()()};
 };
 

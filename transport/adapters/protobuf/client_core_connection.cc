@@ -12,17 +12,19 @@ void ClientCore::connect() {
   state_ = State::connecting;
   const std::uint64_t attempt = ++attempts_;
   lock.unlock();
-  // A scope that closes destroys the handlers without calling on_close, and the calls must fail then too.
-  const std::shared_ptr<ClientCore> guard(this, [self = shared_from_this(), attempt](ClientCore*) {
+  // on_release owns this object on behalf of all the handlers. A scope that closes releases the handlers without
+  // calling on_close, so on_release ends the attempt if on_close has not done so.
+  const auto on_release = [self = shared_from_this(), attempt] {
     self->on_close(Error(Errc::stopped, "the channel's scope has closed"), attempt);
-  });
+  };
   try {
     Connection connection = transport_.start_connect(
         address_,
         {.on_open = [this](Connection& opened) { on_open(opened); },
          .on_message = [this](Connection& from, const Message& message) { on_message(from, message); },
          .on_writable = [this](Connection&) { send_waiting(Lock(mutex_)); },
-         .on_close = [guard, attempt](Connection&, const Error& error) { guard->on_close(error, attempt); }},
+         .on_close = [this, attempt](Connection&, const Error& error) { on_close(error, attempt); },
+         .on_release = on_release},
         options_.connect);
     // The handlers may have run already. If so, on_open() has stored its own handle or the attempt has ended.
     const std::lock_guard held(mutex_);
@@ -33,22 +35,28 @@ void ClientCore::connect() {
   }
 }
 
-// The attempt starts when the timer's action is destroyed. A runtime that stops destroys its timers, so the attempt is
-// made even then, and fails the waiting calls.
+// The caller must keep this object alive, because a `done` that destroys the channel may run inside this call.
 void ClientCore::connect_after_backoff() {
   Lock lock(mutex_);
   if (state_ != State::idle || unsent_.empty()) return;
   state_ = State::backing_off;
+  const std::uint64_t last_attempt = attempts_;
   const Clock::duration delay = next_attempt_ - Clock::now();
-  lock.unlock();
-  std::shared_ptr<void> alarm(nullptr, [weak = weak_from_this()](void*) {
+  lock.unlock();  // if the background poller is not running, start_timer() calls the handler, which takes the lock
+
+  // The attempt is made even if the timer reports an error. It then fails, and so ends the waiting calls.
+  Timer timer = transport_.start_timer(delay, [weak = weak_from_this()](std::error_code /*error*/) {
     try {
       if (const auto self = weak.lock()) self->connect();
     } catch (const Error&) {
       return;  // connect() has already failed the waiting calls with this error
     }
   });
-  transport_.call_after(delay, [alarm = std::move(alarm)] {});
+
+  // The handler may have run already, and its attempt may have failed and started a newer timer. Storing this timer
+  // would then cancel the newer timer.
+  lock.lock();
+  if (state_ == State::backing_off && attempts_ == last_attempt) backoff_timer_ = std::move(timer);
 }
 
 void ClientCore::on_open(const Connection& connection) {

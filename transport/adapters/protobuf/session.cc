@@ -56,11 +56,11 @@ Session::Session(std::shared_ptr<Dispatcher> dispatcher, Connection connection)
   spare_calls_.reserve(kMaxSpareCalls);
 }
 
-// The handlers are destroyed however the connection ends, so their destruction closes the session.
+// on_release is called however the connection ends, and owns the session on behalf of all the handlers.
 Handlers Session::handlers() {
-  const std::shared_ptr<Session> guard(this, [self = shared_from_this()](Session*) { self->close(); });
-  return {.on_message = [guard](Connection& peer, Message message) { guard->on_message(peer, std::move(message)); },
-          .on_writable = [this](Connection& peer) { on_writable(peer); }};
+  return {.on_message = [this](Connection& peer, Message message) { on_message(peer, std::move(message)); },
+          .on_writable = [this](Connection& peer) { on_writable(peer); },
+          .on_release = [self = shared_from_this()] { self->close(); }};
 }
 
 void Session::close() {

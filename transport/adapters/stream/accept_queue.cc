@@ -7,31 +7,24 @@ namespace cqpoll::detail {
 
 std::shared_ptr<AcceptQueue> AcceptQueue::listen(const Transport& transport, std::string_view address,
                                                  ListenOptions options) {
-  auto queue = std::make_shared<AcceptQueue>(transport);
+  auto queue = std::make_shared<AcceptQueue>();
   options.screen = [queue, screen = std::move(options.screen)](const std::string& peer,
                                                                std::string_view data) -> std::optional<std::string> {
     if (queue->is_full()) return "too many connections wait to be accepted";
     return screen ? screen(peer, data) : std::nullopt;
   };
-  queue->listener_ = transport.listen(
-      address, [queue](Connection& peer) { return queue->on_accept(peer); }, std::move(options));
-  queue->address_ = queue->listener_.address();
-  queue->watch();
+  options.on_close = [queue, on_close = std::move(options.on_close)] {
+    queue->close(queue->lock());
+    if (on_close) on_close();
+  };
+  const auto on_accept = [queue](Connection& peer) { return queue->on_accept(peer); };
+  Listener listener = transport.listen(address, on_accept, std::move(options));
+  queue->address_ = listener.address();
+  // on_close may be running, so the lock is needed. If on_close has run already, the owner's close() frees the
+  // listener.
+  const Lock held = queue->lock();
+  queue->listener_ = std::move(listener);
   return queue;
-}
-
-// A listener does not report that it has ended, so the queue polls. The check runs when the timer's action is
-// destroyed, which also happens when the runtime stops.
-void AcceptQueue::watch() {
-  std::shared_ptr<void> look(nullptr, [weak = weak_from_this()](void*) {
-    const std::shared_ptr<AcceptQueue> self = weak.lock();
-    if (!self) return;
-    Lock held = self->lock();
-    if (!self->listener_.is_open()) return self->close(std::move(held));
-    held.unlock();
-    self->watch();
-  });
-  transport_.call_after(std::chrono::milliseconds(250), [look = std::move(look)] {});
 }
 
 bool AcceptQueue::is_full() {

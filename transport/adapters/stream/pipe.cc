@@ -17,9 +17,8 @@ constexpr std::size_t kPauseMessages = 4096;
 std::shared_ptr<Pipe> Pipe::connect(const Transport& transport, std::string_view address,
                                     const ConnectOptions& options) {
   auto pipe = std::make_shared<Pipe>();
-  const Handlers handlers = pipe->handlers();  // kept, so that a refusal is the first cause
   try {
-    const Connection connection = transport.start_connect(address, handlers, options);
+    const Connection connection = transport.start_connect(address, pipe->handlers(), options);
     const Lock held = pipe->lock();
     if (!pipe->has_ended_ && !pipe->connection_) pipe->connection_ = connection;
   } catch (const Error& error) {
@@ -28,15 +27,17 @@ std::shared_ptr<Pipe> Pipe::connect(const Transport& transport, std::string_view
   return pipe;
 }
 
-// A scope that closes destroys the handlers without calling on_close, and the pipe must end then too.
+// on_release owns the pipe on behalf of all the handlers. A scope that closes releases the handlers without calling
+// on_close, so on_release ends the pipe if on_close has not done so.
 Handlers Pipe::handlers() {
-  const std::shared_ptr<Pipe> guard(this, [self = shared_from_this()](Pipe*) {
+  const auto on_release = [self = shared_from_this()] {
     self->on_end(Error(Errc::aborted, "the connection's scope has closed"));
-  });
+  };
   return {.on_open = [this](Connection& connection) { on_open(connection); },
           .on_message = [this](Connection&, Message message) { on_message(std::move(message)); },
           .on_writable = [this](Connection&) { on_writable(); },
-          .on_close = [guard](Connection&, const Error& error) { guard->on_end(error); }};
+          .on_close = [this](Connection&, const Error& error) { on_end(error); },
+          .on_release = on_release};
 }
 
 void Pipe::on_open(const Connection& connection) {
