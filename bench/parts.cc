@@ -1,12 +1,14 @@
-// The op queue, its gate and the pool, each by itself, with the usual way beside it.
+// Times the op queue, its gate, the pool and the ring, each by itself and beside the usual way to do its job.
 #include <benchmark/benchmark.h>
 
 #include <deque>
 #include <mutex>
+#include <queue>
 #include <thread>
 
 #include "cqpoll/message.h"
 #include "cqpoll/poller.h"
+#include "transport/memory/ring.h"
 
 namespace {
 
@@ -70,9 +72,22 @@ void pool_of_malloc(State& state) {
 }
 BENCHMARK(pool_of_malloc)->Arg(64)->Arg(8192);
 
+// Fills a queue with that many messages and empties it again, as a connection's send queue does in one turn.
+template <class Queue>
+void push_and_pop(State& state) {
+  Queue queue;
+  while (state.KeepRunningBatch(state.range())) {
+    for (auto left = state.range(); left > 0; --left) queue.push(cqpoll::Message());
+    benchmark::DoNotOptimize(queue.front());
+    while (!queue.empty()) queue.pop();
+  }
+}
+BENCHMARK(push_and_pop<cqpoll::detail::Ring<cqpoll::Message>>)->Name("ring")->Arg(100);
+BENCHMARK(push_and_pop<std::queue<cqpoll::Message>>)->Name("ring_of_deque")->Arg(100);
+
 }  // namespace
 
-// With a thread, as libc's locks and malloc take short cuts in a process that has never had one.
+// A thread is started first, because libc's locks and malloc take short cuts in a process that has never had a thread.
 int main(int argc, char** argv) {
   std::thread([] {}).join();
   benchmark::Initialize(&argc, argv);

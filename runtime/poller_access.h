@@ -19,8 +19,8 @@ Error refusal_of(const PollerHandle& poller, const std::string& what);
 // Adds one to PollerStats::stalls.
 void count_stall(const PollerHandle& poller) noexcept;
 
-// Runs `task` after the callback that the caller is in, even if the poller is stopping. Returns false, and leaves `task`
-// with the caller, if the caller is in no callback or the poller has stopped.
+// Runs `task` after the callback that the caller is in, even if the poller is stopping. Returns false, and leaves
+// `task` with the caller, if the caller is in no callback or the poller has stopped.
 bool post_to_current_poller(std::function<void()>& task);
 
 }  // namespace cqpoll::detail

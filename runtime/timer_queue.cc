@@ -44,7 +44,8 @@ std::shared_ptr<TimerEntry> TimerQueue::schedule(std::chrono::nanoseconds delay,
   entry->queue = weak_from_this();
   entry->handler = std::move(handler);
 
-  // The delay starts when the poller takes the timer, so that time spent behind the poller's other tasks is not counted.
+  // The delay starts when the poller takes the timer, so that time spent behind the poller's other tasks is not
+  // counted.
   const std::error_code refusal = poller_.post([self = shared_from_this(), entry, delay] {
     entry->position = self->timers_.emplace(std::chrono::steady_clock::now() + delay, entry);
     if (entry->position == self->timers_.begin()) self->set_timer_fd();

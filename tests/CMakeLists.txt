@@ -143,8 +143,9 @@ add_test(NAME example.lost_wakeup COMMAND lost_wakeup_test)
 
 if(NOT CQPOLL_SANITIZE) # they cannot load a sanitized mock
   set(topics_of_others other_programs pyverbs)
+  set(topics_of_source layers) # no build changes these
 endif()
-foreach(topic ${adapter_topics} ${topics_of_others} command_line docs doctor instruments mock_command model perf_command random_exits urma_module)
+foreach(topic ${adapter_topics} ${topics_of_others} ${topics_of_source} command_line docs doctor instruments mock_command model perf_command random_exits urma_module)
   add_test(NAME ${topic} COMMAND Python3::Interpreter -B -m unittest test_${topic}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/tools)
   set_tests_properties(${topic} PROPERTIES

@@ -8,6 +8,7 @@ need_packages "${build_packages[@]}" "${test_packages[@]}" "${bench_packages[@]}
   git clang-format clang-tidy shellcheck flake8 mypy
 files() { git ls-files --cached --others --exclude-standard -- "$@"; }
 
+python3 -B tools/check_layers.py
 files '*.h' '*.cc' | xargs clang-format --dry-run --Werror
 files '*.sh' '.ci/*' tools/rxe-run bench/compare | xargs shellcheck --external-sources
 files '*.py' | xargs flake8 --max-line-length=120

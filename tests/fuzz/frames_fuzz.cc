@@ -1,4 +1,5 @@
-// A peer's packets, each behind a byte of options and a byte of length: frames, reassembly, and reads and writes.
+// Feeds a peer's packets to a lane and its RxQueue, and so covers headers, flags, credits, frames, reassembly, and the
+// serving of reads and writes. In the input, each packet follows one byte of options and one byte of length.
 #include <cstdlib>
 
 #include "transport/connection/rma.h"
@@ -10,47 +11,124 @@ using namespace cqpoll;
 using namespace cqpoll::detail;
 
 constexpr std::size_t kLargestMessage = 600;
-constexpr std::size_t kRoom = 2000;
+constexpr std::size_t kReassemblyBytes = 2000;
+constexpr std::uint32_t kMaxWindow = 8;
 
-struct Exposed {
-  Exposed() { table->add(core); }
+void require(bool holds) {
+  if (!holds) std::abort();
+}
+
+struct ExposedMemory {
+  ExposedMemory() { table->add(core); }
 
   std::vector<std::byte> memory{300};
   std::shared_ptr<ExposureTable> table = std::make_shared<ExposureTable>();
-  std::shared_ptr<ExposureCore> core = std::make_shared<ExposureCore>(table, Devices(), memory, Access::read_write);
+  std::shared_ptr<ExposureCore> core =
+      std::make_shared<ExposureCore>(table, memory, MemoryRegions(), Access::read_write);
 };
 
-// The real token is random, so 0 stands for it.
-Violation operate(const Message& request) {
-  static const Exposed exposed;
-  if (request.size() < sizeof(OperationHeader)) return "short";
-  OperationHeader header = header_of(request);
-  if (header.token == 0) header.token = exposed.core->key().fixed.token;
-  Message reply;
-  return serve_operation(*exposed.table, Message(bytes_of(header) + request.to_string().substr(sizeof(header))), reply);
-}
+// Takes every packet, and checks that the lane never grants more credits than the peer has earned.
+class CheckingLink final : public Link {
+ public:
+  explicit CheckingLink(std::int64_t& peer_credits) : peer_credits_(peer_credits) {}
+
+  void connect(const LinkPeer& /*peer*/) override {}
+  LinkLimits limits() const override { return {.max_inline = 64, .send_depth = 1 << 30, .packet_bytes = 128}; }
+  std::shared_ptr<LinkPoller> poller() const override { return nullptr; }
+  void attach(void* /*context*/) override {}
+  void detach() noexcept override {}
+  std::uint32_t add_receives(std::uint32_t packets) noexcept override { return packets; }
+  bool post(std::span<const Packet> packets) noexcept override {
+    for (const Packet& packet : packets) peer_credits_ += load<PacketHeader>(packet.sges[0].data).credits;
+    require(peer_credits_ <= kMaxWindow);
+    return true;
+  }
+  bool post_inline(const InlinePacket& /*packet*/) noexcept override { return true; }
+  void begin_drain() noexcept override {}
+  bool may_be_destroyed() const noexcept override { return true; }
+  Error failure() const override { return {}; }
+
+ private:
+  std::int64_t& peer_credits_;
+};
+
+// The server's side of a connection, without a poller. It answers with grants and flags, and sends no messages.
+class Server final : public LaneOwner, RxQueue::Observer {
+ public:
+  Server() {
+    batch_.scratch.block.reset(make_heap_block(1024));
+    handlers_.add_handle();
+    lane_.attach(*this, rx_queue_, batch_);
+  }
+  ~Server() {
+    rx_queue_.discard();
+    require(reassembly_room_ == kReassemblyBytes);
+  }
+
+  // Returns false once the peer has broken the protocol.
+  bool take(std::span<const std::uint8_t> bytes, std::uint8_t options) {
+    const BlockRef block(make_heap_block(bytes.size()));  // of the exact size, so that reading one byte too far shows
+    std::ranges::copy(std::as_bytes(bytes), block->data);
+    if (bytes.size() > sizeof(PacketHeader)) --peer_credits_;
+    lane_.set_paused((options & 2) != 0);
+    lane_.on_packet(
+        {LinkEvent::Kind::received, block->capacity, &lane_, block->data, (options & 1) != 0 ? block.get() : nullptr});
+    if (has_failed_) return false;
+    require(peer_credits_ >= 0);
+    batch_.scratch_used = 0;
+    lane_.post_packets(tx_queue_);
+    return true;
+  }
+
+ private:
+  void on_violation(Violation /*violation*/) override { has_failed_ = true; }
+  void on_drained() override {}
+  bool awaits_flush() const override { return false; }
+  void finish_stop() override {}
+  void on_peer_end() override { has_peer_ended_ = true; }
+
+  // The real token is random, so a token of 0 stands for it.
+  Violation on_operation(const Message& request) override {
+    static const ExposedMemory exposed;
+    if (request.size() < sizeof(OperationHeader)) return "short";
+    OperationHeader header = header_of(request);
+    if (header.token == 0) header.token = exposed.core->key().fixed.token;
+    Message reply;
+    return serve_operation(*exposed.table, Message(bytes_of(header) + request.to_string().substr(sizeof(header))),
+                           reply);
+  }
+
+  void on_message(const Message& message) const {
+    require(message.to_string().size() <= kLargestMessage && !has_peer_ended_);
+  }
+
+  bool has_failed_ = false;
+  bool has_peer_ended_ = false;
+  std::int64_t peer_credits_ = 0;
+  std::size_t reassembly_room_ = kReassemblyBytes;
+  Counter bytes_received_;
+  HandlerSet handlers_{
+      nullptr, {.on_message = [this](Connection&, const Message& each) { on_message(each); }}, nullptr};
+  RxQueue rx_queue_{{.zerocopy_min_size = 16, .max_message_size = kLargestMessage},
+                    reassembly_room_,
+                    handlers_,
+                    *this,
+                    bytes_received_};
+  TxQueue tx_queue_;
+  TxBatch batch_;
+  Lane lane_{std::make_unique<CheckingLink>(peer_credits_),
+             {.role = Lane::Role::server, .max_window = kMaxWindow, .peer_window = kMaxWindow}};
+};
 
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  std::size_t room = kRoom;
-  Receiver receiver({.zerocopy_min_size = 16, .max_message_size = kLargestMessage}, room);
-  const auto deliver = [&](const Message& message) {
-    if (message.to_string().size() > kLargestMessage || receiver.has_ended()) std::abort();
-  };
-  Violation violation = nullptr;
-  for (std::span input(data, size); input.size() >= 2 && violation == nullptr;) {
+  Server server;
+  std::span input(data, size);
+  while (input.size() >= 2) {
     const auto bytes = input.subspan(2, std::min<std::size_t>(input[1], input.size() - 2));
-    const BlockRef block(make_heap_block(bytes.size()));  // exactly, so that a byte too far shows
-    std::ranges::copy(std::as_bytes(bytes), block->data);
-    const LinkEvent packet{LinkEvent::Kind::received, block->capacity, nullptr, block->data,
-                           input[0] % 2 != 0 ? block.get() : nullptr};
+    if (!server.take(bytes, input[0])) break;
     input = input.subspan(2 + bytes.size());
-    PacketHeader header;
-    violation = receiver.read_header(packet, header);
-    if (violation == nullptr) violation = receiver.read_frames(packet, deliver, operate);
   }
-  receiver.take_message();
-  if (room != kRoom) std::abort();
   return 0;
 }

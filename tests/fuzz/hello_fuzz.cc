@@ -1,4 +1,4 @@
-// A peer's hello, in pieces of any size, and what is read out of it later.
+// Feeds a peer's hello to the reader in pieces of any size, and parses the addresses and keys that a peer can send.
 #include <cstdlib>
 
 #include "transport/backends/rdma/urma/urma_address.h"
@@ -12,7 +12,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   std::string_view bytes(reinterpret_cast<const char*>(data) + 1, size - 1);
   if (const auto key = RemoteKey::parse(bytes); key && !bytes.starts_with(key->encode())) std::abort();
 
-  HelloReader reader;
+  const std::vector known_backends{BackendCode{1}, BackendCode{2}};
+  HelloReader reader(known_backends);
   std::optional<Hello> hello;
   while (!hello && !bytes.empty()) {
     const std::string_view piece = bytes.substr(0, std::min<std::size_t>(reader.bytes_wanted(), data[0] + 1U));
@@ -24,7 +25,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     std::abort();
 
   const std::string again = encode(*hello);
-  HelloReader second;
+  HelloReader second(known_backends);
   second.feed(again.substr(0, 8));
   if (encode(second.feed(again.substr(8)).value()) != again) std::abort();
   if (!hello->link) return 0;

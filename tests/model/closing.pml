@@ -17,11 +17,8 @@
  *   EARLY_HANG_UP     A side hangs up when its `end seen` is posted, and does not wait until that packet has arrived.
  *   NO_FLUSH          A side decides how the connection ended as soon as the peer hangs up.
  *   PAUSE_HOLDS       A pause is not suspended while the side closes.
- *
- * ABORT_IN_HANDLER lets a message handler abort too, and shows a fault that the transport has. Such an abort stops
- * delivery at once, but records its error only in a later task. If the flush ends before that task runs, the side
- * reports no error although it has dropped messages. ABORT_FAILS_AT_ONCE adds the remedy, which is to record the error
- * when delivery stops.
+ *   LATE_ABORT_ERROR  A handler's abort stops delivery at once, but records its error only in a later task. This variant
+ *                     needs ABORT_IN_HANDLER, which lets a message handler abort too, at the cost of many more states.
  */
 
 /* How many messages each side may send. */
@@ -155,7 +152,7 @@ inline take_packet(me, handler_aborts) {
     :: handler_aborts && messages > 0 ->
       my.delivered++;
       abort(me);
-#ifdef ABORT_FAILS_AT_ONCE
+#ifndef LATE_ABORT_ERROR
       my.failed = true;
 #endif
       my.discarding = true

@@ -1,7 +1,6 @@
 """Model-checks the inbox, credits and closing with spin. Each model's first comment explains its variants."""
 import shutil
 import tempfile
-import unittest
 
 from command import SOURCE, CommandTest, needs_plain_build, run
 
@@ -80,10 +79,7 @@ class Closing(ModelTest):
         self.assert_violates(self.NEEDLESS_ERROR, "EARLY_HANG_UP")
         self.assert_violates(self.NEEDLESS_ERROR, "NO_FLUSH")
         self.assert_violates(self.WAITS_FOR_EVER, "PAUSE_HOLDS")
+        self.assert_violates(self.LOST_MESSAGE, "LATE_ABORT_ERROR", "ABORT_IN_HANDLER", *self.ONE_WAY)
 
-    @unittest.expectedFailure  # the transport has this fault, and the model describes it
     def test_abort_in_a_handler_is_reported_if_it_drops_messages(self):
         self.assert_holds("ABORT_IN_HANDLER", *self.ONE_WAY)
-
-    def test_abort_in_a_handler_would_be_safe_if_it_recorded_its_error_at_once(self):
-        self.assert_holds("ABORT_IN_HANDLER", "ABORT_FAILS_AT_ONCE", *self.ONE_WAY)

@@ -95,6 +95,40 @@ TEST_P(Ending, AbortThatDropsAMessageIsNeverAGracefulCloseForThePeer) {
   EXPECT_TRUE(observer.closed.take());
 }
 
+// The client finds the whole answer to its close, and the end of the flush that the server's hang-up began, in one
+// poll.
+TEST_P(Ending, AbortThatDropsAMessageIsNeverAGracefulCloseForTheSideThatAborts) {
+  Observer at_client;
+  Observer at_server;
+  const Host client_host(GetParam());
+  const Host server_host(GetParam());
+  const Listener listener = server_host.listen(at_server);
+  Handlers handlers = at_client.handlers();
+  handlers.on_message = [](Connection& connection, const Message&) { connection.abort(); };
+  const Connection client = client_host.transport.connect(listener.address(), handlers);
+  const Connection server = at_server.opened.take();
+  client.send("until the client has its credits");
+  at_server.messages.take();
+  const auto finish_a_turn = [](const PollerHandle& poller) {
+    for (int i = 0; i < 2; ++i) poller.synchronize();
+  };
+
+  Blockade server_poller(server.poller());
+  client.close();
+  finish_a_turn(client.poller());
+  Blockade client_poller(client.poller());
+  ASSERT_FALSE(server.send("aborts"));
+  ASSERT_FALSE(server.send("is dropped"));
+  server_poller.release();
+  finish_a_turn(server.poller());
+  server.abort();
+  at_server.closed.take();
+  finish_a_turn(server_host.runtime.background());
+  finish_a_turn(client_host.runtime.background());
+  client_poller.release();
+  EXPECT_TRUE(at_client.closed.take());
+}
+
 TEST_P(Ending, PausedSideCanStillCloseGracefully) {
   Peers peers(GetParam());
   peers.server.pause();

@@ -144,6 +144,17 @@ TEST_F(Protocol, HelloOfALaterVersionWithMoreFieldsIsUnderstood) {
   EXPECT_TRUE(observer.opened.take().is_open());
 }
 
+// The peer checks that the server's hello is that of version 1, and so claims no feature.
+TEST_F(Protocol, FeaturesThatOnlyThePeerHasAreNotAgreed) {
+  for (const std::string& mask : {std::string(8, '\xff'), std::string(40, '\xff'), "\x01"s, ""s}) {
+    HandWrittenPeer peer(listener.address(), 1, field(7, mask));
+    Blockade until_it_is_acknowledged(observer.opened.take().poller());
+    peer.send(packet(2, frame(5, "of a later feature")));
+    until_it_is_acknowledged.release();
+    EXPECT_TRUE(says(observer.closed.take(), Errc::protocol_error, "unknown kind"));
+  }
+}
+
 TEST_F(Protocol, BadPacketEndsItsConnectionWithTheReason) {
   std::string flood;
   std::array<std::byte, 8> memory{};

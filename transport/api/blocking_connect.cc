@@ -59,9 +59,8 @@ Connection connect_and_wait(Handlers handlers, const ConnectOptions& options, st
   const auto outcome = std::make_shared<ConnectOutcome>();
   std::future<Error> result = outcome->get_future();
   Connection connection = start_connect(reporting_to(outcome, std::move(handlers)));
-  const std::stop_callback on_cancel(options.cancel, [endpoint = resource_of(connection)] {
-    static_cast<Endpoint&>(*endpoint).post(cancel_opening);
-  });
+  const std::stop_callback on_cancel(
+      options.cancel, [endpoint = resource_of(connection)] { static_cast<Endpoint&>(*endpoint).post(cancel_opening); });
 
   // The handshake has its own deadline. This later deadline is for a poller that is stuck, or that nobody drives.
   if (result.wait_for(options.timeout.value_or(peer_timeout) + std::chrono::seconds(3)) != std::future_status::ready) {

@@ -16,7 +16,8 @@ Transport::Transport(const Runtime& runtime, const std::vector<PollerHandle>& po
                      const TransportOptions& options) {
   const detail::LibraryCallGuard guard;
   const PollerHandle background = runtime.background();
-  if (!guard || background.state() != RunState::running) throw detail::refusal_of(background, "cannot open a transport");
+  if (!guard || background.state() != RunState::running)
+    throw detail::refusal_of(background, "cannot open a transport");
   core_ = detail::make_guarded<detail::TransportCore>(detail::all_providers(), background, pollers, options);
 }
 
@@ -43,7 +44,9 @@ Listener Transport::listen(std::function<Handlers(Connection&)> on_accept, Liste
 Listener Transport::listen(std::string_view address, MessageHandler on_message, ListenOptions options) const {
   if (!on_message) throw Error(Errc::invalid_option, "a listener needs a handler");
   const auto on_accept = [shared = std::make_shared<MessageHandler>(std::move(on_message))](Connection&) {
-    return Handlers{.on_message = std::ref(*shared), .on_release = [shared] {}};
+    Handlers handlers{.on_release = [shared] {}};
+    handlers.on_message = std::ref(*shared);
+    return handlers;
   };
   return start(address, on_accept, std::move(options));
 }
@@ -79,8 +82,8 @@ Memory Transport::register_memory(std::span<std::byte> bytes, std::function<void
   core_->require_running("cannot register memory");
   detail::MemoryRegions regions = core_->devices().register_memory(bytes, std::nullopt);
   Memory memory;
-  memory.core_ = std::make_shared<detail::MemoryCore>(
-      detail::make_guarded<detail::RegisteredMemory>(bytes, std::move(regions), core_->background, std::move(on_release)));
+  memory.core_ = std::make_shared<detail::MemoryCore>(detail::make_guarded<detail::RegisteredMemory>(
+      bytes, std::move(regions), core_->background, std::move(on_release)));
   detail::join_current_scope(memory.core_);
   return memory;
 }

@@ -77,7 +77,8 @@ class Provider {
   struct Identity {
     Backend backend;
     std::string_view name;
-    // Empty for the in-band back end. Its links run on the socket of the hellos, so a hello has no link to offer for it.
+    // Empty for the in-band back end. Its links run on the socket of the hellos, so a hello has no link to offer for
+    // it.
     std::optional<BackendCode> code;
   };
 

@@ -108,7 +108,8 @@ void Connection::abort() const {
 }
 
 bool Connection::is_open() const noexcept {
-  return endpoint_ != nullptr && endpoint_->sender().gate().is_open() && endpoint_->poller().state() != RunState::stopped;
+  return endpoint_ != nullptr && endpoint_->sender().gate().is_open() &&
+         endpoint_->poller().state() != RunState::stopped;
 }
 
 std::string Connection::peer_address() const { return endpoint_ != nullptr ? endpoint_->record().peer_address() : ""; }

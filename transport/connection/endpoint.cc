@@ -10,7 +10,7 @@ Endpoint::Endpoint(std::shared_ptr<ConnectionContext> context, Shard& shard, std
     : context_(std::move(context)),
       shard_(shard),
       record_(std::move(peer_address)),
-      handlers_(*this, std::move(handlers), std::move(listener)),
+      handlers_(this, std::move(handlers), std::move(listener)),
       sender_(*this, shard, record_, context_->options),
       rx_queue_(context_->options, shard.reassembly_room(), handlers_, *this, record_.bytes_received) {}
 
@@ -70,7 +70,8 @@ Violation Endpoint::on_operation(const Message& operation) {
   if (const Violation violation = serve_operation(*context_->exposures, operation, reply)) return violation;
   if (header_of(reply).kind == Kind::denied) {
     // The connection stays up to send the reply. The peer then hangs up; if it does not, it times out as silent.
-    discard_input(Error(Errc::access_denied, record_.peer_address() + " tried to reach memory that is not exposed to that"));
+    discard_input(
+        Error(Errc::access_denied, record_.peer_address() + " tried to reach memory that is not exposed to that"));
   }
   return sender_.send_reply(std::move(reply));
 }

@@ -76,8 +76,8 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer {
   void fail(const Error& error) override;
 
  private:
-  // However a connection ends, it first drains its lane until every packet that had arrived has been seen. After that it
-  // is closed, and it leaves the shard once the device has finished with the lane's buffers too.
+  // However a connection ends, it first drains its lane until every packet that had arrived has been seen. After that
+  // it is closed, and it leaves the shard once the device has finished with the lane's buffers too.
   enum class State : std::uint8_t { connecting, open, draining, draining_after_hang_up, closed };
 
   void on_lane_up() override;

@@ -22,8 +22,8 @@ struct ListenerState {
 // handle and no open listener is abandoned, and its handlers are no longer called.
 class HandlerSet {
  public:
-  // `listener` is null on the side that connects.
-  HandlerSet(Endpoint& endpoint, Handlers handlers, std::shared_ptr<const ListenerState> listener)
+  // Handlers are given a handle to `endpoint`. `listener` is null on the side that connects.
+  HandlerSet(Endpoint* endpoint, Handlers handlers, std::shared_ptr<const ListenerState> listener)
       : endpoint_(endpoint), listener_(std::move(listener)), handlers_(std::move(handlers)) {}
 
   // Any thread may call this group.
@@ -67,7 +67,7 @@ class HandlerSet {
     if (handler && !is_abandoned()) handler(borrowed, std::forward<Arguments>(arguments)...);
   }
 
-  Endpoint& endpoint_;
+  Endpoint* const endpoint_;
   const std::shared_ptr<const ListenerState> listener_;
   std::atomic<std::int64_t> handles_{0};  // negative after abandon()
   Handlers handlers_;

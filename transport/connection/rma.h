@@ -29,8 +29,8 @@ struct Operation {
 // to the peer's poller. Only the connection's poller may call this class.
 class Rma {
  public:
-  // Whatever is added must have been reserved in `gate`. This object releases the reservation when an operation ends, and
-  // when a message moves on to `tx_queue`.
+  // Whatever is added must have been reserved in `gate`. This object releases the reservation when an operation ends,
+  // and when a message moves on to `tx_queue`.
   Rma(SendGate& gate, TxQueue& tx_queue) : gate_(gate), tx_queue_(tx_queue) {}
 
   void add(Operation operation) { waiting_.emplace_back(std::make_shared<Operation>(std::move(operation))); }

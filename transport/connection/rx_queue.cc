@@ -66,7 +66,8 @@ Violation RxQueue::take_end(const Piece& bytes) {
 Violation RxQueue::reassemble(FrameKind kind, const Piece& bytes) {
   // A `part` frame does not say whether it belongs to a message or to an operation, so it gets the larger limit.
   constexpr std::size_t kLargestOperation = sizeof(OperationHeader) + OperationHeader::kMaxBytes;
-  const std::size_t limit = kind == FrameKind::last ? max_message_size_ : std::max(max_message_size_, kLargestOperation);
+  const std::size_t limit =
+      kind == FrameKind::last ? max_message_size_ : std::max(max_message_size_, kLargestOperation);
   if (unfinished_.size() + bytes.size > limit) return "a message is above this side's max_message_size";
   if (bytes.size > reassembly_room_) return "its poller's unfinished messages are above reassembly_bytes";
 

@@ -114,8 +114,9 @@ void Sender::post_early_if_packet_is_full() try {
 std::error_code Sender::start_operation(Operation operation) {
   if (const std::error_code refusal = refusal_for(0)) return refusal;
   if (!gate_.reserve(Operation::kCost)) return gate_.reason();
-  const bool is_posted = shard_.post(
-      [self = share(), operation = std::move(operation)]() mutable { self->on_operation_posted(std::move(operation)); });
+  const bool is_posted = shard_.post([self = share(), operation = std::move(operation)]() mutable {
+    self->on_operation_posted(std::move(operation));
+  });
   return is_posted ? std::error_code() : Errc::stopped;
 }
 
@@ -136,8 +137,9 @@ void Sender::limit_message_size(std::size_t peer_limit) {
 }
 
 void Sender::fail_for_size() {
-  owner_.fail(Error(Errc::message_too_large, "a message that was sent before the connection opened is above the limit of " +
-                                                 record_.peer_address()));
+  owner_.fail(
+      Error(Errc::message_too_large,
+            "a message that was sent before the connection opened is above the limit of " + record_.peer_address()));
 }
 
 // The queue is emptied before the operations are cancelled, because an operation's callback may send again.

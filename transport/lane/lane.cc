@@ -122,8 +122,8 @@ Lane::Health Lane::tick() {
   if (keepalive_.has_peer_timed_out()) return Health::peer_is_silent;
   if (keepalive_.is_ping_due()) ping();
 
-  // If this side reads slowly, the peer's ping is queued behind the peer's data. So this side sends credits unasked, and
-  // the peer does not time it out. A peer with its own receive queue has no room for more grants, and gets a ping.
+  // If this side reads slowly, the peer's ping is queued behind the peer's data. So this side sends credits unasked,
+  // and the peer does not time it out. A peer with its own receive queue has no room for more grants, and gets a ping.
   if (keepalive_.was_silent_for_a_tick() && rx_credits_.owed != 0) {
     if (limits_.peer_has_own_receives) {
       ping();

@@ -12,9 +12,9 @@
 
 namespace cqpoll::detail {
 
-// One link, with the protocol state that belongs to that link and not to its connection: sequence numbers, credits, send
-// slots and keepalive. A lane deals in packets and their headers; the frames inside are its owner's.
-// The background poller makes and destroys a lane. In between, only the shard's poller calls it.
+// One link, with the protocol state that belongs to that link and not to its connection: sequence numbers, credits,
+// send slots and keepalive. A lane deals in packets and their headers; the frames inside are its owner's. The
+// background poller makes and destroys a lane. In between, only the shard's poller calls it.
 class Lane {
  public:
   enum class State : std::uint8_t {

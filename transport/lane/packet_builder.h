@@ -10,8 +10,8 @@
 
 namespace cqpoll::detail {
 
-// Where the lanes of one LinkPoller assemble their packets, one lane at a time. Headers and short payloads are written to
-// the scratch block.
+// Where the lanes of one LinkPoller assemble their packets, one lane at a time. Headers and short payloads are written
+// to the scratch block.
 struct TxBatch {
   bool has_scratch_for(std::size_t bytes) const {
     return scratch.block && scratch.block->capacity - scratch_used >= bytes;

@@ -18,8 +18,8 @@ class ExposureCore final : public Resource {
 
   const RemoteKey& key() const { return key_; }
   void release(const ReleaseToken& token) override;
-  // Carries out a peer's read or write. The bytes of a write follow the header in `request`, and the bytes of a read are
-  // appended to `reply`. Returns false if the exposure does not allow the operation.
+  // Carries out a peer's read or write. The bytes of a write follow the header in `request`, and the bytes of a read
+  // are appended to `reply`. Returns false if the exposure does not allow the operation.
   bool serve(const OperationHeader& header, const Message& request, Message& reply);
 
  private:

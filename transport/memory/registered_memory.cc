@@ -10,12 +10,12 @@ RegisteredMemory::RegisteredMemory(std::span<std::byte> bytes, MemoryRegions reg
     : bytes_(bytes),
       background_(std::move(background)),
       regions_(std::make_shared<MemoryRegions>(std::move(regions))),
-      on_recore_(std::move(on_release)) {
+      on_release_(std::move(on_release)) {
   for (const MemoryRegion& region : *regions_) keys_.emplace_back(region.device_id, region.key);
 }
 
 RegisteredMemory::~RegisteredMemory() {
-  const auto deregister = [regions = std::move(regions_), on_release = std::move(on_recore_)] {
+  const auto deregister = [regions = std::move(regions_), on_release = std::move(on_release_)] {
     regions->clear();
     if (on_release) on_release();
   };

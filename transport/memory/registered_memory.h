@@ -23,8 +23,8 @@ using MemoryRegions = std::vector<MemoryRegion>;
 // One range, with its region on each device that the transport had when the range was registered.
 class RegisteredMemory {
  public:
-  // `on_release` is called after the regions have been deregistered. That is slow, so a poller that destroys this object
-  // leaves both to `background`.
+  // `on_release` is called after the regions have been deregistered. That is slow, so a poller that destroys this
+  // object leaves both to `background`.
   RegisteredMemory(std::span<std::byte> bytes, MemoryRegions regions, PollerHandle background,
                    std::function<void()> on_release);
   ~RegisteredMemory();
@@ -42,7 +42,8 @@ class RegisteredMemory {
   std::function<void()> on_release_;
 };
 
-// The state behind a Memory. It holds the user's reference to the RegisteredMemory; messages and operations hold others.
+// The state behind a Memory. It holds the user's reference to the RegisteredMemory; messages and operations hold
+// others.
 class MemoryCore final : public Resource {
  public:
   explicit MemoryCore(std::shared_ptr<const RegisteredMemory> memory) : memory_(std::move(memory)) {}

@@ -26,7 +26,8 @@ Connection ClientHandshake::connect(const std::shared_ptr<TransportCore>& core, 
   // The endpoint joins its shard before the handshake starts, so that a stop at any moment finds the endpoint.
   const bool is_posted = endpoint->post([core, handshake](Endpoint& self) {
     self.start(handshake, handshake->timeout_);
-    const std::error_code refusal = core->background.post([handshake, shared = self.share()] { handshake->start(shared); });
+    const std::error_code refusal =
+        core->background.post([handshake, shared = self.share()] { handshake->start(shared); });
     if (refusal) self.fail(Error(Errc::stopped, "cannot connect: the runtime has stopped"));
   });
   if (!is_posted) throw refusal_of(shard.poller(), "cannot connect");

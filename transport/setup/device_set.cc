@@ -24,7 +24,8 @@ DeviceSet::DeviceSet(Providers providers, const TransportOptions& options, const
   std::vector<std::string> reasons;
   for (Scan& scan : scans_) {
     rescan(scan);
-    // The first shard is prepared now, so that a shortage of locked memory shows here. Others wait for their first link.
+    // The first shard is prepared now, so that a shortage of locked memory shows here. Others wait for their first
+    // link.
     for (const auto& device : devices()) {
       try {
         device->prepare(0, first_poller);
@@ -185,7 +186,8 @@ MemoryRegions DeviceSet::register_memory(std::span<std::byte> bytes, std::option
   return regions;
 }
 
-// The in-band device is the last resort, so it is named only if there is no other device, and after the reasons for that.
+// The in-band device is the last resort, so it is named only if there is no other device, and after the reasons for
+// that.
 std::string DeviceSet::explain() const {
   const std::lock_guard lock(mutex_);
   std::string lines;

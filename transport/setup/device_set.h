@@ -18,8 +18,8 @@ class DeviceSet {
     std::shared_ptr<Device> device;
   };
 
-  // `providers` are all that there are, the best first. The other arguments must outlive this object. Throws Error if no
-  // provider that the options allow has a usable device.
+  // `providers` are all that there are, the best first. The other arguments must outlive this object. Throws Error if
+  // no provider that the options allow has a usable device.
   DeviceSet(Providers providers, const TransportOptions& options, const PollerHandle& background, FdWatcher& watcher,
             const PollerHandle& first_poller);
 
@@ -38,8 +38,8 @@ class DeviceSet {
   // Registers the bytes on every device. Throws Error.
   MemoryRegions register_memory(std::span<std::byte> bytes, std::optional<Access> remote) const;
 
-  // Makes a link with the first of `providers` that can. Of a provider's devices it takes those that suit `peer` best, in
-  // turn. Throws Error, with each device's reason, if no link can be made.
+  // Makes a link with the first of `providers` that can. Of a provider's devices it takes those that suit `peer` best,
+  // in turn. Throws Error, with each device's reason, if no link can be made.
   NewLink make_link(const Providers& providers, std::size_t shard, const PollerHandle& poller, const LinkOffer* peer);
   // The best offered provider, other than `excluded`, that has a usable device now; or null.
   const Provider* usable_alternative(const Provider& excluded);

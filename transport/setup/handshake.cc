@@ -28,7 +28,8 @@ void Handshake::run(const std::function<void()>& step) noexcept {
 }
 
 void Handshake::run_when(std::uint32_t events, std::function<void()> step) {
-  core_->watcher().watch(socket_.get(), events, [self = shared_from_this(), step = std::move(step)] { self->run(step); });
+  core_->watcher().watch(socket_.get(), events,
+                         [self = shared_from_this(), step = std::move(step)] { self->run(step); });
 }
 
 void Handshake::read_hello() {
@@ -127,7 +128,8 @@ void Handshake::hand_over_link(const std::string& fallback_reason, std::function
     if (then) then();
   };
   const std::shared_ptr<Endpoint> endpoint = endpoint_.lock();
-  if (!endpoint || !endpoint->post(std::move(attach))) throw Error(Errc::stopped, "the connection's poller has stopped");
+  if (!endpoint || !endpoint->post(std::move(attach)))
+    throw Error(Errc::stopped, "the connection's poller has stopped");
 }
 
 void Handshake::fall_back(const std::string& reason) {

@@ -11,9 +11,9 @@
 namespace cqpoll::detail {
 
 // What the two sides of a handshake have in common. A handshake exchanges hellos on a TCP socket, makes and connects a
-// link, and gives that link to the endpoint as a lane. An in-band link then takes the socket. Otherwise the socket stays
-// open and silent, because its end tells of the peer's death long before the device would.
-// Only the background poller may call a handshake. The watch on its socket keeps it alive.
+// link, and gives that link to the endpoint as a lane. An in-band link then takes the socket. Otherwise the socket
+// stays open and silent, because its end tells of the peer's death long before the device would. Only the background
+// poller may call a handshake. The watch on its socket keeps it alive.
 class Handshake : public ControlChannel, public std::enable_shared_from_this<Handshake> {
  public:
   virtual ~Handshake() = default;

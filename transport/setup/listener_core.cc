@@ -114,8 +114,8 @@ void ListenerCore::pause_for_shortage(const Error& cause) {
 
 void ListenerCore::report_if_closed() {
   if (is_open()) return;
-  // If only the data pollers have stopped, the port stays bound and each handshake fails. Otherwise the socket is closed,
-  // so that clients are refused at once and do not wait in the kernel's queue.
+  // If only the data pollers have stopped, the port stays bound and each handshake fails. Otherwise the socket is
+  // closed, so that clients are refused at once and do not wait in the kernel's queue.
   if (!state_->is_open.load() || core_->background.state() != RunState::running) {
     core_->watcher().unwatch(socket_.get());
     socket_ = {};

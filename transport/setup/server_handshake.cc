@@ -18,7 +18,8 @@ void ServerHandshake::start(UninheritedFd socket, std::string bytes_read) {
   timer_ = core_->timers().start(timeout, [weak = weak_from_this(), timeout](std::error_code stopped) {
     if (stopped) return;
     const auto self = std::static_pointer_cast<ServerHandshake>(weak.lock());
-    if (self) self->refuse(Error(Errc::timed_out, "no hello arrived within " + std::to_string(timeout.count()) + " ms"));
+    if (self)
+      self->refuse(Error(Errc::timed_out, "no hello arrived within " + std::to_string(timeout.count()) + " ms"));
   });
   run([this] { read_hello(); });
 }
@@ -56,7 +57,8 @@ void ServerHandshake::screen_client() {
   state_ = State::screening;
   if (!listener_->is_open.load()) throw Error(Errc::refused, "the listener is closed");
   if (const auto& screen = listener_->options.screen) {
-    if (const std::optional<std::string> reason = screen(peer_address_, peer_.data)) throw Error(Errc::refused, *reason);
+    if (const std::optional<std::string> reason = screen(peer_address_, peer_.data))
+      throw Error(Errc::refused, *reason);
   }
   screened_data_ = peer_.data;
 }
@@ -96,8 +98,8 @@ void ServerHandshake::accept_offered_link(const Hello& hello) {
 
 void ServerHandshake::make_endpoint() {
   const auto endpoint = make_guarded<Endpoint>(core_, shard_, peer_address_, Handlers{}, settle());
-  const bool is_posted = endpoint->post(
-      [channel = weak_from_this(), timeout = core_->options.peer_timeout](Endpoint& self) { self.start(channel, timeout); });
+  const bool is_posted = endpoint->post([channel = weak_from_this(), timeout = core_->options.peer_timeout](
+                                            Endpoint& self) { self.start(channel, timeout); });
   if (!is_posted) throw Error(Errc::stopped, "the server's poller has stopped");
   endpoint_ = endpoint;
 }

@@ -7,8 +7,8 @@
 
 #include "cqpoll/flags.h"
 #include "runtime/log.h"
-#include "transport/setup/option_ranges.h"
 #include "tools/cqpoll/command_line.h"
+#include "transport/setup/option_ranges.h"
 
 DEFINE_string(listen, "", "Run only the server, on HOST:PORT, until it is signalled");
 DEFINE_string(connect, "", "Run only the client, against HOST:PORT");

@@ -129,7 +129,8 @@ void RdmaLink::begin_drain() noexcept {
 // may block, because it has no other work, and the background poller may be stopping too.
 bool RdmaLink::begin_drain_in_background() {
   const ProtectionDomain& domain = poller_->domain();
-  if (!domain.port().limits().begin_drain_may_block || poller_->data_poller().state() != RunState::running) return false;
+  if (!domain.port().limits().begin_drain_may_block || poller_->data_poller().state() != RunState::running)
+    return false;
   background_drain_ = std::make_shared<BackgroundDrain>();
   background_drain_->link = this;
   const std::error_code refusal = domain.background().post([drain = background_drain_] {

@@ -16,7 +16,8 @@ RdmaPoller::Depths::Depths(const ProtectionDomain& domain) {
   const nic::PortLimits limits = domain.port().limits();
   const auto least = [](std::initializer_list<std::size_t> all) { return static_cast<std::uint32_t>(std::min(all)); };
   const std::size_t send_cqes = limits.completions / 4;
-  send = least({options.sq_size, limits.sends, send_cqes - std::min<std::size_t>(send_cqes, nic::QueuePair::kMaxMarkers)});
+  send =
+      least({options.sq_size, limits.sends, send_cqes - std::min<std::size_t>(send_cqes, nic::QueuePair::kMaxMarkers)});
   if (options.shared_receives && limits.shared_receives != 0) {
     shared_receive = least({4 * options.rq_size + kMaxEvents, limits.shared_receives, limits.completions / 2});
   } else {
@@ -124,8 +125,8 @@ std::size_t RdmaPoller::poll_one(CompletionQueue& cq, std::span<LinkEvent> event
   }
 }
 
-// Thousands of idle connections fill many CQs. The CQ that last had work is polled every time, and every fourth time one
-// other CQ is polled too. Before and after a sleep, all the CQs are polled.
+// Thousands of idle connections fill many CQs. The CQ that last had work is polled every time, and every fourth time
+// one other CQ is polled too. Before and after a sleep, all the CQs are polled.
 std::size_t RdmaPoller::poll_several(std::span<LinkEvent> events) {
   if (!reports_.empty()) return take_reports(events);
   if (polled_cqs_.size() == 1) sole_cq_ = polled_cqs_[0];

@@ -219,7 +219,8 @@ std::size_t TcpLink::report(std::span<LinkEvent> events) noexcept {
     const auto length = load<Length>(input_->data + input_start_);
     // A short packet is copied out, so that a few bytes do not keep a whole block.
     Block* block = length >= kMaxRecordBytes / 4 && input_->is_pooled() ? input_.get() : nullptr;
-    events[count++] = {LinkEvent::Kind::received, length, context_, input_->data + input_start_ + sizeof(Length), block};
+    events[count++] = {LinkEvent::Kind::received, length, context_, input_->data + input_start_ + sizeof(Length),
+                       block};
     input_start_ += sizeof(Length) + length;
   }
   if (input_ && input_start_ == input_end_) {

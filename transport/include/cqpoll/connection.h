@@ -46,9 +46,8 @@ struct ConnectionStats {
 // Reliable, ordered messages to and from one peer. Copies share the connection; every call is safe on any thread.
 //
 // When the last copy is destroyed, the connection closes gracefully, and no handler but on_release is called again. For
-// an accepted connection, that happens only once its Listener has closed too. The destructor waits for a running handler
-// as PollerHandle::synchronize() does.
-// An empty Connection acts as a closed one.
+// an accepted connection, that happens only once its Listener has closed too. The destructor waits for a running
+// handler as PollerHandle::synchronize() does. An empty Connection acts as a closed one.
 class Connection {
  public:
   Connection() noexcept = default;
@@ -108,10 +107,10 @@ class Connection {
   friend detail::HandlerSet;
   friend std::shared_ptr<detail::Resource> resource_of(const Connection& handle);
   // Makes the handle that a handler borrows, which costs nothing to make and owns nothing.
-  explicit Connection(detail::Endpoint& endpoint) noexcept : endpoint_(&endpoint) {}
+  explicit Connection(detail::Endpoint* endpoint) noexcept : endpoint_(endpoint) {}
   void drop_handle() noexcept;
   std::error_code start_operation(Access access, std::string_view key, std::uint64_t offset, const Memory& memory,
-                          std::span<const std::byte> bytes, Done done) const;
+                                  std::span<const std::byte> bytes, Done done) const;
 
   detail::Endpoint* endpoint_ = nullptr;
   std::shared_ptr<detail::Endpoint> share_;

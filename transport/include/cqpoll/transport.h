@@ -79,14 +79,14 @@ struct ListenOptions {
   std::string data;
   // Returns the reason to refuse a client, or nothing. It is called before any device resource is spent on the client.
   std::function<std::optional<std::string>(const std::string& address, std::string_view data)> screen;
-  // Takes the socket of a client that does not speak cqpoll, or says nothing in time. Without this hook, such a client is
-  // refused.
+  // Takes the socket of a client that does not speak cqpoll, or says nothing in time. Without this hook, such a client
+  // is refused.
   std::function<void(OpenSocket)> on_foreign;
   // Limits the clients that have yet to finish their hello. At the limit, the oldest of them is refused to make room.
   std::size_t max_half_open = 1024;
-  // Called once when Listener::is_open() has become false: the listener or its scope was closed, the runtime has stopped,
-  // or all the transport's pollers have stopped. It may run before listen() has returned, and may destroy the Listener.
-  // It is not called if listen() throws, or in a forked child.
+  // Called once when Listener::is_open() has become false: the listener or its scope was closed, the runtime has
+  // stopped, or all the transport's pollers have stopped. It may run before listen() has returned, and may destroy the
+  // Listener. It is not called if listen() throws, or in a forked child.
   std::function<void()> on_close{};
 };
 
@@ -126,9 +126,9 @@ struct TransportStats {
   std::map<std::string, std::uint64_t> failures;   // by the message of their code
 };
 
-// Opens devices, makes queues for them on a set of pollers, and spreads its connections over those pollers. Copies share
-// the transport, and its listeners and connections keep it alive. It is of no more use once its pollers have stopped.
-// Every call is safe on any thread. An address is "HOST:PORT" or "[IPV6]:PORT", and looking up a name blocks.
+// Opens devices, makes queues for them on a set of pollers, and spreads its connections over those pollers. Copies
+// share the transport, and its listeners and connections keep it alive. It is of no more use once its pollers have
+// stopped. Every call is safe on any thread. An address is "HOST:PORT" or "[IPV6]:PORT", and looking up a name blocks.
 class Transport {
  public:
   // The first constructor uses the pollers of the runtime's first group. Both throw Error.
