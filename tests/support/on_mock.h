@@ -10,13 +10,12 @@
 
 namespace cqpoll::test {
 
-inline bool is_exhaustive() { return std::getenv("CQPOLL_EXHAUSTIVE") != nullptr; }
-
 inline std::ptrdiff_t running_threads() {
   return std::distance(std::filesystem::directory_iterator("/proc/self/task"), {});
 }
 
-// Without pipes: cqpoll and the mock make none, and UBSan opens one for a moment, on any thread, to probe an address.
+// Pipes are not counted. Neither cqpoll nor the mock makes a pipe, but UBSan briefly opens a pipe, on any thread, to
+// probe an address.
 inline std::ptrdiff_t open_descriptors() {
   return std::ranges::count_if(std::filesystem::directory_iterator("/proc/self/fd"), [](const auto& entry) {
     std::error_code closed;
@@ -24,11 +23,13 @@ inline std::ptrdiff_t open_descriptors() {
   });
 }
 
-// A private, strict fabric, and a check that the test leaves no device object, descriptor or thread behind.
+// Gives a test a private, strict fabric. Fails the test if a device object, a descriptor or a thread is left behind.
 class OnMock : public mock::MockTest {
  protected:
   explicit OnMock(const mock::FabricOptions& options = {}) : MockTest(options) {
-    std::thread([] {}).join();  // ThreadSanitizer starts one of its own with the first
+    // ThreadSanitizer starts a thread of its own along with the program's first thread. Make that happen now,
+    // so that its thread is in the baseline.
+    std::thread([] {}).join();
     descriptors_ = open_descriptors();
     threads_ = running_threads();
   }
@@ -45,7 +46,7 @@ class OnMock : public mock::MockTest {
 
 struct OnMockInEveryMode : OnMock, testing::WithParamInterface<Waiting> {};
 
-// Small and large messages that bounce between two hosts until something ends them.
+// Two hosts echo a small and a large message back and forth until the connection ends.
 struct Traffic {
   explicit Traffic(Waiting waiting) : server(waiting), client(waiting, {}, 2) {
     connection.send("small");

@@ -8,7 +8,7 @@
 
 namespace cqpoll::test {
 
-// Memory that starts with a page, as URMA wants it.
+// Text in page-aligned memory. URMA registers only memory that starts at a page boundary.
 class PagedText {
  public:
   static constexpr std::size_t kPage = 4096;

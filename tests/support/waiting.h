@@ -15,8 +15,19 @@
 
 namespace cqpoll::test {
 
-// Only guards against a hang: no passing test waits this long.
+// This deadline only guards against a hang: no passing test waits this long.
 inline constexpr std::chrono::seconds kPatience{30};
+
+inline bool is_exhaustive() { return std::getenv("CQPOLL_EXHAUSTIVE") != nullptr; }
+
+// A test that hangs cannot be unwound, because other threads still use its objects. So the process ends.
+[[noreturn]] inline void abort_hung_test() {
+  const testing::TestInfo* test = testing::UnitTest::GetInstance()->current_test_info();
+  const std::string name = test != nullptr ? std::string(test->test_suite_name()) + "." + test->name() : "a test";
+  std::fflush(stdout);  // GoogleTest prints failures there, and an earlier failure may explain the hang
+  std::fprintf(stderr, "%s hangs: what it waits for did not happen before the deadline\n", name.c_str());
+  std::abort();
+}
 
 // Hands values from callbacks to the test, or back.
 template <class T>
@@ -28,13 +39,10 @@ class Mailbox {
     changed_.notify_all();
   }
 
-  // Ends the process if nothing comes, as other threads are then in no state to be unwound.
+  // Waits for the next value. Aborts the process if no value comes within kPatience.
   T take() {
     std::unique_lock lock(mutex_);
-    if (!changed_.wait_for(lock, kPatience, [this] { return !values_.empty(); })) {
-      std::fputs("a test waited in vain for something to happen\n", stderr);
-      std::abort();
-    }
+    if (!changed_.wait_for(lock, kPatience, [this] { return !values_.empty(); })) abort_hung_test();
     T value = std::move(values_.front());
     values_.pop_front();
     return value;
@@ -51,6 +59,7 @@ class Mailbox {
   std::deque<T> values_;
 };
 
+// Each raise() lets one wait() return.
 class Signal {
  public:
   void raise() { box_.put(true); }
@@ -82,6 +91,7 @@ class Blockade {
   std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 
+// Polls `condition`. Returns false if the condition is still false after kPatience.
 template <class Condition>
 bool comes_true(Condition condition) {
   for (const auto deadline = std::chrono::steady_clock::now() + kPatience; !condition();) {
@@ -110,7 +120,7 @@ inline std::string name_of_mode(const testing::TestParamInfo<Waiting>& info) {
   INSTANTIATE_TEST_SUITE_P(Mode, suite, testing::Values(Waiting::polling, Waiting::event, Waiting::adaptive), \
                            name_of_mode)
 
-// The Error that `action` throws, or none.
+// Returns the Error that `action` throws, or an empty Error if `action` returns.
 template <class Action>
 Error error_of(Action action) {
   try {
@@ -121,6 +131,7 @@ Error error_of(Action action) {
   return {};
 }
 
+// Succeeds if `error` has the given code and its text contains `words`.
 inline testing::AssertionResult says(const Error& error, std::error_code code, std::string_view words) {
   if (error.code() == code && std::string_view(error.what()).find(words) != std::string_view::npos) {
     return testing::AssertionSuccess();
