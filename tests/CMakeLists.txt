@@ -42,8 +42,8 @@ cqpoll_add_test_program(runtime_test
   LIBRARIES verbs_fixture cqpoll::verbs_source)
 cqpoll_add_test_program(transport_test
   SOURCES transport/ending_test.cc transport/joining_test.cc transport/memory_test.cc transport/message_test.cc
-          transport/protocol_test.cc transport/stats_test.cc transport/traffic_test.cc
-  LIBRARIES verbs_fixture cqpoll::transport PkgConfig::cqpoll_verbs)
+          transport/property_test.cc transport/protocol_test.cc transport/stats_test.cc transport/traffic_test.cc
+  LIBRARIES verbs_fixture cqpoll::transport PkgConfig::cqpoll_verbs rapidcheck)
 
 cqpoll_add_test_program(mock_test
   SOURCES mock/chaos_test.cc mock/control_test.cc mock/diagnosis_test.cc mock/fault_test.cc mock/machine_test.cc
@@ -56,9 +56,9 @@ cqpoll_add_program(careless SOURCES mock/careless.cc LIBRARIES PkgConfig::cqpoll
 cqpoll_add_program(without_cross_process_copies SOURCES mock/without_cross_process_copies.cc)
 
 cqpoll_add_test_program(transport_faults_test
-  SOURCES transport/device_faults_test.cc transport/machines_test.cc transport/pool_test.cc transport/tcp_test.cc
-          transport/turns_test.cc
-  LIBRARIES cqpoll::mock_control cqpoll::transport)
+  SOURCES transport/device_faults_test.cc transport/fault_property_test.cc transport/machines_test.cc
+          transport/pool_test.cc transport/tcp_test.cc transport/turns_test.cc
+  LIBRARIES cqpoll::mock_control cqpoll::transport rapidcheck)
 add_library(plugin MODULE lifetime/plugin.cc)
 cqpoll_configure(plugin)
 target_link_libraries(plugin PRIVATE cqpoll::transport)
@@ -107,7 +107,7 @@ cqpoll_test_on_mock(urma.transport.chaos ON urma OPTIONS --strict --chaos=6 COMM
 cqpoll_test_on_mock(urma.transport.rm ON urma OPTIONS --strict --chaos=7 --machine=${CMAKE_CURRENT_SOURCE_DIR}/urma/rm.ini
                     COMMAND transport_test --gtest_filter=-Protocol.*)
 cqpoll_test_on_mock(urma.lifetime.chaos ON urma OPTIONS --strict --chaos=8 COMMAND lifetime_test --gtest_filter=-${fresh_children})
-cqpoll_test_on_mock(urma.faults ON urma COMMAND transport_faults_test --gtest_filter=DeviceFaults.*:Property.*)
+cqpoll_test_on_mock(urma.faults ON urma COMMAND transport_faults_test --gtest_filter=DeviceFaults*:Property.*)
 if(NOT CQPOLL_SANITIZE)
   cqpoll_test_on_mock(urma.transport ON urma COMMAND transport_test --gtest_filter=-Protocol.*)
   cqpoll_test_on_mock(urma.transport.own ON urma.own OPTIONS --strict COMMAND transport_test --gtest_filter=-Protocol.*)

@@ -5,8 +5,8 @@
 build_packages=(g++ cmake ninja-build pkg-config libibverbs-dev librdmacm-dev libgflags-dev libgoogle-glog-dev
   libhwloc-dev libboost1.81-dev libboost-json1.81-dev)
 adapter_packages=(libprotobuf-dev protobuf-compiler libthrift-dev thrift-compiler prometheus-cpp-dev zlib1g-dev)
-test_packages=("${adapter_packages[@]}" libgtest-dev libssl-dev python3 ibverbs-utils spin perftest rdmacm-utils
-  ucx-utils rdma-core python3-pyverbs)
+test_packages=("${adapter_packages[@]}" libgtest-dev librapidcheck-dev libssl-dev python3 ibverbs-utils spin perftest
+  rdmacm-utils ucx-utils rdma-core python3-pyverbs)
 bench_packages=(libbenchmark-dev libgrpc++-dev protobuf-compiler-grpc)
 
 # Installs those of the named packages that are missing, or says which they are.

@@ -1,4 +1,4 @@
-// Fabrics and devices that fail, and completions that come at the worst time.
+// Tests of fabrics and devices that fail, and of completions that come at the worst time.
 #include "tests/support/on_mock.h"
 
 namespace cqpoll::test {
@@ -7,11 +7,20 @@ namespace {
 using mock::Completions;
 using std::chrono::milliseconds;
 
+std::string two_devices() {
+  return path_has("urma") ? "[device a]\napi = urma\n[device b]\napi = urma" : "[device a]\n[device b]";
+}
+
 struct DeviceFaults : OnMock {
-  DeviceFaults()
-      : OnMock(
-            {.machine = path_has("urma") ? "[device a]\napi = urma\n[device b]\napi = urma" : "[device a]\n[device b]",
-             .chaos_seed = 11}) {}
+  DeviceFaults() : OnMock({.machine = two_devices(), .chaos_seed = 11}) {}
+
+  Observer observer;
+};
+
+// Without chaos the mock executes a request inside the call that posts it. So a message has arrived in the peer's
+// completion queue when the post returns.
+struct DeviceFaultsWithoutChaos : OnMock {
+  DeviceFaultsWithoutChaos() : OnMock({.machine = two_devices()}) {}
 
   Observer observer;
 };
@@ -43,9 +52,9 @@ TEST_F(DeviceFaults, UnreachablePeerFailsAloneAndTakesNothingFromAHealthyOne) {
   const Host b(Waiting::event, {.device = "b"});
   const Listener unreachable = b.echo();
   Traffic healthy(Waiting::event);
+  // The client has two pollers, and each poller gets one of these connections.
   const Connection first = healthy.client.transport.connect(unreachable.address(), observer.handlers());
-  const Connection second =
-      healthy.client.transport.connect(unreachable.address(), observer.handlers());  // one for each poller
+  const Connection second = healthy.client.transport.connect(unreachable.address(), observer.handlers());
   fabric.inject("blackhole:b");
   for (int i = 0; i < 200; ++i) (i % 2 == 0 ? first : second).send(std::string(400, 'x'));
   healthy.expect_progress();
@@ -120,8 +129,8 @@ TEST_F(DeviceFaults, AbortedSendsKeepTheirBuffersUntilTheDeviceLetsGo) {
     }
     for (int i = 0; i < 2; ++i) connections[0].poller().synchronize();
     for (const Connection& connection : connections) connection.abort();
-    for (int i = 0; i < count; ++i)
-      EXPECT_EQ(observer.closed.take().code(), Errc::aborted);  // in time, though unflushed
+    // on_close comes even though the device has not flushed the queue pairs.
+    for (int i = 0; i < count; ++i) EXPECT_EQ(observer.closed.take().code(), Errc::aborted);
     EXPECT_EQ(released, 0);
     fabric.release();
     EXPECT_TRUE(comes_true([&] { return released == count && fabric.live().qps == 0; }));
@@ -158,7 +167,7 @@ TEST_F(DeviceFaults, PingsAndGrantsFindASlotAtTheSmallestDepths) {
   for (const Connection& side : {peers.client, peers.server}) side.pause();
   for (const Connection& side : {peers.client, peers.server}) side.send(random_text(5000, 1));
   const std::uint64_t posts = fabric.calls("post_send");
-  ASSERT_TRUE(comes_true([&] { return fabric.calls("post_send") >= posts + 8; })) << "they ping while they are stuck";
+  ASSERT_TRUE(comes_true([&] { return fabric.calls("post_send") >= posts + 8; })) << "paused sides must still ping";
   for (const Connection& side : {peers.client, peers.server}) side.resume();
   peers.client.close();
   for (Observer* side : {&peers.at_client, &peers.at_server}) {
@@ -167,9 +176,10 @@ TEST_F(DeviceFaults, PingsAndGrantsFindASlotAtTheSmallestDepths) {
   }
 }
 
-TEST_F(DeviceFaults, ReplyBetweenThePollAndTheArmingOfAnyQueueIsNotSleptOn) {
-  const TransportOptions no_timers{.sq_size = 1000,
-                                   .peer_timeout = std::chrono::hours(24)};  // and a queue fills at once
+TEST_F(DeviceFaultsWithoutChaos, ReplyBetweenThePollAndTheArmingOfAnyQueueIsNotSleptOn) {
+  // The deep send queues spread the connections over several completion queues. The long timeout keeps a timer from
+  // waking a poller that has missed a completion.
+  const TransportOptions no_timers{.sq_size = 1000, .peer_timeout = std::chrono::hours(24)};
   const Host server(Waiting::polling, no_timers);
   const Host client(Waiting::event, no_timers);
   Mailbox<Connection> last_sender;
@@ -181,7 +191,7 @@ TEST_F(DeviceFaults, ReplyBetweenThePollAndTheArmingOfAnyQueueIsNotSleptOn) {
   for (int i = 0; i < 5; ++i) connections.push_back(client.transport.connect(listener.address(), observer.handlers()));
   std::vector<Connection> far_ends;
   for (const Connection& connection : connections) {
-    for (int i = 0; i < 2; ++i) connection.send(std::string(20'000, 'x'));  // until both windows have grown
+    for (int i = 0; i < 2; ++i) connection.send(std::string(20'000, 'x'));  // makes both windows grow
     for (int i = 0; i < 2; ++i) observer.messages.take();
     last_sender.take();
     far_ends.push_back(last_sender.take());
@@ -190,7 +200,8 @@ TEST_F(DeviceFaults, ReplyBetweenThePollAndTheArmingOfAnyQueueIsNotSleptOn) {
     const std::uint64_t posts = fabric.calls("post_send");
     far_end.send(text);
     EXPECT_TRUE(comes_true([&] { return fabric.calls("post_send") > posts; }));
-    std::this_thread::sleep_for(milliseconds(5));  // only makes it likelier that chaos has let the request through
+    // The mock counts a call when the call begins. After the poller's next whole turn, the post has returned.
+    for (int i = 0; i < 2; ++i) far_end.poller().synchronize();
   };
   for (const Connection& far_end : far_ends) {
     Blockade awake(connections[0].poller());
@@ -234,8 +245,8 @@ TEST_F(DeviceFaults, AfterAFlapOldConnectionsHaveFailedOnceAndNewOnesWork) {
     EXPECT_TRUE(peers.at_client.closed.take());
     EXPECT_TRUE(says(error_of([&] { return peers.client_host.transport.connect(peers.listener.address(), {}); }),
                      Errc::no_device, "not active"));
-    if (sends_never_complete)
-      fabric.inject("fail:get_async_event,errno=EAGAIN,times=all");  // and so the port-up event is lost
+    // This fault makes the transports miss the port-up event.
+    if (sends_never_complete) fabric.inject("fail:get_async_event,errno=EAGAIN,times=all");
     fabric.release();
     sends_never_complete ? fabric.inject("flap:a,for=1ms") : fabric.heal();
     const Listener listener = peers.server_host.echo();
@@ -274,7 +285,8 @@ TEST_F(DeviceFaults, RefusedRegistrationNamesTheDeviceAndMayBeTriedAgain) {
 }
 
 TEST_F(DeviceFaults, SharedQueueThatTakesNoMoreBuffersFailsItsConnections) {
-  Peers peers(Waiting::event, {}, {.buffer_size = 64 * 1024});  // so the server has fewer, and runs out first
+  // With larger buffers the server posts fewer of them than the client, so the server runs out first.
+  Peers peers(Waiting::event, {}, {.buffer_size = 64 * 1024});
   fabric.inject("fail:post_srq_recv,times=all");
   peers.client.send(random_text(2 << 20, 1));
   const Error error = peers.at_server.closed.take();
@@ -283,14 +295,36 @@ TEST_F(DeviceFaults, SharedQueueThatTakesNoMoreBuffersFailsItsConnections) {
   EXPECT_TRUE(peers.at_client.closed.take());
 }
 
+// Returns once the transport has had the time to count a stall twice over. The timers here run on the same poller as
+// the transport's check for stalls, so a slow machine delays both alike.
+void await_stall_checks(const Transport& transport, milliseconds stall_after) {
+  for (int i = 0; i < 3; ++i) {
+    Signal is_due;
+    transport.call_after(stall_after, [&is_due] { is_due.raise(); });
+    is_due.wait();
+  }
+}
+
 TEST_F(DeviceFaults, StallingHandlerIsCountedOnce) {
+  constexpr milliseconds kStallAfter{200};
   Signal go_on;
-  const Host host(Waiting::event, {.stall_after = milliseconds(200)});
+  const Host host(Waiting::event, {.stall_after = kStallAfter});
   const Listener listener = host.transport.listen(kAnyPort, [&](Connection&, const Message&) { go_on.wait(); });
   const Connection connection = host.transport.connect(listener.address(), {});
-  const std::uint64_t before = host.transport.stats().pollers[0].stalls;
+  const auto stalls = [&] { return host.transport.stats().pollers[0].stalls; };
+  const std::uint64_t before = stalls();
+
   connection.send("block");
-  EXPECT_TRUE(comes_true([&] { return host.transport.stats().pollers[0].stalls == before + 1; }));
+  EXPECT_TRUE(comes_true([&] { return stalls() > before; }));
+  await_stall_checks(host.transport, kStallAfter);
+  EXPECT_EQ(stalls(), before + 1) << "while the handler still blocks";
+
+  go_on.raise();
+  await_stall_checks(host.transport, kStallAfter);
+  EXPECT_EQ(stalls(), before + 1) << "while the poller is idle";
+
+  connection.send("block again");
+  EXPECT_TRUE(comes_true([&] { return stalls() == before + 2; })) << "a later stall counts too";
   go_on.raise();
 }
 
@@ -306,53 +340,6 @@ TEST_F(DeviceFaults, StallInTheHandlerOfAFailedConnectIsCounted) {
       host.transport.start_connect(nobody, {.on_close = [&](Connection&, const Error&) { go_on.wait(); }});
   EXPECT_TRUE(comes_true([&] { return host.transport.stats().pollers[0].stalls > before; }));
   go_on.raise();
-}
-
-// Sizes, windows, faults and endings at random.
-TEST(Property, WhatArrivesIsAPrefixOfWhatWasSentAndAllOfItWithoutAnError) {
-  for (std::uint32_t seed = 0; seed < (is_exhaustive() ? 600 : 40); ++seed) {
-    SCOPED_TRACE("seed " + std::to_string(seed));
-    std::mt19937 random(seed);
-    const auto up_to_bits = [&](unsigned bits) { return random() % (std::size_t{1} << random() % (bits + 1)); };
-    mock::TestFabric fabric({.chaos_seed = seed});
-    const auto any_options = [&] {
-      return AsGiven{{.backend = seed % 4 == 0 ? Backend::tcp : backend_under_test(),
-                      .sq_size = 1 + up_to_bits(6),
-                      .rq_size = 1 + up_to_bits(6),
-                      .buffer_size = 128 + up_to_bits(14),
-                      .max_sge = random() % 5,
-                      .peer_timeout = milliseconds(1000),
-                      .shared_receives = random() % 2 == 0}};
-    };
-    std::array<Observer, 2> heard;
-    const Host client(any_options());
-    const Host server(any_options());
-    const Listener listener = server.listen(heard[1]);
-    const std::array sides{client.transport.connect(listener.address(), heard[0].handlers()), heard[1].opened.take()};
-    const std::array<std::string, 5> faults{"status:REM_OP_ERR", "status:LOC_PROT_ERR,on=recv", "fail:post_send",
-                                            "fail:poll_cq", "blackhole"};
-    if (random() % 2 == 0)
-      fabric.inject(faults[random() % faults.size()] + ",nth=" + std::to_string(1 + up_to_bits(7)));
-
-    std::array<std::vector<std::string>, 2> sent;
-    for (auto left = random() % 60; left > 0; --left) {
-      const std::size_t side = random() % 2;
-      const std::string text = random_text(up_to_bits(15), static_cast<std::uint32_t>(left));
-      if (!sides[side].send(text)) sent[side].push_back(text);
-      if (random() % 50 == 0) random() % 3 == 0 ? sides[side].abort() : sides[side].close();
-    }
-    sides[random() % 2].close();
-    const std::array errors{heard[0].closed.take(), heard[1].closed.take()};
-    for (const std::size_t side : {0U, 1U}) {
-      std::size_t count = 0;
-      for (Observer& other = heard[1 - side]; !other.messages.empty(); ++count)
-        ASSERT_TRUE(other.next_text() == sent[side].at(count));
-      if (!errors[0] || !errors[1]) {
-        EXPECT_EQ(count, sent[side].size());
-      }
-    }
-    EXPECT_EQ(fabric.take_misuses(), std::vector<std::string>());
-  }
 }
 
 }  // namespace

@@ -5,31 +5,6 @@
 namespace cqpoll::test {
 namespace {
 
-TEST(Message, BehavesLikeAStringUnderRandomAppendsAndShares) {
-  for (std::uint32_t seed = 0; seed < 30; ++seed) {
-    SCOPED_TRACE("seed " + std::to_string(seed));
-    std::mt19937 random(seed);
-    std::array<Message, 4> messages;
-    std::array<std::string, 4> models;
-    for (std::uint32_t step = 0; step < 40; ++step) {
-      const std::size_t to = random() % 4;
-      const std::size_t from = random() % 4;
-      if (const auto choice = random() % 4; choice == 0) {
-        messages[to] = messages[from].share();
-        models[to] = models[from];
-      } else if (choice == 1 && models[from].size() < 200'000) {
-        messages[to].append(messages[from]);
-        models[to] += std::string(models[from]);
-      } else {
-        const std::string text = random_text(random() % (std::size_t{1} << random() % 18), step);
-        messages[to].append(text);
-        models[to] += text;
-      }
-    }
-    for (std::size_t i = 0; i < 4; ++i) ASSERT_TRUE(messages[i].to_string() == models[i]);
-  }
-}
-
 TEST(Message, CopiesAnyRangeAcrossPieces) {
   Message message("abc");
   message.append(Message("defg"));
@@ -59,7 +34,7 @@ TEST(Message, MayHaveMorePiecesThanAnyBlockCanList) {
 TEST(Message, MayDieOnAnotherThreadOrAfterItsThreadsCache) {
   Message outlives_thread;
   std::thread([&] {
-    static thread_local Message outlives_cache;  // made first, so destroyed last
+    static thread_local Message outlives_cache;  // made before the pool's thread cache, so destroyed after it
     outlives_cache = Message("late");
     outlives_thread = outlives_cache.share();
     outlives_cache.append(random_text(5000, 1));

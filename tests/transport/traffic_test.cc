@@ -96,7 +96,7 @@ TEST_P(Traffic, SlowReaderPushesBackAndTheWriterIsToldWhenToGoOn) {
 }
 
 TEST_P(Traffic, ManyConnectionsShareTheQueuesOfSeveralPollers) {
-  constexpr int kConnections = 40;  // more than one completion queue has room for
+  constexpr int kConnections = 40;  // too many for a single completion queue
   Mailbox<bool> replies;
   const Host host(GetParam(), {}, 2);
   const Listener listener = host.echo();
@@ -108,35 +108,6 @@ TEST_P(Traffic, ManyConnectionsShareTheQueuesOfSeveralPollers) {
     ASSERT_FALSE(connections.back().send(text));
   }
   for (int i = 0; i < kConnections; ++i) EXPECT_TRUE(replies.take());
-}
-
-TEST(Messages, RandomMessagesArriveAsSentUnderRandomOptions) {
-  for (std::uint32_t seed = 0; seed < 12; ++seed) {
-    SCOPED_TRACE("seed " + std::to_string(seed));
-    std::mt19937 random(seed);
-    const auto up_to_bits = [&](unsigned bits) { return random() % (std::size_t{1} << random() % (bits + 1)); };
-    const auto any_options = [&] {
-      return TransportOptions{.sq_size = 1 + up_to_bits(6),
-                              .rq_size = 1 + up_to_bits(6),
-                              .buffer_size = 128 + up_to_bits(14),
-                              .max_sge = random() % 5,
-                              .recv_zerocopy = random() % 4 != 0,
-                              .zerocopy_min_size = up_to_bits(10)};
-    };
-    Observer observer;
-    const Host server(Waiting::adaptive, any_options());
-    const Host client(Waiting::adaptive, any_options());
-    const Listener listener = server.echo();
-    const Connection connection = client.transport.connect(listener.address(), observer.handlers());
-    std::vector<std::string> sent(40);
-    for (std::string& text : sent) {
-      Message message;
-      for (auto pieces = random() % 6; pieces > 0; --pieces) message.append(Message(random_text(up_to_bits(13), seed)));
-      text = message.to_string();
-      ASSERT_FALSE(connection.send(std::move(message)));
-    }
-    for (const std::string& text : sent) ASSERT_TRUE(observer.next_text() == text);
-  }
 }
 
 TEST_P(Traffic, PausedReaderTakesOnlyWhatItHadGrantedAndLosesNothing) {
@@ -174,7 +145,7 @@ TEST_P(Traffic, AllToAllForAHundredWindowsFinishes) {
 }
 
 TEST(Messages, OneOfManyPiecesAndFarBeyondThePoolArrivesWhole) {
-  const std::size_t pieces = std::getenv("CQPOLL_EXHAUSTIVE") != nullptr ? 1 << 20 : 1 << 13;  // 1 GiB, or 8 MiB
+  const std::size_t pieces = is_exhaustive() ? 1 << 20 : 1 << 13;  // 1 GiB, or 8 MiB
   const Message piece(random_text(1024, 1));
   Message message;
   for (std::size_t i = 0; i < pieces; ++i) message.append(piece);
@@ -238,7 +209,8 @@ TEST(Messages, KeptMessagesAreNotOverwrittenAndOutliveTheRuntime) {
   for (std::uint32_t i = 0; i < 400; ++i) ASSERT_TRUE(kept[i].to_string() == random_text(900, i));
 }
 
-// A TCP link that has had all the traffic is read without asking epoll.
+// When one TCP link carries all the traffic, the poller reads its socket without asking epoll. The poller must still
+// notice a message on another link.
 TEST_P(Traffic, QuietConnectionIsHeardAfterAnotherHasHadAllTheTraffic) {
   Observer at_busy;
   Observer at_quiet;
