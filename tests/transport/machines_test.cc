@@ -1,4 +1,4 @@
-// Machines that are small, unlike each other, or set up badly.
+// Tests on machines that are small, unlike each other, or set up badly.
 #include <algorithm>
 #include <fstream>
 #include <set>
@@ -8,7 +8,7 @@
 namespace cqpoll::test {
 namespace {
 
-// For a test that needs several machines, or one of its own.
+// An OnMock as a local variable, for a test that describes its own machine or needs several machines in turn.
 struct Machine final : OnMock {
   explicit Machine(const std::string& text) : OnMock({.machine = text}) {}
   void TestBody() override {}
@@ -126,14 +126,14 @@ TEST(Machines, SmallCompletionQueuesNeverOverrunAndAnErrorFailsOnlyItsOwn) {
   EXPECT_EQ(observer.closed.take().code(), Errc::device_failure);
   connections[0].poller().synchronize();
   EXPECT_GE(std::ranges::count_if(connections, &Connection::is_open), 18);
-  for (const Connection& connection : connections) connection.abort();  // and all flush at once
+  for (const Connection& connection : connections) connection.abort();  // the flushes all come at once
   for (int i = 1; i < 20; ++i) observer.closed.take();
 }
 
 TEST(Machines, QueuePairThatCannotBeMadeFailsOnlyThatConnect) {
   Machine machine("[device a]");
   Traffic traffic(Waiting::event);
-  for (const char* nth : {"1", "2"}) {  // on the client, and on the server
+  for (const char* nth : {"1", "2"}) {  // the client's queue pair, then the server's
     machine.fabric.inject(std::string("fail:create_qp,nth=") + nth);
     EXPECT_PRED2(has, error_of([&] { return traffic.client.transport.connect(traffic.listener.address(), {}); }).what(),
                  "ibv_create_qp failed");
@@ -148,7 +148,7 @@ TEST(Machines, RefusedPeerCostsTheServerNoDeviceResource) {
   const Host host(Waiting::event);
   const Listener listener = host.listen(observer, {.screen = [](auto&&...) { return "no"; }});
   EXPECT_EQ(error_of([&] { return host.transport.connect(listener.address(), {}); }).code(), Errc::refused);
-  EXPECT_EQ(machine.fabric.calls("create_qp"), 1U) << "the client's";
+  EXPECT_EQ(machine.fabric.calls("create_qp"), 1U) << "only the client makes a queue pair";
 }
 
 TEST(Machines, TinyLockedMemoryLimitIsNamedWithTheNeedAndTheRemedy) {
@@ -158,16 +158,45 @@ TEST(Machines, TinyLockedMemoryLimitIsNamedWithTheNeedAndTheRemedy) {
   for (const char* part : {"KiB more locked memory", "limit", "ulimit -l"}) EXPECT_PRED2(has, line, part);
 }
 
+// Fails the nth call of `verb` while a host starts, connects to itself and echoes. Expects that connection on
+// `backend`. Returns false if all of that takes fewer than `nth` calls, so that nothing failed.
+bool expect_recovery_from_failed_call(const std::string& verb, int nth, std::string_view backend) {
+  SCOPED_TRACE(verb + ", call " + std::to_string(nth));
+  Machine machine("[device a]");
+  machine.fabric.inject("fail:" + verb + ",nth=" + std::to_string(nth));
+  Observer observer;
+  const Host host(AsGiven{});  // the default options allow a fallback to TCP
+  const Listener listener = host.echo();
+  const Connection connection = host.transport.connect(listener.address(), observer.handlers());
+  connection.send(random_text(100, 1));
+  EXPECT_TRUE(observer.next_text() == random_text(100, 1));
+
+  const bool has_fired = machine.fabric.unfired_faults().empty();
+  if (!has_fired) machine.fabric.heal();  // or the fault could fire during the teardown
+  const ConnectionInfo info = connection.info();
+  EXPECT_EQ(info.backend, has_fired ? backend : "verbs");
+  if (info.backend == "tcp") {
+    EXPECT_PRED2(has, info.fallback_reason, "ibv_" + verb + " failed");
+  }
+  EXPECT_EQ(host.transport.connect(listener.address(), {}).info().backend, "verbs") << "on the next connection";
+  return has_fired;
+}
+
 TEST(Machines, EachCreationMayFailAndLeavesNothingBehind) {
-  for (const char* verb : {"open_device", "alloc_pd", "reg_mr", "create_comp_channel", "create_cq", "create_srq",
-                           "create_qp", "modify_qp", "post_srq_recv"}) {
-    for (int nth = 1; nth <= 6; ++nth) {
-      Machine machine("[device a]");
-      machine.fabric.inject("fail:" + std::string(verb) + ",nth=" + std::to_string(nth));
-      const Host host(AsGiven{});  // and so falls back
-      EXPECT_TRUE(echoes(host, host.echo().address(), 100)) << verb << nth;
-      machine.fabric.heal();
-    }
+  // The transport makes a shared object again when a connection needs it, so that connection still gets the device.
+  // A connection whose own queue pair cannot be set up falls back to TCP.
+  for (const auto& [verb, backend] : {std::pair{"open_device", "verbs"},
+                                      {"alloc_pd", "verbs"},
+                                      {"reg_mr", "verbs"},
+                                      {"create_comp_channel", "verbs"},
+                                      {"create_cq", "verbs"},
+                                      {"create_srq", "verbs"},
+                                      {"post_srq_recv", "verbs"},
+                                      {"create_qp", "tcp"},
+                                      {"modify_qp", "tcp"}}) {
+    int failed_calls = 0;
+    while (expect_recovery_from_failed_call(verb, failed_calls + 1, backend)) ASSERT_LT(++failed_calls, 100) << verb;
+    EXPECT_GT(failed_calls, 0) << "no fault fired in " << verb;
   }
 }
 
@@ -193,7 +222,8 @@ TEST(Machines, EveryPairingOfBackEndsWorksOrSaysWhyNot) {
 }
 
 TEST(Machines, PathThatDoesNotWorkFallsBackWithNothingLostUnlessItIsRequired) {
-  for (const char* fault : {"blackhole", "blackhole,nth=2", "delay:1000s"}) {  // both ways; the way back; with no error
+  // The first fault cuts both directions, the second cuts only the reply, and the third stalls without any error.
+  for (const char* fault : {"blackhole", "blackhole,nth=2", "delay:1000s"}) {
     Machine machine("[device a]");
     Observer observer;
     const AsGiven options{{.peer_timeout = std::chrono::milliseconds(1500)}};
