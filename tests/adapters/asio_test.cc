@@ -1,5 +1,6 @@
-// What our stream does that a socket does not.
+// Tests of what our stream does beyond a socket. stream_test.cc covers what the two have in common.
 #include <boost/asio/bind_executor.hpp>
+#include <boost/asio/post.hpp>
 #include <boost/asio/strand.hpp>
 
 #include "cqpoll/beast.h"
@@ -9,17 +10,19 @@
 namespace cqpoll::test {
 namespace {
 
+// The parameter says whether the io_context drives the poller.
 struct Asio : OnMock, testing::WithParamInterface<bool> {
   Outcome first;
   Outcome second;
   std::string room = std::string(16, ' ');
-  OnCqpoll world{Waiting::event, GetParam(), {.send_queue_bytes = 1, .stall_after = std::chrono::milliseconds(400)}};
+  OnCqpoll world{Waiting::event, GetParam(), {.send_queue_bytes = 1}};
   net::io_context& io = *world.io;
 };
 INSTANTIATE_TEST_SUITE_P(By, Asio, testing::Bool(),
                          [](const auto& way) { return way.param ? "Context" : "PollerThread"; });
 
-// F19
+// One batch of completions can end both a waiting read, with data, and a waiting write, with credit. Neither handler
+// may be lost, run twice, or run outside its own executor.
 TEST_P(Asio, DataAndCreditInOneBatchEndBothOperationsOnceOnTheirExecutors) {
   Observer at_peer;
   const Host peer(Waiting::event, {.rq_size = 1});
@@ -42,7 +45,11 @@ TEST_P(Asio, DataAndCreditInOneBatchEndBothOperationsOnceOnTheirExecutors) {
                             EXPECT_TRUE(writing.running_in_this_thread());
                             second.handler()(error, size);
                           }));
-  io.run_for(std::chrono::milliseconds(20));
+  ASSERT_TRUE(run_until(io, [&] { return world.transport.stats().traffic.credit_waits != 0; }));
+  // If an operation had ended already, its handler would be ahead of these markers on its strand.
+  int markers = 0;
+  for (const auto& strand : {reading, writing}) net::post(strand, [&markers] { ++markers; });
+  ASSERT_TRUE(run_until(io, [&] { return markers == 2; }));
   ASSERT_EQ(first.calls + second.calls, 0);
 
   {
@@ -54,15 +61,16 @@ TEST_P(Asio, DataAndCreditInOneBatchEndBothOperationsOnceOnTheirExecutors) {
   EXPECT_EQ(std::tuple(first.calls, first.size, second.calls, second.size), std::tuple(1, 4, 1, text.size()));
 }
 
-// F21
+// A completion handler runs on its executor, outside every poller callback. Both connections share the only poller, so
+// the second connection can progress only if the blocked handler has left that poller free.
 TEST_P(Asio, HandlerThatBlocksHoldsUpNoOtherConnection) {
   auto slow = connected(world);
   auto other = connected(world);
   Signal is_blocking;
   Signal has_progressed;
   slow.second.async_read_some(net::buffer(room), [&](ErrorCode, std::size_t) {
+    EXPECT_FALSE(PollerHandle::is_any_current());
     is_blocking.raise();
-    std::this_thread::sleep_for(std::chrono::milliseconds(500));
     has_progressed.wait();
   });
   char byte = 0;
@@ -74,7 +82,6 @@ TEST_P(Asio, HandlerThatBlocksHoldsUpNoOtherConnection) {
     other.first.async_write_some(net::buffer("y", 1), second.handler());
   }
   EXPECT_EQ(byte, 'y');
-  EXPECT_EQ(world.transport.stats().pollers[0].stalls, 0U);
 }
 
 TEST_P(Asio, MessagesKeepTheirBoundsAndMixWithBytes) {
@@ -147,7 +154,9 @@ TEST_P(Asio, WhatWasWrittenArrivesThoughTheProgramEndsAtOnce) {
     asio::Stream stream(*brief.io, brief.transport);
     stream.connect(listener.address());
     stream.send_message(Message(random_text(50'000, 1)));
-    if (!GetParam()) {  // a driver stops before the context destroys handlers
+    // Let a waiting handler own the stream, so that the context's destructor closes it. A driver would abort such a
+    // stream, because the driver is destroyed before the context.
+    if (!GetParam()) {
       const auto owned = std::make_shared<asio::Stream>(std::move(stream));
       owned->async_wait(net::socket_base::wait_read, [owned](ErrorCode) {});
     }
@@ -156,15 +165,31 @@ TEST_P(Asio, WhatWasWrittenArrivesThoughTheProgramEndsAtOnce) {
   EXPECT_EQ(at_peer.messages.take().size(), 50'000U);
 }
 
-TEST_P(Asio, RuntimeThatStopsEndsWhatWaits) {
+// Starts a read and an accept that nothing will satisfy, calls `stop`, and expects both operations to be aborted.
+void expect_to_end_what_waits(OnCqpoll& world, const std::function<void()>& stop) {
+  Outcome read;
+  Outcome accept;
+  char byte = 0;
   auto pair = connected(world);
-  pair.first.async_read_some(net::buffer(room), first.handler());
+  pair.first.async_read_some(net::buffer(&byte, 1), read.handler());
   asio::Acceptor acceptor = world.listen();
-  acceptor.async_accept([&](ErrorCode error, asio::Stream) { second.error = error; });
-  GetParam() ? world.driver.reset() : static_cast<void>(world.runtime.stop());
-  run(io);
-  EXPECT_EQ(first.error, net::error::connection_aborted);
-  EXPECT_EQ(second.error, net::error::operation_aborted);
+  acceptor.async_accept([&](ErrorCode error, asio::Stream) { accept.error = error; });
+  stop();
+  run(*world.io);
+  EXPECT_EQ(read.error, net::error::connection_aborted);
+  EXPECT_EQ(accept.error, net::error::operation_aborted);
+}
+
+struct AsioStop : OnMock {};
+
+TEST_F(AsioStop, StoppingTheRuntimeEndsWhatWaitsOnItsPollerThreads) {
+  OnCqpoll world(Waiting::event, /*is_driven=*/false);
+  expect_to_end_what_waits(world, [&] { world.runtime.stop(); });
+}
+
+TEST_F(AsioStop, DestroyingTheDriverEndsWhatWaitsOnItsPoller) {
+  OnCqpoll world(Waiting::event, /*is_driven=*/true);
+  expect_to_end_what_waits(world, [&] { world.driver.reset(); });
 }
 
 TEST_P(Asio, ContextTakesOnlyOneDriver) {

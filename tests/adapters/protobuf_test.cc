@@ -17,7 +17,8 @@ struct Raise final : Closure {
   Signal signal;
 };
 
-// Echoes at once, unless the text is "wait": then the test is to answer.
+// Echoes a request at once, with two exceptions. The test itself answers the text "wait". The text "block" keeps the
+// handler from returning until the test raises `released`.
 struct Puppet final : example::Echoing {
   struct Request {
     google::protobuf::RpcController* controller;
@@ -29,6 +30,7 @@ struct Puppet final : example::Echoing {
     ++calls;
     if (request->text() == "wait") return waiting.put({controller, response, done});
     if (request->text() == "block") {
+      blocks_a_poller = PollerHandle::is_any_current();
       entered.raise();
       released.wait();
     }
@@ -39,6 +41,7 @@ struct Puppet final : example::Echoing {
   Mailbox<Request> waiting;
   Signal entered;
   Signal released;
+  std::atomic<bool> blocks_a_poller{false};
   std::atomic<int> calls{0};
 };
 
@@ -127,7 +130,7 @@ TEST_F(Rpc, DeadlineOrCancellationEndsTheCallOnceAndTellsTheHandler) {
     notified.signal.wait();
     EXPECT_TRUE(request.controller->IsCanceled());
 
-    Call next(channel, "wait");  // in the same slot
+    Call next(channel, "wait");  // reuses the previous call's slot
     const Puppet::Request second = service.waiting.take();
     call.controller.StartCancel();
     request.response->set_text("late");
@@ -330,7 +333,8 @@ TEST_F(Rpc, ImpossibleSettingsAreRefused) {
   EXPECT_TRUE(says(error_of(serve_twice), Errc::invalid_option, "only one example.Echoing"));
 }
 
-// F21
+// A method that runs on an executor is outside every poller callback. Both connections share the server's only poller,
+// so the second call can finish only if the blocked method has left that poller free.
 TEST_F(Rpc, HandlerThatBlocksOnAnExecutorHoldsUpNoOtherConnection) {
   serve(by_hand());
   rpc::Channel channel = connect();
@@ -339,11 +343,10 @@ TEST_F(Rpc, HandlerThatBlocksOnAnExecutorHoldsUpNoOtherConnection) {
                                             std::jthread([&] { tasks.take()(); })};
   Call blocked(channel, "block");
   service.entered.wait();
+  EXPECT_FALSE(service.blocks_a_poller);
   EXPECT_EQ(Call(other, "progress").reply(), "progress");
-  std::this_thread::sleep_for(milliseconds(500));
   service.released.raise();
   EXPECT_EQ(blocked.reply(), "block");
-  EXPECT_EQ(server_host.transport.stats().pollers[0].stalls, 0U);
 }
 
 TEST_F(Rpc, HandlerThatBlocksInlineIsCountedAsAStall) {
@@ -351,6 +354,7 @@ TEST_F(Rpc, HandlerThatBlocksInlineIsCountedAsAStall) {
   rpc::Channel channel = connect();
   Call blocked(channel, "block");
   EXPECT_TRUE(comes_true([&] { return server_host.transport.stats().pollers[0].stalls != 0; }));
+  EXPECT_TRUE(service.blocks_a_poller);
   service.released.raise();
   EXPECT_EQ(blocked.reply(), "block");
 }

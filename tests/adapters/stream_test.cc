@@ -1,4 +1,4 @@
-// One suite for tcp::socket and for our stream, however that is driven.
+// The same tests run on tcp::socket and on our stream, with each way of driving its poller.
 #include <boost/asio/bind_allocator.hpp>
 #include <boost/asio/bind_cancellation_slot.hpp>
 #include <boost/asio/bind_executor.hpp>
@@ -15,10 +15,10 @@
 namespace cqpoll::test {
 namespace {
 
-// The way is a run-time choice, so that each test is compiled only twice.
+// The way is chosen at run time, so each test is compiled only twice: once for sockets and once for our stream.
 struct Way {
   const char* name;
-  std::optional<Waiting> waiting;  // none: sockets
+  std::optional<Waiting> waiting;  // empty for TCP sockets
   bool is_driven = false;
 };
 
@@ -119,6 +119,23 @@ TEST_P(Streams, HalfCloseEndsOneDirectionBehindItsData) {
   });
 }
 
+// Runs `io` until bytes have stopped arriving at `reader`. The wait is counted in single bytes that `reader` sends
+// back to `writer`. Each such byte needs both ends to take a turn, so a slow machine does not shorten the wait.
+template <class Stream>
+void run_until_nothing_more_arrives(net::io_context& io, Stream& writer, Stream& reader) {
+  ASSERT_TRUE(run_until(io, [&] { return reader.available() != 0; }));
+  for (int quiet_turns = 0; quiet_turns < 20;) {
+    const std::size_t before = reader.available();
+    char byte = 0;
+    Outcome read;
+    net::write(reader, bytes("x"));
+    writer.async_read_some(net::buffer(&byte, 1), read.handler());
+    if (!run_until(io, [&] { return read.calls != 0; })) abort_hung_test();
+    ASSERT_FALSE(read.error);
+    quiet_turns = reader.available() == before ? quiet_turns + 1 : 0;
+  }
+}
+
 TEST_P(Streams, WriterWaitsForASlowReaderAndEveryByteArrivesBeforeTheEnd) {
   with_pair([&](net::io_context& io, auto& client, auto& server) {
     const std::string sent = random_text(24 << 20, 1);
@@ -127,7 +144,7 @@ TEST_P(Streams, WriterWaitsForASlowReaderAndEveryByteArrivesBeforeTheEnd) {
       first.handler()(error, size);
       client.shutdown(client.shutdown_send);
     });
-    io.run_for(std::chrono::milliseconds(100));
+    run_until_nothing_more_arrives(io, client, server);
     EXPECT_EQ(first.calls, 0);
     net::async_read(server, net::buffer(received), second.handler());
     run(io);
@@ -246,7 +263,7 @@ TEST_P(Streams, ExceptionOfAHandlerComesOutOfRunAndTheStreamGoesOn) {
   });
 }
 
-// Sends back what it reads, `left` times.
+// Echoes one byte `left` times.
 template <class Stream>
 struct Bouncer {
   void read() {

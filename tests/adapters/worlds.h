@@ -1,6 +1,7 @@
 #pragma once
 
-// Three ways to have an io_context with two connected streams in it.
+// A world is an io_context with a way to make connected streams: TCP sockets, cqpoll on a poller thread, or cqpoll on
+// a poller that the context drives.
 #include <boost/asio/read.hpp>
 #include <boost/asio/write.hpp>
 
@@ -56,7 +57,7 @@ std::pair<typename World::Stream, typename World::Stream> connected(World& world
   return {std::move(client), acceptor.accept()};
 }
 
-// What a handler was given, and how often.
+// Records what a completion handler was last given, and how often the handler ran.
 struct Outcome {
   auto handler() {
     return [this](ErrorCode code, std::size_t bytes = 0) {
@@ -75,6 +76,17 @@ inline void run(net::io_context& io) {
   io.restart();
   io.run_for(kPatience);
   EXPECT_TRUE(io.stopped()) << "work is left";
+}
+
+// Runs handlers until `condition` holds. Returns false if the condition is still false after kPatience.
+template <class Condition>
+bool run_until(net::io_context& io, Condition condition) {
+  for (const auto deadline = std::chrono::steady_clock::now() + kPatience; !condition();) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    io.restart();
+    io.run_one_for(std::chrono::milliseconds(1));
+  }
+  return true;
 }
 
 }  // namespace cqpoll::test

@@ -1,4 +1,5 @@
-// Each test ends a child process in some way, on a strict mock whose provider shuts down in an exit hook of its own.
+// Each test ends a child process in some way. The mock is strict, and its provider shuts down in an exit handler, so
+// the mock reports any device call that comes after that handler.
 #include <cxxabi.h>
 #include <dlfcn.h>
 #include <glog/logging.h>
@@ -25,7 +26,8 @@ namespace {
 
 using testing::ExitedWithCode;
 
-// Matches a child's standard error: nothing from the mock, no stuck poller unless expected, and these words.
+// Matches a child's standard error if it contains `words` and reports no misuse, failure or unfinished device call.
+// A warning of a stuck poller must be there exactly if `is_stuck` is set.
 struct Clean {
   using is_gtest_matcher = void;
   bool MatchAndExplain(const std::string& text, std::ostream* /*unused*/) const {
@@ -39,7 +41,7 @@ struct Clean {
   bool is_stuck = false;
 };
 
-// In the child, whose own expectations would go unheard.
+// Use this in a child process, where a failed EXPECT would not fail the test.
 void require(bool holds, const char* what) {
   if (holds) return;
   std::fprintf(stderr, "Failure: %s\n", what);
@@ -58,7 +60,7 @@ struct AtExit {
 struct Exit : OnMockInEveryMode {
   Exit() { GTEST_FLAG_SET(death_test_style, "threadsafe"); }
 
-  // Never destroyed: exit() does not unwind this fixture.
+  // The traffic is still running during exit(), because exit() does not destroy this fixture.
   Traffic& start_traffic() {
     fabric.inject("exithook");
     return traffic.emplace(GetParam());
@@ -107,18 +109,40 @@ TEST_P(Exit, FromAHandlerDuringAClose) {
 }
 
 TEST_P(Exit, WaitsForAThreadThatIsDestroyingDeviceObjects) {
-  expect_exit(7, [&] {
-    static const AtExit linger{[] { std::this_thread::sleep_for(std::chrono::milliseconds(200)); }};  // past the delay
+  static constexpr int kMissedTheCall = 98;
+  const auto exit_during_a_slow_destroy = [&](const std::string& delay) {
+    static std::size_t srqs_at_first = 0;
+    static Signal all_is_destroyed;
+    static const AtExit after_our_exit_handler{[&] {
+      require(fabric.live().srqs < srqs_at_first, "exit() did not wait for the destroy call");
+      all_is_destroyed.wait();  // lets the mock report any device call that the main thread still makes
+    }};
     start_traffic().client.runtime.stop();
     traffic->server.runtime.stop();
-    fabric.inject("delay:100ms,call=destroy_srq");
+    srqs_at_first = fabric.live().srqs;
+    fabric.inject("delay:" + delay + ",call=destroy_srq");
     std::thread([&] {
-      comes_true([&] { return fabric.calls("destroy_srq") != 0; });
+      require(comes_true([&] { return fabric.calls("destroy_srq") != 0; }), "no queue is being destroyed");
+      if (fabric.live().srqs < srqs_at_first) std::_Exit(kMissedTheCall);
       std::exit(7);
     }).detach();
     traffic.reset();
+    all_is_destroyed.raise();
     wait_for_the_end();
-  });
+  };
+
+  // On a slow machine the destroy call may return before exit() begins. Such a run shows nothing, so the test repeats
+  // it with a longer delay.
+  bool missed_the_call = true;
+  const auto has_expected_status = [&](int status) {
+    missed_the_call = ExitedWithCode(kMissedTheCall)(status);
+    return missed_the_call || ExitedWithCode(7)(status);
+  };
+  for (const char* delay : {"100ms", "500ms", "2500ms"}) {
+    EXPECT_EXIT(exit_during_a_slow_destroy(delay), has_expected_status, testing::Matcher<const std::string&>(Clean{}));
+    if (!missed_the_call) break;
+  }
+  EXPECT_FALSE(missed_the_call);
 }
 
 TEST_P(Exit, StopsPollersAndFailsConnectionsBeforeAnyStaticDies) {
@@ -128,8 +152,8 @@ TEST_P(Exit, StopsPollersAndFailsConnectionsBeforeAnyStaticDies) {
                 static const AtExit newest{[&] {
                   require(traffic->client.runtime.group().state() == RunState::stopped, "the pollers are running");
                   require(!traffic->closed.empty(), "the connection was not told");
-                  require(comes_true([] { return running_threads() <= 3; }),
-                          "threads are left");  // the mock's, TSan's
+                  // The main thread, the mock's thread and ThreadSanitizer's thread may remain.
+                  require(comes_true([] { return running_threads() <= 3; }), "threads are left");
                   std::fputs("checked", stderr);
                 }};
                 std::exit(3);
@@ -179,7 +203,8 @@ TEST_P(Exit, QueueOperationsAfterItAreHarmless) {
                 }};
                 group.emplace(group_options(GetParam()));
                 fabric.inject("exithook");
-                const Device device;  // after the group, so its provider's hook is the newer handler
+                // The device opens after the group starts, so the provider registers the newer exit handler.
+                const Device device;
                 const Channel channel = device.make_channel();
                 const std::array<Cq, 2> queues{device.make_cq(4, channel.get()), device.make_cq(4, channel.get())};
                 for (std::size_t i = 0; i < queues.size(); ++i) {
@@ -212,7 +237,7 @@ TEST_P(Exit, FirstStatusWinsOverAMainThatTheStopWakes) {
 }
 
 TEST_P(Exit, FirstStatusWinsOverAThreadThatAStaticJoins) {
-  if (GetParam() != Waiting::event) GTEST_SKIP() << "it takes 5 s, and no poller has a part in it";
+  if (GetParam() != Waiting::event) GTEST_SKIP() << "this test takes 5 s and does not depend on the waiting mode";
   expect_exit(2, [&] {
     static Signal failed;
     static std::atomic<pid_t> exiting_thread{0};
@@ -221,7 +246,8 @@ TEST_P(Exit, FirstStatusWinsOverAThreadThatAStaticJoins) {
       exiting_thread = ::gettid();
       std::exit(1);
     });
-    // The stop lasts until the rival sleeps inside exit(): one that comes after the stop is beyond cqpoll's reach.
+    // This handler holds up the stop until the rival thread sleeps inside its own exit(). cqpoll cannot intercept an
+    // exit() that begins after the stop has finished.
     const auto wake_the_rival = [](Connection&, const Error&) {
       failed.raise();
       comes_true([] {
@@ -291,7 +317,7 @@ TEST_P(Exit, HandlerThatCannotBeRegisteredIsReported) {
 TEST_P(Exit, AfterAPlugInThatUsedUsWasClosed) {
   expect_exit(9, [&] {
     fabric.inject("exithook");
-    // Not on the main thread, whose thread_locals would keep the plug-in loaded anyway.
+    // Use another thread, because the main thread's thread_locals would keep the plug-in loaded anyway.
     std::thread([] {
       for (int round = 0; round < 2; ++round) {
         void* plugin = ::dlopen(CQPOLL_PLUGIN, RTLD_NOW);
