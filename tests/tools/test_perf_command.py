@@ -1,5 +1,6 @@
 import contextlib
 import json
+import math
 import os
 import pathlib
 import pty
@@ -7,7 +8,9 @@ import resource
 import select
 import signal
 import socket
+import struct
 import subprocess
+import time
 import unittest
 
 from command import (CQPOLL, PATIENCE, CommandTest, children_of, is_gone, needs_namespaces, on_mock, run, started,
@@ -30,7 +33,7 @@ def listener(*flags):
 
 @contextlib.contextmanager
 def measuring(*flags, options=()):
-    """A long run on a terminal, once its progress line shows that traffic flows."""
+    """Starts a long run on a terminal, and yields once the progress line shows that traffic flows."""
     terminal, its_end = pty.openpty()
     command = perf("--seconds=100", "--json", *flags, options=options)
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=its_end, text=True) as launcher:
@@ -63,6 +66,74 @@ def relay_and_spoil_replies(client, server):
             (client if source is server else server).sendall(chunk)
 
 
+def read_hello(source):
+    preamble = source.recv(8, socket.MSG_WAITALL)
+    return preamble + source.recv(int.from_bytes(preamble[6:], "little"), socket.MSG_WAITALL)
+
+
+def read_packet(source):
+    """Returns the next packet of the TCP back end with its length prefix, or b"" at the end of the stream."""
+    prefix = source.recv(4, socket.MSG_WAITALL)
+    return prefix and prefix + source.recv(int.from_bytes(prefix, "little"), socket.MSG_WAITALL)
+
+
+def frames_of(packet):
+    """Yields the kind and the length of each frame, as docs/protocol.md defines them."""
+    offset = 4 + 8  # the length prefix and the packet header
+    while offset < len(packet):
+        kind, length = divmod(struct.unpack_from("<I", packet, offset)[0], 1 << 24)
+        yield kind, length
+        offset += 4 + length
+
+
+class TimingRelay:
+    """Relays an echo run of depth 1 on TCP, and measures that run without the help of `cqpoll perf`."""
+
+    MESSAGE_END, MESSAGE_PART = 1, 2
+
+    def __init__(self, delay_of_reply):
+        self.delay_of_reply = delay_of_reply  # maps the number of a reply to the seconds for which it is held
+        self.began = self.ended = None
+        self.requests = []  # when each request had arrived here
+        self.replies = []  # when each reply was about to leave here
+        self.reply_bytes = 0
+
+    def run(self, client, server):
+        self.began = time.monotonic()
+        with client, server, contextlib.suppress(ConnectionError):
+            for source, target in ((client, server), (server, client)):
+                target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                target.sendall(read_hello(source))
+            while packet := read_packet(source := select.select([client, server], [], [], PATIENCE)[0][0]):
+                for kind, length in frames_of(packet):
+                    self.note_request_frame(kind) if source is client else self.note_reply_frame(kind, length)
+                (server if source is client else client).sendall(packet)
+        self.ended = time.monotonic()
+        del self.requests[0]  # the client's first message describes the workload, and gets no reply
+
+    def note_request_frame(self, kind):
+        if kind == self.MESSAGE_END:
+            self.requests.append(time.monotonic())
+
+    def note_reply_frame(self, kind, length):
+        if kind in (self.MESSAGE_END, self.MESSAGE_PART):
+            self.reply_bytes += length
+        if kind == self.MESSAGE_END:
+            time.sleep(self.delay_of_reply(len(self.replies)))
+            self.replies.append(time.monotonic())
+
+    def round_trip_bounds(self, fraction):
+        """Returns the least and the most seconds that the client can have measured for this quantile.
+
+        A round trip includes the time from the request to the reply at the relay. It begins after the previous reply
+        and ends before the next request. Both bounds hold however slow the machine is.
+        """
+        least = [reply - request for request, reply in zip(self.requests, self.replies)]
+        most = [end - start for start, end in zip([self.began, *self.replies], [*self.requests[1:], self.ended])]
+        rank = math.ceil(fraction * len(self.replies)) - 1
+        return sorted(least)[rank], sorted(most)[rank]
+
+
 class Perf(CommandTest):
     def measure(self, *flags, options=()):
         result = json.loads(self.assert_succeeds(run(perf("--json", *flags, options=options))))
@@ -76,8 +147,34 @@ class Perf(CommandTest):
                 result = self.measure("--verify", flag)
                 self.assertEqual([result[key] for key in ("backend", "device", "mode", "size")],
                                  ["verbs", "mock0", mode, 64])
-                self.assertTrue(0 < result["rtt_p50_us"] <= result["rtt_p99_us"])
-                self.assertAlmostEqual(result["bytes_per_s"] / result["messages_per_s"], 64)
+                self.assertGreater(result["rtt_p50_us"], 0)
+
+    def assert_between(self, value, least, most):
+        tolerance = 0.005  # the histogram of round trips is exact to 0.2%
+        self.assertGreaterEqual(value, least * (1 - tolerance))
+        self.assertLessEqual(value, most * (1 + tolerance))
+
+    def test_figures_agree_with_what_a_relay_measures(self):
+        # The delays set the three quantiles far apart: one reply is very slow, and every tenth reply is slow.
+        relay = TimingRelay(lambda number: 0.1 if number == 1 else 0.01 if number % 10 == 5 else 0.0005)
+        with listener() as (_, connect), socket.create_server(("127.0.0.1", 0)) as port:
+            port.settimeout(PATIENCE)
+            with started(perf("--json", "--seconds=0.6", "--size=3000", "--urma_backend=tcp",
+                              f"--connect=127.0.0.1:{port.getsockname()[1]}")) as client:
+                relay.run(port.accept()[0], socket.create_connection(address_in(connect)))
+                output, errors = client.communicate(timeout=PATIENCE)
+        self.assertEqual(client.returncode, 0, errors)
+        result = json.loads(output)
+
+        self.assertEqual(result["messages"], len(relay.replies))
+        shortest, longest = relay.replies[-1] - relay.requests[0], relay.ended - relay.began
+        self.assert_between(result["seconds"], shortest, longest)
+        for key, total in (("messages_per_s", len(relay.replies)), ("bytes_per_s", relay.reply_bytes)):
+            with self.subTest(key):
+                self.assert_between(result[key], total / longest, total / shortest)
+        for key, fraction in (("rtt_p50_us", 0.5), ("rtt_p99_us", 0.99), ("rtt_p999_us", 0.999)):
+            with self.subTest(key):
+                self.assert_between(result[key] / 1e6, *relay.round_trip_bounds(fraction))
 
     def test_patterns_and_sizes(self):
         for pattern in ("echo", "stream"):
@@ -124,12 +221,15 @@ class Perf(CommandTest):
         for flag in MODES.values():
             for pattern in ("echo", "stream"):
                 with self.subTest(flag=flag, pattern=pattern):
-                    result = self.measure("--verify", "--rate=500", "--connections=2", f"--pattern={pattern}", flag)
+                    result = self.measure("--verify", "--rate=500", "--connections=2", f"--pattern={pattern}", flag,
+                                          options=["--fault=delay:200us"])
                     self.assertLessEqual(result["messages"], 500 * result["seconds"] + 2)
-                    self.assertLessEqual(result["rtt_p99_us"], result["rtt_p999_us"])
+                    # A round trip is timed from when its message was due, and the mock delays both directions.
+                    # Only a message that left early can take less than the two delays.
+                    self.assertGreater(result["rtt_p50_us"], 0.99 * 400)
 
     def test_open_loop_counts_the_wait_of_a_message_that_could_not_be_sent(self):
-        # All are due at once and go one at a time, so the slowest have waited for as long as many round trips take.
+        # All messages are due at once but go one at a time, so the last message waits for every earlier round trip.
         result = self.measure("--rate=1e9", "--depth=1", options=["--fault=delay:1ms"])
         self.assertGreater(result["rtt_p999_us"], 0.9 * 2000 * result["messages"])
 
@@ -141,7 +241,8 @@ class Perf(CommandTest):
             [client] = children_of(launcher.pid)
             [server] = children_of(client)
             self.assertEqual(len(poller_cpus(client) | poller_cpus(server)), min(2, len(os.sched_getaffinity(0))))
-            os.kill(client, signal.SIGINT)  # with the next, as when the whole group is signalled
+            # The client gets the signal twice, as it does when its whole process group is signalled.
+            os.kill(client, signal.SIGINT)
             launcher.send_signal(signal.SIGINT)
             self.assertGreater(json.loads(launcher.stdout.read())["messages"], 0)
             self.assertEqual(launcher.wait(PATIENCE), 0)
