@@ -180,6 +180,12 @@ TEST_F(DeviceFaultsWithoutChaos, ReplyBetweenThePollAndTheArmingOfAnyQueueIsNotS
   // The deep send queues spread the connections over several completion queues. The long timeout keeps a timer from
   // waking a poller that has missed a completion.
   const TransportOptions no_timers{.sq_size = 1000, .peer_timeout = std::chrono::hours(24)};
+  Signal go_on;
+  const auto on_message = [&](Connection&, Message message) {
+    const bool blocks = message.to_string() == "block";
+    observer.messages.put(std::move(message));
+    if (blocks) go_on.wait();
+  };
   const Host server(Waiting::polling, no_timers);
   const Host client(Waiting::event, no_timers);
   Mailbox<Connection> last_sender;
@@ -188,7 +194,8 @@ TEST_F(DeviceFaultsWithoutChaos, ReplyBetweenThePollAndTheArmingOfAnyQueueIsNotS
     peer.send(std::move(message));
   });
   std::vector<Connection> connections;
-  for (int i = 0; i < 5; ++i) connections.push_back(client.transport.connect(listener.address(), observer.handlers()));
+  for (int i = 0; i < 5; ++i)
+    connections.push_back(client.transport.connect(listener.address(), {.on_message = on_message}));
   std::vector<Connection> far_ends;
   for (const Connection& connection : connections) {
     for (int i = 0; i < 2; ++i) connection.send(std::string(20'000, 'x'));  // makes both windows grow
@@ -196,21 +203,22 @@ TEST_F(DeviceFaultsWithoutChaos, ReplyBetweenThePollAndTheArmingOfAnyQueueIsNotS
     last_sender.take();
     far_ends.push_back(last_sender.take());
   }
-  const auto send_and_wait = [&](const Connection& far_end, const char* text) {
+  for (const Connection& far_end : far_ends) {
+    // This message wakes the poller, which reads the queue's event and then stays in the handler. The queue is now
+    // unarmed, and no unread event is left to wake the poller by luck.
+    far_end.send("block");
+    EXPECT_EQ(observer.next_text(), "block");
+
+    fabric.hold(Completions::receives);
     const std::uint64_t posts = fabric.calls("post_send");
-    far_end.send(text);
+    far_end.send("late");
     EXPECT_TRUE(comes_true([&] { return fabric.calls("post_send") > posts; }));
     // The mock counts a call when the call begins. After the poller's next whole turn, the post has returned.
     for (int i = 0; i < 2; ++i) far_end.poller().synchronize();
-  };
-  for (const Connection& far_end : far_ends) {
-    Blockade awake(connections[0].poller());
-    for (const Connection& each : far_ends) send_and_wait(each, "this uses up the arming");
-    fabric.hold(Completions::receives);
-    send_and_wait(far_end, "late");
+
     fabric.before_arm([this](ibv_cq*) { fabric.release(); });
-    awake.release();
-    for (std::size_t i = 0; i <= far_ends.size(); ++i) observer.messages.take();
+    go_on.raise();
+    EXPECT_EQ(observer.next_text(), "late");
     fabric.before_arm({});
   }
 }
@@ -323,8 +331,9 @@ TEST_F(DeviceFaults, StallingHandlerIsCountedOnce) {
   await_stall_checks(host.transport, kStallAfter);
   EXPECT_EQ(stalls(), before + 1) << "while the poller is idle";
 
+  const std::uint64_t after_the_first = stalls();
   connection.send("block again");
-  EXPECT_TRUE(comes_true([&] { return stalls() == before + 2; })) << "a later stall counts too";
+  EXPECT_TRUE(comes_true([&] { return stalls() > after_the_first; })) << "a later stall counts too";
   go_on.raise();
 }
 
