@@ -46,9 +46,11 @@ TEST_P(Asio, DataAndCreditInOneBatchEndBothOperationsOnceOnTheirExecutors) {
                             second.handler()(error, size);
                           }));
   ASSERT_TRUE(run_until(io, [&] { return world.transport.stats().traffic.credit_waits != 0; }));
-  // If an operation had ended already, its handler would be ahead of these markers on its strand.
+  // A completion passes through the context's queue and then through its strand. These markers take the same way, so
+  // the handler of an operation that has ended already would run before them.
   int markers = 0;
-  for (const auto& strand : {reading, writing}) net::post(strand, [&markers] { ++markers; });
+  for (const auto& strand : {reading, writing})
+    net::post(io, [&markers, strand] { net::post(strand, [&markers] { ++markers; }); });
   ASSERT_TRUE(run_until(io, [&] { return markers == 2; }));
   ASSERT_EQ(first.calls + second.calls, 0);
 
