@@ -91,8 +91,8 @@ class TimingRelay:
 
     MESSAGE_END, MESSAGE_PART = 1, 2
 
-    def __init__(self, delay_of_reply):
-        self.delay_of_reply = delay_of_reply  # maps the number of a reply to the seconds for which it is held
+    def __init__(self, before_reply):
+        self.before_reply = before_reply  # called with the number of each reply, before that reply is passed on
         self.began = self.ended = None
         self.requests = []  # when each request had arrived here
         self.replies = []  # when each reply was about to leave here
@@ -119,7 +119,7 @@ class TimingRelay:
         if kind in (self.MESSAGE_END, self.MESSAGE_PART):
             self.reply_bytes += length
         if kind == self.MESSAGE_END:
-            time.sleep(self.delay_of_reply(len(self.replies)))
+            self.before_reply(len(self.replies))
             self.replies.append(time.monotonic())
 
     def round_trip_bounds(self, fraction):
@@ -155,11 +155,17 @@ class Perf(CommandTest):
         self.assertLessEqual(value, most * (1 + tolerance))
 
     def test_figures_agree_with_what_a_relay_measures(self):
-        # The delays set the three quantiles far apart: one reply is very slow, and every tenth reply is slow.
-        relay = TimingRelay(lambda number: 0.1 if number == 1 else 0.01 if number % 10 == 5 else 0.0005)
+        def before_reply(number):
+            # These delays set the three quantiles far apart: one reply is very slow, and every tenth reply is slow.
+            time.sleep(0.2 if number == 1 else 0.02 if number % 10 == 5 else 0)
+            # End by count and not by time, because p99 differs from p99.9 only with more than 100 round trips.
+            if number == 120:
+                client.send_signal(signal.SIGINT)
+
+        relay = TimingRelay(before_reply)
         with listener() as (_, connect), socket.create_server(("127.0.0.1", 0)) as port:
             port.settimeout(PATIENCE)
-            with started(perf("--json", "--seconds=0.6", "--size=3000", "--urma_backend=tcp",
+            with started(perf("--json", "--seconds=100", "--size=3000", "--urma_backend=tcp",
                               f"--connect=127.0.0.1:{port.getsockname()[1]}")) as client:
                 relay.run(port.accept()[0], socket.create_connection(address_in(connect)))
                 output, errors = client.communicate(timeout=PATIENCE)
