@@ -200,7 +200,10 @@ TEST_F(DeviceFaultsWithoutChaos, ReplyBetweenThePollAndTheArmingOfAnyQueueIsNotS
   for (const Connection& connection : connections) {
     for (int i = 0; i < 2; ++i) connection.send(std::string(20'000, 'x'));  // makes both windows grow
     for (int i = 0; i < 2; ++i) observer.messages.take();
-    last_sender.take();
+    // This round trip returns every credit to the far end. Later, hold() would hide a grant that was not polled yet.
+    connection.send("credits");
+    observer.messages.take();
+    for (int i = 0; i < 2; ++i) last_sender.take();
     far_ends.push_back(last_sender.take());
   }
   for (const Connection& far_end : far_ends) {
