@@ -41,8 +41,9 @@ cqpoll_add_test_program(runtime_test
           runtime/verbs_source_test.cc runtime/worker_test.cc
   LIBRARIES verbs_fixture cqpoll::verbs_source)
 cqpoll_add_test_program(transport_test
-  SOURCES transport/ending_test.cc transport/joining_test.cc transport/memory_test.cc transport/message_test.cc
-          transport/property_test.cc transport/protocol_test.cc transport/stats_test.cc transport/traffic_test.cc
+  SOURCES transport/ending_test.cc transport/hello_test.cc transport/joining_test.cc transport/memory_test.cc
+          transport/message_test.cc transport/notices_test.cc transport/property_test.cc transport/protocol_test.cc
+          transport/stats_test.cc transport/traffic_test.cc
   LIBRARIES verbs_fixture cqpoll::transport PkgConfig::cqpoll_verbs rapidcheck)
 
 cqpoll_add_test_program(mock_test
