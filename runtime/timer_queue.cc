@@ -31,14 +31,14 @@ TimerQueue::TimerQueue(PollerHandle poller)
     : poller_(std::move(poller)),
       timer_fd_(::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create") {}
 
-Timer TimerQueue::start(std::chrono::nanoseconds delay, Handler handler) {
-  Timer timer;
+TimerHandle TimerQueue::start(std::chrono::nanoseconds delay, Handler handler) {
+  TimerHandle timer;
   timer.entry_ = schedule(delay, std::move(handler));
   return timer;
 }
 
 std::shared_ptr<TimerEntry> TimerQueue::schedule(std::chrono::nanoseconds delay, Handler handler) {
-  constexpr std::chrono::years kLongestDelay{100};  // so that adding the time of day cannot overflow
+  constexpr std::chrono::years kLongestDelay{100};  // so that adding the clock's reading cannot overflow
   delay = std::clamp<std::chrono::nanoseconds>(delay, {}, kLongestDelay);
   auto entry = std::make_shared<TimerEntry>();
   entry->queue = weak_from_this();
@@ -92,14 +92,14 @@ void TimerQueue::set_timer_fd() {
 
 }  // namespace detail
 
-Timer& Timer::operator=(Timer&& other) noexcept {
-  Timer replaced(std::move(other));
+TimerHandle& TimerHandle::operator=(TimerHandle&& other) noexcept {
+  TimerHandle replaced(std::move(other));
   entry_.swap(replaced.entry_);
   return *this;
 }
 
-// The handler may own this Timer, so the handler is destroyed last.
-bool Timer::cancel() noexcept {
+// The handler may own this TimerHandle, so the handler is destroyed last.
+bool TimerHandle::cancel() noexcept {
   const detail::TimerQueue::Handler handler = entry_ ? entry_->claim() : nullptr;
   if (!handler) return false;
   if (const auto queue = entry_->queue.lock()) queue->erase_later(entry_);

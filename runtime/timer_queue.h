@@ -26,7 +26,7 @@ class TimerQueue final : public Source, public std::enable_shared_from_this<Time
   // Any thread. Unless the timer is cancelled, `handler` is called exactly once: on the poller with no error when
   // `delay` has passed; with Errc::stopped if the poller stops or the queue is destroyed first; or inside this call,
   // with the poller's refusal, if the poller is not running.
-  [[nodiscard]] Timer start(std::chrono::nanoseconds delay, Handler handler);
+  [[nodiscard]] TimerHandle start(std::chrono::nanoseconds delay, Handler handler);
   // The same, for a timer that nobody will cancel.
   void start_detached(std::chrono::nanoseconds delay, Handler handler) { schedule(delay, std::move(handler)); }
 
@@ -36,7 +36,7 @@ class TimerQueue final : public Source, public std::enable_shared_from_this<Time
   void on_stop() noexcept override { report_stop(); }
 
  private:
-  friend Timer;
+  friend TimerHandle;
 
   std::shared_ptr<TimerEntry> schedule(std::chrono::nanoseconds delay, Handler handler);
   void erase_later(std::shared_ptr<TimerEntry> entry);

@@ -15,7 +15,7 @@ struct Timers : testing::Test {
   // Returns once every timer that was due by now has been called.
   void wait_for_due_timers() {
     Signal called;
-    const Timer last = host->transport.start_timer({}, [&](std::error_code) { called.raise(); });
+    const TimerHandle last = host->transport.start_timer({}, [&](std::error_code) { called.raise(); });
     called.wait();
   }
 
@@ -26,10 +26,10 @@ struct Timers : testing::Test {
 
 TEST_F(Timers, HandlersRunOnTheBackgroundPollerInTheOrderOfTheirTimesAndNeverEarly) {
   const auto start = std::chrono::steady_clock::now();
-  const Timer never = host->transport.start_timer(std::chrono::nanoseconds::max(), reporting(0));
+  const TimerHandle never = host->transport.start_timer(std::chrono::nanoseconds::max(), reporting(0));
   Blockade until_all_are_started(host->runtime.background());
-  const Timer first = host->transport.start_timer(milliseconds(-5), reporting(1));
-  Timer second = host->transport.start_timer(milliseconds(30), [&](std::error_code error) {
+  const TimerHandle first = host->transport.start_timer(milliseconds(-5), reporting(1));
+  TimerHandle second = host->transport.start_timer(milliseconds(30), [&](std::error_code error) {
     EXPECT_TRUE(host->runtime.background().is_current());
     EXPECT_GE(std::chrono::steady_clock::now() - start, milliseconds(30));
     calls.put({2, error});
@@ -44,8 +44,8 @@ TEST_F(Timers, HandlersRunOnTheBackgroundPollerInTheOrderOfTheirTimesAndNeverEar
 TEST_F(Timers, CancellingDestroysTheHandlerAndLeavesOtherTimersAlone) {
   const auto capture = std::make_shared<int>();
   Blockade until_they_are_due(host->runtime.background());
-  Timer cancelled = host->transport.start_timer({}, [capture, this](std::error_code) { calls.put({1, {}}); });
-  Timer replaced = host->transport.start_timer({}, reporting(2));
+  TimerHandle cancelled = host->transport.start_timer({}, [capture, this](std::error_code) { calls.put({1, {}}); });
+  TimerHandle replaced = host->transport.start_timer({}, reporting(2));
   static_cast<void>(host->transport.start_timer({}, reporting(3)));
   EXPECT_TRUE(cancelled.cancel());
   EXPECT_EQ(capture.use_count(), 1);
@@ -61,7 +61,7 @@ TEST_F(Timers, CancellingDestroysTheHandlerAndLeavesOtherTimersAlone) {
 TEST_F(Timers, CancelDoesNotWaitForAHandlerThatHasBegun) {
   Signal has_begun;
   Signal go_on;
-  Timer timer = host->transport.start_timer({}, [&](std::error_code) {
+  TimerHandle timer = host->transport.start_timer({}, [&](std::error_code) {
     has_begun.raise();
     go_on.wait();
   });
@@ -75,7 +75,7 @@ TEST_F(Timers, EachHandlerIsEitherCancelledOrCalled) {
   std::atomic<int> called{0};
   int cancelled = 0;
   for (int round = 0; round < 2000; ++round) {
-    Timer timer = host->transport.start_timer({}, [&](std::error_code) { ++called; });
+    TimerHandle timer = host->transport.start_timer({}, [&](std::error_code) { ++called; });
     if (round % 2 == 0) std::this_thread::yield();
     if (timer.cancel()) ++cancelled;
   }
@@ -84,12 +84,12 @@ TEST_F(Timers, EachHandlerIsEitherCancelledOrCalled) {
 }
 
 TEST_F(Timers, StopIsReportedToWaitingTimersAndToLaterOnes) {
-  const Timer waiting = host->transport.start_timer(hours(1), reporting(1));
+  const TimerHandle waiting = host->transport.start_timer(hours(1), reporting(1));
   host->transport.call_after(hours(1), [&] { calls.put({2, {}}); });
   host->runtime.stop();
   ASSERT_FALSE(calls.empty());
   EXPECT_EQ(calls.take(), Call(1, Errc::stopped));
-  const Timer late = host->transport.start_timer(hours(1), reporting(3));
+  const TimerHandle late = host->transport.start_timer(hours(1), reporting(3));
   ASSERT_FALSE(calls.empty());
   EXPECT_EQ(calls.take(), Call(3, Errc::stopped));
   host.reset();
@@ -97,7 +97,7 @@ TEST_F(Timers, StopIsReportedToWaitingTimersAndToLaterOnes) {
 }
 
 TEST_F(Timers, EndOfTheTransportIsReportedAsAStop) {
-  Timer timer = Transport(host->runtime, on_path_under_test({})).start_timer(hours(1), reporting(1));
+  TimerHandle timer = Transport(host->runtime, on_path_under_test({})).start_timer(hours(1), reporting(1));
   EXPECT_EQ(calls.take(), Call(1, Errc::stopped));
   EXPECT_FALSE(timer.cancel());
 }
@@ -170,6 +170,16 @@ TEST_F(Notices, FailedConnectIsReleasedOnlyIfTheCallReturned) {
   EXPECT_TRUE(error_of([&] { return host.transport.start_connect("no address", handlers()); }));
   const Connection connection = host.transport.start_connect(nobody, handlers());
   expect_only({"on_close", "on_release"});
+}
+
+TEST_F(Notices, ConnectThatGaveUpOnAStuckPollerCallsNoHandlerLater) {
+  Poller undriven;
+  const Transport stuck(host.runtime, {undriven.handle()}, on_path_under_test({}));
+  const auto connect = [&] { return stuck.connect(echo.address(), handlers(), {.timeout = milliseconds(1)}); };
+  EXPECT_EQ(error_of(connect).code(), Errc::timed_out);
+  undriven.handle().request_stop();
+  while (undriven.handle().state() != RunState::stopped) undriven.poll_once();
+  expect_only({});
 }
 
 TEST_F(Notices, ListenerHasReportedItsCloseWhenThatReturns) {

@@ -1,5 +1,6 @@
 #include "transport/api/blocking_connect.h"
 
+#include <atomic>
 #include <future>
 
 #include "transport/connection/endpoint.h"
@@ -7,38 +8,41 @@
 namespace cqpoll::detail {
 namespace {
 
-// Tells the waiting thread how the attempt ended. Only the connection's poller calls settle().
+// Tells the waiting thread how the attempt ended. The connection's poller sets the outcome, unless the waiting thread
+// has given up first.
 class ConnectOutcome {
  public:
   std::future<Error> get_future() { return promise_.get_future(); }
-  bool has_opened() const { return state_ == State::opened; }
+  bool is_pending() const { return state_.load() == State::pending; }
+  bool has_opened() const { return state_.load() == State::opened; }
 
-  // Only the first call counts.
-  void settle(const Error& error) {
-    if (state_ != State::pending) return;
-    state_ = error ? State::failed : State::opened;
+  // Only the first call counts. Returns whether this call was the first.
+  bool set(const Error& error) {
+    State pending = State::pending;
+    if (!state_.compare_exchange_strong(pending, error ? State::failed : State::opened)) return false;
     promise_.set_value(error);
+    return true;
   }
 
  private:
   enum class State : std::uint8_t { pending, opened, failed };
 
   std::promise<Error> promise_;
-  State state_ = State::pending;
+  std::atomic<State> state_{State::pending};
 };
 
 // The user's on_close and on_release are called only for a connection that has opened.
 Handlers reporting_to(const std::shared_ptr<ConnectOutcome>& outcome, Handlers handlers) {
   handlers.on_open = [outcome, on_open = std::move(handlers.on_open)](Connection& connection) {
-    if (on_open) on_open(connection);
-    outcome->settle({});
+    if (outcome->is_pending() && on_open) on_open(connection);
+    outcome->set({});
   };
   handlers.on_close = [outcome, on_close = std::move(handlers.on_close)](Connection& connection, const Error& error) {
-    outcome->settle(error);
+    outcome->set(error);
     if (outcome->has_opened() && on_close) on_close(connection, error);
   };
   handlers.on_release = [outcome, on_release = std::move(handlers.on_release)] {
-    outcome->settle(Error(Errc::closed, "cannot connect: the connection's scope has closed"));
+    outcome->set(Error(Errc::closed, "cannot connect: the connection's scope has closed"));
     if (outcome->has_opened() && on_release) on_release();
   };
   return handlers;
@@ -64,9 +68,9 @@ Connection connect_and_wait(Handlers handlers, const ConnectOptions& options, st
 
   // The handshake has its own deadline. This later deadline is for a poller that is stuck, or that nobody drives.
   if (result.wait_for(options.timeout.value_or(peer_timeout) + std::chrono::seconds(3)) != std::future_status::ready) {
-    connection.abort();
-    throw Error(Errc::timed_out,
-                "cannot connect: the poller is not running its tasks; on its own thread, use start_connect()");
+    const Error stuck(Errc::timed_out,
+                      "cannot connect: the poller is not running its tasks; on its own thread, use start_connect()");
+    if (outcome->set(stuck)) connection.abort();
   }
   if (const Error error = result.get()) throw Error(error);
   return connection;

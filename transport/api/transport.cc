@@ -100,7 +100,7 @@ Exposure Transport::expose(std::span<std::byte> bytes, Access access) const {
   return exposure;
 }
 
-Timer Transport::start_timer(std::chrono::nanoseconds delay, std::function<void(std::error_code)> handler) const {
+TimerHandle Transport::start_timer(std::chrono::nanoseconds delay, std::function<void(std::error_code)> handler) const {
   return core_->timers().start(delay, std::move(handler));
 }
 

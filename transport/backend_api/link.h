@@ -112,7 +112,7 @@ class Link {
   virtual bool may_be_destroyed() const noexcept = 0;
   // Ends a drain that the device does not finish. The LinkPoller then takes no new link, because a new link might get
   // this link's number and its late completions.
-  virtual void abandon() noexcept {}
+  virtual void stop_waiting_for_drain() noexcept {}
   // Whether the device may still access the memory of an RmaRequest. Destroying the link ends that access.
   virtual bool may_use_memory() const noexcept { return false; }
   // The first cause of a failure, and not the flushes that follow it. No error if the device has named no cause.

@@ -94,7 +94,7 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer {
   void on_peer_end() override;
   Violation on_operation(const Message& operation) override;
 
-  void retire_lane();
+  void reap_current_lane();
   void apply_pause();
   void begin_drain(State draining);
   Error outcome() const;

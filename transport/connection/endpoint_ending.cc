@@ -68,7 +68,7 @@ void Endpoint::discard_input(const Error& cause) {
 void Endpoint::begin_drain(State draining) {
   if (state_ > State::open) return;
   state_ = draining;
-  sender_.stop();
+  sender_.on_draining();
   if (lane_) {
     drain_lane(shard_, *lane_, timer_, context_->options.peer_timeout);
   } else {
@@ -93,7 +93,7 @@ void Endpoint::on_flushed() {
   const Error error = outcome();
   discard_input(error);
   state_ = State::closed;
-  sender_.end(error.code());
+  sender_.on_closed(error.code());
   context_->background.post([weak = channel_] {
     if (const auto channel = weak.lock()) channel->hang_up();
   });

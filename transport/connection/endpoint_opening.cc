@@ -35,7 +35,7 @@ void Endpoint::attach_lane(std::shared_ptr<Lane> lane, ConnectionTerms terms) {
     return;
   }
 
-  retire_lane();
+  reap_current_lane();
   lane_ = std::move(lane);
   features_ = terms.features;
   sender_.set_lane(lane_.get());
@@ -44,7 +44,7 @@ void Endpoint::attach_lane(std::shared_ptr<Lane> lane, ConnectionTerms terms) {
   shard_.schedule_transmit(*this);
 }
 
-void Endpoint::retire_lane() {
+void Endpoint::reap_current_lane() {
   if (!lane_) return;
   sender_.set_lane(nullptr);
   reap_lane(shard_, std::move(lane_), context_, context_->options.peer_timeout);
@@ -54,7 +54,7 @@ void Endpoint::retire_lane() {
 void Endpoint::give_up_lane(const std::string& reason) {
   if (state_ != State::connecting || !lane_ || !lane_->config().may_fall_back) return;
   const bool is_client = lane_->config().role == Lane::Role::client;
-  retire_lane();
+  reap_current_lane();
   if (!is_client) return;
   context_->background.post([weak = channel_, reason] {
     if (const auto channel = weak.lock()) channel->fall_back(reason);

@@ -28,7 +28,7 @@ class HandlerSet {
 
   // Any thread may call this group.
   Connection make_handle() const {
-    const Connection borrowed(endpoint_);
+    const Connection borrowed(Connection::Borrowed(), endpoint_);
     return Connection(borrowed);  // unlike the borrowed handle, a copy is counted and owns the endpoint
   }
   void add_handle() { handles_.fetch_add(1); }
@@ -46,7 +46,7 @@ class HandlerSet {
   // On the side that accepted the connection, this first asks the listener for the handlers.
   void on_open() {
     if (listener_ && !is_abandoned()) {
-      Connection borrowed(endpoint_);
+      Connection borrowed(Connection::Borrowed(), endpoint_);
       handlers_ = listener_->on_accept(borrowed);
     }
     call(handlers_.on_open);
@@ -63,7 +63,7 @@ class HandlerSet {
  private:
   template <class Handler, class... Arguments>
   [[gnu::always_inline]] void call(const Handler& handler, Arguments&&... arguments) {
-    Connection borrowed(endpoint_);
+    Connection borrowed(Connection::Borrowed(), endpoint_);
     if (handler && !is_abandoned()) handler(borrowed, std::forward<Arguments>(arguments)...);
   }
 

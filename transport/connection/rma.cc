@@ -30,7 +30,7 @@ bool Rma::advance(Lane& lane) {
       const std::size_t cost = TxQueue::cost_of(*message);
       tx_queue_.push(std::move(*message));
       gate_.note_queued_bytes(tx_queue_.bytes());
-      gate_.release(cost);
+      gate_.unreserve(cost);
       waiting_.pop_front();
       continue;
     }
@@ -92,7 +92,7 @@ void Rma::finish_chunk() {
 void Rma::finish(Operation& operation, const Error& error) {
   const Connection::Done done = std::exchange(operation.done, nullptr);
   if (!done) return;
-  gate_.release(Operation::kCost);
+  gate_.unreserve(Operation::kCost);
   done(error);
 }
 
@@ -105,7 +105,7 @@ std::size_t Rma::drop_waiting(std::size_t first, const Error& error) {
     if (const auto* operation = std::get_if<std::shared_ptr<Operation>>(&each)) {
       finish(**operation, error);
     } else {
-      gate_.release(TxQueue::cost_of(*std::get_if<Message>(&each)));
+      gate_.unreserve(TxQueue::cost_of(*std::get_if<Message>(&each)));
       ++messages;
     }
   }

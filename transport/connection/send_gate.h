@@ -32,7 +32,7 @@ class SendGate {
   bool is_clear_for(std::size_t size) const {
     return word_.load() == 0 && size <= max_message_size_.load() && queued_bytes_.load() < queue_limit_;
   }
-  // Returns false if the gate is closed. Otherwise release() must follow, with the same cost.
+  // Returns false if the gate is closed. Otherwise unreserve() must follow, with the same cost.
   bool reserve(std::size_t cost) {
     std::uint64_t word = word_.load();
     while ((word & kClosed) == 0) {
@@ -40,7 +40,7 @@ class SendGate {
     }
     return false;
   }
-  void release(std::size_t cost) { word_.fetch_sub(cost); }
+  void unreserve(std::size_t cost) { word_.fetch_sub(cost); }
 
   // Returns whether the gate was open.
   bool close() { return (word_.fetch_or(kClosed) & kClosed) == 0; }

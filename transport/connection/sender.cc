@@ -38,17 +38,21 @@ Sender::Sender(LaneOwner& owner, Shard& shard, ConnectionRecord& record, const T
 
 std::error_code Sender::send(Message&& message) {
   if (!poller_.is_current() || !gate_.is_clear_for(message.size())) [[unlikely]] {
-    return send_via_queue(std::move(message));
+    return send_via_task(std::move(message));
   }
-  if (shard_.may_post_inline() && tx_queue_.empty() && lane_ != nullptr && lane_->can_send_inline(message)) {
-    shard_.note_inline_post();
-    if (!lane_->send_inline(message)) owner_.on_link_failure();
-    record_.bytes_sent.add(message.size());
-    message = {};
+  if (shard_.may_post_immediately() && tx_queue_.empty() && lane_ != nullptr && lane_->can_send_inline(message)) {
+    send_inline(std::move(message));
   } else {
     enqueue(std::move(message));
   }
   return {};
+}
+
+[[gnu::always_inline]] inline void Sender::send_inline(Message&& message) {
+  shard_.note_immediate_post();
+  record_.bytes_sent.add(message.size());
+  if (!lane_->send_inline(message)) owner_.on_link_failure();
+  MessageBlocks::clear_single_piece(message);
 }
 
 std::error_code Sender::refusal_for(std::size_t size) {
@@ -65,7 +69,7 @@ std::error_code Sender::refusal_for(std::size_t size) {
 }
 
 // The poller's own messages take this way too while other threads' messages are on their way, to keep the order.
-std::error_code Sender::send_via_queue(Message&& message) {
+std::error_code Sender::send_via_task(Message&& message) {
   if (const std::error_code refusal = refusal_for(message.size())) return refusal;
   BlockRef storage(allocate_block(sizeof(SendTask)));
   const std::size_t cost = TxQueue::cost_of(message);
@@ -75,7 +79,7 @@ std::error_code Sender::send_via_queue(Message&& message) {
   const std::error_code refusal = poller_.post(*task);
   if (refusal) {
     message = task->destroy();
-    gate_.release(cost);
+    gate_.unreserve(cost);
   }
   return refusal;
 }
@@ -88,24 +92,28 @@ void Sender::on_cross_thread_send(Message&& message) {
   }
   const std::size_t cost = TxQueue::cost_of(message);
   if (state_ == State::running) enqueue(std::move(message));
-  gate_.release(cost);
+  gate_.unreserve(cost);
 }
 
 void Sender::enqueue(Message&& message) {
-  constexpr std::size_t kManyMessages = 64;
   record_.bytes_sent.add(message.size());
   tx_queue_.push(std::move(message));
   shard_.schedule_transmit(owner_);
-  if (tx_queue_.size() >= kManyMessages) [[unlikely]] {
-    post_early_if_packet_is_full();
+  if (fills_a_packet()) [[unlikely]] {
+    post_early();
   }
   gate_.note_queued_bytes(tx_queue_.bytes());
 }
 
+bool Sender::fills_a_packet() const {
+  constexpr std::size_t kManyMessages = 64;
+  return tx_queue_.size() >= kManyMessages && lane_ != nullptr &&
+         tx_queue_.frame_bytes() >= lane_->limits().packet_bytes && lane_->can_post_frames();
+}
+
 // Once small messages fill a packet, nothing is gained by waiting for the end of the turn. The peer can begin on the
 // packet, and the messages' blocks become free while they are still in the CPU's cache.
-void Sender::post_early_if_packet_is_full() try {
-  if (lane_ == nullptr || !lane_->can_post_frames() || tx_queue_.frame_bytes() < lane_->limits().packet_bytes) return;
+void Sender::post_early() try {
   if (lane_->post_one_packet(tx_queue_) == Lane::PostResult::link_failed) owner_.on_link_failure();
 } catch (const std::bad_alloc&) {
   owner_.on_out_of_memory();
@@ -121,7 +129,7 @@ std::error_code Sender::start_operation(Operation operation) {
 }
 
 void Sender::on_operation_posted(Operation operation) {
-  if (state_ == State::ended) {
+  if (state_ == State::closed) {
     const std::error_code reason = gate_.reason();
     operation.done(Error(reason, "the connection has ended: " + reason.message()));
     return;
@@ -178,14 +186,14 @@ Violation Sender::send_reply(Message&& reply) {
                                                                         : "it has too many operations outstanding";
 }
 
-void Sender::stop() {
-  state_ = State::stopped;
+void Sender::on_draining() {
+  state_ = State::draining;
   gate_.close();
   lane_ = nullptr;
 }
 
-void Sender::end(std::error_code outcome) {
-  state_ = State::ended;
+void Sender::on_closed(std::error_code outcome) {
+  state_ = State::closed;
   gate_.close_with(outcome);
 }
 

@@ -50,24 +50,26 @@ class Sender {
   Violation send_reply(Message&& reply);
 
   // The connection has begun to drain: the gate closes, and messages that are still on their way here are dropped.
-  void stop();
+  void on_draining();
   // The connection has ended with that outcome, which is also the answer to operations that are still on their way.
-  void end(std::error_code outcome);
+  void on_closed(std::error_code outcome);
   // Moves out the unsent messages and the operations' memory. `lane` is destroyed first when the result is destroyed,
   // because a device that never drained may use that memory until then.
   std::shared_ptr<void> take_buffers(std::shared_ptr<Lane> lane);
 
  private:
   class SendTask;
-  enum class State : std::uint8_t { running, stopped, ended };
+  enum class State : std::uint8_t { running, draining, closed };
 
   std::shared_ptr<Sender> share() { return {owner_.shared_from_this(), this}; }
   std::error_code refusal_for(std::size_t size);
-  [[gnu::noinline]] std::error_code send_via_queue(Message&& message);
+  [[gnu::noinline]] std::error_code send_via_task(Message&& message);
   void on_cross_thread_send(Message&& message);
   void on_operation_posted(Operation operation);
+  void send_inline(Message&& message);
   void enqueue(Message&& message);
-  [[gnu::noinline]] void post_early_if_packet_is_full();
+  bool fills_a_packet() const;
+  [[gnu::noinline]] void post_early();
   [[gnu::cold]] void fail_for_size();
 
   const ForkGeneration generation_;

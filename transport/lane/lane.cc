@@ -155,7 +155,7 @@ void Lane::on_flushed() {
 // be taken for those of the next link with the same number.
 void Lane::on_drain_timeout(bool is_last) {
   on_flushed();
-  if (is_last && !link_->may_be_destroyed()) link_->abandon();
+  if (is_last && !link_->may_be_destroyed()) link_->stop_waiting_for_drain();
   if (link_->may_be_destroyed()) owner_->on_drained();
 }
 

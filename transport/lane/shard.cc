@@ -19,7 +19,7 @@ Shard::Shard(std::size_t index, PollerHandle poller, PollerHandle background, Ti
 
 std::size_t Shard::drain(std::size_t budget) noexcept {
   std::size_t work = 0;
-  may_post_inline_ = true;
+  may_post_immediately_ = true;
   for (const Polled& polled : polled_) {
     const std::size_t count = polled.link_poller->poll({events_.data(), std::min(budget, events_.size())});
     if (count == 0) continue;

@@ -17,7 +17,7 @@ namespace cqpoll::detail {
 
 // A pending Shard::start_timer(). Once the shard's poller has destroyed or replaced this, the action does not run.
 struct ShardTimer {
-  Timer timer;
+  TimerHandle timer;
   std::shared_ptr<std::function<void()>> action;
 };
 
@@ -73,8 +73,8 @@ class Shard final : public Source, public std::enable_shared_from_this<Shard> {
   void wait_for_scratch(LaneOwner& owner);
 
   // The first message of a turn need not wait for the turn's end. Later messages are packed and posted together.
-  bool may_post_inline() const { return may_post_inline_; }
-  void note_inline_post() { may_post_inline_ = false; }
+  bool may_post_immediately() const { return may_post_immediately_; }
+  void note_immediate_post() { may_post_immediately_ = false; }
   // The bytes that the unfinished messages of all the shard's connections may still take.
   std::size_t& reassembly_room() { return reassembly_room_; }
 
@@ -109,7 +109,7 @@ class Shard final : public Source, public std::enable_shared_from_this<Shard> {
 
   std::vector<Polled> polled_;
   std::vector<LaneOwner*> scheduled_;
-  bool may_post_inline_ = true;
+  bool may_post_immediately_ = true;
   bool has_deferred_work_ = false;
   std::array<LinkEvent, LinkPoller::kMaxEvents> events_{};
   std::vector<LaneOwner*> waiting_for_scratch_;

@@ -129,6 +129,13 @@ struct MessageBlocks {
   static bool is_operation(const Message& message) { return message.chain_.is_operation != 0; }
   static void mark_as_operation(Message& message) { message.chain_.is_operation = 1; }
 
+  // Like `message = {}`, but inline for the send path. The message must have exactly one piece.
+  static void clear_single_piece(Message& message) noexcept {
+    Block* block = message.chain_.first.block;
+    message.chain_ = {};
+    release_block(block);
+  }
+
   // The message must be empty, and the bytes must fit in one block.
   static void copy_into(Message& message, std::span<const std::byte> bytes) {
     if (bytes.empty()) return;

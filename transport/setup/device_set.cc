@@ -31,6 +31,7 @@ DeviceSet::DeviceSet(Providers providers, const TransportOptions& options, const
         device->prepare(0, first_poller);
         return;
       } catch (const Error& error) {
+        if (scan.provider->is_in_band()) throw;  // the last resort has failed, and not for want of an RDMA device
         scan.passed_over.push_back(device->name() + ": " + error.what());
         drop(device);
       }

@@ -57,7 +57,7 @@ class Handshake : public ControlChannel, public std::enable_shared_from_this<Han
   HelloReader reader_;
   Hello peer_;
   DeviceSet::NewLink new_link_;  // empty once the endpoint has the link
-  Timer timer_;                  // for the deadline of the current step
+  TimerHandle timer_;            // for the deadline of the current step
 
  private:
   void hand_over_link(const std::string& fallback_reason, std::function<void()> then);

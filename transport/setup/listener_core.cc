@@ -82,8 +82,8 @@ void ListenerCore::accept_next() {
 
 void ListenerCore::start_handshake(UninheritedFd socket, std::string bytes_read) {
   const std::uint64_t serial = ++handshakes_started_;
-  const auto on_settled = [self = shared_from_this(), serial] { self->half_open_.erase(serial); };
-  const auto handshake = std::make_shared<ServerHandshake>(core_, state_, on_settled);
+  const auto on_half_open_end = [self = shared_from_this(), serial] { self->half_open_.erase(serial); };
+  const auto handshake = std::make_shared<ServerHandshake>(core_, state_, on_half_open_end);
   half_open_[serial] = {handshake, std::chrono::steady_clock::now()};
   handshake->start(std::move(socket), std::move(bytes_read));
 }
@@ -98,7 +98,7 @@ bool ListenerCore::make_room(std::chrono::nanoseconds least_age) {
   return true;
 }
 
-// The watch ends for the time, because the socket stays readable and would keep the background poller spinning.
+// The socket is not watched during the pause, because it stays readable and would keep the background poller spinning.
 void ListenerCore::pause_accepting(std::chrono::milliseconds length) {
   core_->watcher().unwatch(socket_.get());
   resume_timer_ = core_->timers().start(length, [weak = weak_from_this()](std::error_code stopped) {

@@ -44,7 +44,7 @@ class ListenerCore final : public Resource, public std::enable_shared_from_this<
   // Once the listener has started, only the background poller uses the remaining members.
   UninheritedFd socket_;
   std::function<void()> on_close_;
-  Timer resume_timer_;
+  TimerHandle resume_timer_;
   bool has_warned_of_shortage_ = false;
   std::map<std::uint64_t, HalfOpen> half_open_;  // by serial number, and so the oldest first
   std::uint64_t handshakes_started_ = 0;

@@ -5,10 +5,10 @@
 namespace cqpoll::detail {
 
 ServerHandshake::ServerHandshake(const std::shared_ptr<TransportCore>& core,
-                                 std::shared_ptr<const ListenerState> listener, std::function<void()> on_settled)
+                                 std::shared_ptr<const ListenerState> listener, std::function<void()> on_half_open_end)
     : Handshake(core, core->next_shard(), Lane::Role::server),
       listener_(std::move(listener)),
-      on_settled_(std::move(on_settled)) {}
+      on_half_open_end_(std::move(on_half_open_end)) {}
 
 void ServerHandshake::start(UninheritedFd socket, std::string bytes_read) {
   socket_ = std::move(socket);
@@ -25,7 +25,7 @@ void ServerHandshake::start(UninheritedFd socket, std::string bytes_read) {
 }
 
 void ServerHandshake::refuse(const Error& error) {
-  if (state_ != State::settled) give_up(error);
+  if (state_ != State::decided) give_up(error);
 }
 
 void ServerHandshake::on_hello() {
@@ -97,7 +97,7 @@ void ServerHandshake::accept_offered_link(const Hello& hello) {
 }
 
 void ServerHandshake::make_endpoint() {
-  const auto endpoint = make_guarded<Endpoint>(core_, shard_, peer_address_, Handlers{}, settle());
+  const auto endpoint = make_guarded<Endpoint>(core_, shard_, peer_address_, Handlers{}, end_half_open());
   const bool is_posted = endpoint->post([channel = weak_from_this(), timeout = core_->options.peer_timeout](
                                             Endpoint& self) { self.start(channel, timeout); });
   if (!is_posted) throw Error(Errc::stopped, "the server's poller has stopped");
@@ -105,23 +105,23 @@ void ServerHandshake::make_endpoint() {
 }
 
 // Returns the listener, which this object does not need any longer.
-std::shared_ptr<const ListenerState> ServerHandshake::settle() {
-  state_ = State::settled;
+std::shared_ptr<const ListenerState> ServerHandshake::end_half_open() {
+  state_ = State::decided;
   timer_ = {};
   screened_data_ = std::string();
-  const std::function<void()> on_settled = std::exchange(on_settled_, nullptr);
-  on_settled();
+  const std::function<void()> on_half_open_end = std::exchange(on_half_open_end_, nullptr);
+  on_half_open_end();
   return std::move(listener_);
 }
 
 void ServerHandshake::give_up(const Error& error) noexcept {
-  if (state_ == State::settled) {
+  if (state_ == State::decided) {
     Handshake::give_up(error);
     return;
   }
   const std::shared_ptr<Handshake> self = weak_from_this().lock();  // ending the watch would destroy this object
   const bool is_foreign = state_ == State::awaiting_first_hello && !reader_.has_magic();
-  const std::shared_ptr<const ListenerState> listener = settle();
+  const std::shared_ptr<const ListenerState> listener = end_half_open();
   if (is_foreign && listener->is_open.load() && listener->options.on_foreign) {
     core_->watcher().unwatch(socket_.get());
     listener->options.on_foreign({socket_.release(), reader_.received() + read_ahead_});

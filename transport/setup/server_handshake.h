@@ -7,16 +7,16 @@ namespace cqpoll::detail {
 // The connection is half-open until the client's hello has been accepted or refused. Only then does it get an endpoint.
 class ServerHandshake final : public Handshake {
  public:
-  // `on_settled` is called once, when the connection stops being half-open.
+  // `on_half_open_end` is called once, when the connection stops being half-open.
   ServerHandshake(const std::shared_ptr<TransportCore>& core, std::shared_ptr<const ListenerState> listener,
-                  std::function<void()> on_settled);
+                  std::function<void()> on_half_open_end);
 
   void start(UninheritedFd socket, std::string bytes_read);
   // Refuses the client if the connection is still half-open.
   void refuse(const Error& error);
 
  private:
-  enum class State : std::uint8_t { awaiting_first_hello, screening, awaiting_second_hello, settled };
+  enum class State : std::uint8_t { awaiting_first_hello, screening, awaiting_second_hello, decided };
 
   void on_hello() override;
   void screen_client();
@@ -24,13 +24,13 @@ class ServerHandshake final : public Handshake {
   void accept_in_band(const Hello& hello);
   void accept_offered_link(const Hello& hello);
   void make_endpoint();
-  std::shared_ptr<const ListenerState> settle();
+  std::shared_ptr<const ListenerState> end_half_open();
   void give_up(const Error& error) noexcept override;
 
   State state_ = State::awaiting_first_hello;
-  // These two are empty once the connection is settled.
+  // These two are empty once the client has been accepted or refused.
   std::shared_ptr<const ListenerState> listener_;
-  std::function<void()> on_settled_;
+  std::function<void()> on_half_open_end_;
   std::string screened_data_;  // from the first hello; a second hello cannot replace what was screened
 };
 

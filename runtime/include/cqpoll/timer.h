@@ -9,14 +9,14 @@ struct TimerEntry;
 class TimerQueue;
 }  // namespace detail
 
-// A handler that waits for its time: see Transport::start_timer(). Destroying or replacing the Timer cancels the
-// handler. A Timer may outlive its transport and its runtime, and may be used on any thread.
-class Timer {
+// A handler that waits for its time: see Transport::start_timer(). Destroying or replacing the TimerHandle cancels the
+// handler. A TimerHandle may outlive its transport and its runtime, and may be used on any thread.
+class TimerHandle {
  public:
-  Timer() noexcept = default;
-  Timer(Timer&& other) noexcept = default;
-  Timer& operator=(Timer&& other) noexcept;
-  ~Timer() { cancel(); }
+  TimerHandle() noexcept = default;
+  TimerHandle(TimerHandle&& other) noexcept = default;
+  TimerHandle& operator=(TimerHandle&& other) noexcept;
+  ~TimerHandle() { cancel(); }
 
   // Returns true if this call prevented the handler from being called; the handler has then been destroyed. Never
   // blocks, so after a result of false the handler may still be running.

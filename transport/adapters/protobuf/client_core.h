@@ -94,8 +94,8 @@ class ClientCore : public std::enable_shared_from_this<ClientCore> {
   Clock::time_point next_attempt_;
   Clock::time_point armed_deadline_ = Clock::time_point::max();
   // The timers' handlers hold only weak pointers, so destroying this object cancels both timers.
-  Timer backoff_timer_;
-  Timer deadline_timer_;  // expires at `armed_deadline_`
+  TimerHandle backoff_timer_;
+  TimerHandle deadline_timer_;  // expires at `armed_deadline_`
   std::minstd_rand random_{std::random_device()()};
 };
 

@@ -45,7 +45,7 @@ void ClientCore::connect_after_backoff() {
   lock.unlock();  // if the background poller is not running, start_timer() calls the handler, which takes the lock
 
   // The attempt is made even if the timer reports an error. It then fails, and so ends the waiting calls.
-  Timer timer = transport_.start_timer(delay, [weak = weak_from_this()](std::error_code /*error*/) {
+  TimerHandle timer = transport_.start_timer(delay, [weak = weak_from_this()](std::error_code /*error*/) {
     try {
       if (const auto self = weak.lock()) self->connect();
     } catch (const Error&) {

@@ -123,7 +123,7 @@ class QueuePair {
   };
 
   enum class DrainState : std::uint8_t {
-    draining,
+    not_drained,
     flushed,  // every packet that had arrived has been reported, but the device may still take a shared receive
     drained,  // the device will take no more shared receives either
     lost,     // no more completions will come, and the device may not have finished with the memory
@@ -146,7 +146,7 @@ class QueuePair {
   // Each of these returns how far the drain has come.
   virtual DrainState begin_drain() noexcept = 0;
   virtual DrainState on_marker() noexcept = 0;
-  virtual DrainState on_last_wqe_reached() noexcept { return DrainState::draining; }
+  virtual DrainState on_last_wqe_reached() noexcept { return DrainState::not_drained; }
 };
 
 struct PortLimits {

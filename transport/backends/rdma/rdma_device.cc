@@ -49,7 +49,7 @@ void RdmaDevice::check() try {
 
 void RdmaDevice::prepare(std::size_t shard, const PollerHandle& poller) {
   if (shard >= pollers_.size()) pollers_.resize(shard + 1);
-  if (pollers_[shard] && !pollers_[shard]->is_retired()) return;
+  if (pollers_[shard] && !pollers_[shard]->refuses_new_links()) return;
   pollers_[shard] = std::make_shared<RdmaPoller>(domain_, poller);
   std::erase_if(living_pollers_, [](const auto& each) { return each.expired(); });
   living_pollers_.emplace_back(pollers_[shard]);

@@ -44,7 +44,7 @@ class RdmaDevice final : public Device {
   std::string explanation_;
 
   std::vector<std::shared_ptr<RdmaPoller>> pollers_;  // by shard
-  // Asynchronous events go to all of these, which include retired pollers that only their links keep alive.
+  // Asynchronous events go to all of these, which include replaced pollers that only their links keep alive.
   std::vector<std::weak_ptr<RdmaPoller>> living_pollers_;
 };
 

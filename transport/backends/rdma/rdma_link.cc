@@ -138,17 +138,19 @@ bool RdmaLink::begin_drain_in_background() {
     const RdmaLink* link = drain->link;
     if (link == nullptr) return;
     const DrainState state = link->qp_->begin_drain();
-    if (state == DrainState::draining) return;
+    if (state == DrainState::not_drained) return;
     const auto kind = state == DrainState::lost ? AsyncEvent::Kind::qp_lost : AsyncEvent::Kind::qp_drained;
     link->poller_->post_event({kind, "a pair cannot be shut down", link->identity(), link->qp_number()});
   });
   return !refusal;
 }
 
-bool RdmaLink::may_use_memory() const noexcept { return drain_ == DrainState::draining || drain_ == DrainState::lost; }
+bool RdmaLink::may_use_memory() const noexcept {
+  return drain_ == DrainState::not_drained || drain_ == DrainState::lost;
+}
 
-void RdmaLink::abandon() noexcept {
-  poller_->retire();
+void RdmaLink::stop_waiting_for_drain() noexcept {
+  poller_->refuse_new_links();
   drain_ = DrainState::lost;
 }
 

@@ -25,9 +25,9 @@ class RdmaLink final : public Link, RdmaPoller::Member {
   bool post_inline(const InlinePacket& packet) noexcept override { return qp_->post_inline(packet); }
   bool post_rma(const RmaRequest& request) noexcept override { return qp_->post_rma(request); }
   void begin_drain() noexcept override;
-  bool may_be_destroyed() const noexcept override { return drain_ > DrainState::draining; }
+  bool may_be_destroyed() const noexcept override { return drain_ > DrainState::not_drained; }
   bool may_use_memory() const noexcept override;
-  void abandon() noexcept override;
+  void stop_waiting_for_drain() noexcept override;
   Error failure() const override { return failure_ ? failure_ : qp_->post_error(); }
 
  private:
@@ -73,7 +73,7 @@ class RdmaLink final : public Link, RdmaPoller::Member {
   Error failure_;
   std::uint32_t added_receives_ = 0;
   // How far the device has come. A device that fails may get ahead of begin_drain(), so that call is noted apart.
-  DrainState drain_ = DrainState::draining;
+  DrainState drain_ = DrainState::not_drained;
   bool has_begun_drain_ = false;
 };
 

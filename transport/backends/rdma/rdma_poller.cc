@@ -177,7 +177,7 @@ void RdmaPoller::repost() noexcept {
   try {
     buffers_.replenish();
   } catch (const Error& error) {
-    retire();
+    refuse_new_links();
     for (const auto& [number, link] : links_) link->fail(error);
   }
 }
@@ -221,7 +221,7 @@ void RdmaPoller::on_event(const AsyncEvent& event) {
 void RdmaPoller::lose_cq(const CompletionQueue* cq, const std::string& why) {
   if (std::ranges::count(lost_cqs_, cq) != 0) return;
   lost_cqs_.push_back(cq);
-  retire();
+  refuse_new_links();
   sole_cq_ = nullptr;
   const auto is_lost = [cq](const CompletionQueue* each) { return cq == nullptr || each == cq; };
   std::erase_if(polled_cqs_, is_lost);

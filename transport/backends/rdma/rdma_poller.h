@@ -67,9 +67,9 @@ class RdmaPoller final : public LinkPoller, public std::enable_shared_from_this<
   const PollerHandle& data_poller() const { return data_poller_; }
   const Depths& depths() const { return depths_; }
   std::size_t scratch_size() const { return reserved_scratch_[0]->capacity; }
-  // A failure may have cost the poller some of its buffers. It is then retired, and is given no new link.
-  bool is_retired() const { return is_retired_.load(); }
-  void retire() { is_retired_.store(true); }
+  // A failure may have cost the poller some of its buffers. The poller is then given no new link.
+  bool refuses_new_links() const { return refuses_new_links_.load(); }
+  void refuse_new_links() { refuses_new_links_.store(true); }
   // Hands the event to the data poller.
   void post_event(nic::AsyncEvent event);
   // Reserves enough of a CQ for all the requests of one link to flush at once, because an overrun would fail every link
@@ -106,7 +106,7 @@ class RdmaPoller final : public LinkPoller, public std::enable_shared_from_this<
   std::mutex cq_slots_mutex_;
   std::list<CqSlot> cq_slots_;
   ReceiveBuffers buffers_;
-  std::atomic<bool> is_retired_{false};
+  std::atomic<bool> refuses_new_links_{false};
 
   // Only the data poller uses the remaining members.
   nic::CompletionQueue* sole_cq_ = nullptr;  // set while there is one CQ to poll and no report to deliver

@@ -107,7 +107,8 @@ class Connection {
   friend detail::HandlerSet;
   friend std::shared_ptr<detail::Resource> resource_of(const Connection& handle);
   // Makes the handle that a handler borrows, which costs nothing to make and owns nothing.
-  explicit Connection(detail::Endpoint* endpoint) noexcept : endpoint_(endpoint) {}
+  struct Borrowed {};
+  Connection(Borrowed /*tag*/, detail::Endpoint* endpoint) noexcept : endpoint_(endpoint) {}
   void drop_handle() noexcept;
   std::error_code start_operation(Access access, std::string_view key, std::uint64_t offset, const Memory& memory,
                                   std::span<const std::byte> bytes, Done done) const;

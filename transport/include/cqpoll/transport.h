@@ -86,7 +86,7 @@ struct ListenOptions {
   std::size_t max_half_open = 1024;
   // Called once when Listener::is_open() has become false: the listener or its scope was closed, the runtime has
   // stopped, or all the transport's pollers have stopped. It may run before listen() has returned, and may destroy the
-  // Listener. It is not called if listen() throws, or in a forked child.
+  // Listener. It is not called if listen() throws, in a forked child, or by a poller that exit() has abandoned.
   std::function<void()> on_close{};
 };
 
@@ -163,11 +163,13 @@ class Transport {
   [[nodiscard]] Memory register_memory(std::span<std::byte> bytes, std::function<void()> on_release = {}) const;
   [[nodiscard]] Exposure expose(std::span<std::byte> bytes, Access access) const;
 
-  // Calls `handler` exactly once, unless the Timer is cancelled or destroyed first. Normally the runtime's background
-  // poller calls it, with no error, no sooner than `delay` from now. If that poller stops or the transport ends first,
-  // the handler gets Errc::stopped, on the thread that brings that about. If the poller is not running, the handler
-  // gets Errc::stopped or Errc::forked inside this call. The handler may run before this call has returned.
-  [[nodiscard]] Timer start_timer(std::chrono::nanoseconds delay, std::function<void(std::error_code)> handler) const;
+  // Calls `handler` exactly once, unless the TimerHandle is cancelled or destroyed first. Normally the runtime's
+  // background poller calls it, with no error, no sooner than `delay` from now. If that poller stops or the transport
+  // ends first, the handler gets Errc::stopped, on the thread that brings that about. If the poller is not running, the
+  // handler gets Errc::stopped or Errc::forked inside this call. The handler may run before this call has returned. A
+  // timer that is pending at a fork is not called in the child, and nor is a timer whose poller exit() has abandoned.
+  [[nodiscard]] TimerHandle start_timer(std::chrono::nanoseconds delay,
+                                        std::function<void(std::error_code)> handler) const;
   // A timer that cannot be cancelled, and does not report a stop: `action` is then destroyed without being called.
   void call_after(std::chrono::nanoseconds delay, std::function<void()> action) const;
 

@@ -177,7 +177,7 @@ bool Jetty::post_requests(urma_jfs_wr_t* requests) noexcept {
 Jetty::DrainState Jetty::begin_drain() noexcept {
   if (is_drained_.load()) return DrainState::drained;
   urma_jetty_attr_t change{.mask = JETTY_STATE, .state = URMA_JETTY_STATE_ERROR};
-  return urma_modify_jetty(jetty_.get(), &change) == URMA_SUCCESS ? DrainState::draining : DrainState::lost;
+  return urma_modify_jetty(jetty_.get(), &change) == URMA_SUCCESS ? DrainState::not_drained : DrainState::lost;
 }
 
 // The device has flushed the requests that it had begun. urma_flush_jetty() takes back the requests that it never

@@ -219,7 +219,7 @@ VerbsQueuePair::DrainState VerbsQueuePair::begin_drain() noexcept {
   drain_has_begun_ = true;
   ibv_qp_attr attributes{.qp_state = IBV_QPS_ERR};
   if (ibv_modify_qp(qp_.get(), &attributes, IBV_QP_STATE) != 0) return DrainState::lost;
-  return post_marker() ? DrainState::draining : DrainState::lost;
+  return post_marker() ? DrainState::not_drained : DrainState::lost;
 }
 
 bool VerbsQueuePair::post_marker() noexcept {
@@ -239,8 +239,8 @@ VerbsQueuePair::DrainState VerbsQueuePair::on_marker() noexcept {
 VerbsQueuePair::DrainState VerbsQueuePair::on_last_wqe_reached() noexcept {
   receives_ended_ = true;
   // In these two cases, begin_drain() or on_marker() will post the final marker.
-  if (!drain_has_begun_ || marker_in_flight_) return DrainState::draining;
-  return post_marker() ? DrainState::draining : DrainState::lost;
+  if (!drain_has_begun_ || marker_in_flight_) return DrainState::not_drained;
+  return post_marker() ? DrainState::not_drained : DrainState::lost;
 }
 
 }  // namespace cqpoll::detail
