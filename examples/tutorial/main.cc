@@ -26,9 +26,9 @@ std::string factor(const std::string& request) {
 
   std::string reply = std::to_string(number) + ":";
   for (std::uint32_t divisor = 2; divisor <= number / divisor; ++divisor) {
-    for (; number % divisor == 0; number /= divisor) reply += " " + std::to_string(divisor);
+    for (; number % divisor == 0; number /= divisor) reply.append(" ").append(std::to_string(divisor));
   }
-  if (number > 1) reply += " " + std::to_string(number);
+  if (number > 1) reply.append(" ").append(std::to_string(number));
   return reply;
 }
 
