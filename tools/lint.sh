@@ -29,6 +29,7 @@ build $preset generated
 cp tests/.clang-tidy build/$preset/tests/ # for the units there
 if (($# > 0)); then printf '%s\n' "$@"; else everything; fi |
   xargs -d '\n' -P "$(nproc)" -n 1 clang-tidy -p build/$preset --quiet \
-    --extra-arg=-Wno-ignored-optimization-argument --extra-arg=-Wno-sign-conversion --extra-arg=-fno-caret-diagnostics \
+    --extra-arg=-Wno-ignored-optimization-argument --extra-arg=-Wno-unknown-warning-option \
+    --extra-arg=-Wno-sign-conversion --extra-arg=-fno-caret-diagnostics \
     --extra-arg=-Xclang --extra-arg=-analyzer-config --extra-arg=-Xclang --extra-arg=mode=shallow,max-inlinable-size=8
 echo "The linters found nothing."
