@@ -78,8 +78,7 @@ void push_and_pop(State& state) {
   Queue queue;
   while (state.KeepRunningBatch(state.range())) {
     for (auto left = state.range(); left > 0; --left) queue.push(cqpoll::Message());
-    benchmark::DoNotOptimize(queue.front());
-    while (!queue.empty()) queue.pop();
+    for (; !queue.empty(); queue.pop()) benchmark::DoNotOptimize(queue.front());
   }
 }
 BENCHMARK(push_and_pop<cqpoll::detail::Ring<cqpoll::Message>>)->Name("ring")->Arg(100);

@@ -28,7 +28,8 @@ class Session::QueuedCall {
  public:
   explicit QueuedCall(Call& call) : call_(&call) {}
   QueuedCall(const QueuedCall&) = delete;
-  ~QueuedCall() {
+  // encode_message() throws Error only because of a body, and a refusal has no body.
+  ~QueuedCall() {  // NOLINT(bugprone-exception-escape)
     if (call_ != nullptr) refuse(*call_, Errc::closed, "the server is stopping");
   }
 
