@@ -95,16 +95,22 @@ TEST_P(Ending, AbortThatDropsAMessageIsNeverAGracefulCloseForThePeer) {
   EXPECT_TRUE(observer.closed.take());
 }
 
-// The client finds the whole answer to its close, and the end of the flush that the server's hang-up began, in one
-// poll.
+// One poll gives the client the whole answer to its close, and also the end of the flush that the server's hang-up
+// began. So the connection ends before any task that abort() posts can run.
 TEST_P(Ending, AbortThatDropsAMessageIsNeverAGracefulCloseForTheSideThatAborts) {
   Observer at_client;
   Observer at_server;
-  const Host client_host(GetParam());
+  Signal poll_is_held;
+  Signal poll_may_end;
+  bool has_aborted = false;
+  const Host client_host(GetParam(), {.shared_receives = false});  // the flush then needs no asynchronous event
   const Host server_host(GetParam());
   const Listener listener = server_host.listen(at_server);
   Handlers handlers = at_client.handlers();
-  handlers.on_message = [](Connection& connection, const Message&) { connection.abort(); };
+  handlers.on_message = [&](Connection& connection, const Message&) {
+    has_aborted = true;
+    connection.abort();
+  };
   const Connection client = client_host.transport.connect(listener.address(), handlers);
   const Connection server = at_server.opened.take();
   client.send("until the client has its credits");
@@ -113,20 +119,33 @@ TEST_P(Ending, AbortThatDropsAMessageIsNeverAGracefulCloseForTheSideThatAborts) 
     for (int i = 0; i < 2; ++i) poller.synchronize();
   };
 
+  // A turn runs its tasks before it polls. So the client's poller is held in a poll, by another connection's handler,
+  // and the hang-up's task then runs before the poll that finds the server's packets.
+  const Listener holder = client_host.transport.listen(kAnyPort, [&](Connection&, const Message&) {
+    poll_is_held.raise();
+    poll_may_end.wait();
+  });
+  const Connection to_holder = client_host.transport.connect(holder.address(), Handlers());
+
   Blockade server_poller(server.poller());
   client.close();
   finish_a_turn(client.poller());
-  Blockade client_poller(client.poller());
-  ASSERT_FALSE(server.send("aborts"));
-  ASSERT_FALSE(server.send("is dropped"));
+  to_holder.send("holds the poll");
+  poll_is_held.wait();
+  EXPECT_FALSE(server.send("aborts"));
+  EXPECT_FALSE(server.send("is dropped"));
   server_poller.release();
   finish_a_turn(server.poller());
   server.abort();
   at_server.closed.take();
   finish_a_turn(server_host.runtime.background());
   finish_a_turn(client_host.runtime.background());
-  client_poller.release();
-  EXPECT_TRUE(at_client.closed.take());
+  poll_may_end.raise();
+
+  const Error error = at_client.closed.take();
+  EXPECT_TRUE(error);
+  // On a device with latency, the server's abort may have dropped both messages.
+  EXPECT_EQ(error.code() == Errc::aborted, has_aborted) << error.what();
 }
 
 TEST_P(Ending, PausedSideCanStillCloseGracefully) {

@@ -145,7 +145,7 @@ TEST_F(Protocol, HelloOfALaterVersionWithMoreFieldsIsUnderstood) {
 }
 
 // The peer checks that the server's hello is that of version 1, and so claims no feature.
-TEST_F(Protocol, FeaturesThatOnlyThePeerHasAreNotAgreed) {
+TEST_F(Protocol, HelloWithUnknownFeaturesIsAcceptedButAnUnknownFrameIsNot) {
   for (const std::string& mask : {std::string(8, '\xff'), std::string(40, '\xff'), "\x01"s, ""s}) {
     HandWrittenPeer peer(listener.address(), 1, field(7, mask));
     Blockade until_it_is_acknowledged(observer.opened.take().poller());
