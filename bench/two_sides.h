@@ -88,7 +88,7 @@ inline int run(int argc, char** argv, const std::map<std::string, Variant>& vari
   if (is_server) ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   ::close(pipe[is_server ? 0 : 1]);
   const int cpu = cpus[is_server ? 0 : 1 % cpus.size()];
-  detail::pin_this_thread({cpu});
+  detail::confine_process({cpu});
 
   Side side(pipe[is_server ? 1 : 0], cpu, seconds);
   const Variant& variant = variants.at(argv[1]);

@@ -32,7 +32,7 @@ function(cqpoll_install_component name)
   install(FILES ${PROJECT_BINARY_DIR}/pkgconfig/cqpoll-${name}.pc DESTINATION lib/pkgconfig)
 endfunction()
 
-cqpoll_install_component(runtime HEADERS error.h poller.h poller_group.h runtime.h scope.h timer.h worker.h
+cqpoll_install_component(runtime HEADERS error.h poller.h poller_group.h process.h runtime.h scope.h timer.h worker.h
                          MODULES libglog hwloc FLAGS -pthread -ldl)
 cqpoll_install_component(verbs_source HEADERS verbs_source.h NEEDS runtime MODULES libibverbs)
 cqpoll_install_component(urma_source HEADERS urma_source.h NEEDS runtime FLAGS -lurma)

@@ -3,7 +3,7 @@ set(CQPOLL_MOCK_DIRECTORY lib/cqpoll/mock)
 
 # The interface to the module is private: transport/backends/rdma/nic.h and the types that it uses. The name carries the
 # last release that changed their binary layout, so that no program loads a module with another layout.
-set(CQPOLL_URMA_MODULE libcqpoll_urma-0.1.0)
+set(CQPOLL_URMA_MODULE libcqpoll_urma-0.2.0)
 
 # Where CMAKE_UNITY_BUILD is on, a target's sources from one folder are one unit, so the standard headers are read once.
 # Clang's analyser looks into included sources only if the unit's name holds "UnifiedSource".
@@ -50,6 +50,11 @@ function(cqpoll_add_library name)
   set_target_properties(cqpoll_${name} PROPERTIES EXPORT_NAME ${name})
   target_include_directories(cqpoll_${name} PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
   target_compile_options(cqpoll_${name} PRIVATE -fno-semantic-interposition)
+  # Two plug-ins may each link a static library. Each must then use its own copy throughout, however it is loaded.
+  get_target_property(type cqpoll_${name} TYPE)
+  if(type STREQUAL "STATIC_LIBRARY")
+    set_target_properties(cqpoll_${name} PROPERTIES CXX_VISIBILITY_PRESET protected)
+  endif()
   set_target_properties(cqpoll_${name} PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib
     INSTALL_RPATH $ORIGIN

@@ -1,4 +1,5 @@
 cqpoll_add_library(runtime
+  blocking_pool.cc
   cpus.cc
   error.cc
   fd_watcher.cc
@@ -9,6 +10,7 @@ cqpoll_add_library(runtime
   poller_counters.cc
   poller_group.cc
   poller_loop.cc
+  poller_stop.cc
   poller_threads.cc
   process.cc
   runtime.cc

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <locale>
 #include <set>
 #include <sstream>
 
@@ -54,8 +55,11 @@ std::vector<CpuAssignment> assign_cpus(const PollerGroupOptions& options) {
   if (!options.pin) return assignments;
   std::vector<int> allowed = allowed_cpus();
   check_allowed(options.cpus, allowed);
-  // The preferred CPUs come first. Within each part, the first thread of every core comes before any second thread.
+  // The preferred CPUs come first, and among those the CPUs to which the host has not pinned its main thread. Within
+  // each part, the first thread of every core comes before any second thread.
   std::stable_partition(allowed.begin(), allowed.end(), is_first_thread_of_core);
+  std::stable_partition(allowed.begin(), allowed.end(),
+                        [of_main = main_thread_cpus()](int cpu) { return !std::ranges::binary_search(of_main, cpu); });
   std::stable_partition(allowed.begin(), allowed.end(),
                         [&](int cpu) { return std::ranges::count(options.preferred_cpus, cpu) != 0; });
 
@@ -79,6 +83,7 @@ std::vector<CpuAssignment> assign_cpus(const PollerGroupOptions& options) {
 
 std::vector<int> parse_cpu_list(std::string_view text) {
   std::istringstream input{std::string(text) + ","};
+  input.imbue(std::locale::classic());  // the host's locale may take "1,234" for one number
   std::vector<int> cpus;
   do {
     int first = -1;

@@ -6,18 +6,23 @@
 #include <array>
 #include <span>
 
+#include "runtime/out_of_memory.h"
+
 namespace cqpoll::detail {
 
-FdWatcher::FdWatcher(Callback on_stopped)
-    : epoll_(::epoll_create1(EPOLL_CLOEXEC), "epoll_create"), on_stopped_(std::move(on_stopped)) {}
+FdWatcher::FdWatcher(Callback on_stopped) : epoll_(make_epoll()), on_stopped_(std::move(on_stopped)) {}
 
 void FdWatcher::watch(int fd, std::uint32_t events, Callback on_ready) {
+  auto callback = std::make_shared<const Callback>(std::move(on_ready));
+  const auto [watched, is_new] = watches_.try_emplace(fd);
   epoll_event event{events, {}};
   event.data.fd = fd;
-  if (::epoll_ctl(epoll_.get(), watches_.contains(fd) ? EPOLL_CTL_MOD : EPOLL_CTL_ADD, fd, &event) != 0) {
-    throw system_failure("cannot watch a socket");
+  if (::epoll_ctl(epoll_.get(), is_new ? EPOLL_CTL_ADD : EPOLL_CTL_MOD, fd, &event) != 0) {
+    const int error = errno;
+    if (is_new) watches_.erase(watched);
+    throw system_failure("cannot watch a socket", error);
   }
-  watches_[fd].swap(on_ready);
+  watched->second.swap(callback);
 }
 
 void FdWatcher::unwatch(int fd) noexcept {
@@ -31,8 +36,9 @@ std::size_t FdWatcher::drain(std::size_t budget) noexcept {
   for (const epoll_event& event : std::span(events).first(count)) {
     const auto watched = watches_.find(event.data.fd);
     if (watched == watches_.end()) continue;
-    const Callback on_ready = watched->second;  // a copy, because the callback may end its own watch
-    on_ready();
+    const std::shared_ptr<const Callback> on_ready = watched->second;  // the callback may end its own watch
+    // The descriptor is still ready after a callback that ran out of memory, so the callback is tried again.
+    unless_out_of_memory(std::cref(*on_ready));
   }
   return count;
 }
@@ -40,7 +46,7 @@ std::size_t FdWatcher::drain(std::size_t budget) noexcept {
 // The map is emptied before the callbacks are destroyed, because their destructors may call unwatch().
 void FdWatcher::on_stop() noexcept {
   std::exchange(watches_, {});
-  on_stopped_();
+  unless_out_of_memory(std::cref(on_stopped_));
 }
 
 }  // namespace cqpoll::detail

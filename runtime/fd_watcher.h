@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <unordered_map>
 
 #include "cqpoll/poller.h"
@@ -30,7 +31,7 @@ class FdWatcher final : public Source {
  private:
   const UniqueFd epoll_;
   const Callback on_stopped_;
-  std::unordered_map<int, Callback> watches_;
+  std::unordered_map<int, std::shared_ptr<const Callback>> watches_;
 };
 
 }  // namespace cqpoll::detail

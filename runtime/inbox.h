@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <utility>
 
 #include "cqpoll/poller.h"
 
@@ -45,7 +46,7 @@ class Inbox {
   // Only the poller may call the remaining functions.
 
   // Whether the poller is running and awake, and has no task to run.
-  bool is_idle() const noexcept { return oldest_ == nullptr && word_.load() == 0; }
+  bool is_idle() const noexcept { return word_.load() == 0 && oldest_ == nullptr; }
 
   // Returns the oldest task that collect() has taken, or null if no such task is left.
   Task* pop() noexcept {
@@ -66,6 +67,21 @@ class Inbox {
       task = earlier;
     }
     return oldest_ != nullptr;
+  }
+
+  // For an abandoned inbox. Runs the queued tasks that are `wanted`, in order, and leaves the others queued.
+  template <class Predicate>
+  void run_only(Predicate wanted) noexcept {
+    Task* left = nullptr;
+    while (collect()) {
+      Task* task = pop();
+      if (wanted(*task)) {
+        task->run();
+      } else {
+        task->next_ = std::exchange(left, task);
+      }
+    }
+    oldest_ = left;
   }
 
   // Both return false if a task is waiting to run.

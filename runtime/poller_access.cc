@@ -1,5 +1,7 @@
 #include "runtime/poller_access.h"
 
+#include <new>
+
 #include "runtime/poller_core.h"
 
 namespace cqpoll::detail {
@@ -12,8 +14,22 @@ Error refusal_of(const PollerHandle& poller, const std::string& what) { return P
 
 void count_stall(const PollerHandle& poller) noexcept { PollerCore::note_stall(poller); }
 
-bool post_to_current_poller(std::function<void()>& task) {
+bool post_until_stopped(const PollerHandle& poller, std::function<void()> task) {
+  return PollerCore::post_until_stopped(poller, task);
+}
+
+bool post_until_stopped(const PollerHandle& poller, Task& task) noexcept {
+  return PollerCore::post_until_stopped(poller, task);
+}
+
+bool is_current_poller_abandoned() noexcept {
+  return PollerCore::current != nullptr && PollerCore::current->is_abandoned();
+}
+
+bool post_to_current_poller(std::function<void()>& task) noexcept try {
   return PollerCore::current != nullptr && PollerCore::current->post(task, Inbox::Admit::until_stopped);
+} catch (const std::bad_alloc&) {
+  return false;
 }
 
 }  // namespace cqpoll::detail

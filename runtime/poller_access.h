@@ -19,8 +19,16 @@ Error refusal_of(const PollerHandle& poller, const std::string& what);
 // Adds one to PollerStats::stalls.
 void count_stall(const PollerHandle& poller) noexcept;
 
+// Like PollerHandle::post(), but a poller that is stopping takes the task too. The task may then run after the sources'
+// on_stop(). Returns false if the poller has stopped.
+bool post_until_stopped(const PollerHandle& poller, std::function<void()> task);
+bool post_until_stopped(const PollerHandle& poller, Task& task) noexcept;
+
+// Whether the caller runs on behalf of a poller that exit() has abandoned, and so must call no code of the user's.
+bool is_current_poller_abandoned() noexcept;
+
 // Runs `task` after the callback that the caller is in, even if the poller is stopping. Returns false, and leaves
-// `task` with the caller, if the caller is in no callback or the poller has stopped.
-bool post_to_current_poller(std::function<void()>& task);
+// `task` with the caller, if the caller is in no callback, the poller has stopped, or memory has run out.
+bool post_to_current_poller(std::function<void()>& task) noexcept;
 
 }  // namespace cqpoll::detail

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "runtime/log.h"
+#include "runtime/out_of_memory.h"
 
 namespace cqpoll::detail {
 namespace {
@@ -23,7 +24,7 @@ class FunctionTask final : public Task {
  public:
   void run() noexcept override {
     const std::unique_ptr<FunctionTask> self(this);
-    function();
+    unless_out_of_memory(std::ref(function));  // a task that must not be lost handles this itself
   }
 
   std::function<void()> function;
@@ -40,9 +41,7 @@ SourceEntry::SourceEntry(std::shared_ptr<PollerCore> core, std::shared_ptr<Sourc
 void SourceEntry::EntryTask::run() noexcept { (*entry.poller.*action)(entry); }
 
 PollerCore::PollerCore(const PollerOptions& options)
-    : options_(options),
-      epoll_(::epoll_create1(EPOLL_CLOEXEC), "epoll_create"),
-      wake_fd_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd") {
+    : options_(options), epoll_(make_epoll()), wake_fd_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd") {
   if (options.batch == 0) throw Error(Errc::invalid_option, "a poller's batch must be at least 1");
   add_to_epoll(epoll_, wake_fd_.get());
 }
@@ -57,7 +56,8 @@ std::shared_ptr<SourceEntry> PollerCore::add(std::shared_ptr<Source> source) {
                   "the source has no descriptor to sleep on: give its queue a completion channel, "
                   "or set use_polling");
     }
-    entry->descriptor = UniqueFd(::fcntl(fd, F_DUPFD_CLOEXEC, 0), "cannot duplicate the source's descriptor");
+    entry->descriptor =
+        UniqueFd(::fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1), "cannot duplicate the source's descriptor");
     add_to_epoll(epoll_, entry->descriptor.get());
   }
   if (post(entry->attach)) return entry;
@@ -94,10 +94,14 @@ void SourceEntry::finish_removal() noexcept {
   if (done) done();
 }
 
-void PollerCore::attach(SourceEntry& entry) { sources_.push_back(&entry); }
+void PollerCore::attach(SourceEntry& entry) {
+  sources_.push_back(&entry);
+  if (dynamic_cast<LingeringSource*>(entry.source.get()) != nullptr) lingering_sources_.push_back(&entry);
+}
 
 void PollerCore::detach(SourceEntry& entry) {
   std::erase(sources_, &entry);
+  std::erase(lingering_sources_, &entry);
   unwatch(entry);
   entry.finish_removal();
 }
@@ -142,24 +146,6 @@ Error PollerCore::refusal_of(const PollerHandle& poller, const std::string& what
   return {code, what + ": " + (is_exiting() ? "the process is exiting" : code.message())};
 }
 
-void PollerCore::abandon() noexcept {
-  abandoned_.store(true);
-  if (inbox_.abandon()) wake();
-  const std::lock_guard lock(mutex_);
-  progress_.notify_all();
-}
-
-void PollerCore::finish_exit() noexcept {
-  const auto deadline = std::chrono::steady_clock::now() + options_.stuck_timeout;
-  while ((polling_thread_.load() & kInTurn) != 0 && polling_thread_.load() != (this_thread() | kInTurn)) {
-    if (std::chrono::steady_clock::now() > deadline) {
-      log_warning("a poller's callback is blocking; exiting without it");
-      return;
-    }
-    std::this_thread::sleep_for(std::chrono::microseconds(100));
-  }
-}
-
 // The child shares `wake_fd_` with the parent, so it must not write to that descriptor.
 void PollerCore::on_fork() noexcept {
   abandoned_.store(true);
@@ -193,23 +179,29 @@ bool PollerCore::synchronize() noexcept {
   const std::uintptr_t polling_thread = polling_thread_.load() & ~kInTurn;
   if (current != nullptr || polling_thread == this_thread() || polling_thread == 0) return false;
 
-  const auto barrier = std::make_shared<Barrier>();
+  const auto start = std::chrono::steady_clock::now();
+  std::shared_ptr<Barrier> barrier;
+  while (!unless_out_of_memory([&] { barrier = std::make_shared<Barrier>(); })) {
+    if (std::chrono::steady_clock::now() > stuck_deadline(start)) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
   barrier->self = barrier;
   if (!post(*barrier)) barrier->self.reset();
   std::unique_lock lock(mutex_);
   const auto is_done = [&] { return barrier->passed || state() == RunState::stopped; };
   // After one timeout, `stuck_` ends later waits at once. So the objects that are destroyed behind the same stuck
   // callback do not each wait in turn.
-  const auto deadline = std::chrono::steady_clock::now() + options_.stuck_timeout;
   const auto slice = options_.changes_threads ? std::chrono::milliseconds(1) : options_.stuck_timeout;
   do {
     if (progress_.wait_for(lock, slice, [&] { return is_done() || stuck_; })) return is_done() && !abandoned_.load();
     if (polling_thread_.load() == 0) return false;  // the turn is over, and there may never be another
-  } while (std::chrono::steady_clock::now() < deadline);
+  } while (std::chrono::steady_clock::now() < stuck_deadline(start));
   stuck_ = true;
   progress_.notify_all();
-  log_warning("a poller has not answered for " + std::to_string(options_.stuck_timeout.count()) +
-              " ms, so one of its callbacks is blocking; going on without it");
+  unless_out_of_memory([this] {
+    log_warning("a poller has not answered for " + std::to_string(options_.stuck_timeout.count()) +
+                " ms, so one of its callbacks is blocking; going on without it");
+  });
   return false;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <functional>
 #include <memory>
@@ -10,6 +11,7 @@
 
 #include "cqpoll/poller.h"
 #include "runtime/inbox.h"
+#include "runtime/lingering_source.h"
 #include "runtime/poller_counters.h"
 #include "runtime/process.h"
 #include "runtime/resource.h"
@@ -49,7 +51,7 @@ struct SourceEntry final : Resource, std::enable_shared_from_this<SourceEntry> {
 };
 
 // The state behind a Poller. The poller's handles and registrations keep it alive. The functions that run in a turn are
-// defined in poller_loop.cc.
+// defined in poller_loop.cc, and those that stop or abandon the poller in poller_stop.cc.
 class PollerCore final : public ExitForkListener, public std::enable_shared_from_this<PollerCore> {
  public:
   explicit PollerCore(const PollerOptions& options);
@@ -67,12 +69,18 @@ class PollerCore final : public ExitForkListener, public std::enable_shared_from
   bool synchronize() noexcept;
   void request_stop() noexcept;
   RunState state() const noexcept { return inbox_.state(); }
+  // When a thread that began to wait for the poller at `wait_start` gives up. Lingering turns move the deadline on.
+  std::chrono::steady_clock::time_point stuck_deadline(std::chrono::steady_clock::time_point wait_start) const noexcept;
   int descriptor() const noexcept { return epoll_.get(); }
   PollerCounters& counters() noexcept { return counters_; }
   static void note_stall(const PollerHandle& poller) noexcept { poller.core_->counters_.note_stall(); }
   // For a resource that has just told the poller to stop calling it. Returns true once none of the resource's callbacks
   // can still be running. If it cannot wait for that, it returns false, and a copy of `token` is kept until then.
   static bool wait_or_hold(const PollerHandle& poller, const Resource::ReleaseToken& token) noexcept;
+  template <class AnyTask>
+  static bool post_until_stopped(const PollerHandle& poller, AnyTask& task) {
+    return poller.core_ && poller.core_->post(task, Inbox::Admit::until_stopped);
+  }
   // These two say why a task or a source was refused.
   Errc refusal() const noexcept { return generation_.is_inherited() ? Errc::forked : Errc::stopped; }
   static Error refusal_of(const PollerHandle& poller, const std::string& what);
@@ -81,6 +89,8 @@ class PollerCore final : public ExitForkListener, public std::enable_shared_from
   // more callbacks. Its sources and waiting tasks are left as they are.
   void abandon() noexcept;
   bool is_abandoned() const noexcept { return abandoned_.load(); }
+  // For the exiting thread, once no other thread is in a turn of the abandoned poller. Lets the sources linger.
+  void linger_after_abandon() noexcept;
 
   // Only a poller that the host drives is registered as a listener. The host's thread may never poll again, so at exit
   // the poller is abandoned.
@@ -107,6 +117,8 @@ class PollerCore final : public ExitForkListener, public std::enable_shared_from
   friend SourceEntry;
   class Barrier;
 
+  // Tasks have a budget too, so that a flood of tasks cannot starve the sources.
+  static constexpr std::size_t kTasksPerTurn = 256;
   static constexpr std::uintptr_t kInTurn = 1;
   static std::uintptr_t this_thread() noexcept { return reinterpret_cast<std::uintptr_t>(&current); }
 
@@ -116,6 +128,7 @@ class PollerCore final : public ExitForkListener, public std::enable_shared_from
   std::size_t run_tasks(std::size_t budget) noexcept;
   void consume_events() noexcept;
   void finish_stop() noexcept;
+  bool run_lingering_turn() noexcept;
   void attach(SourceEntry& entry);
   void detach(SourceEntry& entry);
   void unwatch(SourceEntry& entry) noexcept;
@@ -130,10 +143,12 @@ class PollerCore final : public ExitForkListener, public std::enable_shared_from
   // The thread that polled last, plus kInTurn during a turn. It is 0 before the first turn, and between the turns of a
   // poller that changes threads.
   std::atomic<std::uintptr_t> polling_thread_{0};
+  std::atomic<std::chrono::steady_clock::time_point> last_lingering_turn_{};
 
   // Only the driving thread uses these. Only the attach and detach tasks change the list, so it never changes under a
   // source's callback.
   std::vector<SourceEntry*> sources_;
+  std::vector<SourceEntry*> lingering_sources_;  // those of the sources that are LingeringSources
   bool armed_ = false;  // the sources may have been armed, so the next turn must consume their events
   PollerCounters counters_;
 

@@ -15,16 +15,20 @@ struct PollerGroup::State {
     return threads;
   }
 
-  const detail::ForkGeneration generation;
+  const ForkGeneration generation;
   PollerGroupOptions options;
+  bool stops_last = false;
   std::mutex start_mutex;
   std::mutex threads_mutex;  // never held while waiting, because callbacks take it too
   std::shared_ptr<PollerThreads> threads;
 };
 
-PollerGroup::PollerGroup(PollerGroupOptions options) : state_(std::make_unique<State>()) {
+PollerGroup::PollerGroup(PollerGroupOptions options) : PollerGroup(std::move(options), false) {}
+
+PollerGroup::PollerGroup(PollerGroupOptions options, bool stops_last) : state_(std::make_unique<State>()) {
   state_->options = std::move(options);
-  state_->threads = PollerThreads::start(state_->options);
+  state_->stops_last = stops_last;
+  state_->threads = PollerThreads::start(state_->options, state_->stops_last);
 }
 
 PollerGroup::~PollerGroup() { stop(); }
@@ -40,7 +44,7 @@ void PollerGroup::start() {
   const std::lock_guard starting(state_->start_mutex);
   if (state() == RunState::running) return;
   stop();
-  std::shared_ptr<PollerThreads> threads = PollerThreads::start(state_->options);
+  std::shared_ptr<PollerThreads> threads = PollerThreads::start(state_->options, state_->stops_last);
   const std::lock_guard lock(state_->threads_mutex);
   state_->threads.swap(threads);
 }

@@ -16,9 +16,6 @@
 namespace cqpoll::detail {
 namespace {
 
-// Tasks have a budget too, so that a flood of tasks cannot starve the sources.
-constexpr std::size_t kTasksPerTurn = 256;
-
 // Decides when an idle poller has spun for long enough. It never reads the clock while the poller is busy, and reads it
 // only in every 64th idle turn unless the turns are slow.
 class SpinBudget {
@@ -190,25 +187,6 @@ bool PollerCore::prepare_to_sleep() noexcept {
   if (drain_sources() != 0 || !inbox_.try_fall_asleep()) return false;
   counters_.note_sleep();
   return true;
-}
-
-// Runs the accepted tasks, tells the sources of the stop, and runs the tasks that were posted in the meantime.
-void PollerCore::finish_stop() noexcept {
-  for (;;) {
-    if (run_tasks(kTasksPerTurn) == 0) break;
-  }
-  const std::vector<SourceEntry*> sources = std::exchange(sources_, {});
-  for (SourceEntry* entry : sources) {
-    if (!entry->removed.load() && !abandoned_.load()) entry->source->on_stop();
-    unwatch(*entry);
-  }
-  for (;;) {
-    if (inbox_.try_finish_stop() || abandoned_.load()) break;
-    run_tasks(kTasksPerTurn);
-  }
-  const std::lock_guard lock(mutex_);
-  stuck_ = false;
-  progress_.notify_all();
 }
 
 }  // namespace cqpoll::detail

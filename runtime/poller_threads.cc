@@ -47,7 +47,8 @@ void name_this_thread(const std::string& tag, std::size_t index) {
 
 }  // namespace
 
-PollerThreads::PollerThreads(const PollerGroupOptions& options) : options_(options), allowed_cpus_(allowed_cpus()) {
+PollerThreads::PollerThreads(const PollerGroupOptions& options, bool stops_last)
+    : options_(options), stops_last_(stops_last), allowed_cpus_(allowed_cpus()) {
   if (options.pollers < 1 || options.pollers > PollerGroupOptions::kMaxPollers) {
     throw Error(Errc::invalid_option, "a group needs from 1 to 1024 pollers, not " + std::to_string(options.pollers));
   }
@@ -64,8 +65,8 @@ PollerThreads::~PollerThreads() {
   }
 }
 
-std::shared_ptr<PollerThreads> PollerThreads::start(const PollerGroupOptions& options) {
-  auto self = std::make_shared<PollerThreads>(options);
+std::shared_ptr<PollerThreads> PollerThreads::start(const PollerGroupOptions& options, bool stops_last) {
+  auto self = std::make_shared<PollerThreads>(options, stops_last);
   const HostSignalsBlocked blocked;
   std::unique_lock lock(self->mutex_);
   add_exit_fork_listener(self);
@@ -137,16 +138,21 @@ void PollerThreads::request_stop() noexcept {
   for (const Slot& slot : slots_) slot.poller->request_stop();
 }
 
-void PollerThreads::start_deadline() {
-  if (join_deadline_ == decltype(join_deadline_){}) {
-    join_deadline_ = std::chrono::steady_clock::now() + options_.poller.stuck_timeout;
-  }
+void PollerThreads::note_wait_start() {
+  if (wait_start_ == decltype(wait_start_){}) wait_start_ = std::chrono::steady_clock::now();
+}
+
+std::chrono::steady_clock::time_point PollerThreads::join_deadline() const {
+  std::chrono::steady_clock::time_point latest;
+  for (const Slot& slot : slots_) latest = std::max(latest, slot.poller->stuck_deadline(wait_start_));
+  return latest;
 }
 
 bool PollerThreads::join() noexcept {
   std::unique_lock lock(mutex_);
-  start_deadline();
-  if (!changed_.wait_until(lock, join_deadline_, [this] { return running_ == 0; })) {
+  note_wait_start();
+  while (!changed_.wait_until(lock, join_deadline(), [this] { return running_ == 0; })) {
+    if (std::chrono::steady_clock::now() < join_deadline()) continue;
     if (!timed_out_) {
       timed_out_ = true;
       log_warning("a poller has not stopped within " + std::to_string(options_.poller.stuck_timeout.count()) +
@@ -174,9 +180,9 @@ bool PollerThreads::join() noexcept {
 }
 
 void PollerThreads::begin_exit() noexcept {
-  request_stop();
+  if (!stops_last_) request_stop();
   const std::lock_guard lock(mutex_);
-  start_deadline();
+  if (!stops_last_) note_wait_start();
   for (Slot& slot : slots_) {
     if (slot.poller.get() != PollerCore::current) continue;
     // This thread called exit() from a callback, and never returns to its poller.
@@ -188,6 +194,10 @@ void PollerThreads::begin_exit() noexcept {
 }
 
 void PollerThreads::finish_exit() noexcept {
+  request_stop();
+  for (const Slot& slot : slots_) {
+    if (slot.poller.get() == PollerCore::current) slot.poller->linger_after_abandon();
+  }
   if (join()) return;
   for (const Slot& slot : slots_) {
     if (slot.poller->state() != RunState::stopped) slot.poller->abandon();

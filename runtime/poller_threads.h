@@ -20,13 +20,13 @@ namespace cqpoll::detail {
 class PollerThreads final : public ExitForkListener {
  public:
   // Returns once every thread is pinned and has run its start hook. Throws Error.
-  static std::shared_ptr<PollerThreads> start(const PollerGroupOptions& options);
-  explicit PollerThreads(const PollerGroupOptions& options);
+  static std::shared_ptr<PollerThreads> start(const PollerGroupOptions& options, bool stops_last);
+  PollerThreads(const PollerGroupOptions& options, bool stops_last);
   ~PollerThreads();
 
   void request_stop() noexcept;
   // Waits for the threads to end. Returns false if a thread is still in a callback after the stuck timeout, which is
-  // counted from the first call.
+  // counted from the first call, or from the last turn in which a source lingered.
   bool join() noexcept;
   RunState state() const noexcept;
 
@@ -35,6 +35,7 @@ class PollerThreads final : public ExitForkListener {
 
   void begin_exit() noexcept override;
   void finish_exit() noexcept override;
+  bool stops_last() const noexcept override { return stops_last_; }
   void on_fork() noexcept override;
 
  private:
@@ -47,12 +48,14 @@ class PollerThreads final : public ExitForkListener {
 
   static int launch(const std::shared_ptr<PollerThreads>& self, std::size_t index);
   void run_thread(std::size_t index) noexcept;
-  // The caller of these two must hold the mutex.
+  // The caller of these three must hold the mutex.
   void note_finished(Slot& slot);
-  void start_deadline();
+  void note_wait_start();
+  std::chrono::steady_clock::time_point join_deadline() const;
 
   const ForkGeneration generation_;
   const PollerGroupOptions options_;
+  const bool stops_last_;
   const std::vector<int> allowed_cpus_;
   std::vector<Slot> slots_;
 
@@ -62,7 +65,7 @@ class PollerThreads final : public ExitForkListener {
   std::size_t running_ = 0;
   std::size_t joining_ = 0;  // callers of join() that are joining threads outside the mutex
   int pin_error_ = 0;
-  std::chrono::steady_clock::time_point join_deadline_{};
+  std::chrono::steady_clock::time_point wait_start_{};
   bool timed_out_ = false;
 };
 

@@ -12,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/out_of_memory.h"
 #include "runtime/system.h"
 
 namespace cqpoll::detail {
@@ -21,6 +22,7 @@ using namespace std::chrono_literals;
 
 // The longest that the exit handler waits for any one thing.
 constexpr std::chrono::seconds kExitTimeout = 5s;
+constexpr int kMaxConcurrentExits = 64;
 constexpr std::uint32_t kGuardsClosed = 1U << 31;
 
 constinit std::atomic<std::uint32_t> forks{0};
@@ -128,7 +130,6 @@ void close_guards() {
 // Stopping the pollers fails every connection, and some programs answer a failure with exit(1). That must not change
 // the exit status. So the first exit() registers extra exit handlers, and each concurrent exit() blocks in one of them.
 void handle_exit() {
-  constexpr int kMaxConcurrentExits = 64;
   if (is_first_to_exit) return;
   is_first_to_exit = !exiting.exchange(true);
   const std::vector<std::shared_ptr<ExitForkListener>> listeners = live_listeners();
@@ -144,7 +145,11 @@ void handle_exit() {
   for (int i = 0; i < extra_handlers && is_in_use.load(); ++i) ::on_exit(extra_handler, nullptr);
   for (const auto& listener : listeners) listener->begin_exit();
   if (!is_first_to_exit && is_in_use.load()) wait_for_first_exit();
-  for (const auto& listener : listeners) listener->finish_exit();
+  for (const bool is_last : {false, true}) {
+    for (const auto& listener : listeners) {
+      if (listener->stops_last() == is_last) listener->finish_exit();
+    }
+  }
   close_guards();
 }
 
@@ -163,15 +168,12 @@ void watch_main_thread() {
 // exit() that comes that late.
 [[gnu::constructor(101)]] void at_load() {
   process();
+  prepare_for_out_of_memory();
   watch_main_thread();
   std::atexit(handle_exit);
 }
 
 }  // namespace
-
-ForkGeneration::ForkGeneration() noexcept : forks_(forks.load()) {}
-
-bool ForkGeneration::is_inherited() const noexcept { return forks_ != forks.load(); }
 
 void add_exit_fork_listener(const std::shared_ptr<ExitForkListener>& listener) {
   register_exit_handler_for(nullptr);
@@ -190,14 +192,16 @@ void register_exit_handler_for(const void* device) {
   is_in_use.store(true);
 
   if (fork_handler_error != 0) throw system_failure("cannot register the fork handler", fork_handler_error);
-  if (std::atexit(handle_exit) != 0) {
-    throw system_failure("cannot register the exit handler that stops the pollers", ENOMEM);
+  // Concurrent calls of exit() share one list of handlers, and each call takes the next. With a single handler, a
+  // second call could reach the provider's hook before the first call had registered its extra handlers.
+  for (int i = 0; i < kMaxConcurrentExits; ++i) {
+    if (std::atexit(handle_exit) != 0) {
+      throw system_failure("cannot register the exit handler that stops the pollers", ENOMEM);
+    }
   }
   const auto lock = lock_process();
   process().devices_with_handler.insert(device);
 }
-
-bool is_exiting() noexcept { return exiting.load(); }
 
 LibraryCallGuard::LibraryCallGuard(ForkGeneration generation) noexcept : generation_(generation) {
   std::uint32_t seen = guards.load();
@@ -235,3 +239,13 @@ void stay_loaded(void (*code)()) {
 }
 
 }  // namespace cqpoll::detail
+
+namespace cqpoll {
+
+ForkGeneration::ForkGeneration() noexcept : forks_(detail::forks.load()) {}
+
+bool ForkGeneration::is_inherited() const noexcept { return forks_ != detail::forks.load(); }
+
+bool is_exiting() noexcept { return detail::exiting.load(); }
+
+}  // namespace cqpoll

@@ -5,20 +5,11 @@
 #include <mutex>
 #include <utility>
 
+#include "cqpoll/process.h"
+
 // What has to happen when the process exits or forks. The state behind these functions is never destroyed, and any
 // thread may call them.
 namespace cqpoll::detail {
-
-// Remembers in which process an object was made.
-class ForkGeneration {
- public:
-  ForkGeneration() noexcept;
-  // True in a forked child, where the object is only a copy of the parent's object.
-  bool is_inherited() const noexcept;
-
- private:
-  std::uint32_t forks_;
-};
 
 // An object that runs callbacks. It must have stopped before statics are destroyed and providers shut down.
 class ExitForkListener {
@@ -27,6 +18,8 @@ class ExitForkListener {
   virtual void begin_exit() noexcept = 0;
   // Called after begin_exit() has been called on every listener. May wait, for a bounded time.
   virtual void finish_exit() noexcept = 0;
+  // A listener that the others need while they stop gets its finish_exit() after theirs.
+  virtual bool stops_last() const noexcept { return false; }
   // Called in a new child, which has no other thread. Must not take a lock.
   virtual void on_fork() noexcept = 0;
 
@@ -40,9 +33,6 @@ void add_exit_fork_listener(const std::shared_ptr<ExitForkListener>& listener);
 // Call this after a provider has opened `device`, which is when providers register their own exit hooks. Exit handlers
 // run newest first, so cqpoll's handler then runs before the provider's. Throws Error.
 void register_exit_handler_for(const void* device);
-
-// True from the moment that exit() reaches cqpoll's handler.
-bool is_exiting() noexcept;
 
 // A provider or glog may be called only while a guard that converts to true exists. The exit handler waits for such
 // guards to be destroyed. A guard is false if it is made after that, or if `generation` was inherited through a fork.

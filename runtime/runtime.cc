@@ -3,18 +3,30 @@
 #include <set>
 #include <span>
 
+#include "runtime/blocking_pool.h"
 #include "runtime/log.h"
 
 namespace cqpoll {
 
-Runtime::Runtime(const RuntimeOptions& options) {
+using detail::BlockingThreads;
+
+Runtime::Runtime(const RuntimeOptions& options)
+    : device_threads_(std::make_shared<BlockingThreads>(BlockingThreads::Purpose::device_calls)),
+      lookup_threads_(std::make_shared<BlockingThreads>(BlockingThreads::Purpose::name_lookups)) {
   std::set<std::string> tags;
   for (const PollerGroupOptions& group : options.groups) {
     if (tags.insert(group.tag).second) continue;
     throw Error(Errc::invalid_option, "two poller groups have the tag " + detail::quoted(group.tag) + "; rename one");
   }
   for (const PollerGroupOptions& group : options.groups) groups_.push_back(std::make_unique<PollerGroup>(group));
-  groups_.push_back(std::make_unique<PollerGroup>(PollerGroupOptions{.tag = "bg", .spin_for = {}, .pin = false}));
+
+  // Only the background poller feeds the blocking threads, so they stop with it, however it comes to stop.
+  PollerGroupOptions background{.tag = "bg", .spin_for = {}, .pin = false};
+  background.hooks.on_stop = [device_threads = device_threads_, lookup_threads = lookup_threads_](std::size_t) {
+    lookup_threads->stop();
+    device_threads->stop();
+  };
+  groups_.push_back(std::unique_ptr<PollerGroup>(new PollerGroup(std::move(background), true)));
 }
 
 Runtime::~Runtime() { stop(); }

@@ -1,8 +1,11 @@
 #pragma once
 
 #include <fcntl.h>
+#include <poll.h>
+#include <sys/epoll.h>
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
 #include <string>
 #include <system_error>
@@ -16,6 +19,18 @@ namespace cqpoll::detail {
 inline Error system_failure(const std::string& what, int error = errno) {
   const std::error_code code(error, std::generic_category());
   return {code, what + ": " + code.message() + (error == EMFILE ? "; raise `ulimit -n`" : "")};
+}
+
+// Call this before anything that opens a descriptor. If the host has closed one of descriptors 0 to 2, the new
+// descriptor would get that number, and whatever the process prints would go into it. So this opens /dev/null there.
+inline void reserve_standard_descriptors() noexcept {
+  std::array<pollfd, 3> standard{{{STDIN_FILENO}, {STDOUT_FILENO}, {STDERR_FILENO}}};
+  ::poll(standard.data(), standard.size(), 0);
+  for (const pollfd& each : standard) {
+    if ((each.revents & POLLNVAL) == 0) continue;
+    const int opened = ::open("/dev/null", O_RDWR);
+    if (opened > STDERR_FILENO) ::close(opened);  // another thread has taken the number
+  }
 }
 
 inline void make_nonblocking(int fd) {
@@ -40,10 +55,17 @@ class UniqueFd {
   }
 
   int get() const { return fd_; }
+  int release() { return std::exchange(fd_, -1); }
   explicit operator bool() const { return fd_ >= 0; }
 
  private:
   int fd_ = -1;
 };
+
+// Throws Error.
+inline UniqueFd make_epoll() {
+  reserve_standard_descriptors();
+  return {::epoll_create1(EPOLL_CLOEXEC), "epoll_create"};
+}
 
 }  // namespace cqpoll::detail

@@ -7,6 +7,8 @@
 #include <optional>
 #include <utility>
 
+#include "runtime/out_of_memory.h"
+
 namespace cqpoll {
 namespace detail {
 
@@ -17,13 +19,21 @@ struct TimerEntry {
     return was_claimed ? nullptr : std::exchange(handler, nullptr);
   }
 
-  void call(std::error_code error) {
-    if (const TimerQueue::Handler claimed = claim()) claimed(error);
+  // Returns false if the handler has been put back, because it repeats or ran out of memory.
+  bool call(std::error_code error) noexcept {
+    TimerQueue::Handler claimed = claim();
+    if (!claimed) return true;
+    const bool has_returned = unless_out_of_memory([&] { claimed(error); });
+    if (error || (has_returned && !interval)) return true;
+    handler = std::move(claimed);
+    is_claimed.store(false);
+    return false;
   }
 
   std::weak_ptr<TimerQueue> queue;
   TimerQueue::Handler handler;
   std::atomic<bool> is_claimed{false};
+  std::optional<std::chrono::nanoseconds> interval;      // set if the timer repeats
   std::optional<TimerQueue::Timers::iterator> position;  // used only by the poller; set while the entry is queued
 };
 
@@ -33,41 +43,63 @@ TimerQueue::TimerQueue(PollerHandle poller)
 
 TimerHandle TimerQueue::start(std::chrono::nanoseconds delay, Handler handler) {
   TimerHandle timer;
-  timer.entry_ = schedule(delay, std::move(handler));
+  timer.entry_ = make_entry(std::move(handler));
+  schedule(timer.entry_, delay);
   return timer;
 }
 
-std::shared_ptr<TimerEntry> TimerQueue::schedule(std::chrono::nanoseconds delay, Handler handler) {
-  constexpr std::chrono::years kLongestDelay{100};  // so that adding the clock's reading cannot overflow
-  delay = std::clamp<std::chrono::nanoseconds>(delay, {}, kLongestDelay);
+void TimerQueue::repeat(std::chrono::nanoseconds interval, std::function<void()> action) {
+  const std::shared_ptr<TimerEntry> entry = make_entry([action = std::move(action)](std::error_code stopped) {
+    if (!stopped) action();
+  });
+  entry->interval = interval;
+  schedule(entry, interval);
+}
+
+std::shared_ptr<TimerEntry> TimerQueue::make_entry(Handler handler) {
   auto entry = std::make_shared<TimerEntry>();
   entry->queue = weak_from_this();
   entry->handler = std::move(handler);
-
-  // The delay starts when the poller takes the timer, so that time spent behind the poller's other tasks is not
-  // counted.
-  const std::error_code refusal = poller_.post([self = shared_from_this(), entry, delay] {
-    entry->position = self->timers_.emplace(std::chrono::steady_clock::now() + delay, entry);
-    if (entry->position == self->timers_.begin()) self->set_timer_fd();
-  });
-  if (refusal) entry->call(refusal);
   return entry;
 }
 
-// A poller that refuses the task is stopping, and then empties the queue anyway.
-void TimerQueue::erase_later(std::shared_ptr<TimerEntry> entry) {
-  poller_.post([self = shared_from_this(), entry = std::move(entry)] {
+// The delay starts when the poller takes the timer, so that time spent behind the poller's other tasks is not counted.
+// The map's node is allocated here, so that the poller needs no memory.
+void TimerQueue::schedule(const std::shared_ptr<TimerEntry>& entry, std::chrono::nanoseconds delay) {
+  constexpr std::chrono::years kLongestDelay{100};  // so that adding the clock's reading cannot overflow
+  delay = std::clamp<std::chrono::nanoseconds>(delay, {}, kLongestDelay);
+  Timers one;
+  one.emplace(std::chrono::steady_clock::time_point(), entry);
+  const std::error_code refusal = poller_.post([self = shared_from_this(), one = std::move(one), delay]() mutable {
+    self->enqueue(one.extract(one.begin()), delay);
+  });
+  if (refusal) entry->call(refusal);
+}
+
+void TimerQueue::enqueue(Timers::node_type node, std::chrono::nanoseconds delay) noexcept {
+  TimerEntry& entry = *node.mapped();
+  node.key() = std::chrono::steady_clock::now() + delay;
+  entry.position = timers_.insert(std::move(node));
+  if (entry.position == timers_.begin()) set_timer_fd();
+}
+
+// A poller that refuses the task is stopping, and then empties the queue anyway. Without memory for the task, the entry
+// stays until it is due.
+void TimerQueue::erase_later(std::shared_ptr<TimerEntry> entry) noexcept {
+  try_post(poller_, [self = shared_from_this(), entry = std::move(entry)] {
     if (entry->position) self->timers_.erase(*entry->position);
   });
 }
 
 void TimerQueue::call_first(std::error_code error) {
-  const std::shared_ptr<TimerEntry> entry = std::move(timers_.extract(timers_.begin()).mapped());
-  entry->position.reset();
-  entry->call(error);
+  constexpr std::chrono::milliseconds kRetryDelay{10};
+  Timers::node_type node = timers_.extract(timers_.begin());
+  TimerEntry& entry = *node.mapped();
+  entry.position.reset();
+  if (!entry.call(error)) enqueue(std::move(node), entry.interval.value_or(kRetryDelay));
 }
 
-// The budget does not apply: a timer that a handler starts is only queued in a later turn, so the loop is bounded.
+// The budget does not apply: whatever a handler starts or repeats is due after `now`, so the loop is bounded.
 std::size_t TimerQueue::drain(std::size_t /*budget*/) noexcept {
   const auto now = std::chrono::steady_clock::now();
   std::size_t count = 0;

@@ -13,7 +13,8 @@
 namespace cqpoll::detail {
 
 // Timers, as a source of one poller. Give it the background poller, so that pinned pollers never read the clock.
-// Only that poller touches the queue; other threads start and cancel timers through the poller's tasks.
+// Only that poller touches the queue; other threads start and cancel timers through the poller's tasks. Starting
+// a timer may throw std::bad_alloc. A handler that throws std::bad_alloc is called again a little later.
 class TimerQueue final : public Source, public std::enable_shared_from_this<TimerQueue> {
  public:
   using Handler = std::function<void(std::error_code)>;
@@ -28,7 +29,12 @@ class TimerQueue final : public Source, public std::enable_shared_from_this<Time
   // with the poller's refusal, if the poller is not running.
   [[nodiscard]] TimerHandle start(std::chrono::nanoseconds delay, Handler handler);
   // The same, for a timer that nobody will cancel.
-  void start_detached(std::chrono::nanoseconds delay, Handler handler) { schedule(delay, std::move(handler)); }
+  void start_detached(std::chrono::nanoseconds delay, Handler handler) {
+    schedule(make_entry(std::move(handler)), delay);
+  }
+
+  // Calls `action` on the poller after each `interval`, until the poller stops or the queue is destroyed.
+  void repeat(std::chrono::nanoseconds interval, std::function<void()> action);
 
   std::size_t drain(std::size_t budget) noexcept override;
   int descriptor() const noexcept override { return timer_fd_.get(); }
@@ -38,8 +44,10 @@ class TimerQueue final : public Source, public std::enable_shared_from_this<Time
  private:
   friend TimerHandle;
 
-  std::shared_ptr<TimerEntry> schedule(std::chrono::nanoseconds delay, Handler handler);
-  void erase_later(std::shared_ptr<TimerEntry> entry);
+  std::shared_ptr<TimerEntry> make_entry(Handler handler);
+  void schedule(const std::shared_ptr<TimerEntry>& entry, std::chrono::nanoseconds delay);
+  void enqueue(Timers::node_type node, std::chrono::nanoseconds delay) noexcept;
+  void erase_later(std::shared_ptr<TimerEntry> entry) noexcept;
   void call_first(std::error_code error);
   void report_stop() noexcept;
   void set_timer_fd();

@@ -7,10 +7,14 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <filesystem>
 #include <fstream>
+#include <iterator>
+#include <locale>
 #include <memory>
 #include <mutex>
 #include <new>
+#include <thread>
 
 #include "runtime/system.h"
 
@@ -34,6 +38,29 @@ std::vector<int> cpus_in(const Bitmap& bitmap) {
   return cpus;
 }
 
+// Returns nothing if the thread has ended.
+std::vector<int> cpus_of_thread(hwloc_topology_t topology, pid_t thread) {
+  const Bitmap mask = make_bitmap();
+  return hwloc_linux_get_tid_cpubind(topology, thread, mask.get()) == 0 ? cpus_in(mask) : std::vector<int>();
+}
+
+std::vector<int> united(const std::vector<int>& some, const std::vector<int>& more) {
+  std::vector<int> all;
+  std::ranges::set_union(some, more, std::back_inserter(all));
+  return all;
+}
+
+// A plug-in may be loaded after its host has pinned the main thread. The other threads then show what the process has.
+std::vector<int> cpus_of_all_threads(hwloc_topology_t topology) {
+  std::vector<int> cpus = cpus_of_thread(topology, ::getpid());
+  std::error_code no_proc;
+  for (std::filesystem::directory_iterator task("/proc/self/task", no_proc), end; task != end;
+       task.increment(no_proc)) {
+    cpus = united(cpus, cpus_of_thread(topology, std::stoi(task->path().filename())));
+  }
+  return cpus;
+}
+
 // Never destroyed, because other threads may still start pollers while the process exits.
 struct Topologies {
   // For the affinity calls, and never loaded. A loaded topology would cut each mask down to the CPUs that it knows,
@@ -42,6 +69,7 @@ struct Topologies {
 
   // Guards the members below. fork() waits for this mutex, so no child inherits a half-loaded topology.
   std::mutex mutex;
+  std::vector<int> cpus_at_load;
   hwloc_topology_t machine = nullptr;  // read-only once it is loaded
   bool discovery_was_tried = false;
   bool is_loaded = false;
@@ -56,6 +84,7 @@ Topologies& topologies() {
         ::pthread_atfork(lock, unlock, unlock) != 0) {
       throw std::bad_alloc();
     }
+    made->cpus_at_load = cpus_of_all_threads(made->unloaded);
     return made.release();
   }();
   return *instance;
@@ -68,7 +97,7 @@ Topologies& topologies() {
 
 bool discover(hwloc_topology_t topology) {
   // hwloc complains on standard error if sysfs has no CPU topology, as in some containers.
-  const std::string folder = "/sys/devices/system/cpu/cpu" + std::to_string(allowed_cpus().front()) + "/topology";
+  const std::string folder = "/sys/devices/system/cpu/cpu" + std::to_string(main_thread_cpus().front()) + "/topology";
   if (::access(folder.c_str(), F_OK) != 0) return false;
 
   // INCLUDE_DISALLOWED keeps the result true when the cpuset changes. DONT_CHANGE_BINDING turns off the x86 back end,
@@ -96,12 +125,33 @@ hwloc_topology_t machine_topology() {
 
 }  // namespace
 
+std::vector<int> main_thread_cpus() {
+  std::vector<int> cpus = cpus_of_thread(topologies().unloaded, ::getpid());
+  if (cpus.empty()) throw system_failure("sched_getaffinity");
+  return cpus;
+}
+
+// The cpuset may have shrunk since the load. The kernel cuts a mask down to the cpuset, so a thread tries the mask.
 std::vector<int> allowed_cpus() {
-  const Bitmap mask = make_bitmap();
-  if (hwloc_linux_get_tid_cpubind(topologies().unloaded, ::getpid(), mask.get()) != 0) {
-    throw system_failure("sched_getaffinity");
+  std::vector<int> allowed = main_thread_cpus();
+  std::unique_lock lock(topologies().mutex);
+  const std::vector<int> wanted = united(allowed, topologies().cpus_at_load);
+  lock.unlock();
+  if (wanted == allowed) return allowed;
+  try {
+    std::thread([&] {
+      if (pin_this_thread(wanted) == 0) allowed = cpus_of_thread(topologies().unloaded, ::gettid());
+    }).join();
+  } catch (const std::system_error& error) {
+    throw system_failure("cannot start a thread", error.code().value());
   }
-  return cpus_in(mask);
+  return allowed;
+}
+
+int confine_process(const std::vector<int>& cpus) {
+  const std::lock_guard lock(topologies().mutex);
+  topologies().cpus_at_load = cpus;
+  return pin_this_thread(cpus);
 }
 
 int pin_this_thread(const std::vector<int>& cpus) {
@@ -141,6 +191,7 @@ std::vector<int> cpus_near_sysfs_device(const std::string& sysfs_path) {
 
 std::optional<int> numa_node_of_sysfs_device(const std::string& sysfs_path) {
   std::ifstream file(sysfs_path + "/device/numa_node");
+  file.imbue(std::locale::classic());
   int node = -1;  // also what the kernel writes if the device has no node
   if (file >> node && node >= 0) return node;
   return std::nullopt;

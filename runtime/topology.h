@@ -11,12 +11,15 @@ namespace cqpoll::detail {
 
 inline constexpr int kMaxCpus = 8192;  // the kernel's own limit
 
-// The main thread's current affinity mask, in ascending order. The kernel keeps that mask inside the process's cpuset.
-// The caller's own mask is not used, because the caller may be a pinned poller. Throws Error.
+// The CPUs that the process had when cqpoll was loaded, and those that the main thread has now, as far as the cpuset
+// allows them. So `taskset` confines the pollers, and a host that pins its main thread afterwards does not. Both
+// results are in ascending order. Both throw Error.
 std::vector<int> allowed_cpus();
+std::vector<int> main_thread_cpus();
 
-// Returns 0 or an errno.
+// Both return 0 or an errno. The second is for the main thread, and does to allowed_cpus() what `taskset` would have.
 int pin_this_thread(const std::vector<int>& cpus);
+int confine_process(const std::vector<int>& cpus);
 
 // The first call of either of these two functions discovers the topology, which reads several files for each CPU. If
 // the topology cannot be discovered, every CPU counts as the first thread of a core, and there is one NUMA node.

@@ -4,6 +4,8 @@
 
 #include <vector>
 
+#include "runtime/system.h"
+
 namespace cqpoll::detail {
 namespace {
 
@@ -13,16 +15,18 @@ constinit std::vector<bool>* is_open = nullptr;
 }  // namespace
 
 UninheritedFd::UninheritedFd(const std::function<int()>& open) {
+  reserve_standard_descriptors();
   const auto lock = lock_process();
-  fd_ = open();
-  if (fd_ < 0) return;
+  UniqueFd opened(open());  // closed again if there is no memory to record it
+  if (!opened) return;
   if (is_open == nullptr) {
     is_open = new std::vector<bool>;
     set_descriptor_closer(close_all);
   }
-  const auto index = static_cast<std::size_t>(fd_);
+  const auto index = static_cast<std::size_t>(opened.get());
   if (index >= is_open->size()) is_open->resize(2 * index + 1);
   (*is_open)[index] = true;
+  fd_ = opened.release();
 }
 
 UninheritedFd::~UninheritedFd() {

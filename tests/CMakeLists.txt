@@ -64,11 +64,21 @@ add_library(plugin MODULE lifetime/plugin.cc)
 cqpoll_configure(plugin)
 target_link_libraries(plugin PRIVATE cqpoll::transport)
 target_link_options(plugin PRIVATE LINKER:--exclude-libs,ALL)
+add_library(twin_plugin MODULE lifetime/twin_plugin.cc)
+cqpoll_configure(twin_plugin)
+target_link_libraries(twin_plugin PRIVATE cqpoll::transport)
+add_custom_command(TARGET twin_plugin POST_BUILD
+                   COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:twin_plugin> $<TARGET_FILE:twin_plugin>.copy)
 cqpoll_add_test_program(lifetime_test
-  SOURCES lifetime/exit_test.cc lifetime/fork_test.cc lifetime/order_test.cc
-  LIBRARIES verbs_fixture cqpoll::mock_control cqpoll::transport cqpoll::verbs_source PkgConfig::cqpoll_glog)
-target_compile_definitions(lifetime_test PRIVATE CQPOLL_PLUGIN="$<TARGET_FILE:plugin>")
-add_dependencies(lifetime_test plugin)
+  SOURCES lifetime/exit_test.cc lifetime/fork_test.cc lifetime/guest_test.cc lifetime/order_test.cc
+  LIBRARIES verbs_fixture cqpoll::mock_control cqpoll::flags cqpoll::verbs_source PkgConfig::cqpoll_glog
+            PkgConfig::cqpoll_gflags)
+target_compile_definitions(lifetime_test PRIVATE
+  CQPOLL_PLUGIN="$<TARGET_FILE:plugin>" CQPOLL_TWIN_PLUGIN="$<TARGET_FILE:twin_plugin>")
+add_dependencies(lifetime_test plugin twin_plugin)
+cqpoll_add_test_program(promises_test
+  SOURCES promises/isolation_test.cc promises/linger_test.cc promises/overload_test.cc promises/slow_calls_test.cc
+  LIBRARIES cqpoll::mock_control cqpoll::transport ${CMAKE_DL_LIBS})
 cqpoll_add_program(random_exit SOURCES lifetime/random_exit.cc LIBRARIES cqpoll::transport)
 
 cqpoll_add_program(soak SOURCES soak/peer.cc soak/supervisor.cc LIBRARIES cqpoll::mock_control cqpoll::transport)
@@ -97,6 +107,8 @@ foreach(suite conformance lifetime mock runtime transport)
 endforeach()
 
 cqpoll_test_on_mock(transport_faults COMMAND transport_faults_test)
+cqpoll_test_on_mock(promises COMMAND promises_test)
+cqpoll_test_on_mock(promises.tcp ON tcp COMMAND promises_test)
 cqpoll_test_on_mock(transport.own ON own OPTIONS --strict --chaos=5 COMMAND transport_test --gtest_filter=-Protocol.*)
 add_test(NAME transport.tcp COMMAND transport_test --gtest_filter=-Protocol.*)
 set_tests_properties(transport.tcp PROPERTIES ENVIRONMENT CQPOLL_TEST_PATH=tcp)
@@ -110,6 +122,8 @@ cqpoll_test_on_mock(urma.transport.rm ON urma OPTIONS --strict --chaos=7 --machi
 cqpoll_test_on_mock(urma.lifetime.chaos ON urma OPTIONS --strict --chaos=8 COMMAND lifetime_test --gtest_filter=-${fresh_children})
 cqpoll_test_on_mock(urma.faults ON urma COMMAND transport_faults_test --gtest_filter=DeviceFaults*:Property.*)
 if(NOT CQPOLL_SANITIZE)
+  cqpoll_test_on_mock(promises.own ON own OPTIONS --chaos=10 COMMAND promises_test)
+  cqpoll_test_on_mock(urma.promises ON urma OPTIONS --chaos=11 COMMAND promises_test)
   cqpoll_test_on_mock(urma.transport ON urma COMMAND transport_test --gtest_filter=-Protocol.*)
   cqpoll_test_on_mock(urma.transport.own ON urma.own OPTIONS --strict COMMAND transport_test --gtest_filter=-Protocol.*)
   cqpoll_test_on_mock(urma.lifetime ON urma COMMAND lifetime_test --gtest_filter=-${fresh_children})

@@ -8,6 +8,8 @@ cqpoll_add_program(cqpoll
     cqpoll/doctor/report.cc
     cqpoll/doctor/self_test.cc
     cqpoll/flag_file.cc
+    cqpoll/gflags_reading.cc
+    cqpoll/loopback.cc
     cqpoll/main.cc
     cqpoll/mock_command.cc
     cqpoll/perf_command.cc

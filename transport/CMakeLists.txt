@@ -2,6 +2,7 @@ cqpoll_add_library(transport
   api/blocking_connect.cc
   api/listener.cc
   api/transport.cc
+  api/wait_for_closes.cc
   backends/providers.cc
   backends/rdma/protection_domain.cc
   backends/rdma/rdma_device.cc
@@ -23,30 +24,38 @@ cqpoll_add_library(transport
   connection/endpoint.cc
   connection/endpoint_ending.cc
   connection/endpoint_opening.cc
+  connection/endpoint_stopping.cc
   connection/rma.cc
   connection/rx_queue.cc
   connection/sender.cc
   connection/tx_queue.cc
   lane/lane.cc
   lane/lane_reaper.cc
+  lane/lane_rx.cc
   lane/lane_tx.cc
   lane/shard.cc
+  lane/shard_backlog.cc
+  lane/shard_stop.cc
   lane/watchdog.cc
+  memory/arena.cc
   memory/exposure.cc
   memory/message.cc
   memory/pool.cc
+  memory/region.cc
   memory/registered_memory.cc
   setup/client_handshake.cc
   setup/device_set.cc
+  setup/dialer.cc
   setup/handshake.cc
   setup/listener_core.cc
+  setup/name_lookup.cc
   setup/server_handshake.cc
   setup/socket.cc
   setup/transport_core.cc
   wire/hello.cc)
 set_source_files_properties(backends/rdma/urma/urma_loader.cc PROPERTIES COMPILE_DEFINITIONS
   "CQPOLL_URMA_MODULE=\"${CQPOLL_URMA_MODULE}.so\";CQPOLL_INSTALL_LIBDIR=\"${CMAKE_INSTALL_PREFIX}/lib\"")
-target_link_libraries(cqpoll_transport PUBLIC cqpoll::runtime PRIVATE PkgConfig::cqpoll_verbs ${CMAKE_DL_LIBS})
+target_link_libraries(cqpoll_transport PUBLIC cqpoll::runtime PRIVATE PkgConfig::cqpoll_verbs ${CMAKE_DL_LIBS} $<BUILD_INTERFACE:Boost::headers>)
 
 cqpoll_optimise_across_files(cqpoll_transport)
 

@@ -20,8 +20,9 @@ void check_access(std::uint32_t access) {
   }
 }
 
-// Faults the pages in, as pinning would. This fails for the same ranges that a real device cannot pin.
-void check_pages(void* address, std::uint64_t length, bool writable) {
+}  // namespace
+
+bool has_pages(void* address, std::uint64_t length, bool writable) {
   // The kernel has had MADV_POPULATE_READ since Linux 5.14.
   static const bool can_populate = ::madvise(nullptr, 0, MADV_POPULATE_READ) == 0;
   const auto start = reinterpret_cast<std::uintptr_t>(address);
@@ -29,16 +30,14 @@ void check_pages(void* address, std::uint64_t length, bool writable) {
   const std::uintptr_t slack = start % static_cast<std::uintptr_t>(::getpagesize());
   const int populate = writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
   const int advice = can_populate ? populate : MADV_NORMAL;
-  if (length != 0 && ::madvise(reinterpret_cast<void*>(start - slack), length + slack, advice) != 0) {
-    refuse(EFAULT, "the range is not all mapped with the rights asked for");
-  }
+  return length == 0 || ::madvise(reinterpret_cast<void*>(start - slack), length + slack, advice) == 0;
 }
-
-}  // namespace
 
 void check_region(const Region& region) {
   check_access(region.access);
-  check_pages(region.address, region.length, (region.access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)) != 0);
+  if (!has_pages(region.address, region.length, (region.access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)) != 0)) {
+    refuse(EFAULT, "the range is not all mapped with the rights asked for");
+  }
 }
 
 std::uint32_t RegionTable::add(const Region& region) {

@@ -15,6 +15,9 @@ struct Region {
   std::uint32_t access = 0;
 };
 
+// Faults the pages in, as pinning would. Returns false for the same ranges that a real device cannot pin.
+bool has_pages(void* address, std::uint64_t length, bool writable);
+
 // Throws if a real device would refuse to register the region.
 void check_region(const Region& region);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fcntl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -33,13 +34,19 @@ class Refusal : public std::system_error {
 // not cancellation points on real hardware.
 inline void write_uncancelled(int fd, const void* bytes, std::size_t size) { ::syscall(SYS_write, fd, bytes, size); }
 
+// A Descriptor is never one of 0 to 2. In a process that has closed those, whatever it printed would go into the
+// fabric.
 class Descriptor {
  public:
   Descriptor() = default;
-  explicit Descriptor(int fd) : fd_(fd) {}
+  explicit Descriptor(int fd) : fd_(fd) {
+    if (fd < 0 || fd > STDERR_FILENO) return;
+    fd_ = ::fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    ::close(fd);
+  }
   // Takes ownership of `fd`, the result of the system call `call`. Throws if the call failed.
-  Descriptor(int fd, const char* call) : fd_(fd) {
-    if (fd < 0) refuse_for_errno(call);
+  Descriptor(int fd, const char* call) : Descriptor(fd) {
+    if (fd_ < 0) refuse_for_errno(call);
   }
   Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
   Descriptor& operator=(Descriptor other) noexcept {

@@ -36,7 +36,11 @@ urma_target_seg_t* cqpoll_mock::urma_register_seg(urma_context_t* context, urma_
     }
 
     return opened.segments.add(opened, wanted->len, [&](OwnSegment& segment) {
-      const unsigned rights = IBV_ACCESS_LOCAL_WRITE | (has(URMA_ACCESS_READ) ? unsigned{IBV_ACCESS_REMOTE_READ} : 0U) |
+      // Unless peers may write, udma also takes pages that are read-only (udma_segment.c in the kernel's driver).
+      const bool is_writable =
+          has(URMA_ACCESS_WRITE) || has_pages(reinterpret_cast<void*>(wanted->va), wanted->len, true);
+      const unsigned rights = (is_writable ? unsigned{IBV_ACCESS_LOCAL_WRITE} : 0U) |
+                              (has(URMA_ACCESS_READ) ? unsigned{IBV_ACCESS_REMOTE_READ} : 0U) |
                               (has(URMA_ACCESS_WRITE) ? unsigned{IBV_ACCESS_REMOTE_WRITE} : 0U);
       segment.local_key = opened.node().regions().add(
           {opened.pd, reinterpret_cast<void*>(wanted->va), wanted->len, wanted->va, rights});

@@ -22,7 +22,10 @@ using std::chrono::milliseconds;
 // How often a process is polled if there is no pidfd for it.
 constexpr milliseconds kPollInterval{50};
 
-UniqueFd open_pidfd(pid_t pid) { return UniqueFd(static_cast<int>(::syscall(SYS_pidfd_open, pid, 0))); }
+UniqueFd open_pidfd(pid_t pid) {
+  reserve_standard_descriptors();
+  return UniqueFd(static_cast<int>(::syscall(SYS_pidfd_open, pid, 0)));
+}
 
 // If `fd` is empty this only sleeps, for at most kPollInterval.
 bool wait_until_readable(const UniqueFd& fd, milliseconds timeout) {
@@ -51,9 +54,7 @@ std::string describe_signal(int signal) {
 class ProcessEndSource final : public Source {
  public:
   ProcessEndSource(std::shared_ptr<ProcessWatch> process, std::function<void(const WorkerEnd&)> handler)
-      : process_(std::move(process)),
-        handler_(std::move(handler)),
-        epoll_(::epoll_create1(EPOLL_CLOEXEC), "epoll_create") {
+      : process_(std::move(process)), handler_(std::move(handler)), epoll_(make_epoll()) {
     if (!process_->pidfd()) {
       timer_ = UniqueFd(::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create");
       const timespec interval{0, std::chrono::nanoseconds(kPollInterval).count()};

@@ -89,7 +89,7 @@ class Worker::State {
   }
 
   detail::ProcessWatch process;
-  const detail::ForkGeneration generation;
+  const ForkGeneration generation;
 
  private:
   void terminate_and_reap() {

@@ -20,6 +20,24 @@ if(TARGET echo_thrift)
   list(APPEND adapter_suites thrift)
 endif()
 
+if(TARGET echo_proto AND TARGET echo_thrift)
+  cqpoll_add_program(ending_subject SOURCES adapters/ending_subject.cc LIBRARIES cqpoll::asio echo_proto echo_thrift GTest::gtest)
+  target_compile_options(ending_subject PRIVATE -O0)
+  cqpoll_add_test_program(endings_test SOURCES adapters/endings_test.cc LIBRARIES cqpoll::mock_control cqpoll::transport)
+  target_compile_definitions(endings_test PRIVATE CQPOLL_ENDING_SUBJECT="$<TARGET_FILE:ending_subject>")
+  add_dependencies(endings_test ending_subject)
+  cqpoll_test_on_mock(endings COMMAND endings_test)
+  list(APPEND adapter_suites endings)
+endif()
+
+# A sanitizer has an operator new of its own.
+if(TARGET echo_proto AND NOT CQPOLL_SANITIZE)
+  cqpoll_add_test_program(out_of_memory_test SOURCES promises/out_of_memory_test.cc
+                          LIBRARIES cqpoll::mock_control echo_proto ${CMAKE_DL_LIBS})
+  cqpoll_test_on_mock(out_of_memory COMMAND out_of_memory_test)
+  list(APPEND adapter_suites out_of_memory)
+endif()
+
 if(TARGET cqpoll::prometheus)
   cqpoll_test_on_mock(example.metrics COMMAND example_metrics)
   list(APPEND adapter_topics metrics)

@@ -156,8 +156,8 @@ TEST_P(Asio, WhatWasWrittenArrivesThoughTheProgramEndsAtOnce) {
     asio::Stream stream(*brief.io, brief.transport);
     stream.connect(listener.address());
     stream.send_message(Message(random_text(50'000, 1)));
-    // Let a waiting handler own the stream, so that the context's destructor closes it. A driver would abort such a
-    // stream, because the driver is destroyed before the context.
+    // Let a waiting handler own the stream, so that the context's destructor closes it. With a driver, such a stream
+    // would still be open when the poller stops, because the driver is destroyed before the context.
     if (!GetParam()) {
       const auto owned = std::make_shared<asio::Stream>(std::move(stream));
       owned->async_wait(net::socket_base::wait_read, [owned](ErrorCode) {});
@@ -186,6 +186,11 @@ struct AsioStop : OnMock {};
 
 TEST_F(AsioStop, StoppingTheRuntimeEndsWhatWaitsOnItsPollerThreads) {
   OnCqpoll world(Waiting::event, /*is_driven=*/false);
+  expect_to_end_what_waits(world, [&] { world.runtime.stop(); });
+}
+
+TEST_F(AsioStop, StoppingTheRuntimeEndsWhatWaitsOnADriver) {
+  OnCqpoll world(Waiting::event, /*is_driven=*/true);
   expect_to_end_what_waits(world, [&] { world.runtime.stop(); });
 }
 

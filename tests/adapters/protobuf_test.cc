@@ -1,8 +1,10 @@
 #include "cqpoll/protobuf.h"
 
 #include <google/protobuf/descriptor.pb.h>
+#include <sys/wait.h>
 
 #include "examples/echo_service.h"
+#include "tests/support/lull.h"
 #include "tests/support/on_mock.h"
 
 namespace cqpoll::test {
@@ -12,13 +14,15 @@ using example::Text;
 using google::protobuf::Closure;
 using std::chrono::milliseconds;
 
+constexpr std::size_t kLargeReply = 200'000;
+
 struct Raise final : Closure {
   void Run() override { signal.raise(); }
   Signal signal;
 };
 
 // Echoes a request at once, with two exceptions. The test itself answers the text "wait". The text "block" keeps the
-// handler from returning until the test raises `released`.
+// handler from returning until the test raises `released`. The reply to "large" is padded.
 struct Puppet final : example::Echoing {
   struct Request {
     google::protobuf::RpcController* controller;
@@ -34,6 +38,7 @@ struct Puppet final : example::Echoing {
       entered.raise();
       released.wait();
     }
+    if (request->text() == "large") response->mutable_text()->resize(kLargeReply);
     response->mutable_text()->append(request->text());
     done->Run();
   }
@@ -171,6 +176,150 @@ TEST_F(Rpc, ServerHoldsOnlySoManyBytesForAConnection) {
   }
 }
 
+TEST_F(Rpc, HandlersWaitWhileMaxBytesOfRepliesAreUnread) {
+  serve(by_hand(), {.max_bytes = 3 * kLargeReply});
+  rpc::Channel channel = connect();
+  std::deque<Call> calls;
+  std::vector<std::function<void()>> taken;
+  while (calls.size() < 40) calls.emplace_back(channel, "large");
+  while (taken.size() < 40) taken.push_back(tasks.take());
+  Blockade client_reads_nothing(client_host.runtime.group().pollers()[0]);
+  for (const auto& task : taken) task();
+  EXPECT_LT(service.calls, 10);
+
+  client_reads_nothing.release();
+  while (service.calls < 40) tasks.take()();
+  for (Call& call : calls) EXPECT_EQ(call.reply().size(), kLargeReply + 5);
+}
+
+TEST_F(Rpc, LateRepliesBeyondMaxBytesAreReplacedWithAnError) {
+  serve(rpc::kInline, {.max_bytes = 3 * kLargeReply});
+  rpc::Channel channel = connect();
+  std::deque<Call> calls;
+  std::vector<Puppet::Request> taken;
+  while (calls.size() < 40) calls.emplace_back(channel, "wait");
+  while (taken.size() < 40) taken.push_back(service.waiting.take());
+  Blockade client_reads_nothing(client_host.runtime.group().pollers()[0]);
+  for (const Puppet::Request& request : taken) {
+    request.response->mutable_text()->resize(kLargeReply);
+    request.done->Run();
+  }
+  client_reads_nothing.release();
+  EXPECT_FALSE(calls.front().outcome());
+  calls.pop_front();
+  for (Call& call : calls) call.done.signal.wait();
+  EXPECT_TRUE(says(calls.back().controller.error(), Errc::would_block, "max_bytes"));
+  EXPECT_TRUE(calls.back().controller.may_have_run());
+  EXPECT_GT(std::ranges::count_if(calls, [](const Call& call) { return call.controller.Failed(); }), 30);
+}
+
+TEST_F(Rpc, RepliesArriveThoughTheServersProgramEndsAtOnce) {
+  std::optional<Host> brief(std::in_place, Waiting::event, TransportOptions{.send_queue_bytes = 100'000});
+  server.emplace(brief->transport, address, std::vector<google::protobuf::Service*>{&service}, by_hand());
+  address = server->address();
+  rpc::Channel channel = connect();
+  std::deque<Call> calls;
+  std::vector<std::function<void()>> taken;
+  while (calls.size() < 10) calls.emplace_back(channel, "large");
+  while (taken.size() < 10) taken.push_back(tasks.take());
+  Blockade most_replies_wait(client_host.runtime.group().pollers()[0]);
+  for (const auto& task : std::exchange(taken, {})) task();
+  server.reset();
+  most_replies_wait.release();
+  brief.reset();
+  for (Call& call : calls) EXPECT_EQ(call.reply().size(), kLargeReply + 5);
+}
+
+TEST_F(Rpc, ReplyOfAHandlerThatTheDestructorWaitsForIsDelivered) {
+  serve(by_hand());
+  rpc::Channel channel = connect();
+  Raise is_destroying;
+  Call witness(channel, "wait");
+  tasks.take()();
+  const Puppet::Request request = service.waiting.take();
+  request.controller->NotifyOnCancel(&is_destroying);
+  Call running(channel, "block");
+  const std::jthread executor(tasks.take());
+  service.entered.wait();
+  const std::jthread destroyer([&] { server.reset(); });
+  is_destroying.signal.wait();
+  service.released.raise();
+  EXPECT_EQ(running.reply(), "block");
+  EXPECT_TRUE(witness.outcome());
+  request.done->Run();
+}
+
+TEST_F(Rpc, ExitInAHandlerDoesNotWaitForThatHandler) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  struct Quitter final : example::Echoing {
+    void Echo(google::protobuf::RpcController* /*controller*/, const Text* /*request*/, Text* /*response*/,
+              Closure* done) override {
+      done->Run();
+      std::exit(3);
+    }
+  };
+  const auto serve_one_call = [&](const rpc::Executor& executor) {
+    static Quitter quitter;
+    static const rpc::Server of_the_process(server_host.transport, kAnyPort, {&quitter}, executor);
+    rpc::Channel channel(client_host.transport, of_the_process.address());
+    const Call call(channel, "quit");
+    Signal().wait();
+  };
+  const rpc::Executor on_a_thread = [](std::function<void()> task) { std::thread(std::move(task)).detach(); };
+  for (const rpc::Executor& executor : {rpc::Executor(rpc::kInline), on_a_thread}) {
+    EXPECT_EXIT(serve_one_call(executor), testing::ExitedWithCode(3), "");
+  }
+}
+
+// The child inherits a running handler, a waiting call and a queued task, and none of the threads.
+TEST_F(Rpc, ForkedChildDestroysTheServerAndTheChannelWithoutWaitingOrCalling) {
+  serve(by_hand());
+  auto channel = std::make_unique<rpc::Channel>(client_host.transport, address);
+  Call running(*channel, "block");
+  const std::jthread executor(tasks.take());
+  service.entered.wait();
+  Call queued(*channel, "x");
+  std::function<void()> task = tasks.take();
+  std::optional<Lull> lull(std::in_place, std::initializer_list<const Host*>{&client_host, &server_host});
+
+  const pid_t child = ::fork();
+  if (child == 0) {
+    ::alarm(kPatience.count());
+    const bool is_refused = Call(*channel, "x").outcome().code() == Errc::forked;
+    task = nullptr;
+    server.reset();
+    channel.reset();
+    ::_exit(is_refused && !running.done.signal.is_raised() && !queued.done.signal.is_raised() ? 0 : 1);
+  }
+  int status = -1;
+  ::waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  service.released.raise();
+  lull.reset();
+  task();
+  EXPECT_EQ(running.reply(), "block");
+  EXPECT_EQ(queued.reply(), "x");
+}
+
+TEST_F(Rpc, UnsentCallsThatAreCancelledLeaveTheOthersInOrder) {
+  serve(by_hand());
+  Blockade not_open_yet(server_host.runtime.background());
+  rpc::Channel channel = connect();
+  std::deque<Call> calls;
+  while (calls.size() < 3000) calls.emplace_back(channel, std::to_string(calls.size()));
+  for (std::size_t index = calls.size(); index-- > 0;) {
+    if (index % 1000 != 1) calls[index].controller.StartCancel();
+  }
+  not_open_yet.release();
+  for (const std::size_t index : {1U, 1001U, 2001U}) {
+    tasks.take()();
+    EXPECT_EQ(calls[index].reply(), std::to_string(index));
+  }
+  Call after_the_table_has_shrunk(channel, "x");
+  tasks.take()();
+  EXPECT_EQ(after_the_table_has_shrunk.reply(), "x");
+}
+
 TEST_F(Rpc, CallThatExpiresOrIsDroppedInTheExecutorNeverRuns) {
   serve(by_hand());
   rpc::Channel channel = connect();
@@ -179,7 +328,7 @@ TEST_F(Rpc, CallThatExpiresOrIsDroppedInTheExecutorNeverRuns) {
   cancelled.controller.StartCancel();
   Call dropped(channel, "b");
   tasks.take();
-  EXPECT_EQ(dropped.outcome().code(), Errc::closed);
+  EXPECT_TRUE(says(dropped.outcome(), Errc::closed, "executor has dropped"));
   EXPECT_FALSE(dropped.controller.may_have_run());
   late();
 

@@ -1,5 +1,6 @@
-// Feeds a peer's packets to a lane and its RxQueue, and so covers headers, flags, credits, frames, reassembly, and the
-// serving of reads and writes. In the input, each packet follows one byte of options and one byte of length.
+// Feeds a peer's packets to a lane and its RxQueue, and so covers headers, flags, credits, the backlog, frames,
+// reassembly, and the serving of reads and writes. In the input, each packet follows one byte of options and one byte
+// of length.
 #include <cstdlib>
 
 #include "transport/connection/rma.h"
@@ -11,11 +12,19 @@ using namespace cqpoll;
 using namespace cqpoll::detail;
 
 constexpr std::size_t kLargestMessage = 600;
-constexpr std::size_t kReassemblyBytes = 2000;
 constexpr std::uint32_t kMaxWindow = 8;
 
 void require(bool holds) {
   if (!holds) std::abort();
+}
+
+// A block of the exact size on the heap, so that reading one byte too far shows.
+BlockRef make_exact_block(std::size_t size) {
+  auto* block = new BorrowedBlock;
+  auto* bytes = new std::byte[size];
+  block->data = bytes;
+  block->on_release = [bytes] { delete[] bytes; };
+  return BlockRef(block);
 }
 
 struct ExposedMemory {
@@ -56,23 +65,22 @@ class CheckingLink final : public Link {
 class Server final : public LaneOwner, RxQueue::Observer {
  public:
   Server() {
-    batch_.scratch.block.reset(make_heap_block(1024));
+    batch_.scratch.block.reset(allocate_block(1024));
     handlers_.add_handle();
-    lane_.attach(*this, rx_queue_, batch_);
+    lane_.attach(*this, rx_queue_, batch_, slice_);
   }
-  ~Server() {
-    rx_queue_.discard();
-    require(reassembly_room_ == kReassemblyBytes);
-  }
+  ~Server() { rx_queue_.discard(); }
 
   // Returns false once the peer has broken the protocol.
   bool take(std::span<const std::uint8_t> bytes, std::uint8_t options) {
-    const BlockRef block(make_heap_block(bytes.size()));  // of the exact size, so that reading one byte too far shows
+    const BlockRef block = make_exact_block(bytes.size());
     std::ranges::copy(std::as_bytes(bytes), block->data);
     if (bytes.size() > sizeof(PacketHeader)) --peer_credits_;
-    lane_.set_paused((options & 2) != 0);
-    lane_.on_packet(
-        {LinkEvent::Kind::received, block->capacity, &lane_, block->data, (options & 1) != 0 ? block.get() : nullptr});
+    rx_queue_.set_paused((options & 2) != 0);
+    if ((options & 4) != 0) slice_.expire();
+    const auto size = static_cast<std::uint32_t>(bytes.size());
+    lane_.on_packet({LinkEvent::Kind::received, size, &lane_, block->data, (options & 1) != 0 ? block.get() : nullptr});
+    if ((options & 8) != 0) deliver_backlog((options & 16) != 0);
     if (has_failed_) return false;
     require(peer_credits_ >= 0);
     batch_.scratch_used = 0;
@@ -81,11 +89,22 @@ class Server final : public LaneOwner, RxQueue::Observer {
   }
 
  private:
-  void on_violation(Violation /*violation*/) override { has_failed_ = true; }
-  void on_drained() override {}
-  bool awaits_flush() const override { return false; }
-  void finish_stop() override {}
-  void on_peer_end() override { has_peer_ended_ = true; }
+  void deliver_backlog(bool frame_by_frame) {
+    slice_.begin_round_robin();
+    slice_.set_frame_by_frame(frame_by_frame);
+    for (bool has_more = true; has_more && !has_failed_;) has_more = lane_.deliver_backlog();
+    slice_.end_round_robin();
+  }
+
+  void on_violation(Violation /*violation*/) noexcept override { has_failed_ = true; }
+  void on_drained() noexcept override {}
+  void on_removed() noexcept override {}
+  bool awaits_flush() const noexcept override { return false; }
+  void finish_stop() noexcept override {}
+  void on_peer_closing() noexcept override {}
+  void on_peer_end() noexcept override { has_peer_ended_ = true; }
+  void on_message_dropped() noexcept override { require(false); }
+  void on_ready_for_frames() noexcept override {}
 
   // The real token is random, so a token of 0 stands for it.
   Violation on_operation(const Message& request) override {
@@ -105,12 +124,14 @@ class Server final : public LaneOwner, RxQueue::Observer {
   bool has_failed_ = false;
   bool has_peer_ended_ = false;
   std::int64_t peer_credits_ = 0;
-  std::size_t reassembly_room_ = kReassemblyBytes;
+  ReassemblyBudget budget_{kLargestMessage, kLargestMessage};
+  TimeSlice slice_;
   Counter bytes_received_;
   HandlerSet handlers_{
       nullptr, {.on_message = [this](Connection&, const Message& each) { on_message(each); }}, nullptr};
   RxQueue rx_queue_{{.zerocopy_min_size = 16, .max_message_size = kLargestMessage},
-                    reassembly_room_,
+                    budget_,
+                    slice_,
                     handlers_,
                     *this,
                     bytes_received_};

@@ -98,6 +98,21 @@ TEST_P(Exit, FromAnotherThreadDuringAClose) {
   });
 }
 
+TEST_P(Exit, OnTwoThreadsAtOnceStopsThePollersBeforeTheProvidersHook) {
+  for (int run = 0; run < (is_exhaustive() ? 200 : 10); ++run) {
+    expect_exit(0, [&] {
+      start_traffic();
+      static std::atomic<int> ready{0};
+      const auto exit_together = [] {
+        for (++ready; ready < 2;) continue;
+        std::exit(0);
+      };
+      for (int i = 0; i < 2; ++i) std::thread(exit_together).detach();
+      wait_for_the_end();
+    });
+  }
+}
+
 TEST_P(Exit, FromAHandlerDuringAClose) {
   expect_exit(7, [&] {
     start_traffic().in_handler([](Connection& connection) {

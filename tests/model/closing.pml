@@ -3,11 +3,12 @@
  *
  * Either side, or both, may close or abort at any time. Messages are sent from other threads, so a message may be
  * accepted before the close and reach the poller after it. A packet is first posted, then arrives, and is polled later
- * still, so the hang-up on the TCP socket can overtake it. A side may be paused from the start.
+ * still, so the hang-up on the TCP socket can overtake it. A side may be paused from the start, which the model
+ * reduces to granting no credit. With ABANDON, a side may drop its last handle, and then drops the messages that arrive.
  *
  * The model checks three things:
  *   If a side ends with no error, every message that either side accepted has been delivered.
- *   If nobody aborts, both sides end with no error.
+ *   If nobody aborts or drops a message, both sides end with no error.
  *   Once a side has closed or aborted, both sides end. The model has no timers, so no timeout helps them. The one
  *   exception is a peer that stays paused and does not close, which is entitled to hold up the close.
  *
@@ -19,6 +20,7 @@
  *   PAUSE_HOLDS       A pause is not suspended while the side closes.
  *   LATE_ABORT_ERROR  A handler's abort stops delivery at once, but records its error only in a later task. This variant
  *                     needs ABORT_IN_HANDLER, which lets a message handler abort too, at the cost of many more states.
+ *   END_SEEN_AFTER_DROP  A side that has dropped a message still answers with `end seen`. This variant needs ABANDON.
  */
 
 /* How many messages each side may send. */
@@ -54,12 +56,12 @@ typedef Side {
   bit accepts = true;           /* send() still takes messages. */
   bit close_task, abort_task;   /* The task is in the poller's queue. */
   bit wants_to_send;            /* Something has asked the poller to look for packets to send. */
-  bit paused, closing, discarding, failed, got_end, got_end_seen
+  bit paused, closing, discarding, failed, got_end, got_end_seen, abandoned, dropped
 }
 Side side[2];
 #define my side[me]
 
-bool someone_aborted;
+bool someone_aborted, someone_dropped;
 
 /* These variables are used within one step, and are no part of the state. */
 hidden byte messages, granted, has_end, has_end_seen, has_frames;
@@ -88,6 +90,12 @@ hidden byte messages, granted, has_end, has_end_seen, has_frames;
 #define END_SEEN_IS_OUT (my.own_end_seen == confirmed)
 #endif
 
+#ifdef END_SEEN_AFTER_DROP
+#define MAY_SEND_END_SEEN true
+#else
+#define MAY_SEND_END_SEEN (!my.dropped)
+#endif
+
 #define CAN_SEND_FRAMES (my.credits > 0 && (my.backlog > 0 || my.own_end == queued))
 #define HAS_PACKET (CAN_SEND_FRAMES || my.own_end_seen == queued || (my.owed > 0 && !WITHHOLDS))
 
@@ -112,9 +120,9 @@ inline shut_down(me) {
 /* The side reports the outcome to its user, and hangs up. */
 inline finish(me) {
   if
-  :: IS_GRACEFUL && !my.failed ->
+  :: IS_GRACEFUL && !my.failed && !my.dropped ->
     assert(my.delivered == side[peer].accepted && side[peer].delivered == my.accepted)
-  :: else -> assert(someone_aborted)
+  :: else -> assert(someone_dropped || someone_aborted)
   fi;
   my.phase = ended;
   my.abort_task = false; my.discarding = false; my.failed = false; my.got_end = false; my.got_end_seen = false
@@ -156,6 +164,7 @@ inline take_packet(me, handler_aborts) {
       my.failed = true;
 #endif
       my.discarding = true
+    :: my.abandoned && messages > 0 -> my.dropped = true; someone_dropped = true; my.wants_to_send = true
     :: else -> my.delivered = my.delivered + messages
     fi;
     my.got_end = my.got_end || has_end;
@@ -164,7 +173,7 @@ inline take_packet(me, handler_aborts) {
       my.credits = my.credits + granted;
       my.owed = my.owed + (messages > 0 || has_end);
       if
-      :: has_end && !my.discarding -> my.own_end_seen = queued; begin_close(me)
+      :: has_end && !my.discarding -> my.own_end_seen = (MAY_SEND_END_SEEN -> queued : my.own_end_seen); begin_close(me)
       :: else
       fi;
       my.wants_to_send = my.wants_to_send || has_end_seen || HAS_PACKET
@@ -192,6 +201,7 @@ inline poller_step(me) {
       my.wants_to_send = false;
       if
       :: my.closing && IS_GRACEFUL && END_SEEN_IS_OUT -> shut_down(me)
+      :: my.got_end_seen && my.dropped && my.own_end_seen == not_yet -> shut_down(me)
       :: else
       fi
     }
@@ -227,6 +237,9 @@ inline optional_step(me, most_messages) {
   :: d_step { my.accepts && my.accepted < most_messages -> my.accepted++; my.on_their_way++ }
   :: d_step { my.accepts -> my.accepts = false; my.close_task = true }
   :: d_step { my.phase != ended && !my.failed -> abort(me) }
+#ifdef ABANDON
+  :: d_step { my.accepts -> my.accepts = false; my.close_task = true; my.abandoned = true }
+#endif
 
   /* A side that has shut down loses the packets that it has posted. */
   :: d_step {

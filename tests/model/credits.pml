@@ -7,12 +7,12 @@
  * The model checks three things:
  *   Every packet finds a posted receive.
  *   A sender never holds more credits than the receiver's window, and never sends frames beyond that window.
- *   A sender is never left without credit once its receiver has resumed and read everything. The next message can
+ *   A sender is never left without credit once its receiver has delivered everything. The next message can
  *   therefore always go out, and so every message is delivered.
  *
- * Both sides have messages without end. A packet takes its receive as soon as it is sent, which is the worst case. The
- * user may pause and resume at any time, and the keepalive timer may fire at any time. To save states, neither is
- * stored: each step chooses anew whether its side is paused, and whether a ping is due.
+ * Both sides have messages without end. A packet takes its receive as soon as it is sent, which is the worst case. Any
+ * packet with frames may go to the backlog, and stay there for any time, as under overload or during a pause. The
+ * keepalive timer may fire at any time. To save states it is not stored: each step chooses anew whether a ping is due.
  *
  * Five spares are enough, and four are not. The five packets are two grants, a ping, a pong and `end seen`. The packet
  * with `open` has been read before a peer can send the frames that provoke a grant.
@@ -23,7 +23,7 @@
  *   GROW_WITHOUT_POST   The window grows, but no receives are posted for the new credits.
  *   GRANT_EARNS_CREDIT  A packet with no frames earns a credit, although it cost none.
  *   GRANT_NEEDS_CREDIT  A side that has no credit sends no grant.
- *   PAUSE_FORGETS       The credits that a paused side withholds are never granted.
+ *   BACKLOG_FORGETS     The credit of a packet that went to the backlog is never granted.
  */
 
 #ifndef SPARES
@@ -56,11 +56,12 @@ chan unread[2] = [CLIENT_LIMIT + SERVER_LIMIT + SPARES + 1] of { byte, byte };
 byte receives[2]; /* The receives that are posted and empty. */
 byte credits[2];  /* The packets with frames that a side may send. */
 byte window[2];   /* The window that a side gives to its peer. */
-byte owed[2];     /* The credits that a side owes, including those withheld by a pause. */
+byte owed[2];     /* The credits that a side owes. */
+byte withheld[2]; /* The packets in a side's backlog. */
 byte raised[2];   /* The flags that wait for a packet. */
 bool opened[2], awaits_pong[2];
 bool has_grown[2]; /* The window has grown since the last packet that this side sent. */
-bool closing[2];   /* The peer's end-of-stream has arrived. From then on, a pause is suspended. */
+bool closing[2];   /* The peer's end-of-stream has been delivered. */
 
 #define HALF_IS_OWED (owed[me] > 0 && 2 * owed[me] >= window[me])
 
@@ -78,31 +79,27 @@ bool closing[2];   /* The peer's end-of-stream has arrived. From then on, a paus
 #define MAY_PING (opened[me] && !awaits_pong[me])
 #endif
 
-/* Every packet grants all that is owed, unless its side is paused. */
-inline post(bits, paused) {
+/* Every packet grants all that is owed. */
+inline post(bits) {
   assert(receives[peer] > 0);
   receives[peer]--;
-  unread[peer] ! bits, (paused -> 0 : owed[me]);
-#ifdef PAUSE_FORGETS
+  unread[peer] ! bits, owed[me];
   owed[me] = 0;
-#else
-  owed[me] = (paused -> owed[me] : 0);
-#endif
   has_grown[me] = false
 }
 
 /* An ordinary packet carries every flag that is raised. */
-inline send(frames, ping, paused) {
+inline send(frames, ping) {
   credits[me] = credits[me] - frames;
   awaits_pong[me] = awaits_pong[me] || ping;
-  post(raised[me] | frames * FRAMES | ping * PING, paused);
+  post(raised[me] | frames * FRAMES | ping * PING);
   raised[me] = 0
 }
 
 /* A small message that is posted at once leaves the raised flags for a later packet. */
-inline send_small_message(paused) {
+inline send_small_message() {
   credits[me]--;
-  post(FRAMES, paused)
+  post(FRAMES)
 }
 
 inline take_header() {
@@ -122,17 +119,16 @@ inline take_header() {
   :: else
   fi;
 #ifdef GRANT_EARNS_CREDIT
-  owed[me]++;
+  owed[me] = owed[me] + (flags & FRAMES -> 0 : 1);
 #else
-  owed[me] = owed[me] + (flags & FRAMES -> 1 : 0);
-  assert(owed[me] <= window[me]);
+  assert(owed[me] + withheld[me] + (flags & FRAMES -> 1 : 0) <= window[me]);
 #endif
   granted = 0
 }
 
-/* The window doubles, up to its limit. It grows by less if buffers are short, and not at all during a pause. */
+/* The window doubles, up to its limit. It grows by less if buffers are short, and not at all beside a backlog. */
 inline grow() {
-  growth = (HALF_IS_OWED && !has_grown[me] -> MIN(window[me], LIMIT - window[me]) : 0);
+  growth = (HALF_IS_OWED && !has_grown[me] && withheld[me] == 0 -> MIN(window[me], LIMIT - window[me]) : 0);
   do
   :: growth > 0 ->
     growth--;
@@ -154,7 +150,7 @@ inline maybe_take_end() {
   if
   :: !closing[me] ->
     if
-    :: credits[me] > 0 -> send_small_message(false)
+    :: credits[me] > 0 -> send_small_message()
     :: true
     fi;
     closing[me] = true;
@@ -172,28 +168,30 @@ proctype Side(bit me) {
       len(unread[me]) > 0 ->
       d_step { take_header() };
       if
-      :: flags & FRAMES -> grow(); maybe_take_end()
+      :: (flags & FRAMES) && withheld[me] == 0 -> flags = 0; owed[me]++; grow(); maybe_take_end()
+      :: flags & FRAMES -> withheld[me]++
       :: else
       fi;
       flags = 0
     }
+  :: atomic {
+      withheld[me] > 0 ->
+      withheld[me]--;
+#ifndef BACKLOG_FORGETS
+      owed[me]++;
+#endif
+      grow();
+      maybe_take_end()
+    }
 
-  /* These steps send while the side is not paused. */
-  :: d_step { credits[me] > 0 -> send(1, 0, false) }
-  :: d_step { credits[me] > 0 && MAY_PING -> send(1, 1, false) }
-  :: d_step { credits[me] > 0 && !closing[me] -> send_small_message(false) }
-  :: d_step { raised[me] != 0 || GRANT_IS_DUE -> send(0, 0, false) }
-  :: d_step { MAY_PING -> send(0, 1, false) }
-
-  /* These steps send while the side is paused. */
-  :: d_step { !closing[me] && credits[me] > 0 -> send(1, 0, true) }
-  :: d_step { !closing[me] && credits[me] > 0 && MAY_PING -> send(1, 1, true) }
-  :: d_step { !closing[me] && credits[me] > 0 -> send_small_message(true) }
-  :: d_step { !closing[me] && raised[me] != 0 -> send(0, 0, true) }
-  :: d_step { !closing[me] && MAY_PING -> send(0, 1, true) }
+  :: d_step { credits[me] > 0 -> send(1, 0) }
+  :: d_step { credits[me] > 0 && MAY_PING -> send(1, 1) }
+  :: d_step { credits[me] > 0 && !closing[me] -> send_small_message() }
+  :: d_step { raised[me] != 0 || GRANT_IS_DUE -> send(0, 0) }
+  :: d_step { MAY_PING -> send(0, 1) }
 
   /* If nothing is on its way and no grant is due, the peer must have credit. It must not need a ping to get any. */
-  :: d_step { IS_IDLE(me) && IS_IDLE(peer) && !GRANT_IS_DUE -> assert(credits[peer] > 0) }
+  :: d_step { IS_IDLE(me) && IS_IDLE(peer) && withheld[me] == 0 && !GRANT_IS_DUE -> assert(credits[peer] > 0) }
   od
 }
 

@@ -18,7 +18,8 @@ inline constexpr std::array kBackends{"verbs", "urma", "tcp"};
 struct Seat {
   std::atomic<Backend> backend{};
   std::atomic<std::uint16_t> port{0};
-  std::atomic<std::uint64_t> pulse{0};  // stands still if its process hangs
+  std::atomic<std::uint64_t> pulse{0};     // stands still if its process hangs
+  std::atomic<bool> is_overloaded{false};  // its handler then takes a millisecond for each message
 };
 
 struct Board {
@@ -26,6 +27,8 @@ struct Board {
   std::atomic<std::uint64_t>& taken_of(std::uint64_t session) { return taken[session % taken.size()]; }
 
   std::array<Seat, kPeers> seats{};
+  // Odd while overload is the only trouble. A connection that begins and ends within one such time must not fail.
+  std::atomic<std::uint64_t> era{0};
   std::atomic<std::uint64_t> sessions{0};
   std::array<std::atomic<std::uint64_t>, 1 << 17> taken{};
 
@@ -34,6 +37,8 @@ struct Board {
   std::atomic<std::uint64_t> reads{0};
   std::atomic<std::uint64_t> graceful_ends{0};
   std::atomic<std::uint64_t> failed_ends{0};
+  std::atomic<std::uint64_t> slow_messages{0};
+  std::atomic<std::uint64_t> ends_under_overload_alone{0};
 };
 
 inline void check(bool holds, const char* promise, const std::string& detail = "") {

@@ -13,6 +13,7 @@ namespace {
 using std::chrono::milliseconds;
 
 constexpr std::size_t kLargest = 1 << 19;
+constexpr std::size_t kLongestNumber = 20;
 constexpr std::size_t kSessions = 3;
 constexpr milliseconds kStep{5};
 constexpr int kStepsToHang = 2000;  // counted by this process, so that being frozen is no hang
@@ -32,25 +33,39 @@ std::string& noise() {
   return bytes;
 }
 
+// Such a session sends only small messages, and thousands at a time.
+bool is_flood(std::uint64_t session) { return session % 5 == 1; }
+
+enum class Mischief { abort, close, stall, none };
+
+// What the server does after it has taken that many messages of a session.
+Mischief mischief_of(std::uint64_t session, std::uint64_t taken) {
+  return static_cast<Mischief>(std::min<std::uint64_t>(mixed(session ^ taken << 32) % 20'000, 3));
+}
+
 // Its number and then a part of the noise, so that one which is lost, repeated, moved or changed differs from it.
 std::string message_of(std::uint64_t session, std::uint64_t number) {
   const std::uint64_t draw = mixed(mixed(session) + number);
-  const std::size_t most = draw % 50 == 0 ? kLargest : draw % 5 == 0 ? 20'000 : 200;
+  const std::size_t most = is_flood(session) ? 8 : draw % 50 == 0 ? kLargest : draw % 5 == 0 ? 20'000 : 200;
   return std::to_string(number) + noise().substr((draw >> 8) % kLargest, (draw >> 32) % most);
 }
 
 // Acknowledges each message by sending it back, and now and then stalls or ends the connection.
-Handlers serve(Board& board, const Connection& client) {
+Handlers serve(Board& board, const Seat& seat, const Connection& client) {
   const std::uint64_t session = std::stoull(client.info().peer_data);
-  return {.on_message = [&board, session, taken = std::uint64_t{0}](Connection& self, Message message) mutable {
+  return {.on_message = [&board, &seat, session, taken = std::uint64_t{0}](Connection& self, Message message) mutable {
     check(message.to_string() == message_of(session, taken), "messages arrive once, in order and unchanged");
     board.taken_of(session).store(++taken);
     check(self.send(std::move(message)) != Errc::would_block, "a window of messages fits the send queue");
-    switch (mixed(session ^ taken << 32) % 20'000) {
-      case 0: return self.abort();
-      case 1: return self.close();
-      case 2: return std::this_thread::sleep_for(milliseconds(20));
-      default: return;
+    if (seat.is_overloaded.load()) {
+      std::this_thread::sleep_for(milliseconds(1));
+      ++board.slow_messages;
+    }
+    switch (mischief_of(session, taken)) {
+      case Mischief::abort: return self.abort();
+      case Mischief::close: return self.close();
+      case Mischief::stall: return std::this_thread::sleep_for(milliseconds(20));
+      case Mischief::none: return;
     }
   }};
 }
@@ -107,6 +122,11 @@ class Session : public std::enable_shared_from_this<Session> {
     check(error || taken == sent_, "a graceful close delivers every message");
     for (const Errc never : {Errc::protocol_error, Errc::message_too_large, Errc::access_denied})
       check(error.code() != never, "a connection fails only for a cause outside it:", error.what());
+    const bool was_aborted = id % 8 == 0 || (taken != 0 && mischief_of(id, taken) == Mischief::abort);
+    if (era_ % 2 == 1 && era_ == board_.era.load() && !was_aborted) {
+      check(!error, "overload ends no connection:", error.what());
+      ++board_.ends_under_overload_alone;
+    }
     ++(error ? board_.failed_ends : board_.graceful_ends);
     check(!has_ended.exchange(true), "on_close comes once");
   }
@@ -121,7 +141,8 @@ class Session : public std::enable_shared_from_this<Session> {
  private:
   std::mt19937_64 random_;
   const std::uint64_t goal_ = random_() % (2U << random_() % 13);
-  const std::uint64_t window_ = 1U << random_() % 8;
+  const std::uint64_t window_ = is_flood(id) ? 4096 : 1U << random_() % 8;
+  const std::uint64_t era_ = board_.era.load();
   std::vector<std::byte> landing_;
   Memory memory_;
   std::size_t backend_ = 0;
@@ -173,9 +194,11 @@ void run_peer(Board& board, std::size_t seat, std::uint64_t life, std::uint64_t 
                      .yield = true,
                      .pin = false}}});
   const TransportOptions options{.backend = kByLife[life % kByLife.size()],
+                                 .max_message_size = kLargest + kLongestNumber,
                                  .send_queue_bytes = 256 * kLargest,
                                  .peer_timeout = milliseconds(1500),
-                                 .shared_receives = life % 5 != 4};
+                                 .shared_receives = life % 5 != 4,
+                                 .reassembly_bytes = (1 + life % 3) * kLargest};
   std::optional<Transport> transport;
   for (int tries = 0; !transport; ++tries) try {
       transport.emplace(runtime, options);
@@ -185,8 +208,9 @@ void run_peer(Board& board, std::size_t seat, std::uint64_t life, std::uint64_t 
     }
 
   const Exposure exposure = transport->expose(std::as_writable_bytes(std::span(noise())), Access::read);
-  const Listener listener = transport->listen("127.0.0.1:0", [&](Connection& client) { return serve(board, client); },
-                                              {.data = exposure.key()});
+  const Listener listener =
+      transport->listen("127.0.0.1:0", [&](Connection& client) { return serve(board, board.seats[seat], client); },
+                        {.data = exposure.key()});
   board.seats[seat].backend.store(options.backend);
   board.seats[seat].port.store(static_cast<std::uint16_t>(std::stoi(listener.address().substr(sizeof("127.0.0.1")))));
 

@@ -1,4 +1,5 @@
-// soak MINUTES SEED: runs the peers under chaos, and kills, ends, freezes and cuts them off. See docs/development.md.
+// soak MINUTES SEED: runs the peers under chaos, and kills, ends, freezes, overloads and cuts them off. See
+// docs/development.md.
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -23,7 +24,8 @@ using std::chrono::seconds;
 
 constexpr std::size_t kElders = 3;  // never ended, so that their growth shows
 constexpr seconds kHang{30};
-constexpr seconds kCalm{15};  // in each minute; longer than a connection may stand still
+constexpr seconds kAftermath{5};  // by when the last freeze and outage are over
+constexpr seconds kCalm{15};      // in each minute; longer than a connection may stand still
 
 struct Footprint {
   double private_mib = 0;
@@ -62,6 +64,7 @@ class Supervisor {
   struct Peer {
     std::optional<Worker> worker;
     std::optional<Clock::time_point> frozen_until;
+    Clock::time_point overloaded_until;
     std::uint64_t pulse = 0;
     Clock::time_point last_beat;
     std::vector<Footprint> footprints;
@@ -69,6 +72,7 @@ class Supervisor {
 
   void pass_a_moment() {
     std::this_thread::sleep_for(milliseconds(250));
+    if (random_() % 12 == 0) overload(random_() % kPeers);
     for (std::size_t seat = 0; seat < kPeers; ++seat) watch(seat);
   }
 
@@ -84,12 +88,16 @@ class Supervisor {
     }
   }
 
-  // Trouble would end a connection that hangs. The elders can always meet on verbs and on URMA.
+  // Overload goes on in the calm, but other trouble would end a connection that hangs. The elders can always meet on
+  // verbs and on URMA.
   void keep_calm() {
     const auto end = Clock::now() + kCalm;
-    while (Clock::now() < end - kCalm / 2) pass_a_moment();
+    while (Clock::now() < end - kCalm + kAftermath) pass_a_moment();
+    ++board_.era;
+    overload(random_() % kElders);
     const std::array before{board_.acknowledged[0].load(), board_.acknowledged[1].load()};
     while (Clock::now() < end) pass_a_moment();
+    ++board_.era;
     for (std::size_t index = 0; index < before.size(); ++index)
       check(board_.acknowledged[index].load() > before[index], "traffic comes back to", kBackends[index]);
   }
@@ -97,6 +105,7 @@ class Supervisor {
   void start(std::size_t seat) {
     const std::uint64_t life = lives_++;
     peers_[seat] = {Worker::start([&]() -> int { run_peer(board_, seat, life, seed_); }),
+                    {},
                     {},
                     board_.seats[seat].pulse.load(),
                     Clock::now()};
@@ -114,12 +123,19 @@ class Supervisor {
       ::kill(peer.worker->pid(), SIGCONT);
       peer.frozen_until.reset();
     }
+    board_.seats[seat].is_overloaded.store(Clock::now() < peer.overloaded_until);
     if (const std::uint64_t pulse = board_.seats[seat].pulse.load(); pulse != peer.pulse) {
       peer.last_beat = Clock::now();
       peer.pulse = pulse;
     }
     check(Clock::now() - peer.last_beat < kHang, "no call hangs, in process", std::to_string(peer.worker->pid()));
     if (seat < kElders && peer.pulse != 0) peer.footprints.push_back(footprint_of(peer.worker->pid()));
+  }
+
+  // For one to three peer timeouts.
+  void overload(std::size_t seat) {
+    peers_[seat].overloaded_until = Clock::now() + milliseconds(1500 + random_() % 3000);
+    ++overloads_;
   }
 
   void disturb(std::size_t seat) {
@@ -182,6 +198,10 @@ class Supervisor {
     std::printf("%" PRIu64 " connections ended gracefully and %" PRIu64 " with an error; %" PRIu64
                 " one-sided reads; %" PRIu64 " MiB acknowledged\n",
                 board_.graceful_ends.load(), board_.failed_ends.load(), board_.reads.load(), board_.bytes.load() >> 20);
+    std::printf("%zu overloads, with %" PRIu64 " slow messages; %" PRIu64
+                " connections ended, all gracefully, while overload was the only trouble\n",
+                overloads_, board_.slow_messages.load(), board_.ends_under_overload_alone.load());
+    check(board_.slow_messages.load() != 0 && board_.ends_under_overload_alone.load() != 0, "overload is tested");
     for (std::size_t index = 0; index < kBackends.size(); ++index) {
       std::printf("%" PRIu64 " messages acknowledged on %s\n", board_.acknowledged[index].load(), kBackends[index]);
       check(board_.acknowledged[index].load() != 0, "traffic flows on", kBackends[index]);
@@ -202,6 +222,7 @@ class Supervisor {
   std::size_t exits_ = 0;
   std::size_t freezes_ = 0;
   std::size_t outages_ = 0;
+  std::size_t overloads_ = 0;
 };
 
 }  // namespace

@@ -72,6 +72,40 @@ class Doctor(CommandTest):
             print("--urma_bakend=tcp", file=file, flush=True)
             self.assert_fails_in_one_line(run([CQPOLL, "doctor", f"--flagfile={file.name}"]), "line 4")
 
+    def test_flag_file_that_the_service_would_misread(self):
+        for content, words in [(b"--urma_rq_size=64\r\n--urma_device=mock0\r\n", None),
+                               (b"--urma_device=mock0\n--urma_rq_size=64 \n", "rejects line 2"),
+                               (b"--urma_buffer_size=4K\n", "rejects line 1"),
+                               (b"\xef\xbb\xbf--urma_rq_size=64\n", "--urma_rq_size='128', not '64'"),
+                               (b"--urma_device=mock0  # storage\n", "'mock0  # storage', not 'mock0'"),
+                               (b'--urma_device="mock0"\n', "'\"mock0\"', not 'mock0'")]:
+            with self.subTest(content), tempfile.NamedTemporaryFile() as file:
+                file.write(content)
+                file.flush()
+                report = self.examine(flags=[f"--flagfile={file.name}"])
+                self.assertEqual(report["choice"]["device"], "mock0")
+                if words:
+                    self.assert_finds(report, words, "no BOM")
+                else:
+                    self.assertNotIn("gflags", json.dumps(report))
+
+    def test_one_report_gives_one_limit_on_locked_memory(self):
+        report = self.examine(options=["--fault=memlock:64K"], status=1)
+        limit = report["host"]["locked_memory_limit"]
+        self.assertIn(f"limited to {limit // 1024} KiB" if limit else "does not bind", report["choice"]["reasons"][0])
+
+    @needs_namespaces
+    def test_host_without_the_usual_loopback_address(self):
+        def in_namespace(set_up, *command):
+            return run(["unshare", "-rn", "sh", "-c", f'{set_up} && exec "$@"', "sh", *on_mock(CQPOLL, *command)])
+
+        other_address = "ip link set lo up && ip address flush dev lo && ip address add 10.9.8.7/32 dev lo"
+        for set_up in (other_address, "true"):
+            report = json.loads(self.assert_succeeds(in_namespace(set_up, "doctor", "--json")))
+            self.assertEqual(report["devices"][0]["ports"][0]["self_test"], "passed")
+        self.assert_succeeds(in_namespace(other_address, "perf", "--seconds=0.02"))
+        self.assert_fails_in_one_line(in_namespace("true", "perf"), "ip link set lo up")
+
     def test_no_device_is_an_error_unless_tcp_is_asked_for(self):
         self.assert_finds(self.examine(options=["--fault=remove"], status=1), "there is no device", "ib_uverbs")
         self.examine(flags=["--urma_backend=tcp"], options=["--fault=remove"])

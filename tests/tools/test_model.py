@@ -60,14 +60,14 @@ class Credits(ModelTest):
         self.assert_violates(self.NO_RECEIVE, "GROW_WITHOUT_POST", "CLIENT_LIMIT=6", "SERVER_LIMIT=1")
         self.assert_violates("credits.*<=window", "GRANT_EARNS_CREDIT")
         self.assert_violates(self.NO_CREDIT, "GRANT_NEEDS_CREDIT")
-        self.assert_violates(self.NO_CREDIT, "PAUSE_FORGETS")
+        self.assert_violates(self.NO_CREDIT, "BACKLOG_FORGETS")
 
 
 class Closing(ModelTest):
     model = "closing.pml"
     ONE_WAY = ("MESSAGES_1=0",)
     LOST_MESSAGE = "delivered==.*accepted"
-    NEEDLESS_ERROR = r"someone_aborted \(at"
+    NEEDLESS_ERROR = r"someone_aborted\)? \(at"
     WAITS_FOR_EVER = "phase=="
 
     def test_the_design_holds_in_every_interleaving(self):
@@ -80,6 +80,10 @@ class Closing(ModelTest):
         self.assert_violates(self.NEEDLESS_ERROR, "NO_FLUSH")
         self.assert_violates(self.WAITS_FOR_EVER, "PAUSE_HOLDS")
         self.assert_violates(self.LOST_MESSAGE, "LATE_ABORT_ERROR", "ABORT_IN_HANDLER", *self.ONE_WAY)
+
+    def test_message_that_reaches_no_handler_is_reported_to_its_sender(self):
+        self.assert_holds("ABANDON", *self.ONE_WAY)
+        self.assert_violates(self.LOST_MESSAGE, "END_SEEN_AFTER_DROP", "ABANDON", *self.ONE_WAY)
 
     def test_abort_in_a_handler_is_reported_if_it_drops_messages(self):
         self.assert_holds("ABORT_IN_HANDLER", *self.ONE_WAY)

@@ -150,6 +150,14 @@ TEST_F(DeviceFaults, FirstRealErrorIsReportedAndNotAFlush) {
   EXPECT_TRUE(says(peers.at_client.closed.take(), Errc::device_failure, "operation error"));
 }
 
+TEST_F(DeviceFaults, PortThatGoesDownIsNotTakenForADeadPeer) {
+  Peers peers(Waiting::event, {.device = "a", .peer_timeout = milliseconds(1000)}, {.device = "b"});
+  fabric.inject("flap:a,for=60s");
+  peers.client.send("into the void");
+  EXPECT_TRUE(says(peers.at_client.closed.take(), Errc::device_failure, "port 1 of a on this host is down"));
+  EXPECT_EQ(peers.at_server.closed.take().code(), Errc::peer_lost);
+}
+
 TEST_F(DeviceFaults, CreditThatOvertakesTheSendCompletionOverflowsNothing) {
   Peers peers(Waiting::event, {.sq_size = 8});
   fabric.hold(Completions::sends);

@@ -1,6 +1,7 @@
 // While polling, a message costs no allocation and no system call. A program of its own, as it replaces operator new.
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <malloc.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
@@ -67,6 +68,23 @@ TEST(HotPathDeathTest, PackedSmallMessages) {
 
 TEST(HotPathDeathTest, MessageOfSeveralBuffers) {
   EXPECT_EXIT(echo_and_exit_with_allocations(30'000, 2), testing::ExitedWithCode(0), "");
+}
+
+TEST(Heap, SendQueueIsFreedAfterABurst) {
+  const auto heap_bytes = [] { return ::mallinfo2().uordblks + ::mallinfo2().hblkhd; };
+  for (const int burst : {4000, 50'000}) {
+    std::atomic<int> received{0};
+    const Host host(Waiting::event, {.peer_timeout = std::chrono::seconds(2)});
+    const Listener listener = host.transport.listen(kAnyPort, [&](Connection&, const Message&) { ++received; });
+    Blockade not_open_yet(host.runtime.background());
+    const Connection connection = host.transport.start_connect(listener.address(), {});
+    for (int i = 0; i < burst; ++i) ASSERT_FALSE(connection.send("x"));
+    connection.poller().synchronize();
+    const std::size_t at_the_peak = heap_bytes();
+    not_open_yet.release();
+    ASSERT_TRUE(comes_true([&] { return received == burst; }));
+    EXPECT_TRUE(comes_true([&] { return heap_bytes() + burst * sizeof(Message) / 2 < at_the_peak; })) << burst;
+  }
 }
 
 }  // namespace

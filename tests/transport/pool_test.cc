@@ -1,6 +1,8 @@
 // The pool at its limits. Each test runs in a process of its own, where the pool starts empty.
 #include <sys/resource.h>
 
+#include <fstream>
+
 #include "tests/support/on_mock.h"
 
 namespace cqpoll::test {
@@ -66,6 +68,85 @@ TEST_F(Pool, AlternatingSharedAndCopiedPiecesTakeLittleMoreThanTheirBytes) {
       message.append("y");
     }
     EXPECT_LT(pool_usage().in_use, 3 * message.size());
+  });
+}
+
+TEST_F(Pool, RoomThatOneSizeHasFreedServesEveryOther) {
+  in_a_new_process([] {
+    set_pool_limit(16 << 20);
+    for (const std::size_t size : {65'536U, 4000U, 100U, 20'000U, 65'536U}) {
+      std::vector<Message> burst;
+      while (pool_usage().overflow == 0) burst.emplace_back(std::string(size, 'x'));
+      EXPECT_GT(pool_usage().in_use, 11 << 20) << size;
+    }
+  });
+}
+
+std::size_t resident_bytes() {
+  std::size_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages >> pages;
+  return pages * static_cast<std::size_t>(::getpagesize());
+}
+
+TEST_F(Pool, BurstIsUnmappedAndDeregisteredAfterwardsAndTheNextWorksToo) {
+  in_a_new_process([&] {
+    set_pool_limit(32 << 20);
+    Peers peers(Waiting::event);
+    const std::string text = random_text(64 << 20, 1);
+    for (int burst = 0; burst < 2; ++burst) {
+      peers.client.send(text);
+      Message received = peers.at_server.messages.take();
+      EXPECT_TRUE(received.to_string() == text);
+      const std::size_t at_the_peak = resident_bytes();
+      const std::size_t registered_at_the_peak = fabric.live().mrs;
+      received = {};
+      EXPECT_TRUE(comes_true([] { return pool_usage().mapped <= 18 << 20; })) << pool_usage().mapped;
+      EXPECT_TRUE(comes_true([&] { return resident_bytes() + (48 << 20) < at_the_peak; }));
+      EXPECT_TRUE(comes_true([&] { return fabric.live().mrs < registered_at_the_peak; }));
+    }
+  });
+}
+
+TEST_F(Pool, SendQueueCountsTheMemoryThatItsMessagesHold) {
+  in_a_new_process([] {
+    constexpr std::size_t kLimit = 4 << 20;
+    for (const std::size_t size : {1U, 600U}) {
+      Peers peers(Waiting::event, {}, {.send_queue_bytes = kLimit});
+      peers.client.pause();
+      // One at a time, each message of 600 bytes keeps a whole receive buffer.
+      std::size_t queued = 0;
+      const std::size_t before = pool_usage().in_use;
+      for (bool has_room = true; has_room; ++queued) {
+        if (size != 1) peers.client.send(std::string(size, 'x'));
+        has_room = !peers.server.send(size != 1 ? peers.at_server.messages.take() : Message("x"));
+      }
+      EXPECT_LT(pool_usage().in_use + pool_usage().overflow, before + kLimit + (3 << 20)) << size;
+      EXPECT_GT(queued, 2000U) << size;
+      peers.server.abort();
+    }
+  });
+}
+
+// The pool is too small for a scratch block, so each poller has only its four reserved ones.
+TEST_F(Pool, FrozenPeerThatHoldsEveryScratchBlockStallsNoOtherConnection) {
+  in_a_new_process([] {
+    const TransportOptions patient{.peer_timeout = std::chrono::hours(1), .linger = {}};
+    Observer observer;
+    const Host host(Waiting::event, patient);
+    const Host frozen_host(Waiting::event, patient);
+    const Listener frozen = frozen_host.echo();
+    const Listener healthy = host.echo();
+    std::vector<Connection> stuck;
+    for (int i = 0; i < 100; ++i) stuck.push_back(host.transport.connect(frozen.address(), {}));
+    const Connection connection = host.transport.connect(healthy.address(), observer.handlers());
+    set_pool_limit(0);
+
+    const Blockade freeze(frozen_host.runtime.group().pollers()[0]);
+    for (const Connection& each : stuck) each.send(std::string(20'000, 'x'));
+    for (const std::size_t size : {1024U, 100'000U}) {
+      connection.send(random_text(size, 1));
+      EXPECT_TRUE(observer.next_text() == random_text(size, 1));
+    }
   });
 }
 

@@ -5,41 +5,12 @@
 #include "tests/conformance/verbs_fixture.h"
 #include "tests/transport/peers.h"
 #include "tests/transport/socket.h"
+#include "tests/transport/wire.h"
 
 namespace cqpoll::test {
 namespace {
 
 using namespace std::string_literals;
-
-template <class T>
-std::string wire(T value) {
-  return {reinterpret_cast<const char*>(&value), sizeof(value)};
-}
-
-constexpr char kPing = 1;
-constexpr char kPong = 2;
-constexpr char kOpen = 4;
-constexpr char kEndSeen = 8;
-
-std::string packet(std::uint32_t sequence, const std::string& frames = "", std::uint16_t credits = 0, char flags = 0) {
-  return "\x01"s + flags + wire(credits) + wire(sequence) + frames;
-}
-
-std::string frame(std::uint32_t kind, const std::string& bytes) {
-  return wire(kind << 24 | static_cast<std::uint32_t>(bytes.size())) + bytes;
-}
-
-std::string hello(const std::string& body, char version = 1) {
-  return "CQPL"s + version + '\0' + wire(static_cast<std::uint16_t>(body.size())) + body;
-}
-
-std::string field(std::uint16_t name, const std::string& value) {
-  return wire(name) + wire(static_cast<std::uint16_t>(value.size())) + value;
-}
-
-std::string limits_field(std::uint32_t window = 8, std::uint32_t buffer_size = 1024) {
-  return field(1, wire(window) + wire(buffer_size) + wire(std::uint64_t{1000}));
-}
 
 std::string hello_body(const std::string& address, std::uint32_t window = 8, std::uint32_t buffer_size = 1024) {
   return limits_field(window, buffer_size) + field(2, "\x01" + wire(std::uint64_t{7}) + address);
@@ -91,8 +62,7 @@ class HandWrittenPeer {
 
 struct Protocol : testing::Test {
   Observer observer;
-  Host host{Waiting::event,
-            {.rq_size = 4, .max_message_size = 1000, .peer_timeout = std::chrono::hours(1), .reassembly_bytes = 2000}};
+  Host host{Waiting::event, {.rq_size = 4, .max_message_size = 1000, .peer_timeout = std::chrono::hours(1)}};
   Listener listener = host.listen(observer);
 };
 
@@ -170,7 +140,6 @@ TEST_F(Protocol, BadPacketEndsItsConnectionWithTheReason) {
       {packet(2, frame(1, "abcdef").substr(0, 7)), "longer than its packet"},
       {packet(2, frame(77, "")), "unknown kind"},
       {packet(2, frame(2, std::string(600, 'x')) + frame(1, std::string(600, 'x'))), "max_message_size"},
-      {packet(2, frame(2, std::string(2001, 'x'))), "reassembly_bytes"},
       {packet(2, frame(2, "half") + frame(3, "")), "inside a message"},
       {packet(2, frame(3, "") + frame(1, "x")), "follows the end"},
       {packet(2, frame(4, "x")), "shorter than its header"},
@@ -185,6 +154,38 @@ TEST_F(Protocol, BadPacketEndsItsConnectionWithTheReason) {
     EXPECT_TRUE(says(observer.closed.take(), Errc::protocol_error, reason));
   }
   EXPECT_TRUE(observer.messages.empty());
+}
+
+TEST_F(Protocol, PacketsWithoutFramesHaveLimitsToo) {
+  const Host on_tcp(AsGiven{{.backend = Backend::tcp}});
+  const Listener its_listener = on_tcp.listen(observer);
+  const auto record = [](const std::string& bytes) { return wire(static_cast<std::uint32_t>(bytes.size())) + bytes; };
+  std::string empty_packets;
+  for (std::uint32_t sequence = 2; sequence < 9; ++sequence) empty_packets += record(packet(sequence, "", 0, kPong));
+  const std::pair<std::string, const char*> cases[] = {
+      {record(packet(2, "", 0, kPing)) + record(packet(3, "", 0, kPing)), "pings again"},
+      {empty_packets, "nothing in them"}};
+  for (const auto& [bytes, reason] : cases) {
+    const Socket socket(its_listener.address());
+    socket.write(hello(limits_field() + field(3, "")));
+    EXPECT_EQ(socket.read(6), "CQPL\x01\x00"s);
+    socket.write(record(packet(0, "", 0, kPing)) + record(packet(1, "", 8, kOpen)));
+    const Connection connection = observer.opened.take();
+    socket.write(bytes);
+    EXPECT_TRUE(says(observer.closed.take(), Errc::protocol_error, reason));
+  }
+}
+
+// A client that took the credit would send frames on a link that it may yet give up.
+TEST_F(Protocol, CreditBeforeThePongIsRefused) {
+  const Host on_tcp(AsGiven{{.backend = Backend::tcp}});
+  const Socket server;
+  const Connection connection = on_tcp.transport.start_connect(server.address(), observer.handlers());
+  const int accepted = server.accept();
+  const std::string reply = hello(limits_field() + field(3, "")) + wire(8U) + packet(0, "", 2);
+  EXPECT_EQ(::write(accepted, reply.data(), reply.size()), std::ssize(reply));
+  EXPECT_TRUE(says(observer.closed.take(), Errc::protocol_error, "more credits"));
+  ::close(accepted);
 }
 
 TEST_F(Protocol, BadHelloIsRefusedWithTheReason) {

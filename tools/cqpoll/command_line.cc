@@ -13,6 +13,7 @@
 #include "runtime/log.h"
 #include "tools/cqpoll/commands.h"
 #include "tools/cqpoll/flag_file.h"
+#include "tools/cqpoll/gflags_reading.h"
 
 DEFINE_bool(json, false, "Print one JSON object in place of the text");
 
@@ -39,7 +40,7 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
 class Parser {
  public:
   Parser(std::string command, const Usage& usage)
-      : command_(std::move(command)), names_(usage.flags), reads_others_files_(usage.reads_others_files) {
+      : command_(std::move(command)), names_(usage.flags), misreadings_(usage.misreadings) {
     std::vector<gflags::CommandLineFlagInfo> all;
     gflags::GetAllFlags(&all);
     for (const auto& flag : all) {
@@ -64,7 +65,7 @@ class Parser {
       return false;
     }
     if (std::ranges::count(names_, name) == 0) {
-      if (depth > 0 && reads_others_files_ && name.find("urma") == std::string::npos) return false;
+      if (depth > 0 && misreadings_ != nullptr && name.find("urma") == std::string::npos) return false;
       misused(quoted("--" + name) + " is not an option" + suggestion(name, names_, "--") + " (see `cqpoll " + command_ +
               " --help`)");
     }
@@ -103,6 +104,13 @@ class Parser {
   }
 
   void take_file(const std::string& path, int depth) {
+    if (misreadings_ == nullptr || depth > 1) return take_lines(path, depth);
+    for (const std::string& line : compare_with_gflags(path, [&] { take_lines(path, depth); })) {
+      misreadings_->push_back("in the flag file " + quoted(path) + ", " + line);
+    }
+  }
+
+  void take_lines(const std::string& path, int depth) {
     constexpr int kDeepest = 8;
     if (depth > kDeepest) misused("flag files are nested more than 8 deep; does one name itself?");
     for (const FlagLine& line : read_flag_file(path)) {
@@ -116,7 +124,7 @@ class Parser {
 
   const std::string command_;
   std::vector<std::string> names_;
-  const bool reads_others_files_;
+  std::vector<std::string>* const misreadings_;
 };
 
 }  // namespace

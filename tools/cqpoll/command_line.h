@@ -14,8 +14,10 @@ namespace cqpoll::tool {
 
 struct Usage {
   std::string_view text;
-  std::vector<std::string> flags;   // beside --urma_*, --v and --flagfile
-  bool reads_others_files = false;  // in a flag file, what is not ours is left to the program that it is for
+  std::vector<std::string> flags;  // beside --urma_*, --v and --flagfile
+  // Set if the flag files are a service's. What is not ours is then left to that service, and this list gets a line for
+  // each way in which the service would misread a file.
+  std::vector<std::string>* misreadings = nullptr;
 };
 
 // Sets the flags, and starts the log. Returns false if it has printed the help or the version instead. Throws Error.

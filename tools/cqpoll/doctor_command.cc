@@ -17,10 +17,12 @@ Lists this machine's RDMA devices and limits, tests each usable port on loopback
 }  // namespace
 
 int run_doctor(int argc, char** argv) {
-  if (!parse_command_line(argc, argv, {.text = kDoctorUsage, .flags = {"json"}, .reads_others_files = true})) return 0;
+  std::vector<std::string> misreadings;
+  if (!parse_command_line(argc, argv, {.text = kDoctorUsage, .flags = {"json"}, .misreadings = &misreadings})) return 0;
   const RuntimeOptions runtime = options_from_flags();
   const TransportOptions transport = transport_options_from_flags();
   Findings findings = examine(runtime, transport);
+  findings.flag_file_misreadings = std::move(misreadings);
   findings.problems = diagnose(findings, runtime.groups.front(), transport);
   FLAGS_json ? print_json(findings) : print_text(findings);
   return std::ranges::any_of(findings.problems, &Problem::is_error) ? kFailed : 0;

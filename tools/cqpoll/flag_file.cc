@@ -11,21 +11,6 @@
 namespace cqpoll::tool {
 namespace {
 
-std::string read_text(const std::string& path) {
-  constexpr std::size_t kLargest = 1 << 20;
-  const auto refusal = [&](const std::string& why) {
-    return Error(Errc::invalid_option, "the flag file " + detail::quoted(path) + why);
-  };
-  std::string text(kLargest + 1, '\0');
-  std::ifstream file(path, std::ios::binary);
-  file.read(text.data(), static_cast<std::streamsize>(text.size()));
-  if (!file.is_open() || file.bad()) throw refusal(detail::system_failure(" cannot be read").what());
-  text.resize(static_cast<std::size_t>(file.gcount()));
-  if (text.size() > kLargest) throw refusal(" is above 1 MiB; is it the right one?");
-  if (text.find('\0') != std::string::npos) throw refusal(" is UTF-16 or not text; save it as UTF-8");
-  return text;
-}
-
 std::string without_comment_and_quotes(std::string_view line) {
   std::string text;
   char quote = 0;
@@ -42,8 +27,23 @@ std::string without_comment_and_quotes(std::string_view line) {
 
 }  // namespace
 
+std::string read_flag_file_as_saved(const std::string& path) {
+  constexpr std::size_t kLargest = 1 << 20;
+  const auto refusal = [&](const std::string& why) {
+    return Error(Errc::invalid_option, "the flag file " + detail::quoted(path) + why);
+  };
+  std::string text(kLargest + 1, '\0');
+  std::ifstream file(path, std::ios::binary);
+  file.read(text.data(), static_cast<std::streamsize>(text.size()));
+  if (!file.is_open() || file.bad()) throw refusal(detail::system_failure(" cannot be read").what());
+  text.resize(static_cast<std::size_t>(file.gcount()));
+  if (text.size() > kLargest) throw refusal(" is above 1 MiB; is it the right one?");
+  if (text.find('\0') != std::string::npos) throw refusal(" is UTF-16 or not text; save it as UTF-8");
+  return text;
+}
+
 std::vector<FlagLine> read_flag_file(const std::string& path) {
-  std::string text = read_text(path);
+  std::string text = read_flag_file_as_saved(path);
   for (const auto& [saved, plain] : {std::pair{"\r\n", "\n"}, {"\r", "\n"}, {"\uFEFF", ""}, {"\u00A0", " "}})
     boost::replace_all(text, saved, plain);
   std::vector<FlagLine> lines;

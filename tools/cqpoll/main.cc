@@ -6,6 +6,7 @@
 
 #include "cqpoll/error.h"
 #include "runtime/log.h"
+#include "runtime/system.h"
 #include "tools/cqpoll/command_line.h"
 #include "tools/cqpoll/commands.h"
 
@@ -67,4 +68,8 @@ int dispatch(int argc, char** argv) {
 }  // namespace
 }  // namespace cqpoll::tool
 
-int main(int argc, char** argv) { return cqpoll::tool::dispatch(argc, argv); }
+int main(int argc, char** argv) {
+  // The launcher leaves closed descriptors closed, so that its command gets what it would have got without it.
+  if (argc < 2 || std::string_view(argv[1]) != "mock") cqpoll::detail::reserve_standard_descriptors();
+  return cqpoll::tool::dispatch(argc, argv);
+}

@@ -35,7 +35,7 @@ PerfSettings for_local_server(PerfSettings& client) {
 void keep_off(const std::vector<int>& taken, const PollerGroupOptions& group) {
   std::vector<int> others = detail::allowed_cpus();
   for (const int cpu : taken) std::erase(others, cpu);
-  if (group.cpus.empty() && others.size() >= group.pollers) detail::pin_this_thread(others);
+  if (group.cpus.empty() && others.size() >= group.pollers) detail::confine_process(others);
 }
 
 }  // namespace

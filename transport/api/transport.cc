@@ -2,6 +2,7 @@
 
 #include "runtime/poller_access.h"
 #include "transport/api/blocking_connect.h"
+#include "transport/api/wait_for_closes.h"
 #include "transport/backends/providers.h"
 #include "transport/setup/client_handshake.h"
 #include "transport/setup/listener_core.h"
@@ -18,7 +19,8 @@ Transport::Transport(const Runtime& runtime, const std::vector<PollerHandle>& po
   const PollerHandle background = runtime.background();
   if (!guard || background.state() != RunState::running)
     throw detail::refusal_of(background, "cannot open a transport");
-  core_ = detail::make_guarded<detail::TransportCore>(detail::all_providers(), background, pollers, options);
+  detail::reserve_standard_descriptors();
+  core_ = detail::make_guarded<detail::TransportCore>(detail::all_providers(), runtime, pollers, options);
 }
 
 Listener Transport::start(std::optional<std::string_view> address, std::function<Handlers(Connection&)> on_accept,
@@ -52,8 +54,11 @@ Listener Transport::listen(std::string_view address, MessageHandler on_message, 
 }
 
 Connection Transport::start_connect(std::string_view address, Handlers handlers, const ConnectOptions& options) const {
-  return detail::ClientHandshake::connect(core_, {std::string(address), detail::resolve(address)}, std::move(handlers),
-                                          options);
+  const std::shared_ptr<detail::NameLookup> lookup = detail::NameLookup::start(core_->name_lookups(), address);
+  core_->require_running("cannot connect");
+  const bool may_wait = !PollerHandle::is_any_current();
+  if (may_wait && lookup->wait_for(options.lookup_wait)) static_cast<void>(lookup->addresses());  // which may throw
+  return detail::ClientHandshake::connect(core_, {std::string(address), lookup}, std::move(handlers), options);
 }
 
 Connection Transport::start_connect(OpenSocket socket, Handlers handlers, const ConnectOptions& options) const {
@@ -64,7 +69,9 @@ Connection Transport::start_connect(OpenSocket socket, Handlers handlers, const 
 }
 
 Connection Transport::connect(std::string_view address, Handlers handlers, const ConnectOptions& options) const {
-  const auto start = [&](Handlers wrapped) { return start_connect(address, std::move(wrapped), options); };
+  ConnectOptions without_wait = options;
+  without_wait.lookup_wait = {};
+  const auto start = [&](Handlers wrapped) { return start_connect(address, std::move(wrapped), without_wait); };
   return detail::connect_and_wait(std::move(handlers), options, core_->options.peer_timeout, start);
 }
 
@@ -83,7 +90,7 @@ Memory Transport::register_memory(std::span<std::byte> bytes, std::function<void
   detail::MemoryRegions regions = core_->devices().register_memory(bytes, std::nullopt);
   Memory memory;
   memory.core_ = std::make_shared<detail::MemoryCore>(detail::make_guarded<detail::RegisteredMemory>(
-      bytes, std::move(regions), core_->background, std::move(on_release)));
+      bytes, std::move(regions), core_->blocking(), std::move(on_release)));
   detail::join_current_scope(memory.core_);
   return memory;
 }
@@ -98,6 +105,10 @@ Exposure Transport::expose(std::span<std::byte> bytes, Access access) const {
   core_->exposures->add(exposure.core_);
   detail::join_current_scope(exposure.core_);
   return exposure;
+}
+
+Error Transport::wait_for_closes(std::chrono::milliseconds timeout) const {
+  return detail::wait_for_closes(*core_, timeout);
 }
 
 TimerHandle Transport::start_timer(std::chrono::nanoseconds delay, std::function<void(std::error_code)> handler) const {
@@ -118,6 +129,7 @@ TransportStats Transport::stats() const { return core_->stats(); }
 std::vector<int> cpus_near_device(const TransportOptions& options) try {
   const detail::LibraryCallGuard guard;
   if (!guard) return {};
+  detail::reserve_standard_descriptors();
   for (const detail::Provider* provider : detail::all_providers()) {
     if (!provider->is_allowed_by(options)) continue;
     if (const std::optional<std::vector<int>> cpus = provider->cpus_near_device(options)) return *cpus;

@@ -56,6 +56,9 @@ class LinkPoller {
   // Takes back the buffers of the `received` events. It is separate from poll() so that replies can go out first.
   virtual void replenish() noexcept = 0;
 
+  // poll() may look at only some of the queues. After this call, it returns 0 only if it has found them all empty.
+  virtual void poll_all_queues_next() noexcept = 0;
+
   // These three have the same meaning as in Source.
   virtual int descriptor() const noexcept = 0;
   virtual bool arm() noexcept = 0;
@@ -76,8 +79,8 @@ struct LinkPeer {
   UninheritedFd& socket;          // carried the hellos; only an in-band link may take it
 };
 
-// A reliable, ordered path to one peer. Making, connecting and destroying a link are slow, so the background poller
-// does those.
+// A reliable, ordered path to one peer. Making, connecting and destroying a link are slow, so blocking threads do
+// those.
 class Link {
  public:
   // A new link must be able to receive the first window, and the packets without frames that may be unread at once:
@@ -94,6 +97,7 @@ class Link {
   virtual std::shared_ptr<LinkPoller> poller() const = 0;
 
   // The remaining calls are for the data poller. The link has events, which carry `context`, from attach() to detach().
+  // attach() throws std::bad_alloc, and the link is then not attached.
   virtual void attach(void* context) = 0;
   virtual void detach() noexcept = 0;
 
@@ -104,6 +108,9 @@ class Link {
   virtual bool post(std::span<const Packet> packets) noexcept = 0;
   virtual bool post_inline(const InlinePacket& packet) noexcept = 0;
   virtual bool post_rma(const RmaRequest& /*request*/) noexcept { return false; }
+
+  // Whether bytes of requests that have had their `sent` event may still be lost if the link ends now.
+  virtual bool has_unacknowledged_bytes() const noexcept { return false; }
 
   // Tells the device to finish with the link's buffers. Never blocks. A `drained` event follows, unless the device has
   // died.
@@ -117,6 +124,8 @@ class Link {
   virtual bool may_use_memory() const noexcept { return false; }
   // The first cause of a failure, and not the flushes that follow it. No error if the device has named no cause.
   virtual Error failure() const = 0;
+  // A fault on this host that would make a healthy peer seem dead or silent. No error if there is none.
+  virtual Error outage() const { return {}; }
 };
 
 }  // namespace cqpoll::detail

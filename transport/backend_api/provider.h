@@ -47,7 +47,8 @@ class Device {
     return std::nullopt;
   }
 
-  // The remaining calls are for the background poller.
+  // Blocking threads make the calls of this group, several at once. On the in-band device they do not block, and only
+  // the background poller makes them.
 
   // Throws Error, with the reason, unless the device can make a link now.
   virtual void check() {}
@@ -59,6 +60,10 @@ class Device {
   // The shard must have been prepared. The link and its LinkPoller may outlive the device. Throws Error.
   virtual std::unique_ptr<Link> make_link(std::size_t shard) = 0;
 
+  // The remaining calls are for the background poller, and do not block.
+
+  // Begins to deregister the regions that the pool has retired. Throws std::bad_alloc.
+  virtual void drop_retired_regions() {}
   // Becomes readable when handle_events() has work. It is -1 if the device has no asynchronous events.
   virtual int event_descriptor() const noexcept { return -1; }
   // Passes the device's asynchronous events on to its links. Returns false if the descriptor is of no more use.
@@ -92,7 +97,7 @@ class Provider {
 
   // Opens the devices that the options ask for, and adds a line to `passed_over` for each device that cannot be used.
   // Throws Error if the options make no sense.
-  virtual Devices open(const TransportOptions& options, const PollerHandle& background,
+  virtual Devices open(const TransportOptions& options, const BlockingPool& blocking,
                        std::vector<std::string>& passed_over) const = 0;
   // The CPUs near the first device that open() would return, or nothing if it would return no such device.
   virtual std::optional<std::vector<int>> cpus_near_device(const TransportOptions& /*options*/) const {

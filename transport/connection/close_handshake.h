@@ -16,16 +16,23 @@ class CloseHandshake {
   }
   void on_end_seen() { outbound_ = Outbound::end_seen; }
   void on_peer_end() { inbound_ = Inbound::ended; }
+  // The peer must then never be told that its end of stream has arrived, because it would take that for a receipt.
+  void on_message_dropped() { has_dropped_message_ = true; }
 
+  bool has_dropped_message() const { return has_dropped_message_; }
+  bool has_peer_ended() const { return inbound_ == Inbound::ended; }
+  // Whether the peer has received all of this side's messages.
+  bool is_delivered() const { return outbound_ == Outbound::end_seen; }
   bool has_begun() const { return outbound_ != Outbound::open; }
   // Whether each side has received all of the other side's messages.
-  bool is_graceful() const { return outbound_ == Outbound::end_seen && inbound_ == Inbound::ended; }
+  bool is_graceful() const { return is_delivered() && has_peer_ended() && !has_dropped_message_; }
 
   // Call it for each tick, with any count that grows while the peer takes or sends data. Returns whether the close has
-  // made no progress for a whole peer timeout.
-  bool has_timed_out(std::uint32_t progress) {
+  // made no progress for a whole peer timeout. Time in which the peer's frames wait for this side does not count.
+  bool has_timed_out(std::uint32_t progress, bool has_backlog) {
     if (!has_begun()) return false;
     stall_.tick(progress);
+    if (has_backlog) stall_.reset();
     return stall_.ticks() >= kTicksPerPeerTimeout;
   }
 
@@ -35,6 +42,7 @@ class CloseHandshake {
 
   Outbound outbound_ = Outbound::open;
   Inbound inbound_ = Inbound::open;
+  bool has_dropped_message_ = false;
   IdleCounter stall_;
 };
 

@@ -11,7 +11,7 @@ using detail::Endpoint;
 
 namespace {
 
-// On the endpoint's own poller the pause takes effect at once, so that the packet being handled earns no credit.
+// On the endpoint's own poller the pause takes effect at once, so that the rest of the packet is held back too.
 void set_paused(Endpoint* endpoint, bool is_paused) {
   if (endpoint == nullptr) return;
   if (endpoint->poller().is_current()) {
@@ -57,6 +57,10 @@ std::error_code Connection::send(Message&& message) const {
   return endpoint_ != nullptr ? endpoint_->sender().send(std::move(message)) : Errc::closed;
 }
 
+std::error_code Connection::send_beyond_limit(Message&& message) const {
+  return endpoint_ != nullptr ? endpoint_->sender().send_beyond_limit(std::move(message)) : Errc::closed;
+}
+
 std::error_code Connection::read(std::string_view key, std::uint64_t offset, const Memory& memory,
                                  std::span<std::byte> bytes, Done done) const {
   return start_operation(Access::read, key, offset, memory, bytes, std::move(done));
@@ -74,7 +78,7 @@ std::error_code Connection::start_operation(Access access, std::string_view key,
   auto registered = memory.core_ ? memory.core_->get() : nullptr;
   if (!remote || !registered || !registered->contains(bytes) || !done) return Errc::invalid_option;
   if (!remote->allows(access, offset, bytes.size())) return Errc::access_denied;
-  // The cast is safe, because only writable memory can be registered.
+  // Only a read writes to the bytes, and read() was given them as writable.
   const std::span writable(const_cast<std::byte*>(bytes.data()), bytes.size());
   return endpoint_->sender().start_operation(
       {access == Access::read, std::move(*remote), offset, std::move(registered), writable, std::move(done)});
@@ -95,16 +99,15 @@ void Connection::resume() const { set_paused(endpoint_, false); }
 void Connection::close() const {
   if (endpoint_ == nullptr) return;
   const bool was_open = endpoint_->sender().gate().close();
-  if (was_open) endpoint_->post([](Endpoint& self) { self.begin_close(); });
+  if (was_open) endpoint_->request(detail::Request::close);
 }
 
 // A handler that aborts gets no further message, although the connection fails only in a later task.
 void Connection::abort() const {
   if (endpoint_ == nullptr) return;
   endpoint_->sender().gate().close();
-  const Error aborted(Errc::aborted, "the connection was aborted by this side");
-  if (endpoint_->poller().is_current()) endpoint_->discard_input(aborted);
-  endpoint_->post([aborted](Endpoint& self) { self.fail(aborted); });
+  if (endpoint_->poller().is_current()) endpoint_->discard_input_for_abort();
+  endpoint_->request(detail::Request::abort);
 }
 
 bool Connection::is_open() const noexcept {

@@ -14,7 +14,7 @@ struct ConnectionContext {
   const TransportOptions options;
   const PollerHandle background;
   const std::shared_ptr<ExposureTable> exposures = std::make_shared<ExposureTable>();
-  ConnectionRegistry registry;
+  ConnectionRegistry registry{background};
 };
 
 }  // namespace cqpoll::detail

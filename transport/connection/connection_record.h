@@ -17,10 +17,9 @@ class ConnectionRecord {
   const std::string& peer_address() const { return peer_address_; }
   bool has_opened() const { return has_opened_.load(); }
   ConnectionInfo info() const { return has_opened() ? info_ : ConnectionInfo(); }
+  Traffic traffic() const { return {bytes_sent.get(), bytes_received.get(), credit_waits.get()}; }
   ConnectionStats stats() const {
-    ConnectionStats stats{.id = id_,
-                          .peer_address = peer_address_,
-                          .traffic = {bytes_sent.get(), bytes_received.get(), credit_waits.get()}};
+    ConnectionStats stats{.id = id_, .peer_address = peer_address_, .traffic = traffic()};
     if (has_opened()) {
       stats.backend = info_.backend;
       stats.device = info_.device;

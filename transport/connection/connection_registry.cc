@@ -1,6 +1,9 @@
 #include "transport/connection/connection_registry.h"
 
+#include <utility>
+
 #include "runtime/log.h"
+#include "runtime/out_of_memory.h"
 
 namespace cqpoll::detail {
 namespace {
@@ -13,32 +16,51 @@ void add(Traffic& total, const Traffic& more) {
   total.credit_waits += more.credit_waits;
 }
 
+// A runtime that is stopping has no background poller to ask, and no traffic to hold up.
+void log_on(const PollerHandle& background, void (*log)(const std::string&), const std::string& line) {
+  if (!try_post(background, [log, line] { log(line); })) log(line);
+}
+
 }  // namespace
 
 void ConnectionRegistry::note_opening(const std::shared_ptr<const ConnectionRecord>& record) {
   const ConnectionInfo info = record->info();
   const std::string& reason = info.fallback_reason;
-  if (wants_details()) log_detail("the connection with " + record->peer_address() + " is open, on " + info.device);
+  if (wants_details()) {
+    log_on(background_, log_detail, "the connection with " + record->peer_address() + " is open, on " + info.device);
+  }
   std::unique_lock lock(mutex_);
   open_.emplace(record.get(), record);
   if (reason.empty()) return;
   const bool is_listed = totals_.fallbacks.size() < kMaxFallbackReasons || totals_.fallbacks.contains(reason);
   const std::uint64_t count = ++totals_.fallbacks[is_listed ? reason : "other"];
   lock.unlock();
-  if (count == 1) log_traffic_warning("using TCP with " + record->peer_address() + ": " + reason);
+  if (count == 1) log_on(background_, log_traffic_warning, "using TCP with " + record->peer_address() + ": " + reason);
 }
 
-void ConnectionRegistry::note_end(const ConnectionRecord& record) {
-  const ConnectionStats last = record.stats();
-  const Error& error = last.first_error;
-  if (wants_details()) {
-    log_detail("the connection with " + last.peer_address +
-               (error ? std::string(" has failed: ") + error.what() : " has closed"));
-  }
-  const std::lock_guard lock(mutex_);
+void ConnectionRegistry::note_end(const ConnectionRecord& record) noexcept {
+  const Error& error = record.first_error();
+  std::unique_lock lock(mutex_);
   open_.erase(&record);
-  add(totals_.traffic, last.traffic);
-  if (error) ++totals_.failures[error.code().message()];
+  add(totals_.traffic, record.traffic());
+  unless_out_of_memory([&] {
+    if (error) ++totals_.failures[error.code().message()];
+    lock.unlock();
+    if (!wants_details()) return;
+    log_on(background_, log_detail,
+           "the connection with " + record.peer_address() +
+               (error ? std::string(" has failed: ") + error.what() : " has closed"));
+  });
+}
+
+void ConnectionRegistry::note_failed_close(const Error& error) noexcept {
+  const std::lock_guard lock(mutex_);
+  if (!failed_close_) failed_close_ = error;
+}
+
+Error ConnectionRegistry::take_failed_close() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(failed_close_, {});
 }
 
 TransportStats ConnectionRegistry::read() const {

@@ -13,14 +13,23 @@ namespace cqpoll::detail {
 // takes a lock, so pollers call it only when a connection opens or ends.
 class ConnectionRegistry {
  public:
+  // The lines are logged on `background`, because the log has locks that are held during system calls.
+  explicit ConnectionRegistry(PollerHandle background) : background_(std::move(background)) {}
+
+  // Throws std::bad_alloc.
   void note_opening(const std::shared_ptr<const ConnectionRecord>& record);
   // Also for a connection that never opened.
-  void note_end(const ConnectionRecord& record);
+  void note_end(const ConnectionRecord& record) noexcept;
+  // Keeps the first error with which a closing connection has ended before the peer had confirmed its messages.
+  void note_failed_close(const Error& error) noexcept;
+  Error take_failed_close();
   // Fills in everything except the pollers and the pool.
   TransportStats read() const;
 
  private:
+  const PollerHandle background_;
   mutable std::mutex mutex_;
+  Error failed_close_;
   std::unordered_map<const ConnectionRecord*, std::weak_ptr<const ConnectionRecord>> open_;
   TransportStats totals_;  // the traffic here is that of the connections that have ended
 };

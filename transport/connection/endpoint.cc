@@ -12,9 +12,10 @@ Endpoint::Endpoint(std::shared_ptr<ConnectionContext> context, Shard& shard, std
       record_(std::move(peer_address)),
       handlers_(this, std::move(handlers), std::move(listener)),
       sender_(*this, shard, record_, context_->options),
-      rx_queue_(context_->options, shard.reassembly_room(), handlers_, *this, record_.bytes_received) {}
+      rx_queue_(context_->options, shard.reassembly_budget(), shard.time_slice(), handlers_, *this,
+                record_.bytes_received) {}
 
-void Endpoint::transmit() try {
+void Endpoint::transmit() noexcept try {
   if (state_ > State::open || !lane_) return;
   // An operation waits until the messages before it are posted, and starting it lets the messages behind it follow.
   do {
@@ -27,6 +28,8 @@ void Endpoint::transmit() try {
 
   if (close_.is_graceful() && lane_->has_sent_end_seen()) {
     begin_drain(State::draining);
+  } else if (close_.is_delivered() && close_.has_dropped_message()) {
+    fail(Error(Errc::aborted, "a message from " + record_.peer_address() + " arrived after the last handle had gone"));
   } else if (sender_.gate().take_writable() && sender_.gate().is_open()) {
     handlers_.on_writable();
   }
@@ -34,23 +37,30 @@ void Endpoint::transmit() try {
   on_out_of_memory();
 }
 
-void Endpoint::on_sent(std::uint32_t request_number) {
+bool Endpoint::deliver() noexcept {
+  if (!lane_) return false;
+  const bool has_more = lane_->deliver_backlog();
+  if (lane_->has_packet_ready()) shard_.schedule_transmit(*this);
+  return has_more;
+}
+
+void Endpoint::on_sent(std::uint32_t request_number) noexcept {
   Rma* rma = sender_.rma();
   if (rma != nullptr) rma->on_sent(request_number);
   if (close_.has_begun() || rma != nullptr || lane_->has_packet_ready()) shard_.schedule_transmit(*this);
 }
 
-void Endpoint::set_paused(bool is_paused) {
+void Endpoint::set_paused(bool is_paused) noexcept {
   is_paused_ = is_paused;
   apply_pause();
   shard_.schedule_transmit(*this);
 }
 
-// The peer needs credits for its end of stream and for its replies to operations, so a pause yields to those.
-void Endpoint::apply_pause() {
+// The peer's end of stream and its replies to operations come behind its messages, so a pause yields to those.
+void Endpoint::apply_pause() noexcept {
   const Rma* rma = sender_.rma();
-  const bool awaits_frames = close_.has_begun() || (rma != nullptr && rma->awaits_reply());
-  if (lane_) lane_->set_paused(is_paused_ && !awaits_frames);
+  const bool is_ending = close_.has_begun() || is_peer_closing_ || state_ > State::open;
+  rx_queue_.set_paused(is_paused_ && !is_ending && (rma == nullptr || !rma->awaits_reply()));
 }
 
 Violation Endpoint::on_operation(const Message& operation) {
@@ -78,18 +88,26 @@ Violation Endpoint::on_operation(const Message& operation) {
 
 void Endpoint::tick() {
   if (state_ != State::open) return;
-  const auto time_out = [this](const char* before, const char* after) {
-    const std::string timeout = std::to_string(context_->options.peer_timeout.count());
-    fail(Error(Errc::timed_out, record_.peer_address() + before + timeout + " ms" + after));
+  // A listener that closed without memory could not tell its connections.
+  if (handlers_.is_abandoned() && !close_.has_begun()) request(Request::release);
+  sender_.shrink_if_idle();
+
+  const auto timeout = [this](const char* before, const char* after) {
+    const std::string length = std::to_string(context_->options.peer_timeout.count());
+    return Error(Errc::timed_out, record_.peer_address() + before + length + " ms" + after);
   };
   const Lane::Health health = lane_->tick();
   const std::uint32_t chunks_done = sender_.rma() != nullptr ? sender_.rma()->chunks_done() : 0;
-  if (health == Lane::Health::peer_is_silent) {
-    time_out(" has been silent for ", "; it is frozen or cut off");
+  if (health != Lane::Health::good && lane_->outage()) {
+    fail(blame_link(lane_->outage()));
+  } else if (health == Lane::Health::peer_is_silent) {
+    fail(timeout(" has been silent for ", "; it is frozen or cut off"));
   } else if (health == Lane::Health::peer_has_no_room) {
-    time_out(" has had no room to receive for ", "");
-  } else if (close_.has_timed_out(lane_->useful_packets_received() + chunks_done)) {
-    time_out(" has taken nothing for ", " while closing");
+    fail(timeout(" has had no room to receive for ", ""));
+  } else if (close_.has_timed_out(lane_->useful_packets_received() + chunks_done, lane_->has_backlog())) {
+    fail(timeout(" has taken nothing for ", " while closing"));
+  } else if (rx_queue_.has_stalled_others(lane_->has_backlog())) {
+    fail(timeout(" has stalled inside a message for ", ", while other peers wait for its part of reassembly_bytes"));
   } else if (lane_->has_packet_ready()) {
     shard_.schedule_transmit(*this);
   }

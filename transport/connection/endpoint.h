@@ -3,25 +3,30 @@
 #include <chrono>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "cqpoll/connection.h"
 #include "runtime/resource.h"
 #include "transport/connection/close_handshake.h"
 #include "transport/connection/connection_context.h"
 #include "transport/connection/handler_set.h"
+#include "transport/connection/requests.h"
 #include "transport/connection/rx_queue.h"
 #include "transport/connection/sender.h"
 #include "transport/wire/hello.h"
 
 namespace cqpoll::detail {
 
-// What an endpoint asks of the socket that carried its hellos. The background poller makes these calls.
+// What an endpoint asks of the socket that carried its hellos. The endpoint shares the channel's ownership, so that the
+// socket stays open if the background poller stops first.
 class ControlChannel {
  public:
+  // Any thread may make this call, and only the background poller the others.
+  virtual bool is_looking_up_name() const noexcept { return false; }
   // Closes the socket, which tells the peer at once that the connection has ended.
   virtual void hang_up() noexcept = 0;
   // Tells the server that the offered link does not work, and gives the endpoint an in-band lane instead.
-  virtual void fall_back(const std::string& reason) = 0;
+  virtual void fall_back(const std::string& reason) noexcept = 0;
 
  protected:
   ~ControlChannel() = default;
@@ -49,71 +54,108 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer {
   Sender& sender() { return sender_; }
   // Closes the connection gracefully, and calls no handler but on_release from now on.
   void release(const ReleaseToken& token) override;
-  // Runs `action(*this)` on the poller. Returns false if the poller is not running.
+  void request(Request request) noexcept { requests_.make(request); }
+  // Runs `action(*this)` on the poller, and fails the connection if the action runs out of memory. Returns false if the
+  // poller is not running. Throws std::bad_alloc.
   template <class Action>
   bool post(Action action) {
-    return shard_.post([self = share(), action = std::move(action)]() mutable { action(*self); });
+    return shard_.post(as_task(std::move(action)));
+  }
+  // The same, for the handshake's news, which a poller takes while it is stopping too.
+  template <class Action>
+  bool post_until_stopped(Action action) {
+    return shard_.post_until_stopped(as_task(std::move(action)));
   }
 
   // Only the poller may make the remaining calls. This group is for the handshake, in endpoint_opening.cc.
 
   // Adds the endpoint to its shard. The connection fails unless it opens within `timeout`.
-  void start(std::weak_ptr<ControlChannel> channel, std::chrono::milliseconds timeout);
+  void start(std::shared_ptr<ControlChannel> channel, std::chrono::milliseconds timeout);
   // Begins to probe the lane. The lane replaces any earlier lane, whose probe has not succeeded.
   void attach_lane(std::shared_ptr<Lane> lane, ConnectionTerms terms);
   // Stops probing the lane, if the handshake can fall back to another.
   void give_up_lane(const std::string& reason);
-  // The peer has closed the control channel.
-  void on_hang_up();
 
   // This group is for the user's calls.
-  void begin_close();
-  void close_if_abandoned();
-  void set_paused(bool is_paused);
-  // Delivers nothing more, not even the rest of the current packet. Because that loses messages, `cause` becomes the
+  void on_request(Request request) noexcept;
+  void close_if_abandoned() noexcept;
+  // If the connection is closing, it keeps `token` until it has ended.
+  void hold_until_closed(const std::shared_ptr<void>& token) noexcept;
+  void set_paused(bool is_paused) noexcept;
+  // Delivers nothing more, not even the rest of the current packet. Because that loses messages, an error becomes the
   // connection's outcome unless it has an earlier error.
-  void discard_input(const Error& cause);
-  void fail(const Error& error) override;
+  void discard_input_for_abort() noexcept;
+  void fail(const Error& error) noexcept override;
 
  private:
   // However a connection ends, it first drains its lane until every packet that had arrived has been seen. After that
   // it is closed, and it leaves the shard once the device has finished with the lane's buffers too.
   enum class State : std::uint8_t { connecting, open, draining, draining_after_hang_up, closed };
 
-  void on_lane_up() override;
-  Violation on_end_seen() override;
-  void on_sent(std::uint32_t request_number) override;
-  void on_violation(Violation violation) override;
-  void on_link_failure() override;
-  void on_flushed() override;
-  void on_drained() override;
-  void transmit() override;
-  void tick() override;
-  bool awaits_flush() const override { return state_ > State::open && state_ < State::closed; }
-  void finish_stop() override;
-  void on_peer_end() override;
-  Violation on_operation(const Message& operation) override;
+  template <class Action>
+  auto as_task(Action action) {
+    return [self = share(), action = std::move(action)]() mutable {
+      if (!unless_out_of_memory([&] { action(*self); })) self->on_out_of_memory();
+    };
+  }
 
+  // endpoint_opening.cc
+  void on_lane_up() override;
+  void on_link_failure() noexcept override;
   void reap_current_lane();
-  void apply_pause();
-  void begin_drain(State draining);
+
+  // endpoint.cc
+  void transmit() noexcept override;
+  bool deliver() noexcept override;
+  void tick() override;
+  void on_sent(std::uint32_t request_number) noexcept override;
+  void on_backlog() noexcept override { shard_.schedule_delivery(*this); }
+  void on_ready_for_frames() noexcept override { shard_.schedule_delivery(*this); }
+  Violation on_operation(const Message& operation) override;
+  void apply_pause() noexcept;
+
+  // endpoint_ending.cc
+  void begin_close() noexcept;
+  void on_peer_closing() noexcept override;
+  void on_peer_end() noexcept override;
+  Violation on_end_seen() noexcept override;
+  void on_message_dropped() noexcept override;
+  void on_hang_up() noexcept { begin_drain(State::draining_after_hang_up); }
+  void on_violation(Violation violation) noexcept override;
+  void discard_input(const Error& cause) noexcept;
+  void begin_drain(State draining) noexcept;
   Error outcome() const;
-  void fail_operations();
+  Error blame_link(const Error& cause) const;
+  void on_flushed() noexcept override;
+  void on_drained() noexcept override;
+  void on_removed() noexcept override;
+  void fail_operations() noexcept;
+
+  // endpoint_stopping.cc
+  bool linger() noexcept override;
+  void end_linger() noexcept override;
+  bool awaits_flush() const noexcept override { return state_ > State::open && state_ < State::closed; }
+  void finish_stop() noexcept override;
+  void on_abandoned(bool was_interrupted) noexcept override;
 
   const std::shared_ptr<ConnectionContext> context_;
   Shard& shard_;
   ConnectionRecord record_;
   HandlerSet handlers_;
   Sender sender_;
+  Requests<Endpoint> requests_{*this};
 
   // Only the poller uses the remaining members.
   State state_ = State::connecting;
-  bool is_paused_ = false;  // as the user asked; apply_pause() decides whether the lane is paused
+  bool is_paused_ = false;  // as the user asked; apply_pause() decides whether the pause holds
+  bool is_peer_closing_ = false;
+  bool is_stopping_ = false;  // the connection was open when its shard began to stop
   Features features_ = 0;
   RxQueue rx_queue_;
   CloseHandshake close_;
   std::shared_ptr<Lane> lane_;  // declared after the sender, so that it is destroyed before the memory that it may use
-  std::weak_ptr<ControlChannel> channel_;
+  std::shared_ptr<ControlChannel> channel_;
+  std::vector<std::shared_ptr<void>> held_until_closed_;
   ShardTimer timer_;  // for the deadline of the opening, and later for the drain
 };
 

@@ -1,4 +1,4 @@
-// The ways in which an endpoint ends: a graceful close, a failure, and a stop of its poller.
+// The ways in which an endpoint ends: a graceful close, and a failure. None of this needs memory, except for texts.
 #include "runtime/poller_access.h"
 #include "transport/connection/endpoint.h"
 #include "transport/lane/lane_reaper.h"
@@ -15,60 +15,93 @@ bool device_may_use_memory(const Rma* rma, const Lane* lane) {
 void Endpoint::release(const ReleaseToken& token) {
   handlers_.abandon();
   sender_.gate().close();
-  post([](Endpoint& self) { self.close_if_abandoned(); });
+  request(Request::release);
   if (wait_for_callbacks(poller(), token)) leave_scope();
 }
 
-void Endpoint::close_if_abandoned() {
+// A hang-up may overtake packets that have arrived but have not been polled. Those may still make the close graceful,
+// so the outcome is decided after the flush.
+void Endpoint::on_request(Request request) noexcept {
+  shard_.run_marked_busy([&] {
+    switch (request) {
+      case Request::close: begin_close(); break;
+      case Request::release: close_if_abandoned(); break;
+      case Request::hang_up: on_hang_up(); break;
+      case Request::abort: discard_input_for_abort(); begin_drain(State::draining);
+    }
+  });
+}
+
+void Endpoint::close_if_abandoned() noexcept {
   if (!handlers_.is_abandoned()) return;
   begin_close();
   handlers_.release();
   leave_scope();
 }
 
-void Endpoint::begin_close() {
+void Endpoint::hold_until_closed(const std::shared_ptr<void>& token) noexcept {
+  if (!close_.has_begun() || state_ == State::closed) return;
+  if (!unless_out_of_memory([&] { held_until_closed_.push_back(token); })) on_out_of_memory();
+}
+
+void Endpoint::begin_close() noexcept {
+  if (is_stopping_) return;
   close_.begin();
   sender_.gate().close();
   shard_.schedule_transmit(*this);
 }
 
-void Endpoint::on_peer_end() {
+void Endpoint::on_peer_closing() noexcept {
+  is_peer_closing_ = true;
+  apply_pause();
+}
+
+void Endpoint::on_peer_end() noexcept {
   close_.on_peer_end();
-  lane_->raise(PacketHeader::end_seen);
+  if (!close_.has_dropped_message()) lane_->raise(PacketHeader::end_seen);
   begin_close();
 }
 
-Violation Endpoint::on_end_seen() {
+Violation Endpoint::on_end_seen() noexcept {
   if (!sender_.has_written_end()) return "it has seen an end that was not sent";
   close_.on_end_seen();
   shard_.schedule_transmit(*this);
   return nullptr;
 }
 
-// The hang-up may overtake packets that have arrived but have not been polled. Those may still make the close graceful,
-// so the outcome is decided after the flush.
-void Endpoint::on_hang_up() { begin_drain(State::draining_after_hang_up); }
-
-void Endpoint::on_violation(Violation violation) {
-  fail(Error(Errc::protocol_error, record_.peer_address() + " broke the protocol: " + violation));
+// This side's own messages are still delivered. It then hangs up, and the peer gets an error.
+void Endpoint::on_message_dropped() noexcept {
+  close_.on_message_dropped();
+  shard_.schedule_transmit(*this);
 }
 
-void Endpoint::fail(const Error& error) {
+void Endpoint::on_violation(Violation violation) noexcept {
+  fail(make_error(
+      [&] { return Error(Errc::protocol_error, record_.peer_address() + " broke the protocol: " + violation); }));
+}
+
+void Endpoint::fail(const Error& error) noexcept {
   discard_input(error);
   begin_drain(State::draining);
 }
 
-void Endpoint::discard_input(const Error& cause) {
+void Endpoint::discard_input_for_abort() noexcept {
+  discard_input(make_error([] { return Error(Errc::aborted, "the connection was aborted by this side"); }));
+}
+
+void Endpoint::discard_input(const Error& cause) noexcept {
   if (state_ == State::closed) return;
   record_.note_error(cause);
   rx_queue_.discard();
   if (lane_) lane_->discard_input();
 }
 
-void Endpoint::begin_drain(State draining) {
+void Endpoint::begin_drain(State draining) noexcept {
   if (state_ > State::open) return;
   state_ = draining;
   sender_.on_draining();
+  rx_queue_.on_draining();
+  apply_pause();
   if (lane_) {
     drain_lane(shard_, *lane_, timer_, context_->options.peer_timeout);
   } else {
@@ -82,54 +115,61 @@ Error Endpoint::outcome() const {
   if (close_.is_graceful()) return {};
   const std::string& peer = record_.peer_address();
   const Error failure = lane_ ? lane_->failure() : Error();
-  if (state_ == State::draining_after_hang_up && (!failure || failure.code() == Errc::peer_lost)) {
+  const bool has_hung_up = state_ == State::draining_after_hang_up;
+  const bool seems_peer_lost = failure ? failure.code() == Errc::peer_lost : has_hung_up;
+  if (const Error outage = lane_ ? lane_->outage() : Error(); outage && seems_peer_lost) return blame_link(outage);
+  if (seems_peer_lost && close_.has_peer_ended() && !close_.is_delivered()) {
+    return {Errc::peer_lost, peer + " closed the connection, and left before it had taken every message"};
+  }
+  if (seems_peer_lost && has_hung_up) {
     return {Errc::peer_lost, peer + " ended without closing the connection: it died or aborted"};
   }
   if (!failure) return {Errc::device_failure, "the link to " + peer + " failed, and the device gave no cause"};
-  return {failure.code(), "the link to " + peer + " failed: " + failure.what()};
+  return blame_link(failure);
 }
 
-void Endpoint::on_flushed() {
-  const Error error = outcome();
+Error Endpoint::blame_link(const Error& cause) const {
+  return {cause.code(), "the link to " + record_.peer_address() + " failed: " + cause.what()};
+}
+
+// If the background poller cannot be asked to hang up, the socket closes with the channel's last owner.
+void Endpoint::on_flushed() noexcept {
+  const Error error = make_error([this] { return outcome(); });
   discard_input(error);
   state_ = State::closed;
   sender_.on_closed(error.code());
-  context_->background.post([weak = channel_] {
-    if (const auto channel = weak.lock()) channel->hang_up();
-  });
+  if (channel_) try_post(context_->background, [channel = std::move(channel_)] { channel->hang_up(); });
   record_.mark_ended();
   context_->registry.note_end(record_);
+  if (close_.has_begun() && !close_.is_delivered() && record_.bytes_sent.get() != 0) {
+    context_->registry.note_failed_close(error);
+  }
   if (!device_may_use_memory(sender_.rma(), lane_.get())) fail_operations();
   handlers_.on_close(error);
   handlers_.release();
+  held_until_closed_.clear();
   leave_scope();
 }
 
-void Endpoint::on_drained() {
+void Endpoint::on_drained() noexcept {
   timer_ = {};
   if (lane_) shard_.detach(*lane_);
   fail_operations();
-  shard_.destroy_in_background(sender_.take_buffers(std::move(lane_)));
   shard_.remove(*this);
 }
 
-// No poller is left to see the lane drained. So the lane and its blocks stay until the endpoint's last owner goes.
-void Endpoint::finish_stop() {
-  timer_ = {};
-  shard_.detach(*lane_);
-  if (state_ != State::closed) on_flushed();
-  fail_operations();
-  shard_.remove(*this);
+void Endpoint::on_removed() noexcept {
+  unless_out_of_memory([this] { shard_.blocking().destroy(sender_.take_buffers(std::move(lane_))); });
 }
 
 // Failing an operation returns its memory to the user. If the link never drained, the device may still access that
 // memory. So the link, which is detached by then, is destroyed first, although that is slow.
-void Endpoint::fail_operations() {
+void Endpoint::fail_operations() noexcept {
   Rma* rma = sender_.rma();
   if (rma == nullptr) return;
   if (device_may_use_memory(rma, lane_.get())) lane_->destroy_link();
   const Error& error = record_.first_error();
-  rma->fail(error ? error : Error(Errc::closed, "the connection has closed"));
+  rma->fail(error ? error : make_error([] { return Error(Errc::closed, "the connection has closed"); }));
 }
 
 }  // namespace cqpoll::detail

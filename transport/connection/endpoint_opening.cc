@@ -6,7 +6,8 @@
 namespace cqpoll::detail {
 namespace {
 
-const char* stage_of_opening(const Lane* lane) {
+const char* stage_of_opening(const ControlChannel& channel, const Lane* lane) {
+  if (channel.is_looking_up_name()) return " could not be looked up; check the name server";
   if (lane == nullptr) return " did not answer the handshake";
   if (lane->config().is_in_band) return " sent a hello, and nothing after it";
   return " answered over TCP, but nothing arrived through the device; check the GID and the route";
@@ -14,28 +15,34 @@ const char* stage_of_opening(const Lane* lane) {
 
 }  // namespace
 
-void Endpoint::start(std::weak_ptr<ControlChannel> channel, std::chrono::milliseconds timeout) {
+void Endpoint::start(std::shared_ptr<ControlChannel> channel, std::chrono::milliseconds timeout) {
   channel_ = std::move(channel);
   shard_.add(*this);
   timer_ = shard_.start_timer(timeout, [this, timeout] {
-    fail(Error(Errc::timed_out, record_.peer_address() + stage_of_opening(lane_.get()) + " (waited " +
-                                    std::to_string(timeout.count()) + " ms)"));
+    fail(make_error([&] {
+      return Error(Errc::timed_out, record_.peer_address() + stage_of_opening(*channel_, lane_.get()) + " (waited " +
+                                        std::to_string(timeout.count()) + " ms)");
+    }));
   });
 }
 
 void Endpoint::attach_lane(std::shared_ptr<Lane> lane, ConnectionTerms terms) {
   if (record_.has_opened()) on_violation("it falls back after opening");
   try {
-    if (state_ == State::connecting) shard_.attach(*lane, *this, rx_queue_);
+    if (state_ == State::connecting) {
+      reap_current_lane();
+      shard_.attach(*lane, *this, rx_queue_);
+    }
   } catch (const Error& error) {
     fail(error);
+  } catch (const std::bad_alloc&) {
+    on_out_of_memory();
   }
   if (state_ != State::connecting) {
-    shard_.destroy_in_background(std::move(lane));
+    shard_.blocking().destroy(std::move(lane));
     return;
   }
 
-  reap_current_lane();
   lane_ = std::move(lane);
   features_ = terms.features;
   sender_.set_lane(lane_.get());
@@ -46,8 +53,8 @@ void Endpoint::attach_lane(std::shared_ptr<Lane> lane, ConnectionTerms terms) {
 
 void Endpoint::reap_current_lane() {
   if (!lane_) return;
+  reap_lane(shard_, lane_, context_, context_->options.peer_timeout);
   sender_.set_lane(nullptr);
-  reap_lane(shard_, std::move(lane_), context_, context_->options.peer_timeout);
 }
 
 // Only the client decides to fall back. A server waits for the client's word, or for the deadline.
@@ -56,18 +63,16 @@ void Endpoint::give_up_lane(const std::string& reason) {
   const bool is_client = lane_->config().role == Lane::Role::client;
   reap_current_lane();
   if (!is_client) return;
-  context_->background.post([weak = channel_, reason] {
-    if (const auto channel = weak.lock()) channel->fall_back(reason);
-  });
+  context_->background.post([channel = channel_, reason] { channel->fall_back(reason); });
 }
 
-void Endpoint::on_link_failure() {
+void Endpoint::on_link_failure() noexcept try {
   if (state_ != State::connecting || !lane_->config().may_fall_back) {
     begin_drain(State::draining);
     return;
   }
   // The decision waits for a task, because a later event of this turn may still complete the probe.
-  post([failed = lane_.get()](Endpoint& self) {
+  post_until_stopped([failed = lane_.get()](Endpoint& self) {
     if (self.lane_.get() != failed) return;
     if (self.state_ != State::connecting) {
       self.begin_drain(State::draining);
@@ -76,6 +81,8 @@ void Endpoint::on_link_failure() {
     const Error failure = failed->failure();
     self.give_up_lane(failure ? failure.what() : "the link failed");
   });
+} catch (const std::bad_alloc&) {
+  on_out_of_memory();
 }
 
 // The connection also opens if it is draining already, so that the user learns of a peer that left at once.
@@ -86,7 +93,6 @@ void Endpoint::on_lane_up() {
   }
   record_.mark_opened();
   context_->registry.note_opening({shared_from_this(), &record_});
-  apply_pause();
   shard_.schedule_transmit(*this);
   handlers_.on_open();
   if (handlers_.is_abandoned()) begin_close();

@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "cqpoll/transport.h"
+#include "runtime/out_of_memory.h"
+#include "runtime/poller_access.h"
 
 namespace cqpoll::detail {
 
@@ -51,20 +53,27 @@ class HandlerSet {
     }
     call(handlers_.on_open);
   }
-  void on_message(Message&& message) { call(handlers_.on_message, std::move(message)); }
+  // Returns false if the connection has been abandoned.
+  bool on_message(Message&& message) { return call(handlers_.on_message, std::move(message)); }
   void on_writable() { call(handlers_.on_writable); }
-  void on_close(const Error& error) { call(handlers_.on_close, error); }
+  // If one of the calls above runs out of memory, the connection fails. For these two it has ended already.
+  void on_close(const Error& error) noexcept {
+    unless_out_of_memory([&] { call(handlers_.on_close, error); });
+  }
   // Calls on_release, and destroys the handlers.
-  void release() {
+  void release() noexcept {
+    if (is_current_poller_abandoned()) return;
     const Handlers released = std::exchange(handlers_, {});
-    if (released.on_release) released.on_release();
+    if (released.on_release) unless_out_of_memory(std::ref(released.on_release));
   }
 
  private:
   template <class Handler, class... Arguments>
-  [[gnu::always_inline]] void call(const Handler& handler, Arguments&&... arguments) {
+  [[gnu::always_inline]] bool call(const Handler& handler, Arguments&&... arguments) {
+    if (is_abandoned()) return false;
     Connection borrowed(Connection::Borrowed(), endpoint_);
-    if (handler && !is_abandoned()) handler(borrowed, std::forward<Arguments>(arguments)...);
+    if (handler) handler(borrowed, std::forward<Arguments>(arguments)...);
+    return true;
   }
 
   Endpoint* const endpoint_;

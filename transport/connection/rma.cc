@@ -1,5 +1,7 @@
 #include "transport/connection/rma.h"
 
+#include "runtime/poller_access.h"
+
 namespace cqpoll::detail {
 namespace {
 
@@ -22,6 +24,12 @@ OperationHeader header_of(const Message& message) {
   OperationHeader header;
   message.copy_to(std::as_writable_bytes(std::span(&header, 1)));
   return header;
+}
+
+void Operation::end(const Error& error) noexcept {
+  if (is_current_poller_abandoned()) return;
+  const Connection::Done called = std::exchange(done, nullptr);
+  unless_out_of_memory([&] { called(error); });
 }
 
 bool Rma::advance(Lane& lane) {
@@ -68,7 +76,7 @@ Rma::Start Rma::start_chunk(const std::shared_ptr<Operation>& operation, Lane& l
   return is_posted ? Start::started : Start::link_failed;
 }
 
-void Rma::on_sent(std::uint32_t request_number) {
+void Rma::on_sent(std::uint32_t request_number) noexcept {
   while (awaits_device() && is_at_or_before(*in_flight_.front().request_number, request_number)) finish_chunk();
 }
 
@@ -90,18 +98,17 @@ void Rma::finish_chunk() {
 }
 
 void Rma::finish(Operation& operation, const Error& error) {
-  const Connection::Done done = std::exchange(operation.done, nullptr);
-  if (!done) return;
+  if (!operation.done) return;
   gate_.unreserve(Operation::kCost);
-  done(error);
+  operation.end(error);
 }
 
+// A callback cannot add to the list meanwhile, because whatever it starts arrives in a later task.
 std::size_t Rma::drop_waiting(std::size_t first, const Error& error) {
-  const auto start = waiting_.begin() + static_cast<std::ptrdiff_t>(first);
-  const decltype(waiting_) dropped(std::make_move_iterator(start), std::make_move_iterator(waiting_.end()));
-  waiting_.erase(start, waiting_.end());
   std::size_t messages = 0;
-  for (const auto& each : dropped) {
+  while (waiting_.size() > first) {
+    const auto each = std::move(waiting_[first]);
+    waiting_.erase(waiting_.begin() + static_cast<std::ptrdiff_t>(first));
     if (const auto* operation = std::get_if<std::shared_ptr<Operation>>(&each)) {
       finish(**operation, error);
     } else {
@@ -117,7 +124,7 @@ std::size_t Rma::cancel_waiting() {
                       Error(Errc::cancelled, "the operation was cancelled before it began"));
 }
 
-void Rma::fail(const Error& error) {
+void Rma::fail(const Error& error) noexcept {
   for (const Chunk& chunk : in_flight_) finish(*chunk.operation, error);
   started_bytes_ = 0;
   drop_waiting(0, error);

@@ -16,6 +16,9 @@ struct Operation {
   // What an operation counts against TransportOptions::send_queue_bytes until it ends.
   static constexpr std::size_t kCost = 256;
 
+  // Calls `done`, which must not have been called yet.
+  void end(const Error& error) noexcept;
+
   bool is_read = false;
   RemoteKey key;
   std::uint64_t offset = 0;
@@ -33,14 +36,14 @@ class Rma {
   // and when a message moves on to `tx_queue`.
   Rma(SendGate& gate, TxQueue& tx_queue) : gate_(gate), tx_queue_(tx_queue) {}
 
-  void add(Operation operation) { waiting_.emplace_back(std::make_shared<Operation>(std::move(operation))); }
+  void add(const std::shared_ptr<Operation>& operation) { waiting_.emplace_back(operation); }
   // While this is true, a new message must be added here, so that it stays behind the operations.
   bool holds_back_messages() const { return !waiting_.empty(); }
   void add(Message&& message) { waiting_.emplace_back(std::move(message)); }
 
   // Starts every chunk that can start now. Returns false if the link has failed. Throws std::bad_alloc.
   bool advance(Lane& lane);
-  void on_sent(std::uint32_t request_number);
+  void on_sent(std::uint32_t request_number) noexcept;
   Violation on_reply(const Message& reply);
   bool awaits_reply() const { return !in_flight_.empty() && !in_flight_.front().request_number; }
   bool awaits_device() const { return !in_flight_.empty() && in_flight_.front().request_number; }
@@ -49,7 +52,7 @@ class Rma {
   // Cancels the operations that have not begun, and drops the messages. Returns how many messages that was.
   std::size_t cancel_waiting();
   // Ends every operation. The memory of the chunks in flight stays registered until this object is destroyed.
-  void fail(const Error& error);
+  void fail(const Error& error) noexcept;
 
  private:
   struct Chunk {

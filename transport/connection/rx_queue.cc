@@ -1,56 +1,81 @@
 #include "transport/connection/rx_queue.h"
 
 #include <algorithm>
-#include <cstring>
 
 namespace cqpoll::detail {
 
-RxQueue::RxQueue(const TransportOptions& options, std::size_t& reassembly_room, HandlerSet& handlers,
-                 Observer& observer, Counter& bytes_received)
+RxQueue::RxQueue(const TransportOptions& options, ReassemblyBudget& budget, const TimeSlice& slice,
+                 HandlerSet& handlers, Observer& observer, Counter& bytes_received)
     : max_message_size_(options.max_message_size),
       zero_copy_from_(zero_copy_threshold(options)),
       small_message_below_(std::min({zero_copy_from_, max_message_size_ + 1, kLargestBlock})),
-      reassembly_room_(reassembly_room),
+      deliver_directly_below_(small_message_below_),
+      budget_(budget),
+      slice_(slice),
       handlers_(handlers),
       observer_(observer),
       bytes_received_(bytes_received) {}
 
-Violation RxQueue::on_frames(const LinkEvent& packet) {
-  std::byte* next = packet.data + sizeof(PacketHeader);
-  std::byte* const end = packet.data + packet.value;
+Violation RxQueue::on_frames(Piece& frames) {
+  std::byte* next = frames.data;
+  std::byte* const end = next + frames.size;
   do {
-    FrameHeader frame;
-    if (static_cast<std::size_t>(end - next) < sizeof(frame)) return "a frame's header is cut short";
-    std::memcpy(&frame, next, sizeof(frame));
+    if (static_cast<std::size_t>(end - next) < sizeof(FrameHeader)) return "a frame's header is cut short";
+    const auto frame = load<FrameHeader>(next);
     std::byte* const data = next + sizeof(frame);
     if (frame.length() > static_cast<std::size_t>(end - data)) return "a frame is longer than its packet";
-    next = data + frame.length();
 
-    const bool is_small_message = frame.kind() == FrameKind::last && frame.length() < small_message_below_;
-    if (is_small_message && state_ == State::between_messages) [[likely]] {
+    if (frame.kind() == FrameKind::last && frame.length() < deliver_directly_below_) [[likely]] {
       deliver(MessageBlocks::copy_of({data, frame.length()}));
-    } else if (const Violation violation = take_frame(frame.kind(), {packet.block, data, frame.length()})) {
-      return violation;
+    } else {
+      if (const Violation violation = take_frame(frame.kind(), {frames.block, data, frame.length()})) return violation;
+      if (refusal_ != Refusal::none) break;
     }
-  } while (next != end);
+    next = data + frame.length();
+  } while (next != end && !slice_.interrupts_packet());
+  frames.data = next;
+  frames.size = static_cast<std::size_t>(end - next);
   return nullptr;
+}
+
+// A pause must not keep the peer from closing, so the end of stream is looked for ahead of its turn.
+void RxQueue::on_frames_deferred(const Piece& frames) noexcept {
+  for (std::size_t offset = 0; offset + sizeof(FrameHeader) <= frames.size;) {
+    const auto frame = load<FrameHeader>(frames.data + offset);
+    if (frame.kind() == FrameKind::end) observer_.on_peer_closing();
+    offset += sizeof(frame) + frame.length();
+  }
+}
+
+FrameSink::Status RxQueue::status() const noexcept {
+  if (refusal_ == Refusal::for_room) return Status::refuses_for_room;
+  if (refusal_ == Refusal::for_pause) return Status::refuses_for_pause;
+  return state_ == State::inside_message ? Status::inside_message : Status::between_messages;
 }
 
 [[gnu::always_inline]] inline void RxQueue::deliver(Message&& message) {
   bytes_received_.add(message.size());
-  handlers_.on_message(std::move(message));
+  if (!handlers_.on_message(std::move(message))) [[unlikely]] {
+    observer_.on_message_dropped();
+  }
 }
 
+// A message that has begun is finished even during a pause, because it may hold room that other connections need.
 Violation RxQueue::take_frame(FrameKind kind, const Piece& bytes) {
-  if (state_ == State::discarding) return nullptr;
+  if (state_ == State::discarding || refusal_ != Refusal::none) return nullptr;
   if (kind < FrameKind::last || kind > FrameKind::operation) return "a frame is of an unknown kind";
   if (state_ == State::after_end && (kind == FrameKind::last || kind == FrameKind::end)) {
     return "a frame follows the end of the stream";
   }
   if (kind == FrameKind::end) return take_end(bytes);
+  if (is_paused_ && state_ == State::between_messages && kind != FrameKind::operation) {
+    refusal_ = Refusal::for_pause;
+    return nullptr;
+  }
 
   if (const Violation violation = reassemble(kind, bytes)) return violation;
-  if (state_ != State::after_end) state_ = kind == FrameKind::part ? State::inside_message : State::between_messages;
+  if (refusal_ != Refusal::none) return nullptr;
+  if (state_ != State::after_end) enter(kind == FrameKind::part ? State::inside_message : State::between_messages);
   if (kind == FrameKind::operation) return observer_.on_operation(take_reassembled());
   if (kind == FrameKind::last) deliver(take_reassembled());
   return nullptr;
@@ -58,39 +83,79 @@ Violation RxQueue::take_frame(FrameKind kind, const Piece& bytes) {
 
 Violation RxQueue::take_end(const Piece& bytes) {
   if (!unfinished_.empty() || bytes.size != 0) return "the stream ends inside a message";
-  state_ = State::after_end;
+  enter(State::after_end);
   observer_.on_peer_end();
   return nullptr;
 }
 
 Violation RxQueue::reassemble(FrameKind kind, const Piece& bytes) {
   // A `part` frame does not say whether it belongs to a message or to an operation, so it gets the larger limit.
-  constexpr std::size_t kLargestOperation = sizeof(OperationHeader) + OperationHeader::kMaxBytes;
-  const std::size_t limit =
-      kind == FrameKind::last ? max_message_size_ : std::max(max_message_size_, kLargestOperation);
-  if (unfinished_.size() + bytes.size > limit) return "a message is above this side's max_message_size";
-  if (bytes.size > reassembly_room_) return "its poller's unfinished messages are above reassembly_bytes";
+  const std::size_t size = unfinished_.size() + bytes.size;
+  if (size > (kind == FrameKind::last ? max_message_size_ : std::max(max_message_size_, kOwnBytes))) {
+    return "a message is above this side's max_message_size";
+  }
 
   // A short run is copied, so that a few bytes do not keep a whole receive buffer.
-  const bool must_copy = bytes.block == nullptr || bytes.size < zero_copy_from_ ||
-                         (kind == FrameKind::part && bytes.size < bytes.block->capacity / 8);
+  bool must_copy = bytes.block == nullptr || bytes.size < zero_copy_from_ ||
+                   (kind == FrameKind::part && bytes.size < bytes.block->capacity / 8);
+  const std::size_t footprint =
+      unfinished_footprint_ + (must_copy ? bytes.size : MessageBlocks::added_footprint(unfinished_, bytes));
+  if (kind == FrameKind::part && size > kOwnBytes && !is_draining_) {
+    const ReassemblyBudget::Room room = budget_.take(*this, footprint);
+    if (room == ReassemblyBudget::Room::none) {
+      refusal_ = Refusal::for_room;
+      return nullptr;
+    }
+    if (room == ReassemblyBudget::Room::set_aside) must_copy = true;
+  }
+
   if (must_copy) {
     unfinished_.append(std::span<const std::byte>(bytes.data, bytes.size));
   } else {
     MessageBlocks::append_shared(unfinished_, bytes);
   }
-  reassembly_room_ -= bytes.size;
+  unfinished_footprint_ = footprint;
   return nullptr;
 }
 
-Message RxQueue::take_reassembled() {
-  reassembly_room_ += unfinished_.size();
+Message RxQueue::take_reassembled() noexcept {
+  budget_.release(*this);
+  unfinished_footprint_ = 0;
   return std::exchange(unfinished_, {});
 }
 
-void RxQueue::discard() {
-  state_ = State::discarding;
+void RxQueue::enter(State state) noexcept {
+  state_ = state;
+  deliver_directly_below_ = state == State::between_messages && !is_paused_ ? small_message_below_ : 0;
+}
+
+void RxQueue::end_refusal() noexcept {
+  if (std::exchange(refusal_, Refusal::none) != Refusal::none) observer_.on_ready_for_frames();
+}
+
+void RxQueue::set_paused(bool is_paused) noexcept {
+  is_paused_ = is_paused;
+  enter(state_);
+  if (!is_paused && refusal_ == Refusal::for_pause) end_refusal();
+}
+
+void RxQueue::on_draining() noexcept {
+  is_draining_ = true;
+  end_refusal();
+}
+
+void RxQueue::discard() noexcept {
+  enter(State::discarding);
   take_reassembled();
+  end_refusal();
+}
+
+// A trickle counts as a stall, or one byte in each tick would hold the room for years.
+bool RxQueue::has_stalled_others(bool has_backlog) {
+  constexpr std::size_t kLeastProgress = 64 * 1024;
+  stall_.tick(static_cast<std::uint32_t>((bytes_received_.get() + unfinished_.size()) / kLeastProgress));
+  if (has_backlog || unfinished_.empty()) stall_.reset();
+  return stall_.ticks() >= kTicksPerPeerTimeout && budget_.is_holding_up_others(*this);
 }
 
 }  // namespace cqpoll::detail

@@ -32,6 +32,8 @@ class SendGate {
   bool is_clear_for(std::size_t size) const {
     return word_.load() == 0 && size <= max_message_size_.load() && queued_bytes_.load() < queue_limit_;
   }
+  // From here on, a message that keeps much more memory than its size is worth copying.
+  bool is_quarter_full() const { return (word_.load() & ~kClosed) + queued_bytes_.load() >= queue_limit_ / 4; }
   // Returns false if the gate is closed. Otherwise unreserve() must follow, with the same cost.
   bool reserve(std::size_t cost) {
     std::uint64_t word = word_.load();
@@ -56,6 +58,9 @@ class SendGate {
     Writable idle = Writable::idle;
     return writable_.compare_exchange_strong(idle, Writable::requested);
   }
+
+  // For a caller that could not tell the poller after all.
+  void withdraw_writable_request() { writable_.store(Writable::idle); }
 
   // Only the poller may make the remaining calls.
 

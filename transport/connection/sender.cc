@@ -5,8 +5,11 @@
 namespace cqpoll::detail {
 
 // Carries a message from another thread to the poller. The task lives in a pool block, so sending allocates nothing.
-class Sender::SendTask final : public Task {
+class Sender::SendTask final : public LingeringTask {
  public:
+  // What the task's block adds to the message's cost.
+  static constexpr std::size_t kCost = sizeof(Block) + kSmallestBlock;
+
   SendTask(BlockRef storage, std::shared_ptr<Sender> sender, Message&& message)
       : storage_(std::move(storage)), sender_(std::move(sender)), message_(std::move(message)) {}
 
@@ -38,11 +41,12 @@ Sender::Sender(LaneOwner& owner, Shard& shard, ConnectionRecord& record, const T
 
 std::error_code Sender::send(Message&& message) {
   if (!poller_.is_current() || !gate_.is_clear_for(message.size())) [[unlikely]] {
-    return send_via_task(std::move(message));
+    return send_via_task(std::move(message), Limit::applies);
   }
   if (shard_.may_post_immediately() && tx_queue_.empty() && lane_ != nullptr && lane_->can_send_inline(message)) {
     send_inline(std::move(message));
   } else {
+    if (message.size() < MessageBlocks::footprint(message) / 4 && gate_.is_quarter_full()) message.shrink_to_fit();
     enqueue(std::move(message));
   }
   return {};
@@ -55,24 +59,34 @@ std::error_code Sender::send(Message&& message) {
   MessageBlocks::clear_single_piece(message);
 }
 
-std::error_code Sender::refusal_for(std::size_t size) {
+std::error_code Sender::refusal_for(std::size_t size, Limit limit) {
   if (generation_.is_inherited()) return Errc::forked;
   const std::error_code refusal = gate_.check(size);
+  if (!refusal) return {};
+  if (refusal == Errc::closed && poller_.state() == RunState::stopping) return Errc::stopped;
   if (refusal != Errc::would_block) return refusal;
+  if (limit == Limit::ignored) return {};
   if (gate_.request_writable()) {
-    poller_.post([self = share()] {
-      self->gate_.watch_writable();
-      self->shard_.schedule_transmit(self->owner_);
-    });
+    try {
+      poller_.post([self = share()] {
+        self->gate_.watch_writable();
+        self->shard_.schedule_transmit(self->owner_);
+      });
+    } catch (const std::bad_alloc&) {
+      gate_.withdraw_writable_request();
+      throw;
+    }
   }
   return poller_.state() == RunState::running ? refusal : Errc::stopped;
 }
 
 // The poller's own messages take this way too while other threads' messages are on their way, to keep the order.
-std::error_code Sender::send_via_task(Message&& message) {
-  if (const std::error_code refusal = refusal_for(message.size())) return refusal;
+std::error_code Sender::send_via_task(Message&& message, Limit limit) {
+  static_assert(sizeof(SendTask) <= kSmallestBlock);
+  if (const std::error_code refusal = refusal_for(message.size(), limit)) return refusal;
+  if (gate_.is_quarter_full()) message.shrink_to_fit();
   BlockRef storage(allocate_block(sizeof(SendTask)));
-  const std::size_t cost = TxQueue::cost_of(message);
+  const std::size_t cost = TxQueue::cost_of(message) + SendTask::kCost;
   if (!gate_.reserve(cost)) return gate_.reason();
   std::byte* place = storage->data;
   auto* task = new (place) SendTask(std::move(storage), share(), std::move(message));
@@ -84,20 +98,24 @@ std::error_code Sender::send_via_task(Message&& message) {
   return refusal;
 }
 
-void Sender::on_cross_thread_send(Message&& message) {
+void Sender::on_cross_thread_send(Message&& message) noexcept try {
   if (message.size() > gate_.max_message_size()) fail_for_size();
   if (state_ == State::running && rma_ && rma_->holds_back_messages()) {
     rma_->add(std::move(message));
+    gate_.unreserve(SendTask::kCost);
     return;
   }
-  const std::size_t cost = TxQueue::cost_of(message);
+  const std::size_t cost = TxQueue::cost_of(message) + SendTask::kCost;
   if (state_ == State::running) enqueue(std::move(message));
   gate_.unreserve(cost);
+} catch (const std::bad_alloc&) {
+  owner_.on_out_of_memory();
 }
 
 void Sender::enqueue(Message&& message) {
-  record_.bytes_sent.add(message.size());
+  const std::size_t size = message.size();
   tx_queue_.push(std::move(message));
+  record_.bytes_sent.add(size);
   shard_.schedule_transmit(owner_);
   if (fills_a_packet()) [[unlikely]] {
     post_early();
@@ -120,23 +138,33 @@ void Sender::post_early() try {
 }
 
 std::error_code Sender::start_operation(Operation operation) {
-  if (const std::error_code refusal = refusal_for(0)) return refusal;
+  if (const std::error_code refusal = refusal_for(0, Limit::applies)) return refusal;
+  auto shared = std::make_shared<Operation>(std::move(operation));
   if (!gate_.reserve(Operation::kCost)) return gate_.reason();
-  const bool is_posted = shard_.post([self = share(), operation = std::move(operation)]() mutable {
-    self->on_operation_posted(std::move(operation));
-  });
-  return is_posted ? std::error_code() : Errc::stopped;
+  try {
+    const bool is_posted =
+        shard_.post([self = share(), shared = std::move(shared)] { self->on_operation_posted(shared); });
+    return is_posted ? std::error_code() : Errc::stopped;
+  } catch (const std::bad_alloc&) {
+    gate_.unreserve(Operation::kCost);
+    throw;
+  }
 }
 
-void Sender::on_operation_posted(Operation operation) {
+void Sender::on_operation_posted(const std::shared_ptr<Operation>& operation) noexcept {
   if (state_ == State::closed) {
     const std::error_code reason = gate_.reason();
-    operation.done(Error(reason, "the connection has ended: " + reason.message()));
+    operation->end(make_error([&] { return Error(reason, "the connection has ended: " + reason.message()); }));
     return;
   }
-  if (!rma_) rma_ = std::make_unique<Rma>(gate_, tx_queue_);
-  rma_->add(std::move(operation));
-  shard_.schedule_transmit(owner_);
+  try {
+    if (!rma_) rma_ = std::make_unique<Rma>(gate_, tx_queue_);
+    rma_->add(operation);
+    shard_.schedule_transmit(owner_);
+  } catch (const std::bad_alloc&) {
+    owner_.on_out_of_memory();
+    operation->end(out_of_memory());
+  }
 }
 
 void Sender::limit_message_size(std::size_t peer_limit) {
@@ -174,9 +202,18 @@ bool Sender::advance_operations() {
   return false;
 }
 
+// Only a long queue is freed as soon as it is empty. Growing it again costs little beside the messages that fill it.
 void Sender::finish_transmit() {
+  constexpr std::size_t kLongQueue = 8192;
+  tx_queue_.shrink_above(kLongQueue);
   gate_.note_queued_bytes(tx_queue_.bytes());
   if (!tx_queue_.empty() && lane_->note_credit_wait()) record_.credit_waits.add(1);
+}
+
+void Sender::shrink_if_idle() {
+  constexpr std::size_t kShortQueue = 16;
+  idleness_.tick(static_cast<std::uint32_t>(record_.bytes_sent.get()));
+  if (idleness_.ticks() != 0) tx_queue_.shrink_above(kShortQueue);
 }
 
 // The limit is twice the protocol's, because the queue also holds this side's own requests.

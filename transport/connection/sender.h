@@ -18,8 +18,9 @@ class Sender {
   // This object must be a part of `owner`, which its tasks keep alive.
   Sender(LaneOwner& owner, Shard& shard, ConnectionRecord& record, const TransportOptions& options);
 
-  // Any thread may call this group. The first two are Connection::send() and Connection::read() or write().
+  // Any thread may call this group. The first three are behind the calls of Connection, and throw std::bad_alloc.
   std::error_code send(Message&& message);
+  std::error_code send_beyond_limit(Message&& message) { return send_via_task(std::move(message), Limit::ignored); }
   std::error_code start_operation(Operation operation);
   SendGate& gate() { return gate_; }
 
@@ -34,6 +35,9 @@ class Sender {
     if (gate_.is_closed_and_empty()) tx_queue_.push_end();
   }
   bool has_written_end() const { return tx_queue_.has_written_end(); }
+  bool has_unsent_messages() const { return !tx_queue_.empty() || (rma_ && rma_->holds_back_messages()); }
+  // Call it for each tick. Frees the queue's space if the connection has fallen idle.
+  void shrink_if_idle();
   // Returns how many messages were dropped.
   std::size_t cancel_waiting();
 
@@ -54,18 +58,20 @@ class Sender {
   // The connection has ended with that outcome, which is also the answer to operations that are still on their way.
   void on_closed(std::error_code outcome);
   // Moves out the unsent messages and the operations' memory. `lane` is destroyed first when the result is destroyed,
-  // because a device that never drained may use that memory until then.
+  // because a device that never drained may use that memory until then. Throws std::bad_alloc, and all of it has then
+  // been destroyed in that order.
   std::shared_ptr<void> take_buffers(std::shared_ptr<Lane> lane);
 
  private:
   class SendTask;
   enum class State : std::uint8_t { running, draining, closed };
+  enum class Limit : std::uint8_t { applies, ignored };
 
   std::shared_ptr<Sender> share() { return {owner_.shared_from_this(), this}; }
-  std::error_code refusal_for(std::size_t size);
-  [[gnu::noinline]] std::error_code send_via_task(Message&& message);
-  void on_cross_thread_send(Message&& message);
-  void on_operation_posted(Operation operation);
+  std::error_code refusal_for(std::size_t size, Limit limit);
+  [[gnu::noinline]] std::error_code send_via_task(Message&& message, Limit limit);
+  void on_cross_thread_send(Message&& message) noexcept;
+  void on_operation_posted(const std::shared_ptr<Operation>& operation) noexcept;
   void send_inline(Message&& message);
   void enqueue(Message&& message);
   bool fills_a_packet() const;
@@ -83,6 +89,7 @@ class Sender {
   Lane* lane_ = nullptr;
   TxQueue tx_queue_;
   std::unique_ptr<Rma> rma_;
+  IdleCounter idleness_;
 };
 
 }  // namespace cqpoll::detail

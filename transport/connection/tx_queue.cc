@@ -41,6 +41,7 @@ std::size_t TxQueue::cancel_waiting() {
   Ring<Message> all = std::move(messages_);
   const std::size_t size_before = all.size();
   bytes_ = 0;
+  payload_bytes_ = 0;
   if (progress_.has_begun) {
     push(std::move(all.front()));
     all.pop();
@@ -63,6 +64,7 @@ void TxQueue::write_frames(PacketBuilder& builder) {
     const bool is_finished = write_small_message(message, builder) || write_next_frame(message, builder);
     if (!is_finished) return;
     bytes_ -= cost_of(message);
+    payload_bytes_ -= message.size();
     messages_.pop();
   }
 }

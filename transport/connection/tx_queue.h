@@ -14,20 +14,26 @@ namespace cqpoll::detail {
 class TxQueue final : public FrameSource {
  public:
   // What a message counts against TransportOptions::send_queue_bytes. Empty messages fill the queue too.
-  static std::size_t cost_of(const Message& message) { return message.size() + sizeof(Message); }
+  static std::size_t cost_of(const Message& message) { return MessageBlocks::footprint(message) + sizeof(Message); }
 
   bool empty() const { return messages_.empty(); }
   std::size_t size() const { return messages_.size(); }
   // The sum of the messages' costs.
   std::size_t bytes() const { return bytes_; }
   // The bytes that the messages would take as frames, if none had to be split.
-  std::size_t frame_bytes() const { return bytes_ - size() * (sizeof(Message) - sizeof(FrameHeader)); }
+  std::size_t frame_bytes() const { return payload_bytes_ + size() * sizeof(FrameHeader); }
   bool has_message_above(std::size_t size) const;
 
+  // Throws std::bad_alloc, and the message is then left as it was.
   void push(Message&& message) {
-    bytes_ += cost_of(message);
+    const std::size_t cost = cost_of(message);
+    const std::size_t size = message.size();
     messages_.push(std::move(message));
+    bytes_ += cost;
+    payload_bytes_ += size;
   }
+  // Frees the space of an empty queue, if there is room for more than that many messages.
+  void shrink_above(std::size_t messages) { messages_.shrink_above(messages); }
   // For the request or the reply of a one-sided operation that the peer's poller carries out.
   void push_operation(Message&& message);
   std::size_t operations() const { return operations_; }
@@ -58,6 +64,7 @@ class TxQueue final : public FrameSource {
 
   Ring<Message> messages_;
   std::size_t bytes_ = 0;
+  std::size_t payload_bytes_ = 0;
   std::size_t operations_ = 0;
   Progress progress_;
   End end_ = End::none;

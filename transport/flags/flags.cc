@@ -26,6 +26,7 @@ DEFINE_bool(urma_recv_zerocopy, true, "Leave received bytes in their receive buf
 DEFINE_int64(urma_zerocopy_min_size, 512, "Fewer received bytes than this are copied out all the same");
 DEFINE_int64(urma_max_message_size, 1 << 30, "Bytes in the largest message");
 DEFINE_int64(urma_peer_timeout_ms, 10'000, "How long a silent peer is trusted");
+DEFINE_int64(urma_linger_ms, 2000, "How long a stop or exit goes on sending the messages that were taken");
 DEFINE_bool(urma_shared_receives, true, "One receive queue for each poller; otherwise one for each connection");
 DEFINE_int64(urma_send_queue_bytes, 16 << 20, "What one connection may have queued before sends are refused");
 DEFINE_int64(urma_pool_limit_mb, 256, "MiB in the buffer pool; messages beyond it are copied");
@@ -90,6 +91,7 @@ TransportOptions transport_options_from_flags() {
   const std::size_t pool_limit = CHECKED(urma_pool_limit_mb, 2, 1 << 20) << 20;
   if (!gflags::GetCommandLineFlagInfoOrDie("urma_pool_limit_mb").is_default) set_pool_limit(pool_limit);
   options.peer_timeout = std::chrono::milliseconds(CHECKED(urma_peer_timeout_ms, detail::kTimeoutsMs));
+  options.linger = std::chrono::milliseconds(CHECKED(urma_linger_ms, detail::kLingerTimesMs));
   return options;
 }
 

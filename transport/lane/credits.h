@@ -12,14 +12,14 @@ namespace cqpoll::detail {
 struct TxCredits {
   std::uint32_t granted = 0;
   std::uint32_t spent = 0;
-  std::uint32_t window = 0;  // the most credits that this side may ever hold
+  std::uint32_t window = 0;  // the most credits that this side may hold; 0 until the lane is up
 };
 
 // The credits that this side owes to its peer. The window starts small, and doubles whenever half of it is owed.
 class RxCredits {
  public:
-  // The lane adds 1 to `owed` for each packet with frames. When `owed` reaches `review_at`, the lane has to ask
-  // is_overdrawn() and wanted_growth(), and then call grow().
+  // The lane adds 1 to `owed` for each packet whose frames it delivers at once. When `owed` reaches `review_at`, the
+  // lane has to ask is_overdrawn() and wanted_growth(), and then call grow().
   std::uint32_t owed = 0;
   std::uint32_t review_at = 0;
 
@@ -32,20 +32,20 @@ class RxCredits {
 
   bool is_overdrawn() const { return owed + withheld_ > window_; }
   // Growing adds to `owed`, which would trigger more growth. So the window grows at most once for each grant.
-  std::uint32_t wanted_growth() const {
-    return is_paused_ || has_grown_ ? 0 : std::min(window_, max_window_ - window_);
-  }
+  std::uint32_t wanted_growth() const { return has_grown_ ? 0 : std::min(window_, max_window_ - window_); }
   void grow(std::uint32_t credits) {
     window_ += credits;
     owed += credits;
     if (credits != 0) has_grown_ = true;
-    update();
+    grant_at_ = std::max((window_ + 1) / 2, 1U);
+    review_at = window_ < max_window_ ? grant_at_ : window_ + 1;
   }
 
-  // During a pause, credits are withheld instead of owed.
-  void set_paused(bool is_paused) {
-    is_paused_ = is_paused;
-    update();
+  // The credit of a packet in the backlog is withheld, and is owed only once the packet has been delivered.
+  void withhold() { ++withheld_; }
+  void release() {
+    --withheld_;
+    ++owed;
   }
 
   // Whether so much is owed that a packet must go out to grant it.
@@ -57,22 +57,10 @@ class RxCredits {
   }
 
  private:
-  void update() {
-    grant_at_ = std::max((window_ + 1) / 2, 1U);
-    if (is_paused_) {
-      withheld_ += std::exchange(owed, 0);
-      review_at = 0;  // so that each packet's credit is withheld at once
-    } else {
-      owed += std::exchange(withheld_, 0);
-      review_at = window_ < max_window_ ? grant_at_ : window_ + 1;
-    }
-  }
-
   std::uint32_t grant_at_ = 1;
   std::uint32_t window_ = 0;
   std::uint32_t max_window_ = 0;
   std::uint32_t withheld_ = 0;
-  bool is_paused_ = false;
   bool has_grown_ = false;  // since the last grant
 };
 

@@ -6,15 +6,17 @@
 
 #include "cqpoll/message.h"
 #include "transport/backend_api/link.h"
+#include "transport/lane/backlog.h"
 #include "transport/lane/credits.h"
 #include "transport/lane/keepalive.h"
 #include "transport/lane/lane_owner.h"
+#include "transport/lane/time_slice.h"
 
 namespace cqpoll::detail {
 
 // One link, with the protocol state that belongs to that link and not to its connection: sequence numbers, credits,
-// send slots and keepalive. A lane deals in packets and their headers; the frames inside are its owner's. The
-// background poller makes and destroys a lane. In between, only the shard's poller calls it.
+// send slots and keepalive. A lane deals in packets and their headers; the frames inside are its owner's. Other
+// threads make and destroy a lane. In between, only the shard's poller calls it.
 class Lane {
  public:
   enum class State : std::uint8_t {
@@ -47,33 +49,39 @@ class Lane {
   LaneOwner& owner() const { return *owner_; }
   std::shared_ptr<LinkPoller> link_poller() const { return link_->poller(); }
 
-  // lane.cc: the lane's life, and what it receives.
+  // lane.cc: the lane's life.
 
-  // For Shard::attach() and Shard::detach().
-  void attach(LaneOwner& owner, FrameSink& sink, TxBatch& batch);
-  void detach();
+  // For Shard::attach(), which passes on std::bad_alloc, and Shard::detach().
+  void attach(LaneOwner& owner, FrameSink& sink, TxBatch& batch, const TimeSlice& slice);
+  void detach() noexcept;
   void set_owner(LaneOwner& owner) { owner_ = &owner; }
 
-  // Returns whether the owner now has something to transmit.
-  bool on_packet(const LinkEvent& packet);
-  // Takes every other kind of event.
-  void on_event(const LinkEvent& event);
-  // From now on the lane ignores packets, headers included.
-  void discard_input() { sink_ = nullptr; }
-  // While paused, the lane grants no credit.
-  void set_paused(bool is_paused);
+  // Takes every kind of event but `received`.
+  void on_event(const LinkEvent& event) noexcept;
   // Only for a lane that is up.
   Health tick();
-  // Counts the packets that show a peer at work, which pings and pongs do not.
+  // Counts the packets that show a peer at work, which pings and pongs do only if they say `busy` or grant credit.
   std::uint32_t useful_packets_received() const { return packets_received_ - control_packets_received_; }
 
-  void begin_drain();
-  // For a drain that the device has not finished in time. The lane counts as flushed from the first call on.
-  void on_drain_timeout(bool is_last);
+  void begin_drain() noexcept;
+  // For a drain that the device has not finished in time. The device counts as flushed from the first call on.
+  void on_drain_timeout(bool is_last) noexcept;
   Error failure() const { return link_->failure(); }
+  Error outage() const { return link_->outage(); }
   bool may_use_memory() const { return link_ && link_->may_use_memory(); }
   // For a detached lane. It is slow, but ends all of the device's access to memory.
   void destroy_link() { link_.reset(); }
+
+  // lane_rx.cc: what the lane receives.
+
+  // Returns whether the owner now has something to transmit.
+  bool on_packet(const LinkEvent& packet) noexcept;
+  bool has_backlog() const { return !backlog_.empty(); }
+  // Delivers from the backlog, up to the end of a message or until the time slice interrupts. Returns whether another
+  // call would deliver more.
+  bool deliver_backlog() noexcept;
+  // From now on the lane ignores packets, headers included, and drops its backlog.
+  void discard_input() noexcept;
 
   // lane_tx.cc: what the lane sends.
 
@@ -84,6 +92,9 @@ class Lane {
   bool can_post_frames() const { return has_credit() && has_free_slot(); }
   // Whether post_packets() would post something, apart from frames that the source has gained since the last call.
   bool has_packet_ready() const { return is_packet_due(has_waiting_frames_); }
+  // For a lane that is about to end without a close. Returns true once the peer's host has all that was posted, and
+  // otherwise makes sure that the device will say so; the owner must then transmit.
+  bool confirm_sends();
   // Returns true once for each time that the credits have run out.
   bool note_credit_wait();
 
@@ -102,14 +113,21 @@ class Lane {
  private:
   enum class EndSeen : std::uint8_t { not_posted, posted, sent };
 
-  // Kept among `flags_`, but never sent: a packet is to go out now to grant what is owed.
-  static constexpr std::uint8_t kEarlyGrant = 0x80;
+  enum class DeviceDrain : std::uint8_t { under_way, flushed, drained };
+
+  // Kept among `flags_`, but never sent: a packet is to go out now, even with nothing in it but the credits owed.
+  static constexpr std::uint8_t kSendNow = 0x80;
+
+  void raise_for_keepalive(PacketHeader::Flag flag);
+  void ping();
+  void note_drain(DeviceDrain progress) noexcept;
+  void report_drain() noexcept;
 
   Violation receive(const LinkEvent& packet);
-  [[gnu::noinline]] Violation take_flags(std::uint8_t flags, bool has_frames);
+  [[gnu::noinline]] Violation take_control(const PacketHeader& header, bool has_frames);
   [[gnu::noinline]] Violation review_window();
-  void ping();
-  void on_flushed();
+  [[gnu::noinline]] void defer(const Piece& frames, bool withholds_credit);
+  Violation deliver_to_end_of_message();
 
   bool has_credit() const { return tx_credits_.granted != tx_credits_.spent; }
   bool is_packet_due(bool has_frames) const {
@@ -119,7 +137,8 @@ class Lane {
   PostResult post_batch(FrameSource& source, std::size_t max_packets);
   std::size_t make_batch(FrameSource& source, std::size_t max_packets);
   void make_packet(FrameSource& source, Packet& packet);
-  std::size_t make_bare_packet();
+  std::size_t make_packet_without_scratch(FrameSource& source);
+  void write_packet(PacketBuilder& builder, FrameSource* source);
   void finish_packet(Packet& packet);
 
   const Config config_;
@@ -130,13 +149,18 @@ class Lane {
   LaneOwner* owner_ = nullptr;
   FrameSink* sink_ = nullptr;
   TxBatch* batch_ = nullptr;
+  const TimeSlice* slice_ = nullptr;
+  Backlog backlog_;
   State state_ = State::probing;
+  DeviceDrain device_drain_ = DeviceDrain::under_way;  // the owner hears of it once the backlog is empty
 
   TxCredits tx_credits_;
   RxCredits rx_credits_;
   Keepalive keepalive_;
   std::uint32_t packets_received_ = 0;  // which is also the sequence number that the next packet must have
   std::uint32_t control_packets_received_ = 0;
+  std::uint32_t last_needless_packet_ = 0;
+  std::uint32_t needless_packets_in_a_row_ = 0;
   std::uint32_t packets_made_ = 0;
   std::uint32_t spent_at_last_credit_wait_ = 0;
   std::uint8_t flags_ = 0;  // for the next packet

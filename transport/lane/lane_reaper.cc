@@ -8,19 +8,23 @@ namespace {
 constexpr std::chrono::seconds kDrainTimeout{1};
 constexpr int kPeerTimeoutsUntilAbandoned = 8;
 
-void start_drain_timer(Shard& shard, Lane& lane, ShardTimer& timer, std::chrono::milliseconds time_left) {
-  timer = shard.start_timer(kDrainTimeout, [&shard, &lane, &timer, time_left] {
-    lane.on_drain_timeout(time_left.count() <= 0);
-    if (lane.state() != Lane::State::detached) start_drain_timer(shard, lane, timer, time_left - kDrainTimeout);
+// If there is no memory for the timer, the drain depends on the device alone.
+void start_drain_timer(Shard& shard, Lane& lane, ShardTimer& timer, std::chrono::milliseconds time_left) noexcept {
+  timer = {};
+  unless_out_of_memory([&] {
+    timer = shard.start_timer(kDrainTimeout, [&shard, &lane, &timer, time_left] {
+      lane.on_drain_timeout(time_left.count() <= 0);
+      if (lane.state() != Lane::State::detached) start_drain_timer(shard, lane, timer, time_left - kDrainTimeout);
+    });
   });
 }
 
 class LaneReaper final : public LaneOwner {
  public:
-  LaneReaper(Shard& shard, std::shared_ptr<Lane> lane, std::shared_ptr<const void> transport)
-      : transport_(std::move(transport)), shard_(shard), lane_(std::move(lane)) {}
+  LaneReaper(Shard& shard, std::shared_ptr<const void> transport) : transport_(std::move(transport)), shard_(shard) {}
 
-  void start(std::chrono::milliseconds peer_timeout) {
+  void start(std::shared_ptr<Lane> lane, std::chrono::milliseconds peer_timeout) noexcept {
+    lane_ = std::move(lane);
     shard_.add(*this);
     lane_->set_owner(*this);
     lane_->discard_input();
@@ -28,14 +32,14 @@ class LaneReaper final : public LaneOwner {
   }
 
  private:
-  void on_drained() override {
+  void on_drained() noexcept override {
     timer_ = {};
     shard_.detach(*lane_);
-    shard_.destroy_in_background(std::move(lane_));
     shard_.remove(*this);
   }
-  bool awaits_flush() const override { return lane_ && lane_->state() == Lane::State::draining; }
-  void finish_stop() override { on_drained(); }
+  void on_removed() noexcept override { shard_.blocking().destroy(std::move(lane_)); }
+  bool awaits_flush() const noexcept override { return lane_->state() == Lane::State::draining; }
+  void finish_stop() noexcept override { on_drained(); }
 
   const std::shared_ptr<const void> transport_;
   Shard& shard_;
@@ -45,14 +49,15 @@ class LaneReaper final : public LaneOwner {
 
 }  // namespace
 
-void drain_lane(Shard& shard, Lane& lane, ShardTimer& timer, std::chrono::milliseconds peer_timeout) {
+void drain_lane(Shard& shard, Lane& lane, ShardTimer& timer, std::chrono::milliseconds peer_timeout) noexcept {
   lane.begin_drain();
   start_drain_timer(shard, lane, timer, kPeerTimeoutsUntilAbandoned * peer_timeout);
 }
 
-void reap_lane(Shard& shard, std::shared_ptr<Lane> lane, std::shared_ptr<const void> transport,
+void reap_lane(Shard& shard, std::shared_ptr<Lane>& lane, std::shared_ptr<const void> transport,
                std::chrono::milliseconds peer_timeout) {
-  std::make_shared<LaneReaper>(shard, std::move(lane), std::move(transport))->start(peer_timeout);
+  const auto reaper = std::make_shared<LaneReaper>(shard, std::move(transport));
+  reaper->start(std::move(lane), peer_timeout);
 }
 
 }  // namespace cqpoll::detail

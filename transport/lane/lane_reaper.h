@@ -10,11 +10,11 @@ namespace cqpoll::detail {
 
 // Begins the lane's drain, and makes sure that the lane's owner gets on_flushed() and on_drained() even if the device
 // stays silent. The owner keeps `timer` with the lane, and resets the timer in on_drained().
-void drain_lane(Shard& shard, Lane& lane, ShardTimer& timer, std::chrono::milliseconds peer_timeout);
+void drain_lane(Shard& shard, Lane& lane, ShardTimer& timer, std::chrono::milliseconds peer_timeout) noexcept;
 
 // Takes over a lane that its connection has no more use for, drains the lane, and has it destroyed. `transport` is kept
-// alive until then.
-void reap_lane(Shard& shard, std::shared_ptr<Lane> lane, std::shared_ptr<const void> transport,
+// alive until then. Throws std::bad_alloc, and `lane` is then left as it was.
+void reap_lane(Shard& shard, std::shared_ptr<Lane>& lane, std::shared_ptr<const void> transport,
                std::chrono::milliseconds peer_timeout);
 
 }  // namespace cqpoll::detail

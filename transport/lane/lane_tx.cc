@@ -4,7 +4,7 @@
 namespace cqpoll::detail {
 
 PacketHeader Lane::next_header(std::uint8_t flags) {
-  return {.flags = static_cast<std::uint8_t>(flags & ~kEarlyGrant),
+  return {.flags = static_cast<std::uint8_t>(flags & ~kSendNow),
           .credits = rx_credits_.grant(),
           .sequence = packets_made_++};
 }
@@ -26,6 +26,11 @@ bool Lane::post_rma(RmaRequest& request) {
   return link_->post_rma(request);
 }
 
+bool Lane::confirm_sends() {
+  if (slots_.signal_all_from_now()) flags_ |= kSendNow;
+  return flags_ == 0 && slots_.is_idle() && !link_->has_unacknowledged_bytes();
+}
+
 bool Lane::note_credit_wait() {
   if (has_credit() || spent_at_last_credit_wait_ == tx_credits_.spent) return false;
   spent_at_last_credit_wait_ = tx_credits_.spent;
@@ -45,8 +50,10 @@ Lane::PostResult Lane::post_batch(FrameSource& source, std::size_t max_packets) 
     batch_->scratch = {};  // first, because the LinkPoller may hand out the same block if nothing else holds it
     batch_->scratch = batch_->link_poller->take_scratch();
     batch_->scratch_used = 0;
+    if (batch_->scratch.block) batch_->checks_without_scratch = 0;
   }
-  const std::size_t count = batch_->scratch.block ? make_batch(source, max_packets) : make_bare_packet();
+  const std::size_t count =
+      batch_->scratch.block ? make_batch(source, max_packets) : make_packet_without_scratch(source);
   if (count == 0) return PostResult::no_scratch;
   return link_->post({batch_->packets.data(), count}) ? PostResult::done : PostResult::link_failed;
 }
@@ -62,30 +69,37 @@ std::size_t Lane::make_batch(FrameSource& source, std::size_t max_packets) {
   return count;
 }
 
-void Lane::make_packet(FrameSource& source, Packet& packet) {
-  PacketBuilder builder(packet, *batch_, slots_, limits_);
+// A packet without frames needs no credit, so a grant can always go out. Such a packet earns no credit either, so one
+// grant never provokes another.
+[[gnu::always_inline]] inline void Lane::write_packet(PacketBuilder& builder, FrameSource* source) {
   store(builder.write(sizeof(PacketHeader)), next_header(flags_));
-  // A packet without frames needs no credit, so a grant can always go out. Such a packet earns no credit either, so
-  // one grant never provokes another.
-  if (has_credit() && source.has_frames()) {
-    ++tx_credits_.spent;
-    source.write_frames(builder);
-    has_waiting_frames_ = source.has_frames();
-  }
-  builder.finish();
+  if (source == nullptr || !has_credit() || !source->has_frames()) return;
+  ++tx_credits_.spent;
+  source->write_frames(builder);
+  has_waiting_frames_ = source->has_frames();
+}
+
+void Lane::make_packet(FrameSource& source, Packet& packet) {
+  std::byte* place = batch_->scratch.block->data + batch_->scratch_used;
+  PacketBuilder builder(packet, *batch_, slots_, {place, limits_.packet_bytes}, limits_.max_sges);
+  write_packet(builder, &source);
+  batch_->scratch_used += static_cast<std::size_t>(builder.cursor() - place);
   packet.is_inline = limits_.packet_bytes - builder.room() <= limits_.max_inline;
   if (!packet.is_inline) slots_.hold(batch_->scratch.block.get());
   finish_packet(packet);
 }
 
-// Grants and pings do not wait for a scratch block, because the stuck peer of another lane may be holding all of them.
-// Returns the number of packets made, which is 0 if only frames are waiting.
-std::size_t Lane::make_bare_packet() {
-  if ((flags_ == 0 && !rx_credits_.is_grant_due()) || limits_.max_inline < sizeof(PacketHeader)) return 0;
-  batch_->bare_header = next_header(flags_);
+// The stuck peers of other lanes may hold all the scratch blocks. An inline packet needs none, so grants and pings
+// never wait. Frames wait a little, because inline packets are tiny and a block normally comes back in microseconds.
+// Returns the number of packets made.
+std::size_t Lane::make_packet_without_scratch(FrameSource& source) {
+  const std::size_t room =
+      std::min<std::size_t>({limits_.max_inline, limits_.packet_bytes, batch_->inline_packet.size()});
+  const bool takes_frames = batch_->is_scratch_stuck() && room > sizeof(PacketHeader) + sizeof(FrameHeader);
+  if (room < sizeof(PacketHeader) || !is_packet_due(takes_frames && source.has_frames())) return 0;
   Packet& packet = batch_->packets[0];
-  packet.sges[0] = {reinterpret_cast<const std::byte*>(&batch_->bare_header), sizeof(PacketHeader), 0};
-  packet.sge_count = 1;
+  PacketBuilder builder(packet, *batch_, slots_, {batch_->inline_packet.data(), room}, 1);
+  write_packet(builder, takes_frames ? &source : nullptr);
   packet.is_inline = true;
   finish_packet(packet);
   return 1;

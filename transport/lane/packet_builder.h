@@ -2,6 +2,7 @@
 
 #include <array>
 #include <optional>
+#include <span>
 #include <utility>
 
 #include "transport/backend_api/link.h"
@@ -16,24 +17,23 @@ struct TxBatch {
   bool has_scratch_for(std::size_t bytes) const {
     return scratch.block && scratch.block->capacity - scratch_used >= bytes;
   }
+  // The first of the shard's checks may come at once, so only the second shows that no block is coming back.
+  bool is_scratch_stuck() const { return checks_without_scratch >= 2; }
 
   std::shared_ptr<LinkPoller> link_poller;
   Scratch scratch;
   std::size_t scratch_used = 0;
   std::array<Packet, Packet::kMaxBatch> packets{};
-  PacketHeader bare_header;  // for a packet without frames that goes out while there is no scratch block
+  std::size_t checks_without_scratch = 0;
+  std::array<std::byte, 256> inline_packet{};  // for a packet that goes out while there is no scratch block
 };
 
 // Assembles one packet from runs of bytes that are written to the scratch block, and references to other blocks.
 class PacketBuilder {
  public:
-  PacketBuilder(Packet& packet, TxBatch& batch, SendSlots& slots, const LinkLimits& limits)
-      : packet_(packet),
-        batch_(batch),
-        slots_(slots),
-        cursor_(batch.scratch.block->data + batch.scratch_used),
-        room_(limits.packet_bytes),
-        max_sges_(limits.max_sges) {
+  // Written bytes go to `space`, whose size is also the most that the packet may hold.
+  PacketBuilder(Packet& packet, TxBatch& batch, SendSlots& slots, std::span<std::byte> space, std::uint32_t max_sges)
+      : packet_(packet), batch_(batch), slots_(slots), cursor_(space.data()), room_(space.size()), max_sges_(max_sges) {
     packet_.sge_count = 0;
   }
 
@@ -62,8 +62,8 @@ class PacketBuilder {
     room_ -= piece.size;
   }
 
-  // The next packet of the batch is written behind this packet.
-  void finish() { batch_.scratch_used = static_cast<std::size_t>(cursor_ - batch_.scratch.block->data); }
+  // The end of the written bytes.
+  const std::byte* cursor() const { return cursor_; }
 
  private:
   Sge& add(Sge sge) { return packet_.sges[packet_.sge_count++] = sge; }

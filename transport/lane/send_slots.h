@@ -17,6 +17,7 @@ class SendSlots {
 
   bool has_free_slot() const { return posted_ - completed_ < depth_; }
   std::uint32_t completed() const { return completed_; }
+  bool is_idle() const { return posted_ == completed_; }
   bool holds_blocks() const { return !held_.empty(); }
 
   // The signal interval is no longer than the queue, so a full queue always has a request that will free slots.
@@ -37,6 +38,12 @@ class SendSlots {
     unsignalled_ = 0;
   }
 
+  // Returns whether the latest request is unsignalled, so that only a further request would show that it is complete.
+  bool signal_all_from_now() {
+    signal_interval_ = 1;
+    return unsignalled_ != 0;
+  }
+
   // Keeps the block for the request that will take the next slot.
   void hold(Block* block) { held_.push({posted_, share(block)}); }
 
@@ -52,7 +59,7 @@ class SendSlots {
   };
 
   const std::uint32_t depth_;
-  const std::uint32_t signal_interval_;
+  std::uint32_t signal_interval_;
   std::uint32_t posted_ = 0;
   std::uint32_t completed_ = 0;
   std::uint32_t unsignalled_ = 0;

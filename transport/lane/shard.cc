@@ -1,21 +1,23 @@
+// A shard's ordinary turn, and its owners and lanes.
 #include "transport/lane/shard.h"
 
 #include <sys/epoll.h>
 
 #include <algorithm>
-#include <thread>
 
 namespace cqpoll::detail {
 
-Shard::Shard(std::size_t index, PollerHandle poller, PollerHandle background, TimerQueue& timers,
-             std::size_t reassembly_bytes, std::function<void()> on_stopped)
+Shard::Shard(std::size_t index, PollerHandle poller, BlockingPool blocking, TimerQueue& timers,
+             const TransportOptions& options, std::function<void()> on_stopped)
     : index_(index),
       poller_(std::move(poller)),
-      background_(std::move(background)),
+      blocking_(std::move(blocking)),
       timers_(timers),
+      most_events_of_a_lane_(options.rq_size + Link::kSparePackets + options.sq_size),
+      linger_(options.linger),
       on_stopped_(std::move(on_stopped)),
-      epoll_(::epoll_create1(EPOLL_CLOEXEC), "epoll_create"),
-      reassembly_room_(reassembly_bytes) {}
+      epoll_(make_epoll()),
+      reassembly_budget_(options.reassembly_bytes, options.max_message_size) {}
 
 std::size_t Shard::drain(std::size_t budget) noexcept {
   std::size_t work = 0;
@@ -23,11 +25,7 @@ std::size_t Shard::drain(std::size_t budget) noexcept {
   for (const Polled& polled : polled_) {
     const std::size_t count = polled.link_poller->poll({events_.data(), std::min(budget, events_.size())});
     if (count == 0) continue;
-    step_busy_mark();
-    for (const LinkEvent& event : std::span(events_.data(), count)) dispatch(event);
-    if (!scheduled_.empty()) transmit_scheduled();
-    polled.link_poller->replenish();
-    step_busy_mark();
+    handle_events(*polled.link_poller, count);
     work += count;
   }
   if (has_deferred_work_ || !scheduled_.empty()) [[unlikely]] {
@@ -36,64 +34,72 @@ std::size_t Shard::drain(std::size_t budget) noexcept {
   return work;
 }
 
-void Shard::dispatch(const LinkEvent& event) {
-  Lane& lane = *static_cast<Lane*>(event.context);
-  if (event.kind != LinkEvent::Kind::received) [[unlikely]] {
-    lane.on_event(event);
-  } else if (lane.on_packet(event)) {
-    schedule_transmit(lane.owner());
-  }
-}
-
-void Shard::transmit_scheduled() {
+void Shard::transmit_scheduled() noexcept {
   if (!waiting_for_scratch_.empty()) [[unlikely]] {
     // The order rotates, or the first owner would take all the scratch blocks every time.
-    std::rotate(waiting_for_scratch_.begin(), waiting_for_scratch_.begin() + 1, waiting_for_scratch_.end());
-    scheduled_.insert(scheduled_.begin(), waiting_for_scratch_.begin(), waiting_for_scratch_.end());
-    waiting_for_scratch_.clear();
+    waiting_for_scratch_.shift_forward();
+    scheduled_.splice(scheduled_.begin(), waiting_for_scratch_);
   }
   // The list grows meanwhile if an on_writable handler sends. It cannot grow for ever, as credits and slots run out.
-  std::size_t next = 0;
-  while (next < scheduled_.size()) {
-    LaneOwner& owner = *scheduled_[next++];
-    if (owner.scheduling_ == LaneOwner::Scheduling::not_in_shard) continue;
+  while (!scheduled_.empty()) {
+    LaneOwner& owner = scheduled_.front();
+    scheduled_.pop_front();
     owner.scheduling_ = LaneOwner::Scheduling::idle;
     owner.transmit();
   }
-  scheduled_.clear();
 }
 
-// Returns 1 if an owner was able to transmit, so that the poller does not take the turn for an idle turn.
-std::size_t Shard::do_deferred_work() {
+// The result is not 0 if an owner was able to deliver or to transmit, so that the poller does not take the turn for an
+// idle turn.
+std::size_t Shard::do_deferred_work() noexcept {
+  const std::size_t deliveries = serve_backlogs();
   const bool was_any_scheduled = !scheduled_.empty();
   const std::size_t waiting_before = waiting_for_scratch_.size();
   step_busy_mark();
   transmit_scheduled();
+  const bool is_stopping = phase_ != Phase::running && advance_stop();
   step_busy_mark();
-  has_deferred_work_ = !waiting_for_scratch_.empty();
+  drop_what_has_left();
+  has_deferred_work_ = is_stopping || !waiting_for_scratch_.empty() || !with_backlog_.empty();
+  return deliveries != 0 || was_any_scheduled || waiting_for_scratch_.size() < waiting_before ? 1 : 0;
+}
 
-  std::erase_if(polled_, [this](const Polled& polled) {
+void Shard::drop_what_has_left() noexcept {
+  std::erase_if(polled_, [this](Polled& polled) {
     if (polled.lanes != 0) return false;
     ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, polled.link_poller->descriptor(), nullptr);
     return true;
   });
-  if (!to_destroy_.empty()) background_.post([objects = std::exchange(to_destroy_, {})] {});
-  removed_owners_.clear();
-  return was_any_scheduled || waiting_for_scratch_.size() < waiting_before ? 1 : 0;
+  while (!removed_.empty()) {
+    const std::shared_ptr<LaneOwner> owner = std::move(removed_.front().self_);
+    removed_.pop_front();
+    owner->member_hook_.unlink();
+    owner->on_removed();
+  }
 }
 
-void Shard::wait_for_scratch(LaneOwner& owner) {
+// The blocks may come back on another thread, which wakes nobody. So a timer has the owners try again.
+void Shard::wait_for_scratch(LaneOwner& owner) noexcept {
+  constexpr std::chrono::milliseconds kCheckInterval{5};
+  if (owner.scheduling_ == LaneOwner::Scheduling::not_in_shard) return;
   owner.scheduling_ = LaneOwner::Scheduling::scheduled;
-  waiting_for_scratch_.push_back(&owner);
+  owner.transmit_hook_.unlink();
+  waiting_for_scratch_.push_back(owner);
   has_deferred_work_ = true;
+  if (scratch_timer_.action) return;
+  unless_out_of_memory([&] { scratch_timer_ = start_timer(kCheckInterval, [this] { check_scratch(); }); });
 }
 
-void Shard::destroy_in_background(std::shared_ptr<void> object) {
-  to_destroy_.push_back(std::move(object));
-  has_deferred_work_ = true;
+void Shard::check_scratch() noexcept {
+  scratch_timer_ = {};
+  for (const Polled& polled : polled_) {
+    if (!polled.batch->scratch.block) ++polled.batch->checks_without_scratch;
+  }
 }
 
+// A shard that is stopping has no timers to wake it, and so does not sleep.
 bool Shard::arm() noexcept {
+  if (phase_ == Phase::lingering || phase_ == Phase::flushing || !with_backlog_.empty()) return false;
   return std::ranges::all_of(polled_, [](const Polled& polled) { return polled.link_poller->arm(); });
 }
 
@@ -103,50 +109,40 @@ void Shard::consume_events() noexcept {
 
 void Shard::attach(Lane& lane, LaneOwner& owner, FrameSink& sink) {
   const std::shared_ptr<LinkPoller> link_poller = lane.link_poller();
+  has_deferred_work_ = true;  // if this call throws, the new LinkPoller has no lane and is dropped again
   auto polled = std::ranges::find(polled_, link_poller.get(), &Polled::link_poller);
   if (polled == polled_.end()) {
+    polled = polled_.insert(polled, {link_poller.get(), std::make_unique<TxBatch>(TxBatch{link_poller})});
     epoll_event event{EPOLLIN, {}};
     if (::epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, link_poller->descriptor(), &event) != 0) {
-      throw system_failure("cannot wait on the device");
+      const int error = errno;
+      polled_.erase(polled);
+      throw system_failure("cannot wait on the device", error);
     }
-    polled = polled_.insert(polled, {link_poller.get(), std::make_unique<TxBatch>(TxBatch{link_poller})});
   }
+  lane.attach(owner, sink, *polled->batch, slice_);
   ++polled->lanes;
-  lane.attach(owner, sink, *polled->batch);
 }
 
-void Shard::detach(Lane& lane) {
+void Shard::detach(Lane& lane) noexcept {
   lane.detach();
   --std::ranges::find(polled_, lane.link_poller().get(), &Polled::link_poller)->lanes;
   has_deferred_work_ = true;
 }
 
-void Shard::add(LaneOwner& owner) {
-  owners_.emplace(&owner, owner.shared_from_this());
+void Shard::add(LaneOwner& owner) noexcept {
+  owner.self_ = owner.shared_from_this();
   owner.scheduling_ = LaneOwner::Scheduling::idle;
+  owners_.push_back(owner);
 }
 
-void Shard::remove(LaneOwner& owner) {
+void Shard::remove(LaneOwner& owner) noexcept {
+  if (owner.scheduling_ == LaneOwner::Scheduling::not_in_shard) return;
   owner.scheduling_ = LaneOwner::Scheduling::not_in_shard;
-  removed_owners_.push_back(std::move(owners_.extract(&owner).mapped()));
-  std::erase(waiting_for_scratch_, &owner);
+  owner.delivery_hook_.unlink();
+  owner.transmit_hook_.unlink();
+  removed_.push_back(owner);
   has_deferred_work_ = true;
-}
-
-std::vector<std::shared_ptr<LaneOwner>> Shard::owners() const {
-  std::vector<std::shared_ptr<LaneOwner>> all;
-  all.reserve(owners_.size());
-  for (const auto& entry : owners_) all.push_back(entry.second);
-  return all;
-}
-
-void Shard::post_tick() {
-  const bool was_posted = is_tick_posted_.exchange(true);
-  if (was_posted) return;
-  poller_.post([self = shared_from_this()] {
-    self->is_tick_posted_.store(false);
-    for (const auto& entry : self->owners_) entry.first->tick();
-  });
 }
 
 // The timer may fire just before it is cancelled. So the task that it posts holds the action only weakly.
@@ -156,28 +152,9 @@ ShardTimer Shard::start_timer(std::chrono::nanoseconds delay, std::function<void
     if (const auto wanted = weak_action.lock()) (*wanted)();
   };
   const auto on_timer = [weak = weak_from_this(), run](std::error_code stopped) {
-    if (const auto self = weak.lock(); self && !stopped) self->post(run);
+    if (const auto self = weak.lock(); self && !stopped) self->post_until_stopped(run);
   };
   return {timers_.start(delay, on_timer), std::move(shared_action)};
-}
-
-void Shard::on_stop() noexcept {
-  constexpr std::chrono::milliseconds kLongestFlush{500};  // a healthy device takes microseconds
-  transmit_scheduled();
-  const std::vector<std::shared_ptr<LaneOwner>> stopping = owners();
-  for (const auto& owner : stopping) {
-    // An owner that is draining already keeps the outcome that its drain will give.
-    if (!owner->awaits_flush()) owner->fail(Error(Errc::stopped, "the connection's poller has stopped"));
-  }
-  const auto deadline = std::chrono::steady_clock::now() + kLongestFlush;
-  for (const auto& owner : stopping) {
-    while (owner->awaits_flush() && std::chrono::steady_clock::now() < deadline) {
-      if (drain(events_.size()) == 0) std::this_thread::yield();
-    }
-  }
-  for (const auto& owner : owners()) owner->finish_stop();
-  do_deferred_work();
-  on_stopped_();
 }
 
 }  // namespace cqpoll::detail

@@ -9,7 +9,7 @@
 namespace cqpoll::detail {
 
 // Keeps time for the shards, so that their pollers need no clock. One repeating timer ticks each shard, and another
-// counts the handlers that keep a shard's poller for too long. The timers end with the queue.
+// ends the time slices and counts the handlers that keep a poller for too long. The timers end with the queue.
 void start_watchdog(TimerQueue& timers, const std::vector<std::shared_ptr<Shard>>& shards,
                     const TransportOptions& options);
 

@@ -25,27 +25,33 @@ inline constexpr std::size_t kSmallestBlock = 128;
 inline constexpr std::size_t kLargestBlock = kRegionBytes / 2;
 inline constexpr std::size_t kSizeClasses = std::bit_width(kLargestBlock / kSmallestBlock);
 
-struct Block {
-  static constexpr std::uint32_t kNoRegion = ~0U;
+// The index of a retired region is used again, so the generation tells the regions with one index apart.
+struct RegionId {
+  static constexpr std::uint32_t kNotPooled = ~0U;
 
+  std::uint32_t index = 0;
+  std::uint32_t generation = kNotPooled;
+};
+
+// A block is pooled, in an overflow region, or borrowed.
+struct Block {
   std::atomic<std::uint32_t> references{1};  // a free block keeps a count of 1, ready for its next owner
   std::uint32_t capacity = 0;
-  std::uint32_t region = kNoRegion;
-  std::uint32_t size_class = kSizeClasses;
+  std::uint32_t size_class = kSizeClasses;  // only a pooled block has a lower value
+  RegionId region;
   std::byte* data = nullptr;
   Block* next_free = nullptr;
 
-  bool is_pooled() const { return region != kNoRegion; }
+  bool is_pooled() const { return size_class != kSizeClasses; }
+  bool is_borrowed() const { return capacity == 0; }
   // Acquire: the earlier holders have finished with the bytes before the last holder changes them.
   bool has_one_holder() const { return references.load(std::memory_order_acquire) == 1; }
   // Relaxed: the caller holds a reference already, so the block cannot be freed meanwhile.
   void hold() { references.fetch_add(1, std::memory_order_relaxed); }
 };
 
-// A block whose bytes are on the heap, or belong to the user. A block of the user's bytes has a capacity of 0, so that
-// nothing is appended there.
-struct UnpooledBlock : Block {
-  std::unique_ptr<std::byte[]> heap;
+// A block whose bytes belong to the user. Its capacity is 0, so that nothing is appended there.
+struct BorrowedBlock : Block {
   std::shared_ptr<const RegisteredMemory> memory;
   std::function<void()> on_release;
 };
@@ -55,14 +61,16 @@ struct BlockCache {
   std::uint32_t room = 0;  // 0 before the thread first uses the pool, and again once the thread is ending
 };
 
-// One cache for each size class, and a last one for unpooled blocks, which never has room. The array is trivially
+// One cache for each size class, and a last one for all other blocks, which never has room. The array is trivially
 // destructible, so it still works in the destructors of statics and thread_locals.
 inline constinit thread_local std::array<BlockCache, kSizeClasses + 1> block_caches{};
 
 // The slow paths, for a cache that is empty or full. pool.cc defines them.
-[[gnu::noinline]] Block* take_from_pool(std::size_t size_class);
-[[gnu::noinline]] Block* make_heap_block(std::size_t bytes);
+[[gnu::noinline]] Block* take_from_pool(std::size_t size_class) noexcept;
+[[gnu::noinline]] Block* take_overflow_block(std::size_t size_class);
 [[gnu::noinline]] void return_to_pool(Block* block) noexcept;
+
+constexpr std::size_t size_of_class(std::size_t size_class) { return kSmallestBlock << size_class; }
 
 constexpr std::size_t size_class_of(std::size_t bytes) {
   return bytes <= kSmallestBlock ? 0 : std::bit_width((bytes - 1) / kSmallestBlock);
@@ -81,10 +89,10 @@ inline Block* allocate_pooled_block(std::size_t bytes) {
   return block;
 }
 
-// Takes the block from the pool, or else from the heap. Throws std::bad_alloc.
+// Takes the block from the pool, or else from an overflow region. Throws std::bad_alloc.
 inline Block* allocate_block(std::size_t bytes) {
   Block* block = allocate_pooled_block(bytes);
-  return block != nullptr ? block : make_heap_block(bytes);
+  return block != nullptr ? block : take_overflow_block(size_class_of(bytes));
 }
 
 inline void release_block(Block* block) noexcept {
@@ -125,6 +133,19 @@ struct MessageBlocks {
 
   static Message borrow(std::span<const std::byte> bytes, std::shared_ptr<const RegisteredMemory> memory,
                         std::function<void()> on_release);
+
+  // What a piece adds to Message::footprint(), unless the previous piece is in the same block.
+  static std::size_t footprint(const Piece& piece) {
+    return piece.block->is_borrowed() ? sizeof(BorrowedBlock) + piece.size : sizeof(Block) + piece.block->capacity;
+  }
+  static std::size_t added_footprint(const Message& message, const Piece& next) {
+    const bool is_in_last_block = !message.empty() && piece(message, message.piece_count() - 1).block == next.block;
+    return is_in_last_block ? 0 : footprint(next);
+  }
+  // Like Message::footprint(), but inline for the send path.
+  static std::size_t footprint(const Message& message) {
+    return message.chain_.count == 1 ? footprint(message.chain_.first) : message.footprint();
+  }
 
   static bool is_operation(const Message& message) { return message.chain_.is_operation != 0; }
   static void mark_as_operation(Message& message) { message.chain_.is_operation = 1; }

@@ -5,11 +5,11 @@
 namespace cqpoll {
 namespace detail {
 
-// The RegisteredMemory gets no background poller, so that the memory is deregistered before release() returns.
+// The RegisteredMemory gets no blocking pool, so that the memory is deregistered before release() returns.
 ExposureCore::ExposureCore(std::shared_ptr<ExposureTable> table, std::span<std::byte> bytes, MemoryRegions regions,
                            Access access)
     : table_(std::move(table)),
-      memory_(make_guarded<RegisteredMemory>(bytes, std::move(regions), PollerHandle(), nullptr)) {
+      memory_(make_guarded<RegisteredMemory>(bytes, std::move(regions), BlockingPool(), nullptr)) {
   key_.devices = memory_->keys();
   key_.fixed = {random_bits(), reinterpret_cast<std::uintptr_t>(bytes.data()), bytes.size(),
                 static_cast<std::uint32_t>(access), static_cast<std::uint32_t>(key_.devices.size())};

@@ -76,14 +76,14 @@ Message Message::borrow(std::span<const std::byte> bytes, std::function<void()> 
 
 Message detail::MessageBlocks::borrow(std::span<const std::byte> bytes, std::shared_ptr<const RegisteredMemory> memory,
                                       std::function<void()> on_release) {
-  auto* unpooled = new UnpooledBlock;
-  const BlockRef block(unpooled);
+  auto* borrowed = new BorrowedBlock;
+  const BlockRef block(borrowed);
   auto* start = const_cast<std::byte*>(bytes.data());
-  unpooled->data = start + bytes.size();
-  unpooled->memory = std::move(memory);
-  unpooled->on_release = std::move(on_release);
+  borrowed->data = start + bytes.size();
+  borrowed->memory = std::move(memory);
+  borrowed->on_release = std::move(on_release);
   Message message;
-  if (!bytes.empty()) append_shared(message, {unpooled, start, bytes.size()});
+  if (!bytes.empty()) append_shared(message, {borrowed, start, bytes.size()});
   return message;
 }
 
@@ -136,6 +136,28 @@ void Message::append(std::span<const std::byte> bytes) {
     std::memcpy(room.data(), bytes.data(), room.size());
     bytes = bytes.subspan(room.size());
   }
+}
+
+std::size_t Message::footprint() const noexcept {
+  std::size_t bytes = chain_.count > 1 ? chain_.first.size : 0;
+  const Block* previous = nullptr;
+  for (const Piece& piece : std::span(pieces(), chain_.count)) {
+    if (std::exchange(previous, piece.block) != piece.block) bytes += detail::MessageBlocks::footprint(piece);
+  }
+  return bytes;
+}
+
+// A borrowed piece is never copied, because its on_release would then run inside this call.
+void Message::shrink_to_fit() {
+  if (footprint() <= 4 * (size() + detail::kSmallestBlock)) return;
+  const std::span all(pieces(), chain_.count);
+  if (std::ranges::any_of(all, [](const Piece& piece) { return piece.block->is_borrowed(); })) return;
+  Message copy;
+  while (copy.size() < size()) {
+    const std::size_t offset = copy.size();
+    copy_to(copy.extend(size() - offset), offset);
+  }
+  *this = std::move(copy);
 }
 
 std::size_t Message::copy_to(std::span<std::byte> destination, std::size_t offset) const noexcept {

@@ -4,150 +4,125 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <deque>
 #include <mutex>
 #include <new>
 #include <utility>
 #include <vector>
 
 #include "cqpoll/memory.h"
+#include "runtime/out_of_memory.h"
 #include "runtime/poller_access.h"
 #include "runtime/process.h"
-
-extern "C" [[gnu::weak]] void __lsan_register_root_region(const void* start, std::size_t size);
+#include "transport/memory/arena.h"
 
 namespace cqpoll::detail {
 namespace {
 
-// A size class takes this much of a region at a time, so that one region can serve several size classes.
-constexpr std::size_t kSlabBytes = 64 * 1024;
-
-std::size_t size_of(std::size_t size_class) { return kSmallestBlock << size_class; }
+using Lock = std::unique_lock<std::mutex>;
 
 std::uint32_t cache_limit(std::size_t size_class) {
-  return static_cast<std::uint32_t>(std::clamp<std::size_t>(512 * 1024 / size_of(size_class), 2, 256));
-}
-
-// A region is aligned to its size, so that the kernel can back it with one huge page and the NIC needs only one address
-// translation for it.
-std::byte* map_region() {
-  void* mapped = ::mmap(nullptr, 2 * kRegionBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) throw std::bad_alloc();
-  auto* start = static_cast<std::byte*>(mapped);
-  const std::size_t before = -reinterpret_cast<std::uintptr_t>(start) % kRegionBytes;
-  if (before != 0) ::munmap(start, before);
-  ::munmap(start + before + kRegionBytes, kRegionBytes - before);
-  ::madvise(start + before, kRegionBytes, MADV_HUGEPAGE);
-  return start + before;
+  return static_cast<std::uint32_t>(std::clamp<std::size_t>(512 * 1024 / size_of_class(size_class), 2, 256));
 }
 
 struct CentralFreeList;
 CentralFreeList& central_list();
 
-// Maps a spare region and faults in its pages, on a PoolGrower's poller, before the region is needed.
+// Runs on a PoolGrower's background poller, and has a blocking thread map a spare region before it is needed.
 struct GrowthTask final : Task {
   void run() noexcept override;
-  bool is_posted = false;
+
+  BlockingPool grower;
+  bool is_under_way = false;
 };
 
-// The blocks that are in no message and in no thread's cache. The mutex guards every member that is not atomic. A block
-// that `is_reserved` is for a queue, and may use the part of the limit that messages may not.
+// The blocks that are in no message and in no thread's cache. The mutex guards every member that is not atomic, and is
+// never held during a system call. A block that `is_reserved` is for a queue, and may use the part of the limit that
+// messages may not.
 struct CentralFreeList {
-  std::size_t limit_for_messages() const { return limit / 4 * 3; }
-
-  Block* take(std::size_t size_class, bool is_reserved) {
-    const std::size_t size = size_of(size_class);
-    if (in_use + size > (is_reserved ? limit : limit_for_messages())) return nullptr;
-    if (free[size_class] == nullptr && !carve(size_class, is_reserved)) return nullptr;
-    in_use += size;
-    return std::exchange(free[size_class], free[size_class]->next_free);
+  std::size_t limit_for(bool is_reserved) const { return is_reserved ? limit : limit / 4 * 3; }
+  bool has_room_for(std::size_t size_class, bool is_reserved) const {
+    return pooled.bytes_in_use() + size_of_class(size_class) <= limit_for(is_reserved);
   }
 
-  void put(Block* block) {
-    in_use -= block->capacity;
-    block->next_free = std::exchange(free[block->size_class], block);
-  }
-
-  // Cuts a slab of the newest region into free blocks. Returns false if a new region is needed and cannot be had.
-  bool carve(std::size_t size_class, bool is_reserved) {
-    const std::size_t size = size_of(size_class);
-    const std::size_t slab = std::max(size, kSlabBytes);
-    if ((regions.empty() || carved + slab > kRegionBytes) && !add_region(is_reserved)) return false;
-    for (const std::size_t end = carved + slab; carved < end; carved += size) {
-      Block& block = headers.emplace_back();
-      block.capacity = static_cast<std::uint32_t>(size);
-      block.region = static_cast<std::uint32_t>(regions.size() - 1);
-      block.size_class = static_cast<std::uint32_t>(size_class);
-      block.data = regions.back() + carved;
-      block.next_free = std::exchange(free[size_class], &block);
+  // The pool grows before it cuts a slab again, so that two classes do not take each other's slabs in steady traffic.
+  // Throws std::bad_alloc.
+  Block* take(Lock& lock, std::size_t size_class, bool is_reserved) {
+    while (has_room_for(size_class, is_reserved)) {
+      if (Block* block = pooled.take(size_class)) return block;
+      if (grow(lock, is_reserved)) continue;
+      pooled.reclaim_empty_slabs();
+      return pooled.take(size_class);
     }
-    return true;
+    return nullptr;
   }
 
-  bool add_region(bool is_reserved) {
-    if (!is_reserved && regions.size() * kRegionBytes >= limit_for_messages()) return false;
-    // Mapping a region is slow, so a poller leaves that to a PoolGrower's poller if there is one.
+  // Returns false if the pool may not grow, or cannot grow yet.
+  bool grow(Lock& lock, bool is_reserved) {
+    if (!is_reserved && pooled.region_count() * kRegionBytes >= limit_for(false)) return false;
+    // Mapping a region is slow, so a poller leaves that to a PoolGrower if there is one.
     const bool is_left_to_a_grower = !is_reserved && PollerHandle::is_any_current() && ask_for_growth();
-    if (spare == nullptr && is_left_to_a_grower) return false;
-    regions.push_back(spare != nullptr ? spare : map_region());
-    // Blocks hold tasks and lists of pieces, which point to the heap. A leak checker that did not scan the region would
-    // report leaks, and so change the exit status.
-    if (__lsan_register_root_region != nullptr) __lsan_register_root_region(regions.back(), kRegionBytes);
-    spare = nullptr;
-    carved = 0;
+    if (spare) {
+      pooled.add(std::move(spare));
+      return true;
+    }
+    if (is_left_to_a_grower) return false;
+    lock.unlock();
+    offer_spare(std::make_shared<Region>());
+    lock.lock();
     return true;
   }
 
-  // Returns whether another poller is going to map a spare region.
+  // The caller must not hold the mutex, because the region is unmapped if there is a spare region already.
+  void offer_spare(std::shared_ptr<Region> region) {
+    const Lock lock(mutex);
+    if (!spare) spare.swap(region);
+  }
+
+  // Returns whether a grower is going to map a spare region.
   bool ask_for_growth() {
-    for (const PollerHandle* grower : growers) {
-      if (grower->is_current()) return false;
-      if (growth.is_posted) continue;
-      const std::error_code refusal = grower->post(growth);
-      growth.is_posted = !refusal;
+    for (const BlockingPool* grower : growers) {
+      if (growth.is_under_way) break;
+      growth.grower = *grower;
+      const std::error_code refusal = grower->background().post(growth);
+      growth.is_under_way = !refusal;
+      if (refusal) growth.grower = {};
     }
-    return growth.is_posted;
+    return growth.is_under_way;
   }
 
   std::atomic<bool> was_used{false};
-  std::atomic<std::size_t> overflow{0};  // the bytes of blocks that are on the heap
   std::mutex mutex;
   std::size_t limit = std::size_t{256} << 20;
-  std::size_t in_use = 0;
-  std::array<Block*, kSizeClasses> free{};
-  std::vector<std::byte*> regions;
-  std::size_t carved = 0;      // how many bytes of the newest region have been cut into blocks
-  std::deque<Block> headers;   // kept outside the regions, so that no device can overwrite them
-  std::byte* spare = nullptr;  // a region that is mapped but not yet in use
+  Arena pooled{Arena::Kind::pooled};
+  Arena overflow{Arena::Kind::overflow};
+  std::shared_ptr<Region> spare;  // mapped, but not yet in use
+  std::chrono::steady_clock::time_point last_trim;
   GrowthTask growth;
-  std::vector<const PollerHandle*> growers;
+  std::vector<const BlockingPool*> growers;
 };
 
-void GrowthTask::run() noexcept {
-  std::byte* region = nullptr;
-  try {
-    region = map_region();
-    ::madvise(region, kRegionBytes, MADV_POPULATE_WRITE);
-  } catch (const std::bad_alloc&) {
-    // Messages go on using the heap, and fail only when the heap does.
-  }
-  const std::lock_guard lock(central_list().mutex);
-  is_posted = false;
-  if (central_list().spare == nullptr) {
-    central_list().spare = region;
-  } else if (region != nullptr) {
-    ::munmap(region, kRegionBytes);
-  }
+void end_growth() {
+  const Lock lock(central_list().mutex);
+  central_list().growth.is_under_way = false;
 }
 
-// Fork safety may have kept registered regions out of the child. Blocks still point into those regions, so fresh pages
-// are mapped in their place.
+// If memory runs out here, messages go on using the overflow regions, and fail only when those do.
+void map_spare_region() {
+  unless_out_of_memory([] {
+    auto region = std::make_shared<Region>();
+    ::madvise(region->bytes().data(), kRegionBytes, MADV_POPULATE_WRITE);
+    central_list().offer_spare(std::move(region));
+  });
+  end_growth();
+}
+
+void GrowthTask::run() noexcept {
+  if (!try_post(std::exchange(grower, {}), map_spare_region)) end_growth();
+}
+
 void on_fork_in_child() {
-  for (std::byte* region : central_list().regions) {
-    static_cast<void>(
-        ::mmap(region, kRegionBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0));
-  }
-  central_list().growth.is_posted = false;
+  central_list().pooled.restore_after_fork();
+  central_list().growth.is_under_way = false;
   central_list().mutex.unlock();
 }
 
@@ -171,7 +146,7 @@ void move_to_central_list(BlockCache& cache, std::uint32_t count) {
     Block* block = cache.top;
     cache.top = block->next_free;
     ++cache.room;
-    central_list().put(block);
+    central_list().pooled.put(block);
   }
 }
 
@@ -202,37 +177,46 @@ void open_caches_once() {
 
 }  // namespace
 
-Block* take_from_pool(std::size_t size_class) {
+Block* take_from_pool(std::size_t size_class) noexcept try {
   open_caches_once();
   BlockCache& cache = block_caches[size_class];
   CentralFreeList& central = central_list();
-  const std::lock_guard lock(central.mutex);
-  Block* block = central.take(size_class, false);
+  Lock lock(central.mutex);
+  Block* block = central.take(lock, size_class, false);
   if (block == nullptr) return nullptr;
   // Also fill the cache to half of its limit, from the blocks that are free already.
   const std::uint32_t half = cache_limit(size_class) / 2;
-  while (cache.room > half && central.free[size_class] != nullptr) {
-    Block* extra = central.take(size_class, false);
-    if (extra == nullptr) break;
+  while (cache.room > half && central.pooled.has_free_block(size_class) && central.has_room_for(size_class, false)) {
+    Block* extra = central.pooled.take(size_class);
     extra->next_free = std::exchange(cache.top, extra);
     --cache.room;
   }
   ASAN_UNPOISON_MEMORY_REGION(block->data, block->capacity);
   return block;
+} catch (const std::bad_alloc&) {
+  return nullptr;
 }
 
-Block* make_heap_block(std::size_t bytes) {
-  auto block = std::make_unique<UnpooledBlock>();
-  block->heap = std::make_unique_for_overwrite<std::byte[]>(bytes);
-  block->data = block->heap.get();
-  block->capacity = static_cast<std::uint32_t>(bytes);
-  central_list().overflow += bytes;
-  return block.release();
+Block* take_overflow_block(std::size_t size_class) {
+  CentralFreeList& central = central_list();
+  std::shared_ptr<Region> region;  // declared first, so that a region which is not needed is unmapped without the lock
+  for (;; region = std::make_shared<Region>()) {
+    const Lock lock(central.mutex);
+    if (!central.overflow.has_free_block(size_class)) central.overflow.reclaim_empty_slabs();
+    Block* block = central.overflow.take(size_class);
+    if (block == nullptr && region) {
+      central.overflow.add(std::move(region));
+      block = central.overflow.take(size_class);
+    }
+    if (block == nullptr) continue;
+    ASAN_UNPOISON_MEMORY_REGION(block->data, block->capacity);
+    return block;
+  }
 }
 
 BlockRef allocate_reserved_block(std::size_t bytes) {
-  const std::lock_guard lock(central_list().mutex);
-  Block* block = central_list().take(size_class_of(bytes), true);
+  Lock lock(central_list().mutex);
+  Block* block = central_list().take(lock, size_class_of(bytes), true);
   if (block == nullptr) {
     throw Error(std::make_error_code(std::errc::not_enough_memory),
                 "the buffer pool is at its limit of " + std::to_string(central_list().limit / 1024) +
@@ -243,35 +227,52 @@ BlockRef allocate_reserved_block(std::size_t bytes) {
 }
 
 void return_to_pool(Block* block) noexcept {
-  if (!block->is_pooled()) {
-    const std::unique_ptr<UnpooledBlock> unpooled(static_cast<UnpooledBlock*>(block));
-    central_list().overflow -= unpooled->capacity;
-    if (!unpooled->on_release) return;
+  if (block->is_borrowed()) {
+    const std::unique_ptr<BorrowedBlock> borrowed(static_cast<BorrowedBlock*>(block));
+    if (!borrowed->on_release) return;
     // On a poller this function may be deep inside the send path, which a callback that sends would enter again. So the
     // callback is posted there.
-    if (!post_to_current_poller(unpooled->on_release)) unpooled->on_release();
+    if (!post_to_current_poller(borrowed->on_release)) borrowed->on_release();
     return;
   }
   open_caches_once();
-  const std::lock_guard lock(central_list().mutex);
+  const Lock lock(central_list().mutex);
+  if (!block->is_pooled()) {
+    central_list().overflow.put(block);
+    return;
+  }
   move_to_central_list(block_caches[block->size_class], cache_limit(block->size_class) / 2);
-  central_list().put(block);
+  central_list().pooled.put(block);
 }
 
-std::span<std::byte> pool_region(std::uint32_t index) {
-  const std::lock_guard lock(central_list().mutex);
-  return {central_list().regions[index], kRegionBytes};
+std::shared_ptr<Region> pool_region(RegionId id) {
+  const Lock lock(central_list().mutex);
+  return central_list().pooled.region(id);
 }
 
-PoolGrower::PoolGrower(PollerHandle poller) : poller_(std::move(poller)) {
+void trim_pool(const BlockingPool& blocking) {
+  constexpr std::size_t kRegionsToKeep = 2;  // so that light traffic never waits for a registration
+  CentralFreeList& central = central_list();
+  std::array<std::vector<std::shared_ptr<Region>>, 2> retired;
+  Lock lock(central.mutex);
+  const auto now = std::chrono::steady_clock::now();
+  if (now - central.last_trim < kTrimInterval) return;
+  central.last_trim = now;
+  retired[0] = central.pooled.retire_idle_regions(kRegionsToKeep);
+  retired[1] = central.overflow.retire_idle_regions(0);
+  lock.unlock();
+  if (!retired[0].empty() || !retired[1].empty()) blocking.post([regions = std::move(retired)] {});
+}
+
+PoolGrower::PoolGrower(BlockingPool blocking) : blocking_(std::move(blocking)) {
   open_caches_once();
   const std::lock_guard lock(central_list().mutex);
-  central_list().growers.push_back(&poller_);
+  central_list().growers.push_back(&blocking_);
 }
 
 PoolGrower::~PoolGrower() {
   const std::lock_guard lock(central_list().mutex);
-  std::erase(central_list().growers, &poller_);
+  std::erase(central_list().growers, &blocking_);
 }
 
 }  // namespace cqpoll::detail
@@ -282,8 +283,9 @@ PoolUsage pool_usage() {
   detail::CentralFreeList& central = detail::central_list();
   const std::lock_guard lock(central.mutex);
   for (detail::BlockCache& cache : detail::block_caches) detail::move_to_central_list(cache, ~0U);
-  const std::size_t regions = central.regions.size() + (central.spare != nullptr ? 1 : 0);
-  return {central.limit, regions * detail::kRegionBytes, central.in_use, central.overflow.load()};
+  const std::size_t regions = central.pooled.region_count() + (central.spare ? 1 : 0);
+  return {central.limit, regions * detail::kRegionBytes, central.pooled.bytes_in_use(),
+          central.overflow.bytes_in_use()};
 }
 
 void set_pool_limit(std::size_t bytes) {

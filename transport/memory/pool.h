@@ -1,32 +1,39 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
-#include <cstdint>
-#include <span>
+#include <memory>
 
-#include "cqpoll/poller.h"
+#include "runtime/blocking_pool.h"
 #include "transport/memory/block.h"
+#include "transport/memory/region.h"
 
-// The process's buffer pool: regions that devices register, cut into blocks whose sizes are powers of two. The pool is
-// never destroyed, so a message may outlive everything else. Any thread may call all of this.
+// The process's buffer pool: regions that devices register, cut into blocks whose sizes are powers of two. What does
+// not fit in the pool's limit goes to overflow regions, which no device registers. The pool is never destroyed, so a
+// message may outlive everything else. Any thread may call all of this.
 namespace cqpoll::detail {
 
 // For a buffer that a back end cannot work without. The block may come from the part of the pool that messages may not
 // use. A data poller must not call this. Throws Error at the pool's limit.
 BlockRef allocate_reserved_block(std::size_t bytes);
 
-// A region's start and length are multiples of the page size.
-std::span<std::byte> pool_region(std::uint32_t index);
+// Returns null if the region has been retired.
+std::shared_ptr<Region> pool_region(RegionId id);
 
-// While a PoolGrower exists, its poller maps the pool's new regions, so that other pollers need no system call.
+// Call this once in each interval. It retires the regions that have been idle for a whole interval, and has `blocking`
+// unmap them. Several transports may call it, and the extra calls do nothing. Throws std::bad_alloc.
+inline constexpr std::chrono::seconds kTrimInterval{1};
+void trim_pool(const BlockingPool& blocking);
+
+// While a PoolGrower exists, its threads map the pool's new regions, so that pollers need no system call.
 class PoolGrower {
  public:
-  explicit PoolGrower(PollerHandle poller);
+  explicit PoolGrower(BlockingPool blocking);
   PoolGrower(const PoolGrower&) = delete;
   ~PoolGrower();
 
  private:
-  const PollerHandle poller_;
+  const BlockingPool blocking_;
 };
 
 }  // namespace cqpoll::detail

@@ -1,26 +1,32 @@
 #include "transport/memory/registered_memory.h"
 
+#include <utility>
+
+#include "runtime/out_of_memory.h"
 #include "transport/memory/block.h"
 
 namespace cqpoll {
 namespace detail {
 
-RegisteredMemory::RegisteredMemory(std::span<std::byte> bytes, MemoryRegions regions, PollerHandle background,
+RegisteredMemory::RegisteredMemory(std::span<std::byte> bytes, MemoryRegions regions, BlockingPool blocking,
                                    std::function<void()> on_release)
     : bytes_(bytes),
-      background_(std::move(background)),
-      regions_(std::make_shared<MemoryRegions>(std::move(regions))),
-      on_release_(std::move(on_release)) {
-  for (const MemoryRegion& region : *regions_) keys_.emplace_back(region.device_id, region.key);
+      blocking_(std::move(blocking)),
+      owned_(std::make_shared<Owned>(Owned{std::move(regions), std::move(on_release)})) {
+  for (const MemoryRegion& region : owned_->regions) keys_.emplace_back(region.device_id, region.key);
 }
 
 RegisteredMemory::~RegisteredMemory() {
-  const auto deregister = [regions = std::move(regions_), on_release = std::move(on_release_)] {
-    regions->clear();
-    if (on_release) on_release();
+  const auto call_on_release = [owned = owned_] {
+    if (const std::function<void()> on_release = std::exchange(owned->on_release, nullptr)) on_release();
   };
-  const bool is_left_to_background = PollerHandle::is_any_current() && !background_.post(deregister);
-  if (!is_left_to_background) deregister();
+  const auto deregister = [owned = owned_, call_on_release, background = blocking_.background()] {
+    owned->regions.clear();
+    if (owned->on_release && !try_post(background, call_on_release)) call_on_release();
+  };
+  if (PollerHandle::is_any_current() && try_post(blocking_, deregister)) return;
+  owned_->regions.clear();
+  call_on_release();
 }
 
 bool RegisteredMemory::contains(std::span<const std::byte> part) const {

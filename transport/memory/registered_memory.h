@@ -4,7 +4,7 @@
 #include <mutex>
 #include <optional>
 
-#include "cqpoll/poller.h"
+#include "runtime/blocking_pool.h"
 #include "runtime/process.h"
 #include "runtime/resource.h"
 #include "transport/wire/remote_key.h"
@@ -24,8 +24,8 @@ using MemoryRegions = std::vector<MemoryRegion>;
 class RegisteredMemory {
  public:
   // `on_release` is called after the regions have been deregistered. That is slow, so a poller that destroys this
-  // object leaves both to `background`.
-  RegisteredMemory(std::span<std::byte> bytes, MemoryRegions regions, PollerHandle background,
+  // object leaves the deregistration to `blocking`, and `on_release` to that pool's background poller.
+  RegisteredMemory(std::span<std::byte> bytes, MemoryRegions regions, BlockingPool blocking,
                    std::function<void()> on_release);
   ~RegisteredMemory();
 
@@ -35,11 +35,16 @@ class RegisteredMemory {
   std::optional<MemoryKey> key_on(std::uint64_t device_id) const { return key_in(keys_, device_id); }
 
  private:
+  // What may outlive this object, until another thread has deregistered the memory.
+  struct Owned {
+    MemoryRegions regions;
+    std::function<void()> on_release;
+  };
+
   const std::span<std::byte> bytes_;
-  const PollerHandle background_;
+  const BlockingPool blocking_;
   DeviceKeys keys_;
-  std::shared_ptr<MemoryRegions> regions_;
-  std::function<void()> on_release_;
+  const std::shared_ptr<Owned> owned_;
 };
 
 // The state behind a Memory. It holds the user's reference to the RegisteredMemory; messages and operations hold

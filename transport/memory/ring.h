@@ -8,7 +8,7 @@
 namespace cqpoll::detail {
 
 // A first-in, first-out queue. Unlike std::deque, it allocates nothing until it is used, and nothing more once it has
-// grown. bench/parts.cc compares the two.
+// grown, unless its owner shrinks it. bench/parts.cc compares the two.
 template <class T>
 class Ring {
  public:
@@ -34,6 +34,16 @@ class Ring {
       grow();
     }
     std::construct_at(&items_[tail_++ & (capacity_ - 1)], std::move(item));
+  }
+
+  void reserve(std::size_t capacity) {
+    while (capacity_ < capacity) grow();
+  }
+  // Frees the space of an empty ring, if there is room for more than that many items.
+  void shrink_above(std::size_t capacity) {
+    if (capacity_ > capacity && empty()) [[unlikely]] {
+      *this = Ring();
+    }
   }
 
  private:

@@ -1,6 +1,6 @@
 #include "transport/setup/client_handshake.h"
 
-#include <sys/epoll.h>
+#include <utility>
 
 #include "runtime/log.h"
 #include "runtime/poller_access.h"
@@ -38,80 +38,98 @@ Connection ClientHandshake::connect(const std::shared_ptr<TransportCore>& core, 
 ClientHandshake::ClientHandshake(std::shared_ptr<TransportCore> core, Shard& shard, Target target,
                                  const ConnectOptions& options)
     : Handshake(std::move(core), shard, Lane::Role::client),
-      data_(options.data),
       timeout_(options.timeout.value_or(core_->options.peer_timeout)),
-      untried_addresses_(std::move(target.addresses)) {
+      lookup_(std::move(target.lookup)),
+      is_looking_up_name_(lookup_ && !lookup_->wait_for({})),
+      hello_(own_hello(options.data)) {
   peer_address_ = std::move(target.peer_address);
   socket_ = std::move(target.socket);
   read_ahead_ = std::move(target.bytes_read);
 }
 
-void ClientHandshake::start(const std::shared_ptr<Endpoint>& endpoint) {
+void ClientHandshake::start(const std::shared_ptr<Endpoint>& endpoint) noexcept {
   endpoint_ = endpoint;
   run([this] {
     if (socket_) {
-      send_first_hello();
-    } else {
-      connect_to_next_address();
+      make_hello(core_->devices().offered_providers());
+      return;
     }
+    std::shared_ptr(lookup_)->then([weak = weak_self()] {
+      if (const auto self = weak.lock()) self->run([&] { self->on_lookup_end(); });
+    });
   });
 }
 
-void ClientHandshake::connect_to_next_address() {
-  while (!untried_addresses_.empty()) {
-    const SocketAddress address = untried_addresses_.front();
-    untried_addresses_.erase(untried_addresses_.begin());
-    hang_up();
-    try {
-      socket_ = open_socket(address);
-    } catch (const Error&) {
-      if (untried_addresses_.empty()) throw;
-      continue;  // a name may have an IPv6 address although this host has no IPv6
-    }
-    if (::connect(socket_.get(), address.get(), address.size) == 0 || errno == EINPROGRESS) {
-      run_when(EPOLLOUT, [this] { on_socket_connected(); });
-      return;
-    }
-    connect_error_ = errno;
-  }
-  const std::error_code code(connect_error_, std::generic_category());
-  throw Error(code, code.message() + (connect_error_ == ECONNREFUSED ? "; is a listener running there?" : ""));
+void ClientHandshake::on_lookup_end() {
+  is_looking_up_name_.store(false);
+  dialer_ = std::make_shared<Dialer>(core_, std::exchange(lookup_, nullptr)->addresses());
+  dial();
 }
 
-// The call may be spurious. The socket then has neither an error nor a peer.
-void ClientHandshake::on_socket_connected() {
-  socklen_t size = sizeof(connect_error_);
-  ::getsockopt(socket_.get(), SOL_SOCKET, SO_ERROR, &connect_error_, &size);
-  SocketAddress peer;
-  if (connect_error_ != 0) {
-    connect_to_next_address();
-  } else if (::getpeername(socket_.get(), peer.get(), &peer.size) == 0) {
-    send_first_hello();
-  }
+void ClientHandshake::dial() {
+  dialer_->dial([weak = weak_self()](UninheritedFd socket, const Error& error) {
+    if (const auto self = weak.lock()) self->run([&] { self->on_dialed(std::move(socket), error); });
+  });
 }
 
-void ClientHandshake::send_first_hello() {
-  untried_addresses_ = std::vector<SocketAddress>();
-  send_hello(core_->devices().offered_providers());
+// A silent server is given up only for one that accepts, because it may just be slow.
+void ClientHandshake::on_dialed(UninheritedFd socket, const Error& error) {
+  const bool has_silent_server = static_cast<bool>(socket_);
+  if (error && has_silent_server) return;
+  if (error) throw Error(error);
+  core_->watcher().unwatch(socket_.get());
+  socket_ = std::move(socket);
+  if (has_silent_server) {
+    reader_.reset();
+    send_hello();
+  } else {
+    make_hello(core_->devices().offered_providers());
+  }
 }
 
 // The hello offers a link of the first provider that works, and names one other provider that the server may ask for.
-void ClientHandshake::send_hello(const Providers& providers) {
-  Hello hello = own_hello(std::exchange(data_, {}));
-  const Error failure = offer_link(hello, providers, nullptr);
-  if (failure && !takes_tcp()) throw Error(failure);
-  if (hello.link && providers.size() > 1) {
-    hello.other_backend = providers[hello.link->backend == providers[0]->code() ? 1 : 0]->code();
+void ClientHandshake::make_hello(Providers providers) {
+  const auto send = [this, providers](const Error& failure) {
+    if (failure && !takes_tcp()) throw Error(failure);
+    if (hello_.link && providers.size() > 1) {
+      hello_.other_backend = providers[hello_.link->backend == providers[0]->code() ? 1 : 0]->code();
+    }
+    send_hello();
+  };
+  auto offer = [this, providers = std::move(providers)] {
+    new_link_ = {};
+    offer_link(hello_, providers, nullptr);
+  };
+  if (takes_only_tcp()) {
+    send(error_of(offer));
+  } else {
+    run_blocking(std::move(offer), send);
   }
-  other_backend_ = hello.other_backend;
-  why_no_link_ = hello.why_no_link;
-  write(encode(hello));
+}
+
+// A server that accepts the socket and then says nothing gets only its share of the time before the next is tried.
+void ClientHandshake::send_hello() {
+  write(encode(hello_));
+  if (dialer_ && dialer_->addresses_left() != 0) {
+    const auto share = timeout_ / static_cast<std::int64_t>(2 * (dialer_->addresses_left() + 1));
+    timer_ = core_->timers().start(share, [weak = weak_self()](std::error_code stopped) {
+      if (const auto self = weak.lock(); self && !stopped) self->run([&] { self->dial(); });
+    });
+  }
   read_hello();
 }
 
+void ClientHandshake::hang_up() noexcept {
+  if (dialer_) dialer_->cancel();
+  Handshake::hang_up();
+}
+
 void ClientHandshake::on_hello() {
-  if (peer_.other_backend && peer_.other_backend == other_backend_) {
-    send_hello({&core_->devices().provider_of(*other_backend_)});
+  timer_ = {};
+  if (dialer_) std::exchange(dialer_, nullptr)->cancel();
+  const Hello sent = std::exchange(hello_, own_hello({}));
+  if (peer_.other_backend && peer_.other_backend == sent.other_backend) {
+    make_hello({&core_->devices().provider_of(*sent.other_backend)});
   } else if (peer_.link) {
     probe_offered_link();
   } else if (!both_take_tcp()) {
@@ -119,16 +137,18 @@ void ClientHandshake::on_hello() {
   } else if (takes_only_tcp()) {
     use_in_band_link("");
   } else {
-    use_in_band_link(!why_no_link_.empty() ? why_no_link_ : "the peer says: " + quoted(peer_.why_no_link));
+    use_in_band_link(!sent.why_no_link.empty() ? sent.why_no_link : "the peer says: " + quoted(peer_.why_no_link));
   }
 }
 
 void ClientHandshake::probe_offered_link() {
   if (!new_link_.link || new_link_.device->provider().code() != peer_.link->backend) throw not_offered();
-  try {
-    connect_link(peer_.link->address);
-  } catch (const Error& error) {
-    if (!both_take_tcp() || error.code() == Errc::protocol_error) throw;
+  run_blocking([this] { connect_link(peer_.link->address); }, [this](const Error& error) { on_link_connected(error); });
+}
+
+void ClientHandshake::on_link_connected(const Error& error) {
+  if (error) {
+    if (!both_take_tcp() || error.code() == Errc::protocol_error) throw Error(error);
     fall_back(error.what());
     return;
   }
@@ -139,7 +159,7 @@ void ClientHandshake::probe_offered_link() {
   timer_ = core_->timers().start(probe_time, [weak = endpoint_, probe_time](std::error_code stopped) {
     const std::shared_ptr<Endpoint> endpoint = weak.lock();
     if (stopped || !endpoint) return;
-    endpoint->post([probe_time](Endpoint& self) {
+    endpoint->post_until_stopped([probe_time](Endpoint& self) {
       self.give_up_lane("nothing came back through the device in " + std::to_string(probe_time.count()) +
                         " ms; check the GID and the route");
     });

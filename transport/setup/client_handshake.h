@@ -1,17 +1,17 @@
 #pragma once
 
-#include <vector>
-
+#include "transport/setup/dialer.h"
 #include "transport/setup/handshake.h"
+#include "transport/setup/name_lookup.h"
 
 namespace cqpoll::detail {
 
 class ClientHandshake final : public Handshake {
  public:
-  // Where the server is: addresses to try in turn, or a socket that is connected already.
+  // Where the server is: the addresses that a look-up will find, or a socket that is connected already.
   struct Target {
     std::string peer_address;
-    std::vector<SocketAddress> addresses;
+    std::shared_ptr<NameLookup> lookup;
     UninheritedFd socket;
     std::string bytes_read;  // from that socket
   };
@@ -22,22 +22,26 @@ class ClientHandshake final : public Handshake {
 
   ClientHandshake(std::shared_ptr<TransportCore> core, Shard& shard, Target target, const ConnectOptions& options);
 
+  void hang_up() noexcept override;
+  bool is_looking_up_name() const noexcept override { return is_looking_up_name_.load(); }
+
  private:
-  void start(const std::shared_ptr<Endpoint>& endpoint);
-  void connect_to_next_address();
-  void on_socket_connected();
-  void send_first_hello();
-  void send_hello(const Providers& providers);
+  std::weak_ptr<ClientHandshake> weak_self() { return std::static_pointer_cast<ClientHandshake>(shared_from_this()); }
+  void start(const std::shared_ptr<Endpoint>& endpoint) noexcept;
+  void on_lookup_end();
+  void dial();
+  void on_dialed(UninheritedFd socket, const Error& error);
+  void make_hello(Providers providers);
+  void send_hello();
   void on_hello() override;
   void probe_offered_link();
+  void on_link_connected(const Error& error);
 
-  std::string data_;  // the user's; only the first hello carries it
   const std::chrono::milliseconds timeout_;
-  std::vector<SocketAddress> untried_addresses_;
-  int connect_error_ = 0;
-  // These two are as in the last hello that was sent.
-  std::string why_no_link_;
-  std::optional<BackendCode> other_backend_;
+  std::shared_ptr<NameLookup> lookup_;
+  std::atomic<bool> is_looking_up_name_;
+  std::shared_ptr<Dialer> dialer_;  // until a server has answered
+  Hello hello_;                     // the latest that was made; only the first carries the user's data
 };
 
 }  // namespace cqpoll::detail

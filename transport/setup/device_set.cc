@@ -13,13 +13,28 @@ Error none_usable(const std::vector<std::string>& reasons) {
   return {Errc::no_device, "no usable RDMA device: " + joined(reasons, "; ")};
 }
 
+// Without the watch, a failure of the device shows only in its completions and in timeouts.
+void watch_events(FdWatcher* watcher, const std::shared_ptr<Device>& device) try {
+  if (watcher == nullptr || !device) return;
+  const int descriptor = device->event_descriptor();
+  watcher->watch(descriptor, EPOLLIN, [weak = std::weak_ptr(device), watcher, descriptor] {
+    const std::shared_ptr<Device> watched = weak.lock();
+    if (!watched || !watched->handle_events()) watcher->unwatch(descriptor);
+  });
+} catch (const Error& error) {
+  log_warning(device->name() + ": its events will not be read: " + error.what());
+}
+
 }  // namespace
 
-DeviceSet::DeviceSet(Providers providers, const TransportOptions& options, const PollerHandle& background,
-                     FdWatcher& watcher, const PollerHandle& first_poller)
-    : providers_(std::move(providers)), options_(options), background_(background), watcher_(watcher) {
+DeviceSet::DeviceSet(Providers providers, TransportOptions options, BlockingPool blocking,
+                     std::weak_ptr<FdWatcher> watcher, const PollerHandle& first_poller)
+    : providers_(std::move(providers)),
+      options_(std::move(options)),
+      blocking_(std::move(blocking)),
+      watcher_(std::move(watcher)) {
   for (const Provider* provider : providers_) {
-    if (provider->is_allowed_by(options)) scans_.push_back({provider});
+    if (provider->is_allowed_by(options_)) scans_.emplace_back(provider);
   }
   std::vector<std::string> reasons;
   for (Scan& scan : scans_) {
@@ -39,6 +54,12 @@ DeviceSet::DeviceSet(Providers providers, const TransportOptions& options, const
     reasons.insert(reasons.end(), scan.passed_over.begin(), scan.passed_over.end());
   }
   throw none_usable(reasons);
+}
+
+// Closing a device is slow.
+DeviceSet::~DeviceSet() {
+  if (!PollerHandle::is_any_current()) return;
+  for (std::shared_ptr<Device>& device : devices_) blocking_.destroy(std::move(device));
 }
 
 std::vector<BackendCode> DeviceSet::known_codes() const {
@@ -72,7 +93,7 @@ DeviceSet::Scan& DeviceSet::scan_of(const Provider& provider) {
 
 void DeviceSet::rescan(Scan& scan) {
   std::vector<std::string> passed_over;
-  for (const auto& opened : scan.provider->open(options_, background_, passed_over)) {
+  for (const auto& opened : scan.provider->open(options_, blocking_, passed_over)) {
     const auto is_the_same = [&](const auto& known) {
       return known->name() == opened->name() && known->port_number() == opened->port_number();
     };
@@ -86,19 +107,26 @@ void DeviceSet::rescan(Scan& scan) {
 
 void DeviceSet::add(const std::shared_ptr<Device>& device) {
   if (device->event_descriptor() >= 0) {
-    watcher_.watch(device->event_descriptor(), EPOLLIN, [device, &watcher = watcher_] {
-      if (!device->handle_events()) watcher.unwatch(device->event_descriptor());
-    });
+    blocking_.background().post(
+        [watcher = watcher_, weak = std::weak_ptr(device)] { watch_events(watcher.lock().get(), weak.lock()); });
   }
   const std::lock_guard lock(mutex_);
   devices_.push_back(device);
 }
 
+// The last events are handled, so that the device's links learn that it is dead.
 void DeviceSet::drop(const std::shared_ptr<Device>& device) {
-  device->handle_events();  // so that the device's links learn that it is dead
-  watcher_.unwatch(device->event_descriptor());
+  blocking_.background().post([weak = watcher_, blocking = blocking_, dropped = device]() mutable {
+    dropped->handle_events();
+    if (const auto watcher = weak.lock()) watcher->unwatch(dropped->event_descriptor());
+    blocking.destroy(std::move(dropped));
+  });
   const std::lock_guard lock(mutex_);
   std::erase(devices_, device);
+}
+
+void DeviceSet::drop_retired_regions() const {
+  for (const auto& device : devices()) device->drop_retired_regions();
 }
 
 Devices DeviceSet::devices() const {
@@ -130,6 +158,7 @@ Devices DeviceSet::checked_devices(const Provider& provider, std::vector<std::st
 // The provider is scanned again if it has no usable device, and at most once a second if a device has gone missing.
 Devices DeviceSet::usable_devices(const Provider& provider, std::vector<std::string>& reasons) {
   Scan& scan = scan_of(provider);
+  const std::lock_guard scanning(scan.mutex);
   std::vector<std::string> reasons_before_the_scan;
   Devices usable = checked_devices(provider, reasons_before_the_scan);
   const bool misses_a_device = devices_of(provider).size() < scan.most_devices_seen;
@@ -155,6 +184,7 @@ DeviceSet::NewLink DeviceSet::make_link(const Providers& providers, std::size_t 
   const auto affinity = [peer](const auto& device) { return peer != nullptr ? device->affinity(peer->address) : 0; };
   std::vector<std::string> reasons;
   Error failure;
+  reserve_standard_descriptors();
   for (const Provider* provider : providers) {
     Devices usable = usable_devices(*provider, reasons);
     if (usable.empty()) continue;

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
+#include <deque>
 #include <mutex>
 #include <span>
 
@@ -10,7 +12,7 @@
 namespace cqpoll::detail {
 
 // The devices of one transport, as they come and go. A provider is not asked for devices while a better provider has a
-// usable one. After the constructor only the background poller may call this class, unless a call says otherwise.
+// usable one. Any thread may call this class, but a call that says that it blocks is not for a poller.
 class DeviceSet {
  public:
   struct NewLink {
@@ -18,12 +20,11 @@ class DeviceSet {
     std::shared_ptr<Device> device;
   };
 
-  // `providers` are all that there are, the best first. The other arguments must outlive this object. Throws Error if
-  // no provider that the options allow has a usable device.
-  DeviceSet(Providers providers, const TransportOptions& options, const PollerHandle& background, FdWatcher& watcher,
+  // `providers` are all that there are, the best first. `watcher` is a source of the pool's background poller. Throws
+  // Error if no provider that the options allow has a usable device.
+  DeviceSet(Providers providers, TransportOptions options, BlockingPool blocking, std::weak_ptr<FdWatcher> watcher,
             const PollerHandle& first_poller);
-
-  // Any thread may call this group.
+  ~DeviceSet();
 
   // The codes of all providers, whether or not the options allow them.
   std::vector<BackendCode> known_codes() const;
@@ -35,9 +36,13 @@ class DeviceSet {
   const Provider* in_band_provider() const;
   Devices devices() const;
   std::string explain() const;
+  // Only the background poller may call this.
+  void drop_retired_regions() const;
+
+  // The remaining calls block. Only make_link() with the in-band provider does not; that is for the background poller.
+
   // Registers the bytes on every device. Throws Error.
   MemoryRegions register_memory(std::span<std::byte> bytes, std::optional<Access> remote) const;
-
   // Makes a link with the first of `providers` that can. Of a provider's devices it takes those that suit `peer` best,
   // in turn. Throws Error, with each device's reason, if no link can be made.
   NewLink make_link(const Providers& providers, std::size_t shard, const PollerHandle& poller, const LinkOffer* peer);
@@ -47,11 +52,14 @@ class DeviceSet {
  private:
   // What is known about one provider that the options allow.
   struct Scan {
-    const Provider* provider;
+    explicit Scan(const Provider* scanned) : provider(scanned) {}
+
+    const Provider* const provider;
+    std::mutex mutex;  // held while the provider's devices are opened and checked
     std::chrono::steady_clock::time_point at;
     std::size_t most_devices_seen = 0;
     std::vector<std::string> passed_over;
-    std::size_t links_made = 0;
+    std::atomic<std::size_t> links_made{0};
   };
 
   Scan& scan_of(const Provider& provider);
@@ -63,14 +71,13 @@ class DeviceSet {
   Devices usable_devices(const Provider& provider, std::vector<std::string>& reasons);
 
   const Providers providers_;
-  const TransportOptions& options_;
-  const PollerHandle& background_;
-  FdWatcher& watcher_;
+  const TransportOptions options_;
+  const BlockingPool blocking_;
+  const std::weak_ptr<FdWatcher> watcher_;
 
-  // The background poller holds the mutex to change the devices and the reasons, and other threads to read them.
-  mutable std::mutex mutex_;
+  mutable std::mutex mutex_;  // guards the devices and the reasons, and is never held during a call to a device
   Devices devices_;
-  std::vector<Scan> scans_;
+  std::deque<Scan> scans_;
 };
 
 }  // namespace cqpoll::detail

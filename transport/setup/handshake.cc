@@ -16,15 +16,21 @@ Error stray_bytes() { return {Errc::protocol_error, "the peer sent stray bytes a
 Handshake::Handshake(std::shared_ptr<TransportCore> core, Shard& shard, Lane::Role role)
     : core_(std::move(core)), shard_(shard), reader_(core_->devices().known_codes()), role_(role) {}
 
-void Handshake::run(const std::function<void()>& step) noexcept {
-  const std::shared_ptr<Handshake> self = weak_from_this().lock();  // the step may end the watch that owns this object
-  try {
-    step();
-  } catch (const Error& error) {
-    give_up(error);
-  } catch (const std::bad_alloc&) {
-    give_up(system_failure("cannot set up the connection", ENOMEM));
-  }
+void Handshake::run_blocking(std::function<void()> work, std::function<void(const Error&)> next) {
+  core_->watcher().unwatch(socket_.get());
+  auto job = [self = shared_from_this(), work = std::move(work), next = std::move(next)]() mutable {
+    if (self->has_hung_up_.load()) return;
+    const Error error = error_of(work);
+    const PollerHandle background = self->core_->background;
+    background.post([self = std::move(self), next = std::move(next), error] { self->run([&] { next(error); }); });
+  };
+  if (const std::error_code refusal = core_->blocking().post(std::move(job)))
+    throw Error(refusal, "the runtime has stopped");
+}
+
+void Handshake::discard_new_link() noexcept {
+  DeviceSet::NewLink unused = std::exchange(new_link_, {});
+  if (unused.link) unless_out_of_memory([&] { core_->blocking().destroy(std::move(unused.link)); });
 }
 
 void Handshake::run_when(std::uint32_t events, std::function<void()> step) {
@@ -71,7 +77,7 @@ Hello Handshake::own_hello(const std::string& data) const {
           .data = data};
 }
 
-Error Handshake::offer_link(Hello& hello, const Providers& providers, const LinkOffer* peer) try {
+void Handshake::offer_link(Hello& hello, const Providers& providers, const LinkOffer* peer) try {
   const Providers allowed = core_->devices().offered_providers();
   if (allowed.empty()) throw Error(Errc::refused, "it is set to use TCP only");
   if (std::ranges::count(allowed, providers.front()) == 0) {
@@ -80,12 +86,10 @@ Error Handshake::offer_link(Hello& hello, const Providers& providers, const Link
   new_link_ = core_->devices().make_link(providers, shard_.index(), shard_.poller(), peer);
   if (peer != nullptr) connect_link(peer->address);
   hello.link = {*new_link_.device->provider().code(), new_link_.device->id(), new_link_.link->local_address()};
-  return {};
 } catch (const Error& error) {
   new_link_ = {};
-  if (error.code() == Errc::protocol_error) throw;
   hello.why_no_link = error.what();
-  return error;
+  throw;
 }
 
 void Handshake::connect_link(std::string_view peer_address) {
@@ -98,7 +102,7 @@ void Handshake::use_offered_link(std::function<void()> then) {
 }
 
 void Handshake::use_in_band_link(const std::string& fallback_reason) {
-  new_link_ = {};
+  discard_new_link();
   core_->watcher().unwatch(socket_.get());
   DeviceSet& devices = core_->devices();
   new_link_ = devices.make_link({devices.in_band_provider()}, shard_.index(), shard_.poller(), nullptr);
@@ -128,11 +132,11 @@ void Handshake::hand_over_link(const std::string& fallback_reason, std::function
     if (then) then();
   };
   const std::shared_ptr<Endpoint> endpoint = endpoint_.lock();
-  if (!endpoint || !endpoint->post(std::move(attach)))
+  if (!endpoint || !endpoint->post_until_stopped(std::move(attach)))
     throw Error(Errc::stopped, "the connection's poller has stopped");
 }
 
-void Handshake::fall_back(const std::string& reason) {
+void Handshake::fall_back(const std::string& reason) noexcept {
   if (!socket_) return;
   run([&] {
     if (!both_take_tcp()) throw Error(Errc::device_failure, reason);
@@ -151,18 +155,23 @@ void Handshake::read_after_hello() {
     return;
   }
   hang_up();
-  if (const auto endpoint = endpoint_.lock()) endpoint->post([](Endpoint& self) { self.on_hang_up(); });
+  if (const auto endpoint = endpoint_.lock()) endpoint->request(Request::hang_up);
 }
 
 void Handshake::give_up(const Error& error) noexcept {
   hang_up();
-  if (const auto endpoint = endpoint_.lock()) {
+  const std::shared_ptr<Endpoint> endpoint = endpoint_.lock();
+  if (!endpoint) return;
+  const bool is_told = unless_out_of_memory([&] {
     const Error named(error.code(), "connection to " + peer_address_ + " failed: " + error.what());
-    endpoint->post([named](Endpoint& self) { self.fail(named); });
-  }
+    endpoint->post_until_stopped([named](Endpoint& self) { self.fail(named); });
+  });
+  if (!is_told) endpoint->request(Request::hang_up);
 }
 
 void Handshake::hang_up() noexcept {
+  has_hung_up_.store(true);
+  timer_ = {};
   const UninheritedFd closed = std::move(socket_);
   if (closed) core_->watcher().unwatch(closed.get());
 }

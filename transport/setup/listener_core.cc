@@ -9,10 +9,10 @@
 namespace cqpoll::detail {
 namespace {
 
-void close_abandoned_endpoints(const Shard& shard) {
-  for (const auto& owner : shard.owners()) {
-    if (auto* endpoint = dynamic_cast<Endpoint*>(owner.get())) endpoint->close_if_abandoned();
-  }
+void close_abandoned_endpoints(Shard& shard) {
+  shard.for_each_owner([](LaneOwner& owner) {
+    if (auto* endpoint = dynamic_cast<Endpoint*>(&owner)) endpoint->close_if_abandoned();
+  });
 }
 
 }  // namespace
@@ -66,6 +66,10 @@ void ListenerCore::watch_socket() try {
 }
 
 void ListenerCore::accept_next() {
+  if (!state_->is_open.load()) {
+    report_if_closed();
+    return;
+  }
   // In a burst a client may be slow to send its hello, so it gets a little time before it is refused to make room.
   if (!make_room(core_->options.peer_timeout / 10)) {
     pause_accepting(std::chrono::milliseconds(5));
@@ -128,8 +132,11 @@ void ListenerCore::report_if_closed() {
 
 void ListenerCore::release(const ReleaseToken& token) noexcept {
   const bool was_open = state_->is_open.exchange(false);
-  core_->background.post([self = shared_from_this()] { self->report_if_closed(); });
-  for (const auto& shard : core_->shards()) shard->post([shard] { close_abandoned_endpoints(*shard); });
+  // Without memory for these tasks, the listener closes with its next client, and the connections with their next tick.
+  unless_out_of_memory([this] {
+    core_->background.post([self = shared_from_this()] { self->report_if_closed(); });
+    for (const auto& shard : core_->shards()) shard->post([shard] { close_abandoned_endpoints(*shard); });
+  });
 
   bool is_any_callback_running = false;
   for (const auto& shard : core_->shards()) {

@@ -21,6 +21,7 @@ inline constexpr Range kMessageSizes{0, std::int64_t{1} << 40};
 inline constexpr Range kSendQueueSizes{1, std::int64_t{1} << 40};
 inline constexpr Range kHelloDataSizes{0, kMaxHelloData};
 inline constexpr Range kTimeoutsMs{1, 86'400'000};
+inline constexpr Range kLingerTimesMs{0, kTimeoutsMs.most};
 
 // Returns the value. Throws Error, which names the option, if the value is outside the range.
 template <class Number>

@@ -10,10 +10,17 @@ ServerHandshake::ServerHandshake(const std::shared_ptr<TransportCore>& core,
       listener_(std::move(listener)),
       on_half_open_end_(std::move(on_half_open_end)) {}
 
-void ServerHandshake::start(UninheritedFd socket, std::string bytes_read) {
+void ServerHandshake::start(UninheritedFd socket, std::string bytes_read) noexcept {
   socket_ = std::move(socket);
   read_ahead_ = std::move(bytes_read);
-  peer_address_ = peer_address_of(socket_.get());
+  run([this] {
+    peer_address_ = peer_address_of(socket_.get());
+    start_deadline();
+    read_hello();
+  });
+}
+
+void ServerHandshake::start_deadline() {
   const std::chrono::milliseconds timeout = core_->options.peer_timeout;
   timer_ = core_->timers().start(timeout, [weak = weak_from_this(), timeout](std::error_code stopped) {
     if (stopped) return;
@@ -21,7 +28,6 @@ void ServerHandshake::start(UninheritedFd socket, std::string bytes_read) {
     if (self)
       self->refuse(Error(Errc::timed_out, "no hello arrived within " + std::to_string(timeout.count()) + " ms"));
   });
-  run([this] { read_hello(); });
 }
 
 void ServerHandshake::refuse(const Error& error) {
@@ -32,22 +38,45 @@ void ServerHandshake::on_hello() {
   if (state_ == State::awaiting_first_hello) screen_client();
   peer_.data = screened_data_;
 
-  Hello hello = own_hello(listener_->options.data);
-  if (peer_.link) {
-    const Provider& provider = core_->devices().provider_of(peer_.link->backend);
-    const Error failure = offer_link(hello, {&provider}, &*peer_.link);
-    if (failure && ask_for_other_backend(hello)) return;
-    if (failure && !takes_tcp()) {
-      throw Error(failure.code(), "the server cannot use " + std::string(provider.name()) + ": " + failure.what());
-    }
+  reply_ = own_hello(listener_->options.data);
+  if (!peer_.link) {
+    reply({});
+    return;
+  }
+  run_blocking([this, may_ask = state_ != State::awaiting_second_hello] { make_link_or_ask_for_other(may_ask); },
+               [this](const Error& failure) { reply(failure); });
+}
+
+// Runs on a blocking thread. The server may ask once, and only for the back end that the client has named.
+void ServerHandshake::make_link_or_ask_for_other(bool may_ask) {
+  DeviceSet& devices = core_->devices();
+  const Provider& provider = devices.provider_of(peer_.link->backend);
+  try {
+    offer_link(reply_, {&provider}, &*peer_.link);
+  } catch (const Error& error) {
+    const Provider* other = may_ask && peer_.other_backend ? devices.usable_alternative(provider) : nullptr;
+    if (error.code() == Errc::protocol_error || other == nullptr || other->code() != peer_.other_backend) throw;
+    reply_.other_backend = peer_.other_backend;
+  }
+}
+
+void ServerHandshake::reply(const Error& link_failure) {
+  if (link_failure.code() == Errc::protocol_error) throw Error(link_failure);
+  if (link_failure && !takes_tcp()) {
+    const std::string backend(core_->devices().provider_of(peer_.link->backend).name());
+    throw Error(link_failure.code(), "the server cannot use " + backend + ": " + link_failure.what());
   }
 
-  if (hello.link) {
-    accept_offered_link(hello);
+  if (reply_.other_backend) {
+    state_ = State::awaiting_second_hello;
+    write(encode(reply_));
+    read_hello();
+  } else if (reply_.link) {
+    accept_offered_link();
   } else if (both_take_tcp()) {
-    accept_in_band(hello);
+    accept_in_band();
   } else if (peer_.link) {
-    throw Error(Errc::refused, "the client requires RDMA of a kind that the server cannot use: " + hello.why_no_link);
+    throw Error(Errc::refused, "the client requires RDMA of a kind that the server cannot use: " + reply_.why_no_link);
   } else {
     throw Error(Errc::refused, "the server requires RDMA, which the client cannot use: " + quoted(peer_.why_no_link));
   }
@@ -63,20 +92,8 @@ void ServerHandshake::screen_client() {
   screened_data_ = peer_.data;
 }
 
-// The server may ask once, and only for the back end that the client has named. Returns whether it has asked.
-bool ServerHandshake::ask_for_other_backend(Hello& hello) {
-  if (state_ == State::awaiting_second_hello || !peer_.other_backend) return false;
-  DeviceSet& devices = core_->devices();
-  const Provider* alternative = devices.usable_alternative(devices.provider_of(peer_.link->backend));
-  if (alternative == nullptr || alternative->code() != peer_.other_backend) return false;
-  state_ = State::awaiting_second_hello;
-  hello.other_backend = peer_.other_backend;
-  write(encode(hello));
-  read_hello();
-  return true;
-}
-
-void ServerHandshake::accept_in_band(const Hello& hello) {
+void ServerHandshake::accept_in_band() {
+  const Hello hello = std::exchange(reply_, {});
   write(encode(hello));
   make_endpoint();
   if (takes_only_tcp()) {
@@ -87,18 +104,18 @@ void ServerHandshake::accept_in_band(const Hello& hello) {
 }
 
 // The client sends its first packet as soon as it has the reply. So the reply waits until the data poller has the lane.
-void ServerHandshake::accept_offered_link(const Hello& hello) {
+void ServerHandshake::accept_offered_link() {
   make_endpoint();
-  const auto send_reply = [weak = weak_from_this(), reply = encode(hello)] {
+  const auto send_reply = [weak = weak_from_this(), bytes = encode(std::exchange(reply_, {}))] {
     const auto self = std::static_pointer_cast<ServerHandshake>(weak.lock());
-    if (self && self->socket_) self->run([&] { self->write(reply); });
+    if (self && self->socket_) self->run([&] { self->write(bytes); });
   };
   use_offered_link([background = core_->background, send_reply] { background.post(send_reply); });
 }
 
 void ServerHandshake::make_endpoint() {
   const auto endpoint = make_guarded<Endpoint>(core_, shard_, peer_address_, Handlers{}, end_half_open());
-  const bool is_posted = endpoint->post([channel = weak_from_this(), timeout = core_->options.peer_timeout](
+  const bool is_posted = endpoint->post([channel = shared_from_this(), timeout = core_->options.peer_timeout](
                                             Endpoint& self) { self.start(channel, timeout); });
   if (!is_posted) throw Error(Errc::stopped, "the server's poller has stopped");
   endpoint_ = endpoint;
@@ -122,15 +139,18 @@ void ServerHandshake::give_up(const Error& error) noexcept {
   const std::shared_ptr<Handshake> self = weak_from_this().lock();  // ending the watch would destroy this object
   const bool is_foreign = state_ == State::awaiting_first_hello && !reader_.has_magic();
   const std::shared_ptr<const ListenerState> listener = end_half_open();
-  if (is_foreign && listener->is_open.load() && listener->options.on_foreign) {
-    core_->watcher().unwatch(socket_.get());
-    listener->options.on_foreign({socket_.release(), reader_.received() + read_ahead_});
-    return;
-  }
-  // A client that says nothing and leaves is a port scan or a health check, and not worth a line in the log.
-  if (error.code() != Errc::peer_lost) log_traffic_warning("refused " + peer_address_ + ": " + error.what());
-  const std::string refusal = encode_refusal(error.what());
-  ::send(socket_.get(), refusal.data(), refusal.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+  unless_out_of_memory([&] {
+    if (is_foreign && listener->is_open.load() && listener->options.on_foreign) {
+      std::string bytes_read = reader_.received() + read_ahead_;
+      core_->watcher().unwatch(socket_.get());
+      listener->options.on_foreign({socket_.release(), std::move(bytes_read)});
+      return;
+    }
+    // A client that says nothing and leaves is a port scan or a health check, and not worth a line in the log.
+    if (error.code() != Errc::peer_lost) log_traffic_warning("refused " + peer_address_ + ": " + error.what());
+    const std::string refusal = encode_refusal(error.what());
+    ::send(socket_.get(), refusal.data(), refusal.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+  });
   hang_up();
 }
 

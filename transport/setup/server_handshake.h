@@ -11,23 +11,26 @@ class ServerHandshake final : public Handshake {
   ServerHandshake(const std::shared_ptr<TransportCore>& core, std::shared_ptr<const ListenerState> listener,
                   std::function<void()> on_half_open_end);
 
-  void start(UninheritedFd socket, std::string bytes_read);
+  void start(UninheritedFd socket, std::string bytes_read) noexcept;
   // Refuses the client if the connection is still half-open.
   void refuse(const Error& error);
 
  private:
   enum class State : std::uint8_t { awaiting_first_hello, screening, awaiting_second_hello, decided };
 
+  void start_deadline();
   void on_hello() override;
   void screen_client();
-  bool ask_for_other_backend(Hello& hello);
-  void accept_in_band(const Hello& hello);
-  void accept_offered_link(const Hello& hello);
+  void make_link_or_ask_for_other(bool may_ask);
+  void reply(const Error& link_failure);
+  void accept_in_band();
+  void accept_offered_link();
   void make_endpoint();
   std::shared_ptr<const ListenerState> end_half_open();
   void give_up(const Error& error) noexcept override;
 
   State state_ = State::awaiting_first_hello;
+  Hello reply_;
   // These two are empty once the client has been accepted or refused.
   std::shared_ptr<const ListenerState> listener_;
   std::function<void()> on_half_open_end_;

@@ -36,6 +36,20 @@ HostAndPort split(std::string_view text) {
   return {std::string(host), std::string(port)};
 }
 
+// Returns 0 or getaddrinfo()'s error.
+int find_addresses(const HostAndPort& parts, int flags, std::vector<SocketAddress>& addresses) {
+  const addrinfo hints{.ai_flags = AI_NUMERICSERV | flags, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (const int error = ::getaddrinfo(parts.host.c_str(), parts.port.c_str(), &hints, &found)) return error;
+  const std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)> list(found, ::freeaddrinfo);
+  for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
+    SocketAddress& address = addresses.emplace_back();
+    address.size = entry->ai_addrlen;
+    std::memcpy(address.get(), entry->ai_addr, address.size);
+  }
+  return 0;
+}
+
 }  // namespace
 
 std::string SocketAddress::to_string() const {
@@ -48,19 +62,29 @@ std::string SocketAddress::to_string() const {
 
 std::vector<SocketAddress> resolve(std::string_view text) {
   const HostAndPort parts = split(text);
-  const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (const int error = ::getaddrinfo(parts.host.c_str(), parts.port.c_str(), &hints, &found)) {
+  std::vector<SocketAddress> addresses;
+  reserve_standard_descriptors();
+  if (const int error = find_addresses(parts, 0, addresses)) {
     throw Error(Errc::invalid_option, "cannot find the host " + quoted(parts.host) + ": " + ::gai_strerror(error));
   }
-  const std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)> list(found, ::freeaddrinfo);
-  std::vector<SocketAddress> addresses;
-  for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
-    SocketAddress& address = addresses.emplace_back();
-    address.size = entry->ai_addrlen;
-    std::memcpy(address.get(), entry->ai_addr, address.size);
-  }
   return addresses;
+}
+
+std::vector<SocketAddress> parse_numeric(std::string_view text) {
+  std::vector<SocketAddress> addresses;
+  find_addresses(split(text), AI_NUMERICHOST, addresses);
+  return addresses;
+}
+
+bool reset_if_connected_to_itself(int socket) noexcept {
+  SocketAddress own;
+  SocketAddress peer;
+  if (::getsockname(socket, own.get(), &own.size) != 0 || ::getpeername(socket, peer.get(), &peer.size) != 0)
+    return false;
+  if (own.storage.ss_family == AF_UNIX || std::memcmp(own.get(), peer.get(), own.size) != 0) return false;
+  const linger no_time_wait{1, 0};
+  ::setsockopt(socket, SOL_SOCKET, SO_LINGER, &no_time_wait, sizeof(no_time_wait));
+  return true;
 }
 
 std::string peer_address_of(int socket) {
@@ -76,6 +100,10 @@ UninheritedFd adopt_socket(int fd) {
   UninheritedFd socket([&] { return error != EBADF ? fd : -1; });
   if (type != SOCK_STREAM) {
     throw Error(Errc::invalid_option, "descriptor " + std::to_string(fd) + " is not a stream socket");
+  }
+  if (reset_if_connected_to_itself(fd)) {
+    throw Error(std::make_error_code(std::errc::connection_refused),
+                "descriptor " + std::to_string(fd) + " is connected to itself; is a listener running there?");
   }
   ::fcntl(fd, F_SETFD, FD_CLOEXEC);
   return socket;

@@ -24,10 +24,18 @@ struct SocketAddress {
 // address.
 std::vector<SocketAddress> resolve(std::string_view text);
 
+// Like resolve(), but never blocks. Returns nothing if the host is a name.
+std::vector<SocketAddress> parse_numeric(std::string_view text);
+
+// A socket that connects to an unused port of its own host may be given that very port, and is then connected to
+// itself. Returns whether that has happened, and then makes closing the socket free the port at once.
+bool reset_if_connected_to_itself(int socket) noexcept;
+
 // Returns "HOST:PORT", or a short description if the peer has no such address.
 std::string peer_address_of(int socket);
 
-// Takes over a descriptor from the host. If it is not a stream socket, this closes the descriptor and throws Error.
+// Takes over a descriptor from the host. Unless it is a stream socket with a peer other than itself, this closes it and
+// throws Error.
 UninheritedFd adopt_socket(int fd);
 
 // Both make a non-blocking TCP socket, and throw Error.

@@ -16,34 +16,56 @@ TransportOptions checked(TransportOptions options, const std::vector<PollerHandl
   in_range("send_queue_bytes", options.send_queue_bytes, kSendQueueSizes);
   in_range("peer_timeout (ms)", options.peer_timeout.count(), kTimeoutsMs);
   in_range("stall_after (ms)", options.stall_after.count(), kTimeoutsMs);
+  in_range("linger (ms)", options.linger.count(), kLingerTimesMs);
   options.reassembly_bytes = std::max(options.reassembly_bytes, options.max_message_size);
   return options;
 }
 
 }  // namespace
 
-TransportCore::TransportCore(Providers providers, PollerHandle background_poller,
-                             const std::vector<PollerHandle>& pollers, TransportOptions given_options)
-    : ConnectionContext{checked(std::move(given_options), pollers), std::move(background_poller)},
-      pool_grower_(background),
+TransportCore::TransportCore(Providers providers, const Runtime& runtime, const std::vector<PollerHandle>& pollers,
+                             TransportOptions given_options)
+    : ConnectionContext{checked(std::move(given_options), pollers), runtime.background()},
+      blocking_(runtime, BlockingThreads::Purpose::device_calls),
+      name_lookups_(runtime, BlockingThreads::Purpose::name_lookups),
+      pool_grower_(blocking_),
       watcher_(std::make_shared<FdWatcher>([observers = stop_observers_] { observers->notify(); })),
       timers_(std::make_shared<TimerQueue>(background)),
-      devices_(std::move(providers), options, background, *watcher_, pollers.front()),
-      first_backend_(devices_.devices().front()->provider().name()),
-      first_device_(devices_.devices().front()->name()) {
+      devices_(std::make_shared<DeviceSet>(std::move(providers), options, blocking_, watcher_, pollers.front())),
+      first_backend_(devices_->devices().front()->provider().name()),
+      first_device_(devices_->devices().front()->name()) {
   const auto on_shard_stopped = [poller = background, observers = stop_observers_] {
     poller.post([observers] { observers->notify(); });
   };
   const OutsideAnyScope parts_of_the_transport;
   for (const PollerHandle& poller : pollers) {
-    shards_.push_back(std::make_shared<Shard>(shards_.size(), poller, background, *timers_, options.reassembly_bytes,
-                                              on_shard_stopped));
+    shards_.push_back(std::make_shared<Shard>(shards_.size(), poller, blocking_, *timers_, options, on_shard_stopped));
     registrations_.push_back(poller.add(shards_.back()));
   }
+  stop_shards_with_the_background();
   // The sockets come first, so that a hello which has arrived in time is read before its deadline is looked at.
   registrations_.push_back(background.add(watcher_));
   registrations_.push_back(background.add(timers_));
   start_watchdog(*timers_, shards_, options);
+  trim_regularly();
+}
+
+// Without timers and hang-ups a connection could wait for ever, so a poller that the host drives must not carry on.
+void TransportCore::stop_shards_with_the_background() {
+  const std::vector<std::weak_ptr<Shard>> shards(shards_.begin(), shards_.end());
+  stop_observers_->add(this, [shards, poller = background] {
+    if (poller.state() == RunState::running) return;
+    for (const auto& weak : shards) {
+      if (const std::shared_ptr<Shard> shard = weak.lock()) shard->post_stop();
+    }
+  });
+}
+
+void TransportCore::trim_regularly() {
+  timers_->repeat(kTrimInterval, [blocking = blocking_, weak = std::weak_ptr(devices_)] {
+    trim_pool(blocking);
+    if (const std::shared_ptr<DeviceSet> devices = weak.lock()) devices->drop_retired_regions();
+  });
 }
 
 TransportStats TransportCore::stats() const {

@@ -19,11 +19,13 @@ namespace cqpoll::detail {
 class TransportCore : public ConnectionContext {
  public:
   // Throws Error.
-  TransportCore(Providers providers, PollerHandle background_poller, const std::vector<PollerHandle>& pollers,
+  TransportCore(Providers providers, const Runtime& runtime, const std::vector<PollerHandle>& pollers,
                 TransportOptions given_options);
 
   // Any thread may call this group.
-  DeviceSet& devices() { return devices_; }
+  DeviceSet& devices() { return *devices_; }
+  const BlockingPool& blocking() const { return blocking_; }
+  const BlockingPool& name_lookups() const { return name_lookups_; }
   std::string_view first_backend() const { return first_backend_; }
   const std::string& first_device() const { return first_device_; }
   TimerQueue& timers() const { return *timers_; }
@@ -32,6 +34,7 @@ class TransportCore : public ConnectionContext {
   Shard& next_shard() { return *shards_[next_shard_.fetch_add(1) % shards_.size()]; }
   // Throws Error, whose text begins with `what`, unless every poller is running.
   void require_running(const char* what) const;
+  bool is_inherited() const { return generation_.is_inherited(); }
   TransportStats stats() const;
 
   // Only the background poller may use these two.
@@ -39,12 +42,17 @@ class TransportCore : public ConnectionContext {
   StopObservers& stop_observers() const { return *stop_observers_; }
 
  private:
+  void stop_shards_with_the_background();
+  void trim_regularly();
+
   const ForkGeneration generation_;
+  const BlockingPool blocking_;
+  const BlockingPool name_lookups_;
   const PoolGrower pool_grower_;
   const std::shared_ptr<StopObservers> stop_observers_ = std::make_shared<StopObservers>();
   const std::shared_ptr<FdWatcher> watcher_;
   const std::shared_ptr<TimerQueue> timers_;
-  DeviceSet devices_;
+  const std::shared_ptr<DeviceSet> devices_;
   const std::string_view first_backend_;
   const std::string first_device_;
   std::vector<std::shared_ptr<Shard>> shards_;

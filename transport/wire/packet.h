@@ -19,6 +19,7 @@ struct PacketHeader {
     pong = 2,
     open = 4,      // the client has seen the link work, and will not fall back
     end_seen = 8,  // the other side's end-of-stream has arrived
+    busy = 16,     // with a ping or a pong: the other side's frames are waiting for this side's handlers
   };
 
   std::uint8_t version = kWireVersion;

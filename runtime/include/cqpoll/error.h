@@ -39,7 +39,7 @@ inline std::error_code make_error_code(Errc code) noexcept { return {static_cast
 // throw an Error. Connections report an Error as a value, which converts to false if nothing went wrong.
 class Error : public std::system_error {
  public:
-  Error() : std::system_error(std::error_code()) {}
+  Error() : std::system_error(no_error()) {}
   Error(std::error_code code, std::string line)
       : std::system_error(code), line_(std::make_shared<const std::string>(std::move(line))) {}
 
@@ -47,6 +47,12 @@ class Error : public std::system_error {
   explicit operator bool() const noexcept { return static_cast<bool>(code()); }
 
  private:
+  // Making a system_error allocates, and copying one does not.
+  static const std::system_error& no_error() {
+    static const auto* const shared = new std::system_error(std::error_code());
+    return *shared;
+  }
+
   std::shared_ptr<const std::string> line_;  // shared, so that copying an Error cannot throw
 };
 

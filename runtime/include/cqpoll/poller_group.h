@@ -55,7 +55,8 @@ class PollerGroup {
 
   // Starts new pollers, unless the group is running. Handles to the earlier pollers stay stopped. Throws Error.
   void start();
-  // Returns once the threads have ended, or with Errc::timed_out after PollerOptions::stuck_timeout.
+  // Returns once the threads have ended, which may take TransportOptions::linger. Returns Errc::timed_out if a callback
+  // blocks for PollerOptions::stuck_timeout.
   // In a callback it only requests the stop. In a forked child it does nothing, and returns Errc::forked.
   std::error_code stop() noexcept;
   void request_stop() noexcept;
@@ -69,7 +70,12 @@ class PollerGroup {
   std::string explain() const;
 
  private:
+  friend class Runtime;
   struct State;
+
+  // At exit, a group that `stops_last` runs until the other groups have stopped.
+  PollerGroup(PollerGroupOptions options, bool stops_last);
+
   std::unique_ptr<State> state_;
 };
 

@@ -33,7 +33,14 @@ void check_address(const std::string& place, const PortFindings& port, Problems&
 }
 
 std::string remedy_for(const PortFindings& failed) {
-  if (failed.self_test->failure.find("raise `ulimit -l`") != std::string::npos) return kRaiseLockedMemory;
+  const auto says = [&](const char* words) { return failed.self_test->failure.find(words) != std::string::npos; };
+  if (says("raise `ulimit -v`"))
+    return "raise the address-space limit: `ulimit -v unlimited`, or LimitAS=infinity in a systemd unit";
+  if (says("raise `ulimit -l`")) return kRaiseLockedMemory;
+  if (says("`ulimit -l` does not bind")) {
+    return std::string("look for the driver's message in `dmesg`; for a service without this user's rights, also ") +
+           kRaiseLockedMemory;
+  }
   return std::string(!failed.self_test->timed_out
                          ? "look for the driver's message in `dmesg`, and send us the output of `cqpoll doctor --json`"
                      : failed.link == "RoCE"
@@ -105,9 +112,12 @@ void check_host(const Findings& findings, const PollerGroupOptions& group, Probl
                         "spinning pollers would use up the CPU quota, and the whole process would then be throttled",
                         "raise the quota, or leave out --urma_use_polling"});
   }
-  if (!findings.tcp_self_test.failure.empty()) {
-    problems.push_back({true, "TCP fails its self-test: " + findings.tcp_self_test.failure,
-                        "bring the loopback interface up; every connection begins on TCP"});
+  if (!findings.tcp_self_test) {
+    problems.push_back({false, "TCP fails its self-test, because the loopback interface is down or has no address",
+                        "bring the loopback interface up, if programs on this host are to reach each other"});
+  } else if (!findings.tcp_self_test->failure.empty()) {
+    problems.push_back({true, "TCP fails its self-test: " + findings.tcp_self_test->failure,
+                        "check that no firewall filters the loopback interface; every connection begins on TCP"});
   }
 }
 
@@ -116,6 +126,11 @@ void check_host(const Findings& findings, const PollerGroupOptions& group, Probl
 std::vector<Problem> diagnose(const Findings& findings, const PollerGroupOptions& pollers,
                               const TransportOptions& transport) {
   Problems problems;
+  for (const std::string& misreading : findings.flag_file_misreadings) {
+    problems.push_back(
+        {false, misreading + "; the rest of this report is of the flag file as it was meant",
+         "save the file with no BOM, write plain numbers, and put no space, quote or comment in a flag's line"});
+  }
   const Choice& choice = findings.choice;
   if (choice.backend.empty() || (choice.backend == "tcp" && transport.backend != Backend::tcp)) {
     const std::string outcome = choice.backend.empty() ? "a transport would not start" : "RDMA would not be used";

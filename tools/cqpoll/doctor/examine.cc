@@ -3,6 +3,7 @@
 
 #include "runtime/topology.h"
 #include "tools/cqpoll/doctor/findings.h"
+#include "tools/cqpoll/loopback.h"
 #include "transport/backends/providers.h"
 #include "transport/backends/rdma/rdma_provider.h"
 
@@ -88,7 +89,7 @@ Findings examine(const RuntimeOptions& runtime, const TransportOptions& transpor
   }
   TransportOptions on_tcp = transport;
   on_tcp.backend = Backend::tcp;
-  findings.tcp_self_test = test_loopback(on_tcp);
+  if (const auto address = loopback_address()) findings.tcp_self_test = test_loopback(on_tcp, address);
   return findings;
 }
 

@@ -59,14 +59,16 @@ struct Problem {
 struct Findings {
   Host host;
   std::vector<DeviceFindings> devices;
-  SelfTest tcp_self_test;
+  std::optional<SelfTest> tcp_self_test;  // none without a loopback address
+  std::vector<std::string> flag_file_misreadings;
   Choice choice;
   std::vector<Problem> problems;
 };
 
 Host examine_host();
-SelfTest test_loopback(TransportOptions options);
-// All but the problems. Throws Error for options that make no sense.
+// Without an address, the hellos go over a socket pair, so that the test of a device needs nothing of the host's IP.
+SelfTest test_loopback(TransportOptions options, const std::optional<std::string>& address = {});
+// All but the problems and the flag files. Throws Error for options that make no sense.
 Findings examine(const RuntimeOptions& runtime, const TransportOptions& transport);
 std::vector<Problem> diagnose(const Findings& findings, const PollerGroupOptions& pollers,
                               const TransportOptions& transport);

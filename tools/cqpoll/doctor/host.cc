@@ -1,7 +1,5 @@
 // What the kernel and the container allow this process.
 #include <dlfcn.h>
-#include <linux/capability.h>
-#include <sys/resource.h>
 #include <sys/utsname.h>
 
 #include <filesystem>
@@ -9,24 +7,12 @@
 
 #include "runtime/cpus.h"
 #include "tools/cqpoll/doctor/findings.h"
+#include "transport/backends/rdma/memory_limits.h"
 
 namespace cqpoll::tool {
 namespace {
 
 namespace fs = std::filesystem;
-
-// In a user namespace the capability does not lift the limit.
-bool may_exceed_locked_memory() {
-  std::uint64_t inside = 0;
-  std::uint64_t outside = 0;
-  std::uint64_t users = 0;
-  if (std::ifstream("/proc/self/uid_map") >> inside >> outside >> users && users != UINT32_MAX) return false;
-  std::ifstream status("/proc/self/status");
-  for (std::string word; status >> word;) {
-    if (std::uint64_t bits = 0; word == "CapEff:" && status >> std::hex >> bits) return (bits >> CAP_IPC_LOCK & 1) != 0;
-  }
-  return false;
-}
 
 std::optional<double> quota_of(const fs::path& group) {
   double quota = 0;
@@ -55,12 +41,6 @@ std::optional<double> cpu_quota() {
   return least;
 }
 
-std::uint64_t limit_on(int resource) {
-  rlimit limit{};
-  ::getrlimit(resource, &limit);
-  return limit.rlim_cur;
-}
-
 }  // namespace
 
 Host examine_host() {
@@ -71,12 +51,10 @@ Host examine_host() {
   Host host{.kernel = std::string(system.sysname) + " " + system.release + " " + system.machine,
             .verbs_library = library.dli_fname != nullptr ? library.dli_fname : "",
             .is_mock = ::dlsym(RTLD_DEFAULT, "cqpoll_mock_is_loaded") != nullptr,
-            .descriptor_limit = limit_on(RLIMIT_NOFILE),
+            .locked_memory_limit = detail::nic::locked_memory_limit(),
+            .descriptor_limit = detail::nic::resource_limit(RLIMIT_NOFILE).value_or(RLIM_INFINITY),
             .cpus = detail::allowed_cpus(),
             .cpu_quota = cpu_quota()};
-  if (limit_on(RLIMIT_MEMLOCK) != RLIM_INFINITY && !may_exceed_locked_memory()) {
-    host.locked_memory_limit = limit_on(RLIMIT_MEMLOCK);
-  }
   host.numa_nodes = detail::numa_node_count();
   return host;
 }

@@ -10,7 +10,10 @@ namespace {
 
 namespace json = boost::json;
 
-std::string verdict(const SelfTest& test) { return test.failure.empty() ? "passed" : "failed: " + test.failure; }
+std::string verdict(const std::optional<SelfTest>& test) {
+  if (!test) return "not run";
+  return test->failure.empty() ? "passed" : "failed: " + test->failure;
+}
 
 template <class Value>
 json::value or_null(const std::optional<Value>& value) {
@@ -35,7 +38,7 @@ json::object json_of(const PortFindings& port) {
           {"addresses", array_of(port.addresses, address)},
           {"address_index", or_null(port.address_index)},
           {"chosen", port.is_chosen},
-          {"self_test", port.self_test ? json::value(verdict(*port.self_test)) : nullptr}};
+          {"self_test", port.self_test ? json::value(verdict(port.self_test)) : nullptr}};
 }
 
 json::object json_of(const DeviceFindings& device) {
@@ -58,7 +61,7 @@ void print(const DeviceFindings& device) {
   for (const PortFindings& port : device.ports) {
     std::cout << "  port " << port.number << ": " << (port.is_active ? "active, " : "not active, ") << port.link
               << (port.mtu != 0 ? ", MTU " + std::to_string(port.mtu) : "")
-              << (port.self_test ? "; self-test " + verdict(*port.self_test) : "") << '\n';
+              << (port.self_test ? "; self-test " + verdict(port.self_test) : "") << '\n';
     for (const auto& address : port.addresses) {
       std::cout << (address.index == port.address_index ? "  * " : "    ") << address.index << "  " << address.text
                 << " (" << address.kind << ")\n";

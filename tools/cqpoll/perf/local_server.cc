@@ -8,6 +8,7 @@
 
 #include "runtime/cpus.h"
 #include "tools/cqpoll/commands.h"
+#include "tools/cqpoll/loopback.h"
 #include "tools/cqpoll/perf/server.h"
 
 namespace cqpoll::tool {
@@ -47,7 +48,13 @@ std::string read_to_end(const UniqueFd& fd) {
 }  // namespace
 
 LocalServer::LocalServer(PerfSettings settings) {
-  settings.listen = "127.0.0.1:0";
+  const std::optional<std::string> address = loopback_address();
+  if (!address) {
+    throw Error(
+        std::make_error_code(std::errc::network_down),
+        "the loopback interface is down or has no address; run `ip link set lo up`, or use --listen and --connect");
+  }
+  settings.listen = *address;
   std::array<int, 2> ends{};
   if (::pipe2(ends.data(), O_CLOEXEC) != 0) throw detail::system_failure("pipe");
   const UniqueFd from_child(ends[0]);

@@ -37,7 +37,7 @@ bool attempt_transfer(Monitor& monitor, std::span<const boost::asio::mutable_buf
 }
 
 bool attempt_transfer(Monitor& monitor, std::span<const boost::asio::const_buffer> buffers, std::size_t& written,
-                      boost::system::error_code& error) try {
+                      boost::system::error_code& error) {
   Pipe& pipe = as_pipe(monitor);
   if (!pipe.is_writable()) return false;
   Message message;
@@ -48,9 +48,6 @@ bool attempt_transfer(Monitor& monitor, std::span<const boost::asio::const_buffe
   const std::size_t size = message.size();
   if (!try_send(pipe, std::move(message), error)) return false;
   written = error ? 0 : size;
-  return true;
-} catch (const std::bad_alloc&) {
-  error = boost::asio::error::no_memory;
   return true;
 }
 
@@ -91,7 +88,9 @@ bool ConnectAction::attempt(Monitor& monitor) {
   return true;
 }
 
-void ClosePipe::operator()(Pipe* unwanted) const { unwanted->close(unwanted->lock()); }
+void ClosePipe::operator()(Pipe* unwanted) const {
+  if (!unwanted->is_inherited()) unwanted->close(unwanted->lock());
+}
 
 bool AcceptAction::attempt(Monitor& monitor) {
   auto& queue = static_cast<AcceptQueue&>(monitor);

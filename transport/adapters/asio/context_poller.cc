@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <unistd.h>
 
 #include <boost/asio/defer.hpp>
 #include <boost/asio/post.hpp>
@@ -29,11 +30,19 @@ ContextPoller::ContextPoller(boost::asio::io_context& context, const PollerGroup
       handle_(poller_->handle()) {
   // A poller that never sleeps registers no descriptor, because a context with no descriptor and no timer makes no
   // system call between its handlers.
-  if (!options.poller.use_polling) descriptor_.emplace(context, ::fcntl(poller_->descriptor(), F_DUPFD_CLOEXEC, 0));
+  if (!options.poller.use_polling)
+    descriptor_.emplace(context, ::fcntl(poller_->descriptor(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
 }
 
+// A callback cannot wait for the lock, which its own turn holds, and that turn finishes the stop. At exit the poller
+// has been abandoned, and the holder of the lock may never return.
 void ContextPoller::stop() noexcept {
-  while (!try_lock()) std::this_thread::yield();
+  if (generation_.is_inherited()) return;
+  handle_.request_stop();
+  while (!try_lock()) {
+    if (handle_.is_current() || is_exiting()) return;
+    std::this_thread::yield();
+  }
   descriptor_.reset();
   is_asleep_ = false;
   poller_.reset();
@@ -79,6 +88,7 @@ void ContextPoller::defer_turn(std::shared_ptr<ContextPoller> self) {
 }
 
 void ContextPoller::run_turn(std::shared_ptr<ContextPoller> self) {
+  if (generation_.is_inherited()) return;
   if (!try_lock()) {
     defer_turn(std::move(self));
     return;

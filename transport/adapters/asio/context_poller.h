@@ -23,9 +23,8 @@ class ContextPoller : public std::enable_shared_from_this<ContextPoller> {
 
   // Schedules the first turn.
   void start() { defer_turn(shared_from_this()); }
-  // Destroys the Poller, which runs its last callbacks on this thread. Do not call this in one of its callbacks.
+  // Destroys the Poller, which runs its last callbacks on this thread.
   void stop() noexcept;
-  boost::asio::execution_context& context() const { return executor_.context(); }
   const PollerHandle& handle() const { return handle_; }
   bool is_running() const { return handle_.state() == RunState::running; }
 
@@ -79,6 +78,7 @@ class ContextPoller : public std::enable_shared_from_this<ContextPoller> {
   void wake();
 
   const boost::asio::io_context::executor_type executor_;
+  const ForkGeneration generation_;
   const PollerGroupOptions options_;
   std::optional<Poller> poller_;  // needs the lock; empty after stop()
   const PollerHandle handle_;
@@ -97,15 +97,14 @@ class ContextPoller : public std::enable_shared_from_this<ContextPoller> {
 // Monitor::wait() for a thread that may be the only one that can drive the poller: it polls while it waits. `poller` is
 // null if the context has no driver.
 template <class Condition>
-void poll_until(Monitor& monitor, Monitor::Lock& lock, ContextPoller* poller, Condition condition,
-                Monitor::Deadline deadline = Monitor::Deadline::max()) {
-  while (poller != nullptr && poller->is_running()) {
-    if (condition() || Monitor::Deadline::clock::now() >= deadline) return;
+void poll_until(Monitor& monitor, Monitor::Lock& lock, ContextPoller* poller, Condition condition) {
+  while (poller != nullptr && poller->handle().state() != RunState::stopped) {
+    if (condition()) return;
     lock.unlock();
     poller->poll_or_wait();
     lock.lock();
   }
-  monitor.wait(lock, condition, deadline);
+  monitor.wait(lock, condition);
 }
 
 }  // namespace cqpoll::detail

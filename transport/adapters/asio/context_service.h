@@ -5,10 +5,9 @@
 #include <memory>
 #include <mutex>
 #include <unordered_set>
-#include <vector>
 
 #include "transport/adapters/asio/operation_queue.h"
-#include "transport/adapters/stream/monitor.h"
+#include "transport/adapters/stream/inherited.h"
 
 namespace cqpoll::detail {
 
@@ -34,7 +33,7 @@ class ContextService final : public boost::asio::execution_context::service {
   // A poller holds this guard while it posts completions to the context. The context's shutdown waits for all guards.
   class PostGuard {
    public:
-    explicit PostGuard(ContextService& service) : count_(service.post_guards_) { ++count_; }
+    explicit PostGuard(ContextService& service) : count_(service.state().post_guards) { ++count_; }
     PostGuard(const PostGuard&) = delete;
     ~PostGuard() { --count_; }
 
@@ -49,26 +48,28 @@ class ContextService final : public boost::asio::execution_context::service {
   }
 
   // Returns null unless the context has a driver whose poller is running.
-  std::shared_ptr<ContextPoller> poller() const;
+  std::shared_ptr<ContextPoller> poller();
   // Throws Error if the context already has a running poller.
   void set_poller(const std::shared_ptr<ContextPoller>& poller);
 
   void add(OperationOwner& owner);
-  // `closed` is the pipe or accept queue that the owner has just closed. linger() will wait for it to end.
-  void remove(OperationOwner& owner, const std::shared_ptr<Monitor>& closed);
-  // A kernel goes on sending after a socket is closed. This waits up to a second for closed streams to do the same. In
-  // a poller's callback it does not wait.
-  void linger();
+  void remove(OperationOwner& owner);
   bool is_shut_down() const { return is_shut_down_.load(); }
 
  private:
-  void shutdown() override;
+  struct State {
+    const ForkGeneration generation;
+    std::mutex mutex;  // guards the next two members; take it before any monitor's lock
+    std::unordered_set<OperationOwner*> owners;
+    std::weak_ptr<ContextPoller> poller;
+    std::atomic<int> post_guards{0};
+  };
 
-  mutable std::mutex mutex_;  // guards the next three members; take it before any monitor's lock
-  std::unordered_set<OperationOwner*> owners_;
-  std::vector<std::weak_ptr<Monitor>> closing_;
-  std::weak_ptr<ContextPoller> poller_;
-  std::atomic<int> post_guards_{0};
+  void shutdown() override;
+  // A forked child that goes on using the context starts afresh, and leaves the parent's objects alone.
+  State& state();
+
+  std::shared_ptr<State> state_ = make_uninherited<State>();
   std::atomic<bool> is_shut_down_{false};
 };
 

@@ -7,15 +7,12 @@
 namespace cqpoll::asio {
 
 Driver::Driver(boost::asio::io_context& context, const PollerGroupOptions& options)
-    : poller_(std::make_shared<detail::ContextPoller>(context, options)) {
+    : poller_(detail::make_uninherited<detail::ContextPoller>(context, options)) {
   detail::ContextService::of(context).set_poller(poller_);
   poller_->start();
 }
 
-Driver::~Driver() {
-  detail::ContextService::of(poller_->context()).linger();
-  poller_->stop();
-}
+Driver::~Driver() { poller_->stop(); }
 
 PollerHandle Driver::poller() const { return poller_->handle(); }
 

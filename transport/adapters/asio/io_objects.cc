@@ -33,16 +33,23 @@ void IoObject::close(boost::system::error_code& error) noexcept {
   close();
 }
 
-Monitor* IoObject::monitor() const { return pending_ ? &pending_->monitor() : nullptr; }
+Monitor* IoObject::monitor() const {
+  return pending_ && !pending_->monitor().is_inherited() ? &pending_->monitor() : nullptr;
+}
+
+boost::system::error_code IoObject::refusal() const {
+  if (!pending_) return boost::asio::error::bad_descriptor;
+  return monitor() == nullptr ? as_socket_error(Errc::forked) : boost::system::error_code();
+}
 
 void IoObject::open(std::shared_ptr<Monitor> monitor) {
-  pending_ = std::make_shared<PendingOperations>(std::move(monitor), executor_);
+  pending_ = make_uninherited<PendingOperations>(std::move(monitor), executor_);
 }
 
 void IoObject::perform(Action& action, boost::system::error_code* error) {
   if (PollerHandle::is_any_current()) action.error = make_error_code(Errc::would_deadlock);
   if (!action.error) action.begin(*this);
-  if (!action.error && !pending_) action.error = boost::asio::error::bad_descriptor;
+  if (!action.error) action.error = refusal();
   if (!action.error) pending_->perform(action);
   if (error != nullptr) {
     *error = action.error;
@@ -53,7 +60,7 @@ void IoObject::perform(Action& action, boost::system::error_code* error) {
 
 void IoObject::start(AsyncOperation& operation) {
   boost::system::error_code& error = operation.action().error;
-  if (!error && !pending_) error = boost::asio::error::bad_descriptor;
+  if (!error) error = refusal();
   if (error) {
     PendingOperations::post(OperationPtr(&operation), executor_);
   } else {
@@ -122,16 +129,13 @@ void Stream::shutdown(socket_base::shutdown_type what) {
 }
 
 void Stream::shutdown(socket_base::shutdown_type what, ErrorCode& error) {
-  if (!is_open()) {
-    error = boost::asio::error::bad_descriptor;
-    return;
-  }
+  error = refusal();
+  if (error) return;
   detail::Monitor::Lock lock = pipe()->lock();
   if (!pipe()->has_opened()) {
     error = boost::asio::error::not_connected;
     return;
   }
-  error = {};
   if (what != shutdown_send) pipe()->shutdown_read();
   if (what != shutdown_receive) pipe()->shutdown_write();
   pipe()->notify_change(std::move(lock));
@@ -155,7 +159,7 @@ Acceptor::Acceptor(executor_type executor, const Transport& transport, const Str
 }
 
 Stream::endpoint_type Acceptor::local_endpoint() const {
-  return endpoint_of(is_open() ? static_cast<const detail::AcceptQueue*>(monitor())->address() : "");
+  return endpoint_of(monitor() != nullptr ? static_cast<const detail::AcceptQueue*>(monitor())->address() : "");
 }
 
 Stream Acceptor::accept_new(ErrorCode* error) {

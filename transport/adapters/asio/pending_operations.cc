@@ -1,5 +1,6 @@
 #include "transport/adapters/asio/pending_operations.h"
 
+#include <new>
 #include <utility>
 
 #include "transport/adapters/asio/context_poller.h"
@@ -29,6 +30,14 @@ struct NodeAllocator {
 
   AsyncOperation* operation;
 };
+
+// Returns true if the action has ended.
+bool attempt(Action& action, Monitor& monitor) noexcept try {
+  return action.attempt(monitor);
+} catch (const std::bad_alloc&) {
+  action.error = net::error::no_memory;
+  return true;
+}
 
 // Keeps the executor's context from running out of work until the operation has completed.
 void count_as_work(AsyncOperation& operation, const net::any_io_executor& executor) {
@@ -69,7 +78,7 @@ PendingOperations::~PendingOperations() {  // NOLINT(bugprone-exception-escape)
   Monitor::Lock lock = monitor_->lock();
   monitor_->observe(nullptr);
   monitor_->close(std::move(lock));
-  service_.remove(*this, monitor_);
+  service_.remove(*this);
   if (poller_) poller_->skip_next_spin();
 }
 
@@ -79,15 +88,15 @@ void PendingOperations::post(OperationPtr operation, const net::any_io_executor&
 }
 
 bool PendingOperations::attempt_first(Action& action, Monitor::Lock& lock) {
-  const auto attempt = [&] {
+  const auto attempt_if_first = [&] {
     lock = monitor_->lock();
-    if (!queue_of(action).empty() || !action.attempt(*monitor_)) return false;
+    if (!queue_of(action).empty() || !attempt(action, *monitor_)) return false;
     lock.unlock();
     return true;
   };
   // A send from the poller's own callback is posted at once, without passing through the poller's queue.
-  if (poller_ && action.direction == Action::Direction::out) return poller_->run_as_callback(attempt);
-  return attempt();
+  if (poller_ && action.direction == Action::Direction::out) return poller_->run_as_callback(attempt_if_first);
+  return attempt_if_first();
 }
 
 void PendingOperations::start(OperationPtr operation, const net::any_io_executor& executor) {
@@ -106,7 +115,7 @@ void PendingOperations::start(OperationPtr operation, const net::any_io_executor
 void PendingOperations::perform(Action& action) {
   Monitor::Lock lock;
   if (!attempt_first(action, lock)) {
-    poll_until(*monitor_, lock, poller_.get(), [&] { return action.attempt(*monitor_); });
+    poll_until(*monitor_, lock, poller_.get(), [&] { return attempt(action, *monitor_); });
     lock.unlock();
   }
   // Without this poll, whatever the action has queued on the poller would wait until the context runs.
@@ -114,6 +123,7 @@ void PendingOperations::perform(Action& action) {
 }
 
 void PendingOperations::cancel(const void* key) noexcept {  // NOLINT(bugprone-exception-escape)
+  if (monitor_->is_inherited()) return;
   OperationQueue cancelled;
   Monitor::Lock lock = monitor_->lock();
   for (OperationQueue& queue : queues_) {
@@ -141,10 +151,10 @@ void PendingOperations::move_all_to(OperationQueue& abandoned) {
   }
 }
 
-void PendingOperations::on_change(Monitor::Lock lock) noexcept {  // NOLINT(bugprone-exception-escape)
+void PendingOperations::on_change(Monitor::Lock lock) {
   OperationQueue ended;
   for (OperationQueue& queue : queues_) {
-    while (!queue.empty() && queue.front().action().attempt(*monitor_)) ended.push(queue.pop());
+    while (!queue.empty() && attempt(queue.front().action(), *monitor_)) ended.push(queue.pop());
   }
   if (poller_ && !ended.empty() && poller_->can_complete_after_turn(ended.front())) {
     poller_->complete_after_turn(ended.pop());

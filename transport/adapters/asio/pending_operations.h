@@ -23,7 +23,7 @@ class PendingOperations final : Monitor::Observer, ContextService::OperationOwne
   PendingOperations(const PendingOperations&) = delete;
   // Cancels all operations and closes the monitor.
   //
-  // This destructor, cancel() and on_change() could throw only if an executor were empty, and no executor is.
+  // This destructor and cancel() could throw only if an executor were empty, and no executor is.
   ~PendingOperations();  // NOLINT(bugprone-exception-escape)
 
   Monitor& monitor() const { return *monitor_; }
@@ -40,7 +40,7 @@ class PendingOperations final : Monitor::Observer, ContextService::OperationOwne
  private:
   // Any thread may call these two.
   void move_all_to(OperationQueue& abandoned) override;
-  void on_change(Monitor::Lock lock) noexcept override;  // NOLINT(bugprone-exception-escape)
+  void on_change(Monitor::Lock lock) override;
 
   // Attempts a new action, unless earlier operations wait in its direction. Returns true if the action has ended.
   // Otherwise it returns with the monitor's lock in `lock`, so that the caller can wait without missing a change.

@@ -6,6 +6,7 @@ cqpoll_add_library(protobuf
   controller.cc
   dispatcher.cc
   envelope.cc
+  reply_queue.cc
   server.cc
   session.cc)
 target_link_libraries(cqpoll_protobuf PUBLIC cqpoll::transport PkgConfig::cqpoll_protobuf PRIVATE cqpoll::stream $<BUILD_INTERFACE:Boost::headers>)

@@ -1,18 +1,16 @@
 #include "transport/adapters/protobuf/call_table.h"
 
-#include <bit>
-
 namespace cqpoll::detail {
 
 CallTable::Call& CallTable::add() {
   if (free_slots_.empty()) {
-    free_slots_.reserve(std::bit_ceil(slots_.size() + 1));  // so that remove() cannot fail
-    slots_.push_back({.id = slots_.size()});
-    free_slots_.push_back(static_cast<std::uint32_t>(slots_.back().id));
+    free_slots_.push_front(slots_.emplace_back());
+    slots_.back().id = slots_.size() - 1;
   }
-  Call& call = slots_[free_slots_.back()];
-  free_slots_.pop_back();
-  call.id += std::uint64_t{1} << 32;
+  Call& call = free_slots_.front();
+  free_slots_.pop_front();
+  ++size_;
+  call.id = std::uint64_t{++calls_added_} << 32 | static_cast<std::uint32_t>(call.id);
   call.is_live = true;
   call.was_sent = false;
   return call;
@@ -25,10 +23,14 @@ CallTable::Call* CallTable::find(std::uint64_t id) {
   return call.id == id && call.is_live ? &call : nullptr;
 }
 
-void CallTable::remove(Call& call) {
+void CallTable::remove(Call& call) noexcept {
+  constexpr std::size_t kSlotsToKeep = 1024;
   call.is_live = false;
   call.request = {};
-  free_slots_.push_back(static_cast<std::uint32_t>(call.id));
+  call.unlink();
+  free_slots_.push_front(call);
+  --size_;
+  while (size_ == 0 && slots_.size() > kSlotsToKeep) slots_.pop_back();
 }
 
 }  // namespace cqpoll::detail

@@ -2,11 +2,11 @@
 
 #include <google/protobuf/service.h>
 
+#include <boost/intrusive/list.hpp>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
-#include <vector>
 
 #include "cqpoll/message.h"
 
@@ -24,25 +24,27 @@ struct CallCompletion {
 // must lock around every call.
 class CallTable {
  public:
-  struct Call {
-    // The low 32 bits are the index of the slot. The high 32 bits count the uses of the slot, so that a late reply does
+  // The hook is the owner's, for a list of the calls that wait to be sent or to be failed. The table uses it for a slot
+  // that is free.
+  struct Call : boost::intrusive::list_base_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>> {
+    // The low 32 bits are the index of the slot. The high 32 bits count the table's calls, so that a late reply does
     // not match a newer call.
     std::uint64_t id = 0;
-    bool is_live = false;  // false while the slot is free
+    bool is_live = false;  // false while the slot is free, and once the owner has decided to fail the call
     bool was_sent = false;
     CallCompletion completion;
     Message request;  // empty once the request has been sent
     std::chrono::steady_clock::time_point deadline;
   };
+  using List = boost::intrusive::list<Call, boost::intrusive::constant_time_size<false>>;
 
-  // Whether `max_calls` calls are unfinished. The owner must never have added more calls than that.
-  bool is_full(std::size_t max_calls) const { return free_slots_.empty() && slots_.size() == max_calls; }
+  std::size_t size() const { return size_; }
   // Returns a live call with a new id. The caller fills in the completion, the request and the deadline.
   Call& add();
-  // Returns null if no unfinished call has this id.
+  // Returns null if no live call has this id.
   Call* find(std::uint64_t id);
-  // Frees the call's slot. This never allocates, and leaves iterators valid.
-  void remove(Call& call);
+  // Frees the call's slot. This never allocates, and it shrinks a large table that has become empty.
+  void remove(Call& call) noexcept;
 
   // Iteration visits the free slots too, so check `is_live`.
   auto begin() { return slots_.begin(); }
@@ -50,7 +52,9 @@ class CallTable {
 
  private:
   std::deque<Call> slots_;
-  std::vector<std::uint32_t> free_slots_;
+  List free_slots_;
+  std::size_t size_ = 0;
+  std::uint32_t calls_added_ = 0;
 };
 
 }  // namespace cqpoll::detail

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "transport/adapters/protobuf/client_core.h"
+#include "transport/adapters/stream/inherited.h"
 #include "transport/adapters/stream/monitor.h"
 
 namespace cqpoll::rpc {
@@ -31,12 +32,10 @@ class Latch final : public google::protobuf::Closure, detail::Monitor {
 }  // namespace
 
 Channel::Channel(const Transport& transport, std::string address, const ChannelOptions& options)
-    : core_(std::make_shared<detail::ClientCore>(transport, std::move(address), options)) {
+    : core_(detail::make_uninherited<detail::ClientCore>(transport, std::move(address), options)) {
   core_->connect();
 }
 
-// close() encodes cancellations. encode_message() throws Error only because of a body, and a cancellation has no body.
-// NOLINTNEXTLINE(bugprone-exception-escape)
 Channel::~Channel() { core_->close(); }
 
 void Channel::CallMethod(const google::protobuf::MethodDescriptor* method, google::protobuf::RpcController* controller,

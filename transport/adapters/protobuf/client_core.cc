@@ -2,9 +2,9 @@
 #include "transport/adapters/protobuf/client_core.h"
 
 #include <algorithm>
+#include <new>
 #include <typeinfo>
 #include <utility>
-#include <vector>
 
 #include "transport/adapters/protobuf/envelope.h"
 
@@ -16,8 +16,6 @@ constexpr std::chrono::milliseconds kMaxTimeout = std::chrono::hours(24);
 
 bool is_valid_timeout(std::chrono::milliseconds length) { return length.count() >= 0 && length <= kMaxTimeout; }
 
-Error cancellation() { return {Errc::cancelled, "the call was cancelled"}; }
-
 // A server may report only these codes. The other codes describe this side, so a peer must not be able to claim them.
 Errc code_of(const Envelope& envelope) {
   const auto code = static_cast<Errc>(envelope.code);
@@ -26,6 +24,16 @@ Errc code_of(const Envelope& envelope) {
     if (code == known) return code;
   }
   return Errc::call_failed;
+}
+
+// Returns the reason if the message is no reply that `response` can take.
+std::optional<Error> read_reply(const Message& message, const Envelope& envelope, google::protobuf::Message& response) {
+  if (envelope.kind != Envelope::Kind::reply) {
+    std::string storage;
+    return Error(code_of(envelope), std::string(read_text(message, envelope, storage)));
+  }
+  if (read_body(message, envelope, response)) return std::nullopt;
+  return Error(Errc::protocol_error, "the reply is no " + response.GetTypeName());
 }
 
 // Returns null if the call has no controller, or has a controller of another class.
@@ -53,7 +61,8 @@ ClientCore::ClientCore(const Transport& transport, std::string address, rpc::Cha
   }
 }
 
-void ClientCore::fail(const CallCompletion& completion, const Error& error, bool may_have_run) {
+// A `done` that runs out of memory must not keep the other calls from ending.
+void ClientCore::fail(const CallCompletion& completion, const Error& error, bool may_have_run) noexcept try {
   if (rpc::Controller* controller = rpc_controller_of(completion)) {
     const std::lock_guard lock(controller->mutex_);
     controller->state_.error = error;
@@ -62,46 +71,47 @@ void ClientCore::fail(const CallCompletion& completion, const Error& error, bool
     completion.controller->SetFailed(error.what());
   }
   completion.done->Run();
+} catch (const std::bad_alloc&) {
+  return;
 }
 
-ClientCore::RemovedCall ClientCore::remove(Call& call) {
-  const RemovedCall removed{call.completion, call.was_sent};
-  calls_.remove(call);
-  return removed;
-}
-
-// Removes a call that has had no reply, and tells the server if the request was sent. If the send queue is full, the
-// server is not told, and its reply will be ignored.
-ClientCore::RemovedCall ClientCore::withdraw(Call& call) {
-  if (call.was_sent) {
+// Moves a call that has had no reply to `failing`, and tells the server if the request was sent. If the send queue is
+// full or memory is short, the server is not told, and its reply will be ignored.
+void ClientCore::withdraw(Call& call, CallTable::List& failing) noexcept try {
+  call.is_live = false;
+  call.unlink();
+  failing.push_back(call);
+  if (call.was_sent && connection_.is_open())
     connection_.send(encode_message({.kind = Envelope::Kind::cancel, .call = call.id}));
-  } else if (const auto place = std::ranges::find(unsent_, call.id); place != unsent_.end()) {
-    unsent_.erase(place);
-  }
-  return remove(call);
+} catch (const std::exception&) {
+  return;
 }
 
-void ClientCore::fail_calls(Lock lock, const Error& error, const std::function<bool(const Call&)>& should_fail) {
-  std::vector<RemovedCall> failed;
-  for (Call& call : calls_) {
-    if (call.is_live && should_fail(call)) failed.push_back(withdraw(call));
-  }
-  const std::shared_ptr<ClientCore> self = shared_from_this();  // a `done` may destroy the channel
+void ClientCore::fail_withdrawn(Lock lock, CallTable::List& failing, const Error& error) noexcept {
+  const std::shared_ptr<ClientCore> self = weak_from_this().lock();  // a `done` may destroy the channel
   const bool is_on_poller = PollerHandle::is_any_current();
   if (is_on_poller) ++pollers_failing_calls_;
-  lock.unlock();
-  for (const RemovedCall& call : failed) fail(call.completion, error, call.was_sent);
-  lock.lock();
+  while (!failing.empty()) {
+    const CallCompletion completion = failing.front().completion;
+    const bool was_sent = failing.front().was_sent;
+    calls_.remove(failing.front());
+    lock.unlock();
+    fail(completion, error, was_sent);
+    lock.lock();
+  }
   if (is_on_poller) --pollers_failing_calls_;
   has_failed_calls_.notify_all();
+  lock.unlock();
 }
 
 // Returns an error only if the call can never be sent. After any other refusal, `was_sent` stays false and the call
 // waits for room or for the next connection.
-std::error_code ClientCore::send(Call& call) {
+std::error_code ClientCore::send(Call& call) noexcept try {
   const std::error_code refusal = connection_.send(std::move(call.request));
   call.was_sent = !refusal;
-  if (refusal && (refusal == Errc::message_too_large || refusal == Errc::forked)) return refusal;
+  return refusal && refusal == Errc::message_too_large ? refusal : std::error_code();
+} catch (const std::bad_alloc&) {
+  connection_.abort();
   return {};
 }
 
@@ -127,14 +137,18 @@ bool ClientCore::bind_controller(const Call& call) {
 
 void ClientCore::start_call(const std::string& method, const google::protobuf::Message& request,
                             const CallCompletion& completion) try {
+  if (generation_.is_inherited()) throw Error(Errc::forked, "the channel was made by the parent of this process");
   const std::chrono::milliseconds timeout = timeout_of(completion);
   // Serialising may be slow, so it is done before taking the lock, and the call's id is filled in afterwards.
   Message encoded = encode_message({.timeout_ms = static_cast<std::uint32_t>(timeout.count())}, method, &request);
 
   Lock lock(mutex_);
-  if (state_ == State::closed) throw cancellation();
-  if (calls_.is_full(options_.max_calls)) throw Error(Errc::would_block, "the channel has max_calls unfinished calls");
+  if (state_ == State::closed) throw Error(cancelled_);
+  if (calls_.size() == options_.max_calls) throw Error(Errc::would_block, "the channel has max_calls unfinished calls");
+  const Clock::time_point deadline = timeout.count() != 0 ? Clock::now() + timeout : Clock::time_point::max();
+  arm_deadline_timer(deadline);
   Call& call = calls_.add();
+  call.deadline = deadline;
   call.completion = completion;
   set_call_id(encoded, call.id);
   call.request = std::move(encoded);
@@ -149,43 +163,41 @@ void ClientCore::start_call(const std::string& method, const google::protobuf::M
     throw Error(refusal, "the request was not sent: " + refusal.message());
   }
 
-  call.deadline = timeout.count() != 0 ? Clock::now() + timeout : Clock::time_point::max();
-  arm_deadline_timer(call.deadline);
-  if (!call.was_sent) unsent_.push_back(call.id);
+  if (!call.was_sent) unsent_.push_back(call);
   if (state_ != State::idle) return;
   const std::shared_ptr<ClientCore> self = shared_from_this();  // a `done` may destroy the channel
   lock.unlock();
   connect_after_backoff();
 } catch (const Error& error) {
   fail(completion, error, false);
+} catch (const std::bad_alloc&) {
+  fail(completion, out_of_memory_, false);
 }
 
 // Sends the waiting calls in order, until the connection has no more room.
 void ClientCore::send_waiting(Lock lock) {
-  std::vector<CallCompletion> too_large;
+  if (unsent_.empty()) return;
+  CallTable::List failing;
   while (!unsent_.empty()) {
-    Call& call = *calls_.find(unsent_.front());
+    Call& call = unsent_.front();
     const std::error_code permanent_refusal = send(call);
     if (permanent_refusal) {
-      too_large.push_back(remove(call).completion);
-    } else if (!call.was_sent) {
+      withdraw(call, failing);
+    } else if (call.was_sent) {
+      unsent_.pop_front();
+    } else {
       break;
     }
-    unsent_.pop_front();
   }
-  lock.unlock();
-  for (const CallCompletion& completion : too_large) {
-    fail(completion, Error(Errc::message_too_large, "the request is above either side's max_message_size"), false);
-  }
+  fail_withdrawn(std::move(lock), failing, too_large_);
 }
 
 void ClientCore::cancel(std::uint64_t id) {
+  if (generation_.is_inherited()) return;
+  CallTable::List failing;
   Lock lock(mutex_);
-  Call* call = calls_.find(id);
-  if (call == nullptr) return;
-  const RemovedCall removed = withdraw(*call);
-  lock.unlock();
-  fail(removed.completion, cancellation(), removed.was_sent);
+  if (Call* call = calls_.find(id)) withdraw(*call, failing);
+  fail_withdrawn(std::move(lock), failing, cancelled_);
 }
 
 void ClientCore::on_message(const Connection& connection, const Message& message) {
@@ -200,15 +212,18 @@ void ClientCore::on_message(const Connection& connection, const Message& message
   backoff_ = options_.first_backoff;
   Call* call = calls_.find(envelope->call);
   if (call == nullptr || !call->was_sent) return;
-  const CallCompletion completion = remove(*call).completion;
+  const CallCompletion completion = call->completion;
+  calls_.remove(*call);
   lock.unlock();
 
-  if (envelope->kind != Envelope::Kind::reply) {
-    std::string storage;
-    const Error error(code_of(*envelope), std::string(read_text(message, *envelope, storage)));
-    fail(completion, error, envelope->kind == Envelope::Kind::failure);
-  } else if (!read_body(message, *envelope, *completion.response)) {
-    fail(completion, Error(Errc::protocol_error, "the reply is no " + completion.response->GetTypeName()), true);
+  std::optional<Error> failure;
+  try {
+    failure = read_reply(message, *envelope, *completion.response);
+  } catch (const std::bad_alloc&) {
+    failure = out_of_memory_;
+  }
+  if (failure) {
+    fail(completion, *failure, envelope->kind != Envelope::Kind::refusal);
   } else {
     completion.done->Run();
   }
@@ -218,16 +233,16 @@ void ClientCore::on_message(const Connection& connection, const Message& message
 // and left running when a call ends, so a call that ends in time usually costs no timer operation.
 void ClientCore::arm_deadline_timer(Clock::time_point deadline) {
   if (deadline >= armed_deadline_) return;
-  armed_deadline_ = deadline;
   // Each expiry scans all calls, so the delay has a minimum.
   const auto delay = std::max<Clock::duration>(deadline - Clock::now(), std::chrono::milliseconds(1));
   // The lock is held until the timer is stored, so an older timer can never replace a newer timer.
   deadline_timer_ = transport_.start_timer(delay, [weak = weak_from_this(), deadline](std::error_code error) {
     // An error may be reported inside start_timer(), so this path must not take the lock. The error means that the
-    // runtime has stopped or the process has forked, and no deadline can be enforced after that.
+    // runtime has stopped, which ends the connection and with it the calls.
     if (error) return;
     if (const auto self = weak.lock()) self->on_deadline(deadline);
   });
+  armed_deadline_ = deadline;
 }
 
 void ClientCore::on_deadline(Clock::time_point deadline) {
@@ -239,21 +254,29 @@ void ClientCore::on_deadline(Clock::time_point deadline) {
   for (const Call& call : calls_) {
     if (call.is_live && call.deadline > now) next = std::min(next, call.deadline);
   }
-  arm_deadline_timer(next);
-  fail_calls(std::move(lock), Error(Errc::timed_out, address_ + " did not reply by the call's deadline"),
-             [now](const Call& call) { return call.deadline <= now; });
+  try {
+    arm_deadline_timer(next);
+  } catch (const std::bad_alloc&) {
+    fail_calls(std::move(lock), out_of_memory_,
+               [](const Call& call) { return call.deadline != Clock::time_point::max(); });
+    return;
+  }
+  fail_calls(std::move(lock), timed_out_, [now](const Call& call) { return call.deadline <= now; });
 }
 
-void ClientCore::close() {
+void ClientCore::close() noexcept {
+  if (generation_.is_inherited()) return;
   // Dropping the connection silences its handlers and waits for a running handler, which may need the lock. So this
   // handle is declared before the lock.
   Connection ended;
   Lock lock(mutex_);
   state_ = State::closed;
   ended = std::move(connection_);
-  // A poller must not block, and may itself be in fail_calls().
-  if (!PollerHandle::is_any_current()) has_failed_calls_.wait(lock, [this] { return pollers_failing_calls_ == 0; });
-  fail_calls(std::move(lock), cancellation(), [](const Call&) { return true; });
+  // A poller must not block, and may itself be failing calls. At exit, a poller that is still there may never return.
+  if (!PollerHandle::is_any_current() && !is_exiting()) {
+    has_failed_calls_.wait(lock, [this] { return pollers_failing_calls_ == 0; });
+  }
+  fail_calls(std::move(lock), cancelled_, [](const Call&) { return true; });
 }
 
 }  // namespace cqpoll::detail

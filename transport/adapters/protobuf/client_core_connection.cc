@@ -1,5 +1,6 @@
 // How a channel connects, and connects again after a back-off.
 #include <algorithm>
+#include <new>
 #include <utility>
 
 #include "transport/adapters/protobuf/client_core.h"
@@ -14,9 +15,7 @@ void ClientCore::connect() {
   lock.unlock();
   // on_release owns this object on behalf of all the handlers. A scope that closes releases the handlers without
   // calling on_close, so on_release ends the attempt if on_close has not done so.
-  const auto on_release = [self = shared_from_this(), attempt] {
-    self->on_close(Error(Errc::stopped, "the channel's scope has closed"), attempt);
-  };
+  const auto on_release = [self = shared_from_this(), attempt] { self->on_close(self->scope_closed_, attempt); };
   try {
     Connection connection = transport_.start_connect(
         address_,
@@ -32,11 +31,13 @@ void ClientCore::connect() {
   } catch (const Error& error) {
     on_close(error, attempt);
     throw;
+  } catch (const std::bad_alloc&) {
+    on_close(out_of_memory_, attempt);
   }
 }
 
 // The caller must keep this object alive, because a `done` that destroys the channel may run inside this call.
-void ClientCore::connect_after_backoff() {
+void ClientCore::connect_after_backoff() noexcept try {
   Lock lock(mutex_);
   if (state_ != State::idle || unsent_.empty()) return;
   state_ = State::backing_off;
@@ -57,6 +58,11 @@ void ClientCore::connect_after_backoff() {
   // would then cancel the newer timer.
   lock.lock();
   if (state_ == State::backing_off && attempts_ == last_attempt) backoff_timer_ = std::move(timer);
+} catch (const std::bad_alloc&) {
+  Lock lock(mutex_);
+  if (state_ != State::backing_off) return;
+  state_ = State::idle;
+  fail_calls(std::move(lock), out_of_memory_, [](const Call&) { return true; });
 }
 
 void ClientCore::on_open(const Connection& connection) {
@@ -72,7 +78,7 @@ void ClientCore::on_open(const Connection& connection) {
 
 // Only the first report of each attempt's end counts. If the connection had opened, the calls that were sent fail, and
 // the unsent calls wait for one more attempt. If the connection never opened, all calls fail.
-void ClientCore::on_close(const Error& error, std::uint64_t attempt) {
+void ClientCore::on_close(const Error& error, std::uint64_t attempt) noexcept {
   Connection ended;  // declared first, so that the handle is dropped after the lock is released
   Lock lock(mutex_);
   if (attempt != attempts_ || (state_ != State::connecting && state_ != State::open)) return;
@@ -82,12 +88,13 @@ void ClientCore::on_close(const Error& error, std::uint64_t attempt) {
   next_attempt_ = Clock::now() + std::chrono::microseconds(backoff_) * (500 + random_() % 501) / 1000;
   backoff_ = std::min(2 * backoff_, options_.longest_backoff);
   state_ = State::idle;
-  const Error cause = error ? error : Error(Errc::closed, address_ + " closed the connection before it replied");
-  fail_calls(std::move(lock), cause, [fails_all](const Call& call) { return fails_all || call.was_sent; });
+  fail_calls(std::move(lock), error ? error : closed_,
+             [fails_all](const Call& call) { return fails_all || call.was_sent; });
   connect_after_backoff();
 }
 
 ConnectionInfo ClientCore::info() const {
+  if (generation_.is_inherited()) return {};
   const std::lock_guard lock(mutex_);
   return connection_.info();
 }

@@ -2,9 +2,15 @@
 
 #include <google/protobuf/descriptor.h>
 
+#include <chrono>
 #include <utility>
 
 namespace cqpoll::detail {
+namespace {
+
+constinit thread_local const Dispatcher::Entry* innermost_entry = nullptr;
+
+}  // namespace
 
 Dispatcher::Dispatcher(const std::vector<google::protobuf::Service*>& services, rpc::Executor handler_executor,
                        const rpc::ServerOptions& options)
@@ -26,17 +32,19 @@ const Dispatcher::Method* Dispatcher::find(std::string_view name) const {
   return found != methods_.end() ? &found->second : nullptr;
 }
 
-bool Dispatcher::try_enter() {
-  const std::lock_guard lock(mutex_);
-  if (is_closed()) return false;
-  ++running_;
-  return true;
+Dispatcher::Entry::Entry(const std::shared_ptr<Dispatcher>& dispatcher) : outer_(std::exchange(innermost_entry, this)) {
+  const std::lock_guard lock(dispatcher->mutex_);
+  if (dispatcher->is_closed()) return;
+  ++dispatcher->running_;
+  dispatcher_ = dispatcher;
 }
 
-void Dispatcher::leave() {
-  const std::lock_guard lock(mutex_);
-  --running_;
-  if (running_ == 0 && is_closed()) has_left_.notify_all();
+Dispatcher::Entry::~Entry() {
+  innermost_entry = outer_;
+  if (!dispatcher_ || dispatcher_->is_inherited()) return;
+  const std::lock_guard lock(dispatcher_->mutex_);
+  --dispatcher_->running_;
+  if (dispatcher_->is_closed()) dispatcher_->has_left_.notify_all();
 }
 
 void Dispatcher::close() {
@@ -45,8 +53,17 @@ void Dispatcher::close() {
 }
 
 void Dispatcher::await_handlers() {
+  constexpr std::chrono::milliseconds kCheckInterval{100};
+  std::chrono::milliseconds left_at_exit = std::chrono::seconds(5);
+  std::size_t on_this_thread = 0;
+  for (const Entry* entry = innermost_entry; entry != nullptr; entry = entry->outer_) {
+    if (entry->dispatcher_.get() == this) ++on_this_thread;
+  }
   std::unique_lock lock(mutex_);
-  has_left_.wait(lock, [this] { return running_ == 0; });
+  while (left_at_exit.count() > 0 &&
+         !has_left_.wait_for(lock, kCheckInterval, [&] { return running_ == on_this_thread; })) {
+    if (is_exiting()) left_at_exit -= kCheckInterval;
+  }
 }
 
 }  // namespace cqpoll::detail

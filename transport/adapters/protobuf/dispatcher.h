@@ -3,11 +3,13 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstddef>
+#include <memory>
 #include <mutex>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
 
+#include "cqpoll/process.h"
 #include "cqpoll/protobuf.h"
 
 namespace cqpoll::detail {
@@ -29,13 +31,26 @@ class Dispatcher {
   // Returns null if the server has no method with this full name.
   const Method* find(std::string_view name) const;
 
-  // Call these two around a handler that runs on the executor. After close(), try_enter() returns false, and the
-  // handler must not run.
-  bool try_enter();
-  void leave();
+  // Hold one of these around a handler that runs on the executor. After close() it converts to false, and the handler
+  // must not run.
+  class Entry {
+   public:
+    explicit Entry(const std::shared_ptr<Dispatcher>& dispatcher);
+    Entry(const Entry&) = delete;
+    ~Entry();
+    explicit operator bool() const { return dispatcher_ != nullptr; }
+
+   private:
+    friend Dispatcher;
+    std::shared_ptr<Dispatcher> dispatcher_;  // shared, because the handler may destroy all its other owners
+    const Entry* outer_;                      // on this thread
+  };
+
+  bool is_inherited() const { return generation_.is_inherited(); }
   bool is_closed() const { return is_closed_.load(); }
   void close();
-  // After close(), blocks until every handler that entered has left.
+  // After close(), blocks until every handler that entered on another thread has left. At exit a handler may be waiting
+  // for something that will never come, so the wait is then bounded.
   void await_handlers();
 
   const rpc::Executor executor;  // empty if handlers run on the poller
@@ -43,6 +58,7 @@ class Dispatcher {
   const std::size_t max_bytes;
 
  private:
+  const ForkGeneration generation_;
   std::unordered_map<std::string_view, Method> methods_;  // never changes after construction
   std::atomic<bool> is_closed_{false};                    // written under the lock
   std::mutex mutex_;

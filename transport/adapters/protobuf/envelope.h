@@ -32,6 +32,11 @@ static_assert(sizeof(Envelope) == 16);
 // Throws Error if the body lacks required fields or is too large.
 Message encode_message(Envelope envelope, std::string_view text = {}, const google::protobuf::Message* body = nullptr);
 
+// For a failure or a refusal.
+inline Message encode_error(Envelope::Kind kind, std::uint64_t call, Errc code, std::string_view reason) {
+  return encode_message({.kind = kind, .code = static_cast<std::uint8_t>(code), .call = call}, reason);
+}
+
 // Overwrites the call id in a message that encode_message() has just made.
 void set_call_id(Message& encoded, std::uint64_t call);
 

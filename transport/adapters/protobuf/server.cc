@@ -6,6 +6,7 @@
 #include "cqpoll/protobuf.h"
 #include "transport/adapters/protobuf/dispatcher.h"
 #include "transport/adapters/protobuf/session.h"
+#include "transport/adapters/stream/inherited.h"
 #include "transport/adapters/stream/weak_pointers.h"
 
 namespace cqpoll::detail {
@@ -18,24 +19,34 @@ class ServerCore {
 
   Handlers accept(const Connection& connection) {
     const std::lock_guard lock(mutex_);
-    if (dispatcher_->is_closed()) return {};
-    const auto session = std::make_shared<Session>(dispatcher_, connection);
+    if (dispatcher_->is_closed()) {
+      connection.abort();
+      return {};
+    }
+    const auto session = make_uninherited<Session>(dispatcher_, connection);
     prune_and_append(sessions_, session);
     return session->handlers();
   }
 
-  void close() {
+  bool is_inherited() const { return dispatcher_->is_inherited(); }
+
+  // The sessions stay open until the running handlers have returned, so that those handlers' replies are delivered.
+  // Closing the listener waits for the pollers, and so for the handlers that run on them.
+  void close(const Listener& listener) {
     // The dispatcher closes first, so a concurrent accept() either makes no session or adds its session in time.
     dispatcher_->close();
     std::unique_lock lock(mutex_);
     const std::vector<std::weak_ptr<Session>> sessions = std::move(sessions_);
     lock.unlock();
     for (const auto& each : sessions) {
+      if (const auto session = each.lock()) session->cancel_all();
+    }
+    listener.close();
+    dispatcher_->await_handlers();
+    for (const auto& each : sessions) {
       if (const auto session = each.lock()) session->close();
     }
   }
-
-  void await_handlers() { dispatcher_->await_handlers(); }
 
  private:
   const std::shared_ptr<Dispatcher> dispatcher_;
@@ -49,17 +60,13 @@ namespace cqpoll::rpc {
 
 Server::Server(const Transport& transport, std::string_view address,
                const std::vector<google::protobuf::Service*>& services, Executor executor, const ServerOptions& options)
-    : core_(std::make_shared<detail::ServerCore>(
-          std::make_shared<detail::Dispatcher>(services, std::move(executor), options))),
+    : core_(detail::make_uninherited<detail::ServerCore>(
+          detail::make_uninherited<detail::Dispatcher>(services, std::move(executor), options))),
       listener_(transport.listen(
           address, [core = core_](Connection& peer) { return core->accept(peer); }, options.listen)) {}
 
-// Closing the listener waits for the pollers, and so for the handlers that run on them. await_handlers() waits for the
-// handlers that run on the executor.
 Server::~Server() {
-  core_->close();
-  listener_.close();
-  core_->await_handlers();
+  if (!core_->is_inherited()) core_->close(listener_);
 }
 
 }  // namespace cqpoll::rpc

@@ -3,11 +3,13 @@
 #include <optional>
 #include <utility>
 
+#include "transport/adapters/stream/inherited.h"
+
 namespace cqpoll::detail {
 
 std::shared_ptr<AcceptQueue> AcceptQueue::listen(const Transport& transport, std::string_view address,
                                                  ListenOptions options) {
-  auto queue = std::make_shared<AcceptQueue>();
+  auto queue = make_uninherited<AcceptQueue>();
   options.screen = [queue, screen = std::move(options.screen)](const std::string& peer,
                                                                std::string_view data) -> std::optional<std::string> {
     if (queue->is_full()) return "too many connections wait to be accepted";
@@ -33,7 +35,7 @@ bool AcceptQueue::is_full() {
 }
 
 Handlers AcceptQueue::on_accept(const Connection& connection) {
-  const auto pipe = std::make_shared<Pipe>();
+  const auto pipe = make_uninherited<Pipe>();
   Handlers handlers = pipe->handlers();
   pipe->on_open(connection);
   Lock held = lock();
@@ -61,7 +63,9 @@ void AcceptQueue::close(Lock lock) {
   notify_change(std::move(lock));
   while (!unaccepted.empty()) {
     Pipe& pipe = *unaccepted.front();
-    pipe.close(pipe.lock());
+    Lock held = pipe.lock();
+    pipe.abort();  // a graceful close would tell the peer that somebody has taken its messages
+    pipe.close(std::move(held));
     unaccepted.pop();
   }
 }

@@ -32,7 +32,7 @@ class AcceptQueue final : public Monitor {
   bool is_closed() const { return is_closed_; }
   // Returns the connection that has waited longest, which the caller must close. Returns null if the queue is empty.
   std::shared_ptr<Pipe> take();
-  // Closes the listener and the connections that still wait. It may be called more than once.
+  // Closes the listener, and aborts the connections that still wait. It may be called more than once.
   void close(Lock lock) override;
 
  private:

@@ -6,10 +6,12 @@
 #include <cstdint>
 #include <mutex>
 
+#include "cqpoll/process.h"
+
 namespace cqpoll::detail {
 
 // The base of an object whose state a poller changes and other threads wait for. Any thread may call. Every call but
-// lock() needs the lock, and a call that takes the Lock by value releases it.
+// the first two needs the lock, and a call that takes the Lock by value releases it.
 class Monitor {
  public:
   using Lock = std::unique_lock<std::mutex>;
@@ -19,8 +21,8 @@ class Monitor {
   class Observer {
    public:
     // Runs on the thread that made the change. Once this call has released the lock, the observer may be destroyed at
-    // any moment.
-    virtual void on_change(Lock lock) noexcept = 0;
+    // any moment. Throws std::bad_alloc.
+    virtual void on_change(Lock lock) = 0;
 
    protected:
     ~Observer() = default;
@@ -28,6 +30,8 @@ class Monitor {
 
   virtual ~Monitor() = default;
 
+  // If this is true, no other call may be made.
+  bool is_inherited() const { return generation_.is_inherited(); }
   [[nodiscard]] Lock lock() { return Lock(mutex_); }
   // The monitor has at most one observer, and does not own it. Null removes the observer.
   void observe(Observer* observer) { observer_ = observer; }
@@ -45,12 +49,11 @@ class Monitor {
 
   // The owner calls this when it has finished with the object. It may block briefly, after releasing the lock.
   virtual void close(Lock lock) = 0;
-  // After close(), this says whether the object has no more data on its way to a peer.
-  virtual bool has_ended() const { return true; }
 
  private:
   bool await_change(Lock& lock, Deadline deadline);
 
+  const ForkGeneration generation_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::atomic<std::uint32_t> changes_{0};  // written under the lock; a spinning waiter reads it without the lock

@@ -2,21 +2,25 @@
 
 #include <algorithm>
 #include <cstring>
+#include <new>
 #include <utility>
+
+#include "transport/adapters/stream/inherited.h"
 
 namespace cqpoll::detail {
 
 namespace {
 
-// The connection is paused when the unread data reaches either limit, and resumed at half of both.
+// The connection is paused when the unread messages hold this much memory, and resumed at half of it.
 constexpr std::size_t kPauseBytes = 1024 * 1024;
-constexpr std::size_t kPauseMessages = 4096;
+
+std::size_t cost_of(const Message& message) { return message.footprint() + sizeof(Message); }
 
 }  // namespace
 
-std::shared_ptr<Pipe> Pipe::connect(const Transport& transport, std::string_view address,
-                                    const ConnectOptions& options) {
-  auto pipe = std::make_shared<Pipe>();
+std::shared_ptr<Pipe> Pipe::connect(const Transport& transport, std::string_view address, ConnectOptions options) {
+  auto pipe = make_uninherited<Pipe>();
+  options.lookup_wait = {};
   try {
     const Connection connection = transport.start_connect(address, pipe->handlers(), options);
     const Lock held = pipe->lock();
@@ -30,9 +34,8 @@ std::shared_ptr<Pipe> Pipe::connect(const Transport& transport, std::string_view
 // on_release owns the pipe on behalf of all the handlers. A scope that closes releases the handlers without calling
 // on_close, so on_release ends the pipe if on_close has not done so.
 Handlers Pipe::handlers() {
-  const auto on_release = [self = shared_from_this()] {
-    self->on_end(Error(Errc::aborted, "the connection's scope has closed"));
-  };
+  const auto on_release = [self = shared_from_this(),
+                           error = Error(Errc::aborted, "the connection's scope has closed")] { self->on_end(error); };
   return {.on_open = [this](Connection& connection) { on_open(connection); },
           .on_message = [this](Connection&, Message message) { on_message(std::move(message)); },
           .on_writable = [this](Connection&) { on_writable(); },
@@ -54,10 +57,14 @@ void Pipe::on_open(const Connection& connection) {
 void Pipe::on_message(Message&& message) {
   Lock held = lock();
   if (is_read_shut_down_) return;
-  available_ += message.size();
+  if (held_bytes_ >= kPauseBytes / 4) message.shrink_to_fit();
+  const std::size_t size = message.size();
+  const std::size_t cost = cost_of(message);
   received_.push(std::move(message));
+  available_ += size;
+  held_bytes_ += cost;
   // Pause even if `is_paused_` is set, because another thread's resume() may have taken effect after the last pause().
-  if (available_ >= kPauseBytes || received_.size() >= kPauseMessages) {
+  if (held_bytes_ >= kPauseBytes) {
     is_paused_ = true;
     connection_.pause();
   }
@@ -67,7 +74,6 @@ void Pipe::on_message(Message&& message) {
 void Pipe::on_writable() {
   Lock held = lock();
   is_send_queue_full_ = false;
-  if (is_end_of_stream_unsent_) send_end_of_stream();
   notify_change(std::move(held));
 }
 
@@ -81,13 +87,22 @@ void Pipe::on_end(const Error& error) {
   notify_change(std::move(held));
 }
 
-void Pipe::pop_message() {
-  available_ -= received_.front().size() - offset_;
+// A connection that cannot be resumed would never deliver again, so it is ended instead.
+Message Pipe::pop_message() {
+  Message message = std::move(received_.front());
   received_.pop();
+  available_ -= message.size() - offset_;
+  held_bytes_ -= cost_of(message);
   piece_ = piece_offset_ = offset_ = 0;
-  if (!is_paused_ || available_ > kPauseBytes / 2 || received_.size() > kPauseMessages / 2) return;
-  is_paused_ = false;
-  connection_.resume();
+  if (is_paused_ && held_bytes_ <= kPauseBytes / 2) {
+    is_paused_ = false;
+    try {
+      connection_.resume();
+    } catch (const std::bad_alloc&) {
+      connection_.abort();
+    }
+  }
+  return message;
 }
 
 std::size_t Pipe::read(std::span<std::byte> destination) {
@@ -116,17 +131,13 @@ std::size_t Pipe::read(std::span<std::byte> destination) {
 
 std::optional<Message> Pipe::receive() {
   if (received_.empty()) return std::nullopt;
-  Message message;
-  if (offset_ == 0) {
-    available_ -= received_.front().size();
-    message = std::move(received_.front());
-  }
-  // The rest of a partly read message is copied. A message that was moved above has no pieces left.
+  if (offset_ == 0) return pop_message();
+  Message rest;
   for (std::size_t piece = piece_; piece < received_.front().piece_count(); ++piece) {
-    message.append(received_.front().piece(piece).subspan(piece == piece_ ? piece_offset_ : 0));
+    rest.append(received_.front().piece(piece).subspan(piece == piece_ ? piece_offset_ : 0));
   }
   pop_message();
-  return message;
+  return rest;
 }
 
 std::error_code Pipe::send(Message&& message) {
@@ -137,20 +148,18 @@ std::error_code Pipe::send(Message&& message) {
   return refusal;
 }
 
+std::error_code Pipe::send_beyond_limit(Message&& message) {
+  return is_write_shut_down_ ? Errc::closed : connection_.send_beyond_limit(std::move(message));
+}
+
 void Pipe::shutdown_read() {
   is_read_shut_down_ = true;
   while (!received_.empty()) pop_message();
 }
 
 void Pipe::shutdown_write() {
-  if (is_write_shut_down_) return;
+  send_beyond_limit(Message());
   is_write_shut_down_ = true;
-  send_end_of_stream();
-}
-
-void Pipe::send_end_of_stream() {
-  const std::error_code refusal = connection_.send(Message());
-  is_end_of_stream_unsent_ = refusal == Errc::would_block;
 }
 
 void Pipe::close(Lock lock) {

@@ -21,15 +21,14 @@ namespace cqpoll::detail {
 class Pipe final : public Monitor, public std::enable_shared_from_this<Pipe> {
  public:
   // Starts to connect. Any failure, even a bad address, ends the pipe and is reported by failure().
-  static std::shared_ptr<Pipe> connect(const Transport& transport, std::string_view address,
-                                       const ConnectOptions& options);
+  static std::shared_ptr<Pipe> connect(const Transport& transport, std::string_view address, ConnectOptions options);
   // These two attach a new pipe to an accepted connection. Call them without the lock.
   Handlers handlers();
   void on_open(const Connection& connection);
 
   // Stays true after the connection has ended.
   bool has_opened() const { return has_opened_; }
-  bool has_ended() const override { return has_ended_; }
+  bool has_ended() const { return has_ended_; }
   // Holds no error while the connection lasts, or if the connection ended gracefully.
   const Error& failure() const { return failure_; }
   const ConnectionInfo& info() const { return info_; }
@@ -50,8 +49,9 @@ class Pipe final : public Monitor, public std::enable_shared_from_this<Pipe> {
   bool is_writable() const { return (has_opened_ && !is_send_queue_full_) || has_ended_ || is_write_shut_down_; }
   // The most bytes of a stream that should go in one message.
   std::size_t max_write_size() const { return max_write_size_; }
-  // Behaves as Connection::send() does.
+  // These behave as the calls of Connection do.
   std::error_code send(Message&& message);
+  std::error_code send_beyond_limit(Message&& message);
 
   // Discards what is buffered and whatever arrives later.
   void shutdown_read();
@@ -67,8 +67,7 @@ class Pipe final : public Monitor, public std::enable_shared_from_this<Pipe> {
   void on_writable();
   void on_end(const Error& error);
 
-  void pop_message();
-  void send_end_of_stream();
+  Message pop_message();
 
   // Dropping the last handle waits for the poller. The pipe keeps this handle until the connection has ended, so that
   // close() never waits.
@@ -77,6 +76,7 @@ class Pipe final : public Monitor, public std::enable_shared_from_this<Pipe> {
   std::string peer_address_;
   Error failure_;
   Fifo<Message> received_;
+  std::size_t held_bytes_ = 0;  // the memory that the received messages hold
   // The read position in the first received message: as a piece and an offset in that piece, and as a total.
   std::size_t piece_ = 0;
   std::size_t piece_offset_ = 0;
@@ -90,7 +90,6 @@ class Pipe final : public Monitor, public std::enable_shared_from_this<Pipe> {
   bool is_send_queue_full_ = false;
   bool is_read_shut_down_ = false;
   bool is_write_shut_down_ = false;
-  bool is_end_of_stream_unsent_ = false;  // the send queue had no room for the empty message
 };
 
 }  // namespace cqpoll::detail

@@ -12,11 +12,13 @@ ServerSocket::ServerSocket(const Transport& transport, std::string address, List
 ServerSocket::~ServerSocket() { ServerSocket::close(); }
 
 std::shared_ptr<detail::AcceptQueue> ServerSocket::accept_queue() const {
+  if (generation_.is_inherited()) return nullptr;
   const std::lock_guard lock(mutex_);
   return accept_queue_;
 }
 
 void ServerSocket::listen() try {
+  if (generation_.is_inherited()) throw Error(Errc::forked, make_error_code(Errc::forked).message());
   const std::lock_guard lock(mutex_);
   if (accept_queue_) return;
   accept_queue_ = detail::AcceptQueue::listen(transport_, address_, options_);
@@ -59,6 +61,7 @@ void ServerSocket::interrupt() {
 }
 
 void ServerSocket::interruptChildren() {
+  if (generation_.is_inherited()) return;
   const std::lock_guard lock(mutex_);
   if (are_children_interrupted_) are_children_interrupted_->store(true);
   for (const auto& child : children_) {
@@ -68,6 +71,7 @@ void ServerSocket::interruptChildren() {
 }
 
 void ServerSocket::close() {
+  if (generation_.is_inherited()) return;
   std::unique_lock lock(mutex_);
   const std::shared_ptr<detail::AcceptQueue> queue = std::move(accept_queue_);
   lock.unlock();

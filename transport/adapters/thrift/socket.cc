@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <new>
 #include <utility>
 
 #include "cqpoll/thrift.h"
@@ -25,6 +26,7 @@ Socket::~Socket() { Socket::close(); }
 
 detail::Pipe& Socket::pipe() const {
   if (!pipe_) throw Failure(Failure::NOT_OPEN, "the socket is not open");
+  if (pipe_->is_inherited()) throw Failure(Failure::NOT_OPEN, make_error_code(Errc::forked).message());
   return *pipe_;
 }
 
@@ -42,19 +44,20 @@ void Socket::open() {
 
 void Socket::close() {
   const std::shared_ptr<detail::Pipe> pipe = std::move(pipe_);
-  if (!pipe) return;
-  const Monitor::Deadline deadline = after(std::chrono::seconds(1));
   Message rest = std::move(unsent_);
+  if (!pipe || pipe->is_inherited()) return;
   Monitor::Lock lock = pipe->lock();
-  const auto try_send_rest = [&] {
-    return rest.empty() || (pipe->is_writable() && pipe->send(std::move(rest)) != Errc::would_block);
-  };
   // If the last bytes cannot be sent, abort. After a graceful close, the peer would take the stream for complete.
-  if (!pipe->wait(lock, try_send_rest, deadline)) pipe->abort();
+  try {
+    if (!rest.empty() && pipe->send_beyond_limit(std::move(rest))) pipe->abort();
+  } catch (const std::bad_alloc&) {
+    pipe->abort();
+  }
   pipe->close(std::move(lock));
+  if (PollerHandle::is_any_current() || is_exiting()) return;
   lock = pipe->lock();
   const auto has_ended = [&] { return pipe->has_ended(); };
-  pipe->wait(lock, has_ended, deadline);
+  pipe->wait(lock, has_ended, after(std::chrono::seconds(1)));
 }
 
 // Waits until the pipe is readable. Returns false if the server has interrupted this socket.
@@ -115,7 +118,7 @@ void Socket::flush() {
 }
 
 ConnectionInfo Socket::info() const {
-  if (!pipe_) return {};
+  if (!pipe_ || pipe_->is_inherited()) return {};
   const Monitor::Lock lock = pipe_->lock();
   return pipe_->info();
 }

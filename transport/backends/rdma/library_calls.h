@@ -1,13 +1,14 @@
 #pragma once
 
 #include <arpa/inet.h>
-#include <sys/resource.h>
 
 #include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
 #include <system_error>
+
+#include "transport/backends/rdma/memory_limits.h"
 
 // Helpers for calls into libibverbs and liburma.
 namespace cqpoll::detail::nic {
@@ -27,7 +28,7 @@ inline std::string address_text(const std::uint8_t (&raw)[16]) {
   return ::inet_ntop(AF_INET6, raw, text.data(), text.size());
 }
 
-// Names the failed call and the cause. If the cause may be the locked-memory limit, it adds the remedy. `bytes` is how
+// Names the failed call and the cause. If the cause may be a limit on memory, it adds the remedy. `bytes` is how
 // much the call would have locked, or 0 if that is not known.
 inline std::string describe_failure(const char* call, int error, std::size_t bytes) {
   constexpr int kLargestErrno = 511;
@@ -36,13 +37,15 @@ inline std::string describe_failure(const char* call, int error, std::size_t byt
   const bool locks_nothing = std::string_view(call).find("_post_") != std::string_view::npos;
   if (locks_nothing || (error != ENOMEM && error != EPERM)) return line;
 
-  rlimit limit{};
-  ::getrlimit(RLIMIT_MEMLOCK, &limit);
-  if (bytes != 0) line += "; it needs " + std::to_string(bytes / 1024) + " KiB more locked memory";
-  if (limit.rlim_cur == RLIM_INFINITY) {
-    return line + "; `ulimit -l` sets no limit, so look at the container's and the device's";
+  if (const auto limit = address_space_limit(); limit && error == ENOMEM) {
+    line += "; the address space is limited to " + std::to_string(*limit / 1024) + " KiB: raise `ulimit -v`";
+    if (!locked_memory_limit()) return line;
   }
-  return line + "; the limit is " + std::to_string(limit.rlim_cur / 1024) + " KiB: raise `ulimit -l`";
+  if (bytes != 0) line += "; it needs " + std::to_string(bytes / 1024) + " KiB more locked memory";
+  if (const auto limit = locked_memory_limit()) {
+    return line + "; locked memory is limited to " + std::to_string(*limit / 1024) + " KiB: raise `ulimit -l`";
+  }
+  return line + "; `ulimit -l` does not bind this process, so look at the container's and the device's limits";
 }
 
 }  // namespace cqpoll::detail::nic

@@ -55,9 +55,8 @@ struct AsyncEvent {
     srq_failed,
     qp_failed,
     last_wqe_reached,
-    // No device raises these two. They carry the result of a QueuePair::begin_drain() that ran off the data poller.
-    qp_drained,
-    qp_lost,
+    port_down,  // this and the next are only about the port that is in use
+    port_up,
   };
 
   Kind kind = Kind::device_fatal;
@@ -132,9 +131,15 @@ class QueuePair {
   virtual ~QueuePair() = default;
 
   virtual std::uint32_t number() const noexcept = 0;
+  // What an AsyncEvent about the QP's own receive queue has as its subject. Null if there are no such events.
+  virtual const void* receive_queue_identity() const noexcept { return nullptr; }
   virtual std::string address() const = 0;
   // The peer's bytes are not trusted. The result has the limits of the two devices, without those of the options.
   virtual LinkLimits connect(std::string_view peer_address) = 0;
+
+  // Puts the QP into the error state. This is a system call, and may wait for a dead peer. It may run while the data
+  // poller uses the QP. Returns `not_drained` if the data poller has to call on_error_state() next.
+  virtual DrainState enter_error_state() noexcept = 0;
 
   // The remaining calls are for the data poller. When a post returns false, post_error() says why.
   virtual bool post(std::span<const Packet> packets) noexcept = 0;
@@ -144,7 +149,7 @@ class QueuePair {
   virtual Error post_error() const = 0;
 
   // Each of these returns how far the drain has come.
-  virtual DrainState begin_drain() noexcept = 0;
+  virtual DrainState on_error_state() noexcept { return DrainState::not_drained; }
   virtual DrainState on_marker() noexcept = 0;
   virtual DrainState on_last_wqe_reached() noexcept { return DrainState::not_drained; }
 };
@@ -153,9 +158,8 @@ struct PortLimits {
   std::size_t completions = 0;
   std::size_t sends = 0;
   std::size_t own_receives = 0;
-  std::size_t shared_receives = 0;     // 0 if the device has no shared receive queues
-  bool flushes_receives = false;       // a QP's unused receives complete when the QP drains
-  bool begin_drain_may_block = false;  // QueuePair::begin_drain() may wait for a dead peer
+  std::size_t shared_receives = 0;  // 0 if the device has no shared receive queues
+  bool flushes_receives = false;    // a QP's unused receives complete when the QP drains
 };
 
 // An open port of a device.
@@ -176,7 +180,7 @@ class Port {
   // Whether registered pages must be kept out of a forked child, because the device would write to the child's copy.
   virtual bool needs_dontfork() const noexcept = 0;
 
-  // The remaining calls are for the background poller.
+  // The remaining calls may block, so no data poller makes them. Several threads may make them at once.
   virtual unsigned address_index() const = 0;
   // Says which port and address are in use, and why.
   virtual std::string explain() const = 0;

@@ -9,9 +9,9 @@
 namespace cqpoll::detail {
 
 RdmaDevice::RdmaDevice(const Provider& provider, OpenedPort opened, const TransportOptions& options,
-                       PollerHandle background)
+                       BlockingPool blocking)
     : Device(provider, {opened.device, opened.port->number(), random_bits()}),
-      domain_(std::make_shared<ProtectionDomain>(std::move(opened.port), name(), id(), options, std::move(background))),
+      domain_(std::make_shared<ProtectionDomain>(std::move(opened.port), name(), id(), options, std::move(blocking))),
       was_named_(opened.was_named),
       explanation_(describe()) {
   register_exit_handler_for(domain_->port().device());
@@ -23,7 +23,7 @@ std::string RdmaDevice::describe() const {
 }
 
 std::string RdmaDevice::explain() const {
-  const std::lock_guard lock(explanation_mutex_);
+  const std::lock_guard lock(mutex_);
   return explanation_;
 }
 
@@ -40,36 +40,57 @@ std::optional<MemoryRegion> RdmaDevice::register_memory(std::span<std::byte> byt
 void RdmaDevice::check() try {
   if (is_dead()) throw Error(Errc::no_device, "it has failed or been removed");
   domain_->port().refresh();
-  const std::lock_guard lock(explanation_mutex_);
-  explanation_ = describe();
+  domain_->set_port_down(false);
+  std::string explanation = describe();
+  const std::lock_guard lock(mutex_);
+  explanation_.swap(explanation);
 } catch (const Error& error) {
   if (error.code() == std::errc::io_error || error.code() == std::errc::no_such_device) is_dead_.store(true);
   throw;
 }
 
-void RdmaDevice::prepare(std::size_t shard, const PollerHandle& poller) {
-  if (shard >= pollers_.size()) pollers_.resize(shard + 1);
-  if (pollers_[shard] && !pollers_[shard]->refuses_new_links()) return;
-  pollers_[shard] = std::make_shared<RdmaPoller>(domain_, poller);
-  std::erase_if(living_pollers_, [](const auto& each) { return each.expired(); });
-  living_pollers_.emplace_back(pollers_[shard]);
+std::shared_ptr<RdmaPoller> RdmaDevice::poller_of(std::size_t shard) const {
+  const std::lock_guard lock(mutex_);
+  return shard < pollers_.size() ? pollers_[shard] : nullptr;
 }
 
-std::unique_ptr<Link> RdmaDevice::make_link(std::size_t shard) { return std::make_unique<RdmaLink>(pollers_[shard]); }
+void RdmaDevice::prepare(std::size_t shard, const PollerHandle& poller) {
+  const std::lock_guard preparing(prepare_mutex_);
+  const std::shared_ptr<RdmaPoller> present = poller_of(shard);
+  if (present && !present->refuses_new_links()) return;
+  const auto made = std::make_shared<RdmaPoller>(domain_, poller);
+  const std::lock_guard lock(mutex_);
+  std::erase_if(living_pollers_, [](const auto& each) { return each.expired(); });
+  living_pollers_.emplace_back(made);
+  if (shard >= pollers_.size()) pollers_.resize(shard + 1);
+  pollers_[shard] = made;
+}
 
-bool RdmaDevice::handle_events() noexcept {
-  constexpr auto kFatal = nic::AsyncEvent::Kind::device_fatal;
+std::unique_ptr<Link> RdmaDevice::make_link(std::size_t shard) { return std::make_unique<RdmaLink>(poller_of(shard)); }
+
+// An event that is lost for want of memory only delays an ending until a timeout.
+bool RdmaDevice::handle_events() noexcept try {
+  using Kind = nic::AsyncEvent::Kind;
   std::vector<nic::AsyncEvent> events;
   const bool is_readable = domain_->port().read_async_events(events);
-  if (!is_readable || is_dead()) events.push_back({kFatal, "it has failed or been removed"});
-  if (std::ranges::count(events, kFatal, &nic::AsyncEvent::kind) != 0) is_dead_.store(true);
+  if (!is_readable || is_dead()) events.push_back({Kind::device_fatal, "it has failed or been removed"});
 
-  for (const auto& each : living_pollers_) {
-    const std::shared_ptr<RdmaPoller> poller = each.lock();
-    if (!poller) continue;
-    for (const nic::AsyncEvent& event : events) poller->post_event(event);
+  std::unique_lock lock(mutex_);
+  const std::vector<std::weak_ptr<RdmaPoller>> pollers = living_pollers_;
+  lock.unlock();
+  for (const nic::AsyncEvent& event : events) {
+    if (event.kind == Kind::port_down || event.kind == Kind::port_up) {
+      domain_->set_port_down(event.kind == Kind::port_down);
+      continue;
+    }
+    if (event.kind == Kind::device_fatal) is_dead_.store(true);
+    for (const auto& each : pollers) {
+      if (const std::shared_ptr<RdmaPoller> poller = each.lock()) poller->post_event(event);
+    }
   }
   return is_readable;
+} catch (const std::bad_alloc&) {
+  return true;
 }
 
 }  // namespace cqpoll::detail

@@ -20,7 +20,7 @@ struct OpenedPort {
 class RdmaDevice final : public Device {
  public:
   // Throws Error.
-  RdmaDevice(const Provider& provider, OpenedPort opened, const TransportOptions& options, PollerHandle background);
+  RdmaDevice(const Provider& provider, OpenedPort opened, const TransportOptions& options, BlockingPool blocking);
 
   std::string explain() const override;
   bool is_dead() const noexcept override { return is_dead_.load(); }
@@ -30,19 +30,22 @@ class RdmaDevice final : public Device {
   int affinity(std::string_view peer_address) const override { return domain_->port().affinity(peer_address); }
   void prepare(std::size_t shard, const PollerHandle& poller) override;
   std::unique_ptr<Link> make_link(std::size_t shard) override;
+  void drop_retired_regions() override { domain_->drop_retired_regions(); }
   int event_descriptor() const noexcept override { return domain_->port().event_descriptor(); }
   bool handle_events() noexcept override;
 
  private:
   std::string describe() const;
+  std::shared_ptr<RdmaPoller> poller_of(std::size_t shard) const;
 
   const std::shared_ptr<ProtectionDomain> domain_;
   const bool was_named_;
   std::atomic<bool> is_dead_{false};
 
-  mutable std::mutex explanation_mutex_;
-  std::string explanation_;
+  std::mutex prepare_mutex_;  // held while an RdmaPoller is made
 
+  mutable std::mutex mutex_;  // guards the remaining members, and is never held during a call to the device
+  std::string explanation_;
   std::vector<std::shared_ptr<RdmaPoller>> pollers_;  // by shard
   // Asynchronous events go to all of these, which include replaced pollers that only their links keep alive.
   std::vector<std::weak_ptr<RdmaPoller>> living_pollers_;

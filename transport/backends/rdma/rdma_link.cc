@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "runtime/out_of_memory.h"
+#include "runtime/poller_access.h"
+
 namespace cqpoll::detail {
 namespace {
 
@@ -19,6 +22,7 @@ RdmaLink::RdmaLink(std::shared_ptr<RdmaPoller> poller)
   while (has_own_receives() && first_buffers_.size() < kFirstWindow + kSparePackets) {
     first_buffers_.push_back(domain.reserve_block(options.buffer_size));
   }
+  posted_buffers_.reserve(first_buffers_.size());
   const std::size_t sges = options.max_sge != 0 ? std::min(options.max_sge, Packet::kMaxSges) : Packet::kMaxSges;
   qp_ = domain.port().make_queue_pair({.completions = *cq_slot_->cq,
                                        .shared_receives = poller_->buffers().shared_queue(),
@@ -30,15 +34,14 @@ RdmaLink::RdmaLink(std::shared_ptr<RdmaPoller> poller)
 }
 
 RdmaLink::~RdmaLink() {
-  if (!background_drain_) return;
-  const std::lock_guard lock(background_drain_->mutex);
-  background_drain_->link = nullptr;
+  const std::lock_guard lock(drain_job_->mutex);
+  drain_job_->link = nullptr;
 }
 
 void RdmaLink::connect(const LinkPeer& peer) {
   limits_ = qp_->connect(peer.address);
-  const auto scratch_size = static_cast<std::uint32_t>(poller_->scratch_size());
-  limits_.packet_bytes = std::min({limits_.packet_bytes, peer.buffer_size, scratch_size});
+  const auto half_of_scratch = static_cast<std::uint32_t>(poller_->scratch_size() / 2);
+  limits_.packet_bytes = std::min({limits_.packet_bytes, peer.buffer_size, half_of_scratch});
   limits_.may_retry_for_ever = true;
 }
 
@@ -75,6 +78,7 @@ std::uint32_t RdmaLink::add_receives(std::uint32_t packets) noexcept try {
 
 bool RdmaLink::post_receive(BlockRef buffer) {
   if (has_begun_drain_) return false;
+  posted_buffers_.reserve(posted_buffers_.size() + 1);  // first, because a posted buffer must not be dropped
   if (!qp_->post_receive(poller_->buffers().receive_into(*buffer, {0, WorkId::Kind::own_receive, serial()}))) {
     fail(qp_->post_error());
     return false;
@@ -107,7 +111,7 @@ bool RdmaLink::on_completion(const nic::Completion& completion, LinkEvent& event
   if (kind == Kind::marker || kind == Kind::device_marker) {
     event.kind = on_marker();
   } else if (completion.status != 0) {
-    note_failure(poller_->domain().port().failure_of(completion.status));
+    note_failure(make_error([&] { return poller_->domain().port().failure_of(completion.status); }));
     if (kind == Kind::own_receive) posted_buffers_.pop();
     event.kind = kind == Kind::own_receive && is_drained() ? LinkEvent::Kind::drained : LinkEvent::Kind::failed;
   } else if (kind == Kind::send) {
@@ -119,30 +123,38 @@ bool RdmaLink::on_completion(const nic::Completion& completion, LinkEvent& event
   return true;
 }
 
+// The data poller makes the slow call itself only if nobody else can.
 void RdmaLink::begin_drain() noexcept {
   if (has_begun_drain_) return;
   has_begun_drain_ = true;
-  if (!begin_drain_in_background()) advance_drain(qp_->begin_drain());
+  drain_job_->link = this;
+  const bool is_posted = try_post(poller_->domain().blocking(), [job = drain_job_] {
+    const std::lock_guard lock(job->mutex);
+    if (job->link != nullptr) job->link->enter_error_state_and_tell_poller();
+  });
+  if (!is_posted) on_error_state(qp_->enter_error_state());
 }
 
-// Returns false if the caller has to begin the drain itself. A data poller that is stopping does so even where the call
-// may block, because it has no other work, and the background poller may be stopping too.
-bool RdmaLink::begin_drain_in_background() {
+// Runs on a blocking thread. If the poller cannot be told, the drain times out.
+void RdmaLink::enter_error_state_and_tell_poller() const {
+  const DrainState state = qp_->enter_error_state();
+  post_until_stopped(poller_->data_poller(),
+                     [weak = std::weak_ptr(poller_), number = qp_number(), id = identity(), state] {
+                       const std::shared_ptr<RdmaPoller> poller = weak.lock();
+                       RdmaPoller::Member* link = poller ? poller->find_link(number, id) : nullptr;
+                       if (link != nullptr) static_cast<RdmaLink*>(link)->on_error_state(state);
+                     });
+}
+
+void RdmaLink::on_error_state(DrainState state) {
+  advance_drain(state == DrainState::not_drained ? qp_->on_error_state() : state);
+}
+
+Error RdmaLink::outage() const {
   const ProtectionDomain& domain = poller_->domain();
-  if (!domain.port().limits().begin_drain_may_block || poller_->data_poller().state() != RunState::running)
-    return false;
-  background_drain_ = std::make_shared<BackgroundDrain>();
-  background_drain_->link = this;
-  const std::error_code refusal = domain.background().post([drain = background_drain_] {
-    const std::lock_guard lock(drain->mutex);
-    const RdmaLink* link = drain->link;
-    if (link == nullptr) return;
-    const DrainState state = link->qp_->begin_drain();
-    if (state == DrainState::not_drained) return;
-    const auto kind = state == DrainState::lost ? AsyncEvent::Kind::qp_lost : AsyncEvent::Kind::qp_drained;
-    link->poller_->post_event({kind, "a pair cannot be shut down", link->identity(), link->qp_number()});
-  });
-  return !refusal;
+  if (!domain.is_port_down()) return {};
+  return {Errc::device_failure, "port " + std::to_string(domain.port().number()) + " of " + domain.device_name() +
+                                    " on this host is down; check its cable and its switch"};
 }
 
 bool RdmaLink::may_use_memory() const noexcept {
@@ -155,11 +167,7 @@ void RdmaLink::stop_waiting_for_drain() noexcept {
 }
 
 void RdmaLink::on_async_event(AsyncEvent::Kind kind, const Error& error) {
-  if (kind == AsyncEvent::Kind::qp_drained) {
-    advance_drain(DrainState::drained);
-  } else if (kind == AsyncEvent::Kind::qp_lost) {
-    advance_drain(DrainState::lost);
-  } else if (kind != AsyncEvent::Kind::last_wqe_reached) {
+  if (kind != AsyncEvent::Kind::last_wqe_reached) {
     fail(error);
   } else if (const DrainState state = qp_->on_last_wqe_reached(); has_begun_drain_) {
     advance_drain(state);

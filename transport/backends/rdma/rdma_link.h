@@ -29,6 +29,7 @@ class RdmaLink final : public Link, RdmaPoller::Member {
   bool may_use_memory() const noexcept override;
   void stop_waiting_for_drain() noexcept override;
   Error failure() const override { return failure_ ? failure_ : qp_->post_error(); }
+  Error outage() const override;
 
  private:
   using DrainState = nic::QueuePair::DrainState;
@@ -38,14 +39,15 @@ class RdmaLink final : public Link, RdmaPoller::Member {
     void operator()(RdmaPoller::CqSlot* slot) const { poller->release_cqes(*slot); }
   };
 
-  // Shared with a task that begins the drain on the background poller.
-  struct BackgroundDrain {
+  // Shared with the job that puts the QP into the error state.
+  struct DrainJob {
     std::mutex mutex;
     RdmaLink* link = nullptr;  // guarded by the mutex; null once the link has been destroyed
   };
 
   std::uint32_t qp_number() const override { return qp_->number(); }
   const void* identity() const override { return reinterpret_cast<const void*>(identity_); }
+  const void* receive_queue_identity() const override { return qp_->receive_queue_identity(); }
   nic::CompletionQueue* cq() const override { return cq_slot_->cq.get(); }
   bool on_completion(const nic::Completion& completion, LinkEvent& event) override;
   void on_async_event(nic::AsyncEvent::Kind kind, const Error& error) override;
@@ -58,7 +60,8 @@ class RdmaLink final : public Link, RdmaPoller::Member {
   void on_own_receive(LinkEvent& event);
   LinkEvent::Kind on_marker();
   void note_failure(const Error& error);
-  bool begin_drain_in_background();
+  void enter_error_state_and_tell_poller() const;
+  void on_error_state(DrainState state);
   void advance_drain(DrainState state);
   bool is_drained() const;
 
@@ -68,7 +71,7 @@ class RdmaLink final : public Link, RdmaPoller::Member {
   std::vector<BlockRef> first_buffers_;  // for the link's own receive queue; attach() posts them
   Ring<BlockRef> posted_buffers_;        // declared before the QP, which must be destroyed first
   std::unique_ptr<nic::QueuePair> qp_;
-  std::shared_ptr<BackgroundDrain> background_drain_;
+  const std::shared_ptr<DrainJob> drain_job_ = std::make_shared<DrainJob>();
   LinkLimits limits_;
   Error failure_;
   std::uint32_t added_receives_ = 0;

@@ -1,6 +1,10 @@
 #include "transport/backends/rdma/rdma_poller.h"
 
 #include <algorithm>
+#include <utility>
+
+#include "runtime/out_of_memory.h"
+#include "runtime/poller_access.h"
 
 namespace cqpoll::detail {
 
@@ -9,6 +13,16 @@ using nic::CompletionQueue;
 using nic::WorkId;
 
 static_assert(LinkPoller::kMaxEvents <= CompletionQueue::kMaxBatch);
+
+namespace {
+
+constexpr const char* kReported = "the device reports: ";
+
+Error device_failure(const char* why, const char* prefix = "") noexcept {
+  return make_error([&] { return Error(Errc::device_failure, std::string(prefix) + why); });
+}
+
+}  // namespace
 
 // A shared receive queue has room for the whole windows of four peers. If more peers send at once, their devices retry.
 RdmaPoller::Depths::Depths(const ProtectionDomain& domain) {
@@ -36,7 +50,9 @@ RdmaPoller::RdmaPoller(std::shared_ptr<ProtectionDomain> domain, PollerHandle da
       keys_(*domain_),
       channel_(domain_->port().make_channel()),
       buffers_(*domain_, keys_, *add_cq().cq, depths_.shared_receive) {
-  const std::size_t scratch_bytes = std::max<std::size_t>(domain_->options().buffer_size, 64 * 1024);
+  // A block serves further packets only while it has room for a whole packet, so it is larger than one.
+  const std::size_t scratch_bytes =
+      std::clamp<std::size_t>(2 * domain_->options().buffer_size, 64 * 1024, kLargestBlock);
   for (BlockRef& block : reserved_scratch_) block = domain_->reserve_block(scratch_bytes);
 }
 
@@ -73,11 +89,13 @@ Scratch RdmaPoller::take_scratch() {
 }
 
 void RdmaPoller::attach(Member& link) {
+  polled_cqs_.reserve(polled_cqs_.size() + 1);
+  lost_cqs_.reserve(lost_cqs_.size() + polled_cqs_.size() + 1);
   links_[link.qp_number()] = &link;
   last_link_ = nullptr;
   sole_cq_ = nullptr;
-  if (std::ranges::any_of(lost_cqs_, [&](const CompletionQueue* cq) { return cq == nullptr || cq == link.cq(); })) {
-    link.on_cq_lost(Error(Errc::device_failure, "its queue has failed"));
+  if (has_lost_all_cqs_ || std::ranges::count(lost_cqs_, link.cq()) != 0) {
+    link.on_cq_lost(device_failure("its queue has failed"));
   } else if (std::ranges::count(polled_cqs_, link.cq()) == 0) {
     polled_cqs_.push_back(link.cq());
   }
@@ -86,12 +104,18 @@ void RdmaPoller::attach(Member& link) {
 void RdmaPoller::detach(Member& link) noexcept {
   links_.erase(link.qp_number());
   last_link_ = nullptr;
-  std::erase_if(reports_, [&](const LinkEvent& event) { return event.context == link.context(); });
+  link.unlink();
 }
 
-void RdmaPoller::report(LinkEvent::Kind kind, const Member& link) {
-  reports_.push_back({kind, 0, link.context()});
+void RdmaPoller::report(LinkEvent::Kind kind, Member& link) noexcept {
+  (kind == LinkEvent::Kind::failed ? link.has_unreported_failure_ : link.has_unreported_drain_) = true;
+  if (!link.is_linked()) reports_.push_back(link);
   sole_cq_ = nullptr;
+}
+
+RdmaPoller::Member* RdmaPoller::find_link(std::uint32_t qp_number, const void* identity) {
+  Member* link = find_link(qp_number);
+  return link != nullptr && link->identity() == identity ? link : nullptr;
 }
 
 RdmaPoller::Member* RdmaPoller::find_link(std::uint32_t qp_number) {
@@ -167,8 +191,11 @@ bool RdmaPoller::make_event(const nic::Completion& completion, LinkEvent& event)
 std::size_t RdmaPoller::take_reports(std::span<LinkEvent> events) {
   std::size_t count = 0;
   while (count < events.size() && !reports_.empty()) {
-    events[count++] = reports_.front();
-    reports_.pop_front();
+    Member& link = reports_.front();
+    const bool is_failure = std::exchange(link.has_unreported_failure_, false);
+    if (!is_failure) link.has_unreported_drain_ = false;
+    events[count++] = {is_failure ? LinkEvent::Kind::failed : LinkEvent::Kind::drained, 0, link.context()};
+    if (!link.has_unreported_drain_) reports_.pop_front();
   }
   return count;
 }
@@ -200,33 +227,38 @@ void RdmaPoller::consume_events() noexcept {
 }
 
 void RdmaPoller::post_event(AsyncEvent event) {
-  data_poller_.post([weak = weak_from_this(), event] {
+  post_until_stopped(data_poller_, [weak = weak_from_this(), event] {
     if (const auto self = weak.lock()) self->on_event(event);
   });
 }
 
 void RdmaPoller::on_event(const AsyncEvent& event) {
-  const std::string why = std::string("the device reports: ") + event.description;
   const nic::ReceiveQueue* shared = buffers_.shared_queue();
   if (event.kind == AsyncEvent::Kind::device_fatal || (shared != nullptr && event.subject == shared->identity())) {
-    lose_cq(nullptr, why);
+    lose_cq(nullptr, event.description, kReported);
   } else if (event.kind == AsyncEvent::Kind::cq_failed) {
     const auto found = std::ranges::find(polled_cqs_, event.subject, &CompletionQueue::identity);
-    if (found != polled_cqs_.end()) lose_cq(*found, why);
-  } else if (Member* link = find_link(event.qp_number); link != nullptr && link->identity() == event.subject) {
-    link->on_async_event(event.kind, Error(Errc::device_failure, why));
+    if (found != polled_cqs_.end()) lose_cq(*found, event.description, kReported);
+  } else if (event.kind == AsyncEvent::Kind::srq_failed) {
+    for (const auto& [number, link] : links_) {
+      if (link->receive_queue_identity() == event.subject) link->fail(device_failure(event.description, kReported));
+    }
+  } else if (Member* link = find_link(event.qp_number, event.subject)) {
+    link->on_async_event(event.kind, device_failure(event.description, kReported));
   }
 }
 
-void RdmaPoller::lose_cq(const CompletionQueue* cq, const std::string& why) {
-  if (std::ranges::count(lost_cqs_, cq) != 0) return;
-  lost_cqs_.push_back(cq);
+void RdmaPoller::lose_cq(const CompletionQueue* cq, const char* why, const char* prefix) noexcept {
+  if (has_lost_all_cqs_ || std::ranges::count(lost_cqs_, cq) != 0) return;
+  has_lost_all_cqs_ = cq == nullptr;
+  if (cq != nullptr) lost_cqs_.push_back(cq);
   refuse_new_links();
   sole_cq_ = nullptr;
   const auto is_lost = [cq](const CompletionQueue* each) { return cq == nullptr || each == cq; };
   std::erase_if(polled_cqs_, is_lost);
+  const Error error = device_failure(why, prefix);
   for (const auto& [number, link] : links_) {
-    if (is_lost(link->cq())) link->on_cq_lost(Error(Errc::device_failure, why));
+    if (is_lost(link->cq())) link->on_cq_lost(error);
   }
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deque>
+#include <boost/intrusive/list.hpp>
 #include <list>
 #include <unordered_map>
 
@@ -12,12 +12,13 @@ namespace cqpoll::detail {
 class RdmaPoller final : public LinkPoller, public std::enable_shared_from_this<RdmaPoller> {
  public:
   // What the poller needs of a link.
-  class Member {
+  class Member : public boost::intrusive::list_base_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>> {
    public:
     void* context() const { return context_; }
     virtual std::uint32_t qp_number() const = 0;
     // What an AsyncEvent about the link's QP has as its subject.
     virtual const void* identity() const = 0;
+    virtual const void* receive_queue_identity() const = 0;
     virtual nic::CompletionQueue* cq() const = 0;
 
     // Takes any completion except a successful shared receive. Returns whether it has made `event` of the completion.
@@ -31,6 +32,13 @@ class RdmaPoller final : public LinkPoller, public std::enable_shared_from_this<
     ~Member() = default;
 
     void* context_ = nullptr;
+
+   private:
+    friend RdmaPoller;
+
+    // The events that report() has queued. The link is in the poller's list while there is one.
+    bool has_unreported_failure_ = false;
+    bool has_unreported_drain_ = false;
   };
 
   struct CqSlot {
@@ -56,6 +64,7 @@ class RdmaPoller final : public LinkPoller, public std::enable_shared_from_this<
   void replenish() noexcept override {
     if (buffers_.needs_replenishing()) repost();
   }
+  void poll_all_queues_next() noexcept override { must_poll_all_ = true; }
   int descriptor() const noexcept override { return channel_->descriptor(); }
   bool arm() noexcept override;
   void consume_events() noexcept override;
@@ -78,10 +87,12 @@ class RdmaPoller final : public LinkPoller, public std::enable_shared_from_this<
   void release_cqes(CqSlot& slot) noexcept;
 
   // The links call this group, on the data poller.
-  void attach(Member& link);
+  void attach(Member& link);  // throws std::bad_alloc
   void detach(Member& link) noexcept;
-  // Queues an event that comes from no completion.
-  void report(LinkEvent::Kind kind, const Member& link);
+  // Queues a `failed` or `drained` event that comes from no completion.
+  void report(LinkEvent::Kind kind, Member& link) noexcept;
+  // Returns null unless that link is attached.
+  Member* find_link(std::uint32_t qp_number, const void* identity);
   LocalKeys& keys() { return keys_; }
   ReceiveBuffers& buffers() { return buffers_; }
 
@@ -95,7 +106,7 @@ class RdmaPoller final : public LinkPoller, public std::enable_shared_from_this<
   void on_event(const nic::AsyncEvent& event);
   [[gnu::noinline]] void repost() noexcept;
   // Stops polling `cq`, and fails the links on it. Null stands for every CQ.
-  [[gnu::cold]] void lose_cq(const nic::CompletionQueue* cq, const std::string& why);
+  [[gnu::cold]] void lose_cq(const nic::CompletionQueue* cq, const char* why, const char* prefix = "") noexcept;
 
   const std::shared_ptr<ProtectionDomain> domain_;
   const PollerHandle data_poller_;
@@ -111,15 +122,16 @@ class RdmaPoller final : public LinkPoller, public std::enable_shared_from_this<
   // Only the data poller uses the remaining members.
   nic::CompletionQueue* sole_cq_ = nullptr;  // set while there is one CQ to poll and no report to deliver
   std::vector<nic::CompletionQueue*> polled_cqs_;
-  std::vector<const nic::CompletionQueue*> lost_cqs_;  // null stands for every CQ
-  std::size_t busiest_cq_ = 0;                         // this and the next are indexes into `polled_cqs_`
+  std::vector<const nic::CompletionQueue*> lost_cqs_;  // has room for every polled CQ
+  bool has_lost_all_cqs_ = false;
+  std::size_t busiest_cq_ = 0;  // this and the next are indexes into `polled_cqs_`
   std::size_t round_robin_cq_ = 0;
   std::uint32_t polls_ = 0;
   bool must_poll_all_ = false;
   std::unordered_map<std::uint32_t, Member*> links_;  // by QP number
   std::uint32_t last_qp_number_ = 0;                  // this and the next cache the last look-up in `links_`
   Member* last_link_ = nullptr;
-  std::deque<LinkEvent> reports_;
+  boost::intrusive::list<Member, boost::intrusive::constant_time_size<false>> reports_;
   std::array<nic::Completion, kMaxEvents> batch_{};
 };
 

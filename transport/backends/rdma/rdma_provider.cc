@@ -75,11 +75,11 @@ std::vector<OpenedPort> RdmaProvider::open_ports(const TransportOptions& options
   return ports;
 }
 
-Devices RdmaProvider::open(const TransportOptions& options, const PollerHandle& background,
+Devices RdmaProvider::open(const TransportOptions& options, const BlockingPool& blocking,
                            std::vector<std::string>& passed_over) const {
   Devices devices;
   for (OpenedPort& opened : open_ports(options, passed_over)) {
-    devices.push_back(std::make_shared<RdmaDevice>(*this, std::move(opened), options, background));
+    devices.push_back(std::make_shared<RdmaDevice>(*this, std::move(opened), options, blocking));
   }
   return devices;
 }

@@ -13,7 +13,7 @@ class RdmaProvider final : public Provider {
   // `load` throws Error, with the reason, if the library cannot be loaded.
   constexpr RdmaProvider(Identity identity, nic::Library& (*load)()) : Provider(identity), load_(load) {}
 
-  Devices open(const TransportOptions& options, const PollerHandle& background,
+  Devices open(const TransportOptions& options, const BlockingPool& blocking,
                std::vector<std::string>& passed_over) const override;
   std::optional<std::vector<int>> cpus_near_device(const TransportOptions& options) const override;
 

@@ -17,6 +17,9 @@ ReceiveBuffers::ReceiveBuffers(ProtectionDomain& domain, LocalKeys& keys, nic::C
     return;
   }
   shared_queue_ = domain.port().make_receive_queue(completions, shared_depth);
+  // The data poller must not need memory in order to grow the queue.
+  slots_.reserve(shared_depth);
+  receives_.reserve(shared_depth);
   unposted_.reserve(shared_depth);
   demand_ = std::min(shared_depth, std::clamp<std::size_t>(512 * 1024 / buffer_size_, 4, 64));
   repost_batch_ = std::clamp<std::size_t>(demand_ / 2, 1, nic::ReceiveQueue::kMaxBatch);

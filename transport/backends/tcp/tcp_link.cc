@@ -1,5 +1,6 @@
 #include "transport/backends/tcp/tcp_link.h"
 
+#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/epoll.h>
@@ -8,13 +9,19 @@
 
 #include <algorithm>
 
+#include "runtime/out_of_memory.h"
 #include "transport/wire/packet.h"
 
 namespace cqpoll::detail {
 namespace {
 
-Error peer_lost(int error) {
-  return {Errc::peer_lost, std::generic_category().message(error) + "; the peer died or aborted"};
+Error peer_lost(int error) noexcept {
+  return make_error(
+      [&] { return Error(Errc::peer_lost, std::generic_category().message(error) + "; the peer died or aborted"); });
+}
+
+Error error_with(Errc code, const char* line) noexcept {
+  return make_error([&] { return Error(code, line); });
 }
 
 // send() is cheaper than sendmsg() where one piece is all there is.
@@ -46,7 +53,7 @@ LinkLimits TcpLink::limits() const {
 void TcpLink::attach(void* context) {
   context_ = context;
   if (const int error = poller_->watch(EPOLL_CTL_ADD, socket_.get(), EPOLLIN, *this)) {
-    fail(system_failure("cannot watch the socket", error));
+    fail(make_error([&] { return system_failure("cannot watch the socket", error); }));
   }
 }
 
@@ -54,7 +61,13 @@ void TcpLink::detach() noexcept {
   poller_->watch(EPOLL_CTL_DEL, socket_.get(), 0, *this);
   if (is_scheduled_) poller_->unschedule(*this);
   is_scheduled_ = false;
-  socket_ = {};
+  // The peer learns of the end at once. Closing takes the process lock, so that is left to the link's destruction.
+  ::shutdown(socket_.get(), SHUT_RDWR);
+}
+
+bool TcpLink::has_unacknowledged_bytes() const noexcept {
+  int bytes = 0;
+  return ::ioctl(socket_.get(), SIOCOUTQ, &bytes) == 0 && bytes != 0;
 }
 
 void TcpLink::set_watched(bool is_watched) noexcept {
@@ -131,7 +144,7 @@ bool TcpLink::write(std::span<iovec> pieces) noexcept try {
   if (unsent_.empty() && signalled_) schedule();
   return true;
 } catch (const std::bad_alloc&) {
-  failure_ = system_failure("cannot queue a packet", ENOMEM);
+  failure_ = out_of_memory();
   return false;
 }
 
@@ -185,7 +198,7 @@ void TcpLink::read() {
     input_end_ += static_cast<std::size_t>(result);
     left_to_drain_ -= std::min(left_to_drain_, static_cast<std::size_t>(result));
   } else if (result == 0) {
-    end_input(Error(Errc::peer_lost, "the peer ended without closing the connection: it died or aborted"));
+    end_input(error_with(Errc::peer_lost, "the peer ended without closing the connection: it died or aborted"));
   } else if (errno == EAGAIN) {
     left_to_drain_ = 0;
   } else {
@@ -199,7 +212,7 @@ bool TcpLink::has_whole_record() {
   const std::size_t bytes = sizeof(Length) + load<Length>(input_->data + input_start_);
   if (bytes <= kMaxRecordBytes) return bytes <= input_end_ - input_start_;
   input_start_ = input_end_;
-  end_input(Error(Errc::protocol_error, "the peer sent a packet longer than 65532 bytes"));
+  end_input(error_with(Errc::protocol_error, "the peer sent a packet longer than 65532 bytes"));
   return false;
 }
 
@@ -207,7 +220,7 @@ std::size_t TcpLink::report(std::span<LinkEvent> events) noexcept {
   try {
     if (wants_to_read()) read();
   } catch (const std::bad_alloc&) {
-    end_input(system_failure("cannot receive", ENOMEM));
+    end_input(out_of_memory());
   }
 
   std::size_t count = 0;
@@ -224,7 +237,8 @@ std::size_t TcpLink::report(std::span<LinkEvent> events) noexcept {
     input_start_ += sizeof(Length) + length;
   }
   if (input_ && input_start_ == input_end_) {
-    poller_->keep_until_replenished(std::move(input_));
+    if (count != 0) poller_->keep_until_replenished(std::move(input_));
+    input_.reset();
     input_start_ = input_end_ = 0;
   }
 

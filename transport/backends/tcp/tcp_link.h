@@ -23,6 +23,7 @@ class TcpLink final : public Link, TcpPoller::Socket {
   std::uint32_t add_receives(std::uint32_t packets) noexcept override { return packets; }
   bool post(std::span<const Packet> packets) noexcept override;
   bool post_inline(const InlinePacket& packet) noexcept override;
+  bool has_unacknowledged_bytes() const noexcept override;
   void begin_drain() noexcept override;
   bool may_be_destroyed() const noexcept override { return true; }
   Error failure() const override { return failure_; }

@@ -6,7 +6,7 @@
 
 namespace cqpoll::detail {
 
-TcpPoller::TcpPoller() : epoll_(::epoll_create1(EPOLL_CLOEXEC), "epoll_create") {}
+TcpPoller::TcpPoller() : epoll_(make_epoll()) { reported_blocks_.reserve(kMaxEvents); }
 
 int TcpPoller::watch(int operation, int fd, std::uint32_t events, Socket& socket) noexcept {
   if (&socket == last_ready_) times_ready_alone_ = 0;
@@ -49,11 +49,10 @@ std::size_t TcpPoller::poll(std::span<LinkEvent> events) noexcept {
   // Each socket reports at most once, because reading again would move the bytes that its events point to.
   std::size_t count = 0;
   for (std::size_t left = scheduled_.size(); left > 0 && count < events.size(); --left) {
-    Socket* socket = scheduled_.front();
+    Socket& socket = scheduled_.front();
     scheduled_.pop_front();
-    count += socket->report(events.subspan(count));
+    count += socket.report(events.subspan(count));
   }
-  if (count == 0) replenish();
   return count;
 }
 

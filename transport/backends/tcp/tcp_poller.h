@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deque>
+#include <boost/intrusive/list.hpp>
 #include <vector>
 
 #include "runtime/system.h"
@@ -14,8 +14,8 @@ inline constexpr std::size_t kMaxRecordBytes = 64 * 1024;
 // The sockets of one data poller's TCP links. The background poller makes it, and then only the data poller calls it.
 class TcpPoller final : public LinkPoller {
  public:
-  // What the poller needs of a link.
-  class Socket {
+  // What the poller needs of a link. The link is in the poller's list while it is scheduled.
+  class Socket : public boost::intrusive::list_base_hook<> {
    public:
     // Turns the socket's epoll events on or off.
     virtual void set_watched(bool is_watched) noexcept = 0;
@@ -31,6 +31,7 @@ class TcpPoller final : public LinkPoller {
 
   std::size_t poll(std::span<LinkEvent> events) noexcept override;
   void replenish() noexcept override { reported_blocks_.clear(); }
+  void poll_all_queues_next() noexcept override { stop_busy_polling(); }
   int descriptor() const noexcept override { return epoll_.get(); }
   bool arm() noexcept override;
   void consume_events() noexcept override {}
@@ -42,8 +43,9 @@ class TcpPoller final : public LinkPoller {
   // Calls epoll_ctl(), and stops busy-polling the socket. Returns 0 or an errno.
   int watch(int operation, int fd, std::uint32_t events, Socket& socket) noexcept;
   // A scheduled socket is asked to report() in the next poll().
-  void schedule(Socket& socket) { scheduled_.push_back(&socket); }
-  void unschedule(Socket& socket) noexcept { std::erase(scheduled_, &socket); }
+  void schedule(Socket& socket) { scheduled_.push_back(socket); }
+  void unschedule(Socket& socket) noexcept { scheduled_.erase(scheduled_.iterator_to(socket)); }
+  // For a block that an event of this poll() points into.
   void keep_until_replenished(BlockRef block) { reported_blocks_.push_back(std::move(block)); }
 
  private:
@@ -58,7 +60,7 @@ class TcpPoller final : public LinkPoller {
   Socket* last_ready_ = nullptr;  // valid while `times_ready_alone_` is not 0
   std::uint32_t times_ready_alone_ = 0;
   std::uint32_t polls_ = 0;
-  std::deque<Socket*> scheduled_;
+  boost::intrusive::list<Socket> scheduled_;
   std::vector<BlockRef> reported_blocks_;
 };
 

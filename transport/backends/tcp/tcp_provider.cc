@@ -30,7 +30,7 @@ class TcpDevice final : public Device {
 
 }  // namespace
 
-Devices TcpProvider::open(const TransportOptions& options, const PollerHandle& /*background*/,
+Devices TcpProvider::open(const TransportOptions& options, const BlockingPool& /*blocking*/,
                           std::vector<std::string>& /*passed_over*/) const {
   return {std::make_shared<TcpDevice>(*this, options)};
 }

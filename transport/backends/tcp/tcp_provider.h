@@ -9,7 +9,7 @@ class TcpProvider final : public Provider {
  public:
   constexpr explicit TcpProvider(Identity identity) : Provider(identity) {}
 
-  Devices open(const TransportOptions& options, const PollerHandle& background,
+  Devices open(const TransportOptions& options, const BlockingPool& blocking,
                std::vector<std::string>& passed_over) const override;
 };
 

@@ -45,8 +45,9 @@ struct ConnectionStats {
 
 // Reliable, ordered messages to and from one peer. Copies share the connection; every call is safe on any thread.
 //
-// When the last copy is destroyed, the connection closes gracefully, and no handler but on_release is called again. For
-// an accepted connection, that happens only once its Listener has closed too. The destructor waits for a running
+// When the last copy is destroyed, the connection closes gracefully, and no handler but on_release is called again. A
+// message that arrives after that is dropped, and its sender's on_close gets an error. For
+// an accepted connection, all this happens only once its Listener has closed too. The destructor waits for a running
 // handler as PollerHandle::synchronize() does. An empty Connection acts as a closed one.
 class Connection {
  public:
@@ -65,12 +66,16 @@ class Connection {
   //   Errc::closed, or the error that ended the connection
   std::error_code send(Message&& message) const;
   std::error_code send(std::string_view text) const { return send(Message(text)); }
+  // Like send(), but it never returns Errc::would_block. It is for the last messages before close(), which you hold in
+  // memory already.
+  std::error_code send_beyond_limit(Message&& message) const;
 
   // One-sided operations on the memory that the peer has exposed under `key`, from `offset` on. `bytes` must lie in
   // `memory`, and you must not touch them until `done` is called. Operations begin in order with the messages, so a
   // message that is sent after a write arrives after the written bytes. If the call succeeds, `done` is called exactly
   // once, on the poller, even if the handlers are no longer called. The call can fail as send() does, with
-  // Errc::access_denied if the key does not allow the operation, or with Errc::invalid_option.
+  // Errc::access_denied if the key does not allow the operation, or with Errc::invalid_option. The bytes stay in your
+  // memory, so an operation of any size counts as 256 bytes of the send queue.
   using Done = std::function<void(const Error&)>;
   std::error_code read(std::string_view key, std::uint64_t offset, const Memory& memory, std::span<std::byte> bytes,
                        Done done) const;
@@ -81,9 +86,9 @@ class Connection {
   // the poller is running, it calls `done` with the number of dropped messages, which are always the last ones sent.
   void cancel_waiting(std::function<void(std::size_t)> done = {}) const;
 
-  // While the connection is paused, the peer gets no more credit, so its sends back up. Packets for which the peer has
-  // credit already still arrive. A pause is suspended while the connection closes, and while it waits for the peer's
-  // poller to answer an operation.
+  // A paused connection begins no further message, so the peer's sends back up. From a handler the pause takes effect
+  // at once, and otherwise as a task of the poller. It is suspended while either side closes, and while the connection
+  // waits for the peer's poller to answer an operation.
   void pause() const;
   void resume() const;
 
@@ -128,7 +133,7 @@ struct Handlers {
   // Called after send() has returned Errc::would_block, once half of the send queue is free.
   std::function<void(Connection&)> on_writable;
   // Called once when the connection has ended, even if it never opened. No error means that the close was graceful, and
-  // that every message which either side's send() took has arrived.
+  // that every message which either side's send() took has reached a handler.
   std::function<void(Connection&, const Error&)> on_close;
   // The last call, made once, after which all the handlers are destroyed together. It follows on_close. It also comes
   // when on_close does not, because the last handle, the listener or the scope has gone. It is not called if connect()

@@ -67,13 +67,13 @@ struct PoolUsage {
   std::size_t limit = 0;
   std::size_t mapped = 0;
   std::size_t in_use = 0;    // by messages, receive queues and other threads' caches
-  std::size_t overflow = 0;  // held by messages on the heap, because the pool had no room
+  std::size_t overflow = 0;  // held by messages outside the pool, because the pool had no room
 };
 
 PoolUsage pool_usage();
 
 // The default limit is 256 MiB. Messages may use three quarters of the limit, and the rest is kept for receiving and
-// sending. Messages that do not fit are put on the heap, and are copied when they are sent or received.
+// sending. Messages that do not fit are put in unregistered memory, and are copied when they are sent or received.
 void set_pool_limit(std::size_t bytes);
 
 }  // namespace cqpoll

@@ -59,7 +59,13 @@ class Message {
   std::size_t size() const noexcept { return chain_.size; }
   bool empty() const noexcept { return size() == 0; }
 
-  // No piece is empty. A piece's bytes keep their address while the message lives, even if the message is moved.
+  // The bytes of memory that the message keeps from being reused. That can be many times its size, because a received
+  // message may keep a whole receive buffer. A limit on waiting messages should count this figure.
+  std::size_t footprint() const noexcept;
+  // Copies the bytes to blocks of their own, if the footprint is more than about four times the size.
+  void shrink_to_fit();
+
+  // No piece is empty. A piece's bytes keep their address until shrink_to_fit(), even if the message is moved.
   std::size_t piece_count() const noexcept { return chain_.count; }
   std::span<const std::byte> piece(std::size_t index) const noexcept {
     return {pieces()[index].data, pieces()[index].size};

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <concepts>
 #include <cstddef>
 #include <functional>
 #include <map>
@@ -43,17 +44,20 @@ struct TransportOptions {
   std::size_t zerocopy_min_size = 512;
 
   std::size_t max_message_size = std::size_t{1} << 30;
-  std::size_t send_queue_bytes = std::size_t{16} << 20;  // for each connection
+  std::size_t send_queue_bytes = std::size_t{16} << 20;  // for each connection; counts Message::footprint()
 
   // How long a handshake or a close may wait for the peer, and how long an open connection's peer may be silent.
   std::chrono::milliseconds peer_timeout{10'000};
 
   // Use one shared receive queue for each poller, if the device has them. Otherwise each connection has its own queue.
   bool shared_receives = true;
-  // Limits the unfinished messages of all the connections on one poller. A connection that would exceed it fails.
+  // Limits the unfinished messages above 256 KiB of all the connections on one poller. A message that would exceed it
+  // waits, and a peer that stalls inside its message for peer_timeout meanwhile loses its connection.
   std::size_t reassembly_bytes = std::size_t{8} << 30;
   // Handlers that keep a poller for this long are counted and logged.
   std::chrono::milliseconds stall_after{100};
+  // How long a stop or exit() goes on sending the messages that the connections had taken.
+  std::chrono::milliseconds linger{2000};
 };
 
 // A connected stream socket, and the bytes that have been read from it. Whoever is given this struct owns the socket.
@@ -71,6 +75,9 @@ struct ConnectOptions {
   std::optional<std::chrono::milliseconds> timeout;
   // Makes connect() throw Errc::cancelled. After start_connect(), use Connection::abort().
   std::stop_token cancel;
+  // How long start_connect() waits for a host's name to be looked up, so that it can throw for an unknown name. A later
+  // failure goes to on_close. In a callback it never waits.
+  std::chrono::milliseconds lookup_wait{100};
 };
 
 // The hooks run on the runtime's background poller.
@@ -128,7 +135,8 @@ struct TransportStats {
 
 // Opens devices, makes queues for them on a set of pollers, and spreads its connections over those pollers. Copies
 // share the transport, and its listeners and connections keep it alive. It is of no more use once its pollers have
-// stopped. Every call is safe on any thread. An address is "HOST:PORT" or "[IPV6]:PORT", and looking up a name blocks.
+// stopped. Every call is safe on any thread. An address is "HOST:PORT" or "[IPV6]:PORT". listen() blocks while it looks
+// up a name.
 class Transport {
  public:
   // The first constructor uses the pollers of the runtime's first group. Both throw Error.
@@ -152,8 +160,8 @@ class Transport {
   [[nodiscard]] Connection connect(std::string_view address, Handlers handlers,
                                    const ConnectOptions& options = {}) const;
   [[nodiscard]] Connection connect(OpenSocket socket, Handlers handlers, const ConnectOptions& options = {}) const;
-  // Returns at once; on_open or on_close follows. Messages sent meanwhile wait. Throws Error only for a bad address or
-  // a stopped poller.
+  // Does not wait for the peer; on_open or on_close follows. Messages sent meanwhile wait. Throws Error only for a bad
+  // address or a stopped poller.
   [[nodiscard]] Connection start_connect(std::string_view address, Handlers handlers,
                                          const ConnectOptions& options = {}) const;
   [[nodiscard]] Connection start_connect(OpenSocket socket, Handlers handlers,
@@ -161,7 +169,18 @@ class Transport {
 
   // Both are slow on a NIC, and throw Error. `on_release` is called once no device uses the memory any more.
   [[nodiscard]] Memory register_memory(std::span<std::byte> bytes, std::function<void()> on_release = {}) const;
+  // For memory that is only sent or written from, such as a file that is mapped read-only.
+  template <std::same_as<const std::byte> Byte, std::size_t extent>
+  [[nodiscard]] Memory register_memory(std::span<Byte, extent> bytes, std::function<void()> on_release = {}) const {
+    return register_memory(std::span(const_cast<std::byte*>(bytes.data()), bytes.size()), std::move(on_release));
+  }
   [[nodiscard]] Exposure expose(std::span<std::byte> bytes, Access access) const;
+
+  // Waits until the connections that are closing now have ended, including those whose handles or listener have gone.
+  // No error means that every connection which has closed since the previous call has delivered all its messages.
+  // Otherwise the result is the error of the first that has not, or Errc::timed_out. A callback must not call this, and
+  // nor must the thread that drives the poller.
+  [[nodiscard]] Error wait_for_closes(std::chrono::milliseconds timeout) const;
 
   // Calls `handler` exactly once, unless the TimerHandle is cancelled or destroyed first. Normally the runtime's
   // background poller calls it, with no error, no sooner than `delay` from now. If that poller stops or the transport

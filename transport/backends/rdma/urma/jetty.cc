@@ -8,8 +8,8 @@ namespace cqpoll::detail {
 namespace {
 
 constexpr std::uint8_t kRetryRnrForEver = 7;
-// udma has only four timeouts, and takes this code to mean 1 s. That is also how long begin_drain() may wait for a dead
-// peer.
+// udma has only four timeouts, and takes this code to mean 1 s. That is also how long enter_error_state() may wait for
+// a dead peer.
 constexpr std::uint8_t kAckTimeout = 15;
 
 std::uint32_t mode_flags(const UrmaContext& context) {
@@ -161,20 +161,23 @@ bool Jetty::post_rma(const RmaRequest& rma) noexcept try {
 } catch (const Error& error) {
   post_error_ = error;
   return false;
+} catch (const std::bad_alloc&) {
+  post_error_ = out_of_memory();
+  return false;
 }
 
 bool Jetty::post_requests(urma_jfs_wr_t* requests) noexcept {
   urma_jfs_wr_t* bad_request = nullptr;
   const urma_status_t status = urma_post_jetty_send_wr(jetty_.get(), requests, &bad_request);
   if (status != URMA_SUCCESS && !post_error_) [[unlikely]] {
-    post_error_ = context_.errors().of_call("urma_post_jetty_send_wr", status);
+    post_error_ = make_error([&] { return context_.errors().of_call("urma_post_jetty_send_wr", status); });
   }
   return status == URMA_SUCCESS;
 }
 
 // The device may have put the jetty into the error state by itself. Its marker may then have come already, and does not
 // come a second time.
-Jetty::DrainState Jetty::begin_drain() noexcept {
+Jetty::DrainState Jetty::enter_error_state() noexcept {
   if (is_drained_.load()) return DrainState::drained;
   urma_jetty_attr_t change{.mask = JETTY_STATE, .state = URMA_JETTY_STATE_ERROR};
   return urma_modify_jetty(jetty_.get(), &change) == URMA_SUCCESS ? DrainState::not_drained : DrainState::lost;

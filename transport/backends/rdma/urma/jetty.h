@@ -17,6 +17,9 @@ class Jetty final : public nic::QueuePair {
   ~Jetty() override;
 
   std::uint32_t number() const noexcept override { return jetty_->jetty_id.id; }
+  const void* receive_queue_identity() const noexcept override {
+    return own_receives_ ? own_receives_->identity() : nullptr;
+  }
   std::string address() const override;
   LinkLimits connect(std::string_view peer_address) override;
   bool post(std::span<const Packet> packets) noexcept override;
@@ -26,7 +29,7 @@ class Jetty final : public nic::QueuePair {
     return receives_.post({&receive, 1}, post_error_) == 1;
   }
   Error post_error() const override { return post_error_; }
-  DrainState begin_drain() noexcept override;
+  DrainState enter_error_state() noexcept override;
   DrainState on_marker() noexcept override;
 
  private:
@@ -45,7 +48,7 @@ class Jetty final : public nic::QueuePair {
   urma_jetty_id_t peer_id_{};
   LinkLimits limits_;
   Error post_error_;
-  // Atomic, because on_marker() sets it on the data poller and begin_drain() reads it on another thread.
+  // Atomic, because on_marker() sets it on the data poller and enter_error_state() reads it on another thread.
   std::atomic<bool> is_drained_{false};
 };
 

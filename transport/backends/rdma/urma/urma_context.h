@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <memory>
 
+#include "runtime/out_of_memory.h"
 #include "transport/backends/rdma/library_calls.h"
 #include "transport/backends/rdma/nic.h"
 
@@ -17,7 +18,7 @@ using UrmaHandle = std::unique_ptr<Object, nic::Destroy<destroy>>;
 // that function is not linked into the module.
 class UrmaErrors {
  public:
-  explicit UrmaErrors(const std::error_category& category) : category_(category) {}
+  explicit UrmaErrors(const std::error_category& category) : category_(category) { prepare_for_out_of_memory(); }
 
   Error make(Errc code, std::string line) const { return {{static_cast<int>(code), category_}, std::move(line)}; }
 

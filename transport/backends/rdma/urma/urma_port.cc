@@ -21,7 +21,7 @@ constexpr std::array kStatusDescriptions{"success",
                                          "no acknowledgement in time",
                                          "the peer had no receive ready"};
 
-std::optional<AsyncEvent> translate_event(const urma_async_event_t& event) {
+std::optional<AsyncEvent> translate_event(const urma_async_event_t& event, unsigned port) {
   switch (event.event_type) {
     case URMA_EVENT_JETTY_ERR: {
       const urma_jetty_t& jetty = *event.element.jetty;
@@ -31,6 +31,11 @@ std::optional<AsyncEvent> translate_event(const urma_async_event_t& event) {
     case URMA_EVENT_JFC_ERR: return AsyncEvent{AsyncEvent::Kind::cq_failed, "JFC error", event.element.jfc};
     case URMA_EVENT_JFR_ERR: return AsyncEvent{AsyncEvent::Kind::srq_failed, "JFR error", event.element.jfr};
     case URMA_EVENT_DEV_FATAL: return AsyncEvent{AsyncEvent::Kind::device_fatal, "fatal error"};
+    case URMA_EVENT_PORT_DOWN:
+    case URMA_EVENT_PORT_ACTIVE:
+      if (event.element.port_id + 1 != port) return std::nullopt;
+      return AsyncEvent{event.event_type == URMA_EVENT_PORT_DOWN ? AsyncEvent::Kind::port_down
+                                                                 : AsyncEvent::Kind::port_up};
     default: return std::nullopt;
   }
 }
@@ -52,8 +57,7 @@ class UrmaPort final : public nic::Port {
     return {.completions = caps.max_jfc_depth,
             .sends = caps.max_jfs_depth,
             .own_receives = caps.max_jfr_depth,
-            .shared_receives = context_.mode() == URMA_TM_RC ? caps.max_jfr_depth : 0,
-            .begin_drain_may_block = true};
+            .shared_receives = context_.mode() == URMA_TM_RC ? caps.max_jfr_depth : 0};
   }
 
   Error failure_of(int status) const override {
@@ -111,7 +115,7 @@ class UrmaPort final : public nic::Port {
         events.push_back({AsyncEvent::Kind::device_fatal, "it has been reset"});
         return false;
       }
-      const std::optional<AsyncEvent> translated = translate_event(event);
+      const std::optional<AsyncEvent> translated = translate_event(event, number());
       urma_ack_async_event(&event);
       if (translated) events.push_back(*translated);
     }

@@ -45,7 +45,8 @@ int Jfc::poll(std::span<nic::Completion> completions) noexcept {
     records_polled_ += records.size();
     for (const urma_cr_t& record : records) {
       if (record.status == URMA_CR_WR_FLUSH_ERR_DONE) [[unlikely]] {
-        markers_.push_back({record.local_id, records_polled_ + jfc_->jfc_cfg.depth});
+        // If the marker is lost for want of memory, the jetty's drain times out.
+        unless_out_of_memory([&] { markers_.push_back({record.local_id, records_polled_ + jfc_->jfc_cfg.depth}); });
       } else if (record.status != URMA_CR_WR_SUSPEND_DONE) {
         // A peer may send to the JFR itself. The record then has the JFR's id, which must not be taken for a jetty's
         // id.
@@ -100,7 +101,7 @@ std::size_t Jfr::post(std::span<const nic::Receive> receives, Error& failure) no
   urma_jfr_wr_t* bad_request = requests.data();
   const urma_status_t status = urma_post_jfr_wr(get(), requests.data(), &bad_request);
   if (status == URMA_SUCCESS) return receives.size();
-  failure = errors_.of_call("urma_post_jfr_wr", status);
+  failure = make_error([&] { return errors_.of_call("urma_post_jfr_wr", status); });
   return static_cast<std::size_t>(bad_request - requests.data());
 }
 

@@ -8,9 +8,9 @@
 
 namespace cqpoll::detail {
 
-// An open device, with the port and the GID that are in use.
+// An open device, with the port and the GID that are in use. Copies share the device.
 struct ChosenPort {
-  ContextHandle context;
+  std::shared_ptr<ibv_context> context;
   ibv_device_attr device{};
   std::uint8_t number = 0;
   std::optional<unsigned> wanted_gid;

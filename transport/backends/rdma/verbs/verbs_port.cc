@@ -1,6 +1,7 @@
 #include "transport/backends/rdma/verbs/verbs_port.h"
 
 #include <algorithm>
+#include <mutex>
 
 #include "transport/backends/rdma/verbs/verbs_queue_pair.h"
 #include "transport/backends/rdma/verbs/verbs_queues.h"
@@ -13,12 +14,17 @@ using nic::AsyncEvent;
 class VerbsMemoryRegion final : public nic::MemoryRegion {
  public:
   VerbsMemoryRegion(ibv_pd* pd, std::span<std::byte> bytes, std::optional<Access> remote)
-      : mr_(made_by("ibv_reg_mr", ibv_reg_mr(pd, bytes.data(), bytes.size(), flags_for(remote)), bytes.size())),
-        is_remote_(remote.has_value()) {}
+      : mr_(made_by("ibv_reg_mr", register_bytes(pd, bytes, remote), bytes.size())), is_remote_(remote.has_value()) {}
 
   MemoryKey key() const noexcept override { return is_remote_ ? mr_->rkey : mr_->lkey; }
 
  private:
+  // Pages that cannot be pinned for writing can still be sent.
+  static ibv_mr* register_bytes(ibv_pd* pd, std::span<std::byte> bytes, std::optional<Access> remote) {
+    ibv_mr* mr = ibv_reg_mr(pd, bytes.data(), bytes.size(), flags_for(remote));
+    return mr == nullptr && errno == EFAULT && !remote ? ibv_reg_mr(pd, bytes.data(), bytes.size(), 0) : mr;
+  }
+
   static unsigned flags_for(std::optional<Access> remote) {
     unsigned flags = remote == Access::read ? 0 : IBV_ACCESS_LOCAL_WRITE;
     if (remote && remote != Access::write) flags |= IBV_ACCESS_REMOTE_READ;
@@ -30,7 +36,7 @@ class VerbsMemoryRegion final : public nic::MemoryRegion {
   const bool is_remote_;
 };
 
-std::optional<AsyncEvent> translate_event(const ibv_async_event& event) {
+std::optional<AsyncEvent> translate_event(const ibv_async_event& event, int port) {
   const char* description = ibv_event_type_str(event.event_type);
   switch (event.event_type) {
     case IBV_EVENT_QP_FATAL:
@@ -44,6 +50,11 @@ std::optional<AsyncEvent> translate_event(const ibv_async_event& event) {
     case IBV_EVENT_CQ_ERR: return AsyncEvent{AsyncEvent::Kind::cq_failed, description, event.element.cq};
     case IBV_EVENT_SRQ_ERR: return AsyncEvent{AsyncEvent::Kind::srq_failed, description, event.element.srq};
     case IBV_EVENT_DEVICE_FATAL: return AsyncEvent{AsyncEvent::Kind::device_fatal, description};
+    case IBV_EVENT_PORT_ERR:
+    case IBV_EVENT_PORT_ACTIVE:
+      if (event.element.port_num != port) return std::nullopt;
+      return AsyncEvent{event.event_type == IBV_EVENT_PORT_ERR ? AsyncEvent::Kind::port_down
+                                                               : AsyncEvent::Kind::port_up};
     default: return std::nullopt;
   }
 }
@@ -52,7 +63,9 @@ std::optional<AsyncEvent> translate_event(const ibv_async_event& event) {
 class VerbsPort final : public nic::Port {
  public:
   explicit VerbsPort(const nic::DeviceSelector& selector)
-      : port_(choose_port(selector)), pd_(made_by("ibv_alloc_pd", ibv_alloc_pd(context()))) {
+      : port_(choose_port(selector)),
+        latest_(std::make_shared<ChosenPort>(port_)),
+        pd_(made_by("ibv_alloc_pd", ibv_alloc_pd(context()))) {
     make_nonblocking(context()->async_fd);
   }
 
@@ -88,15 +101,21 @@ class VerbsPort final : public nic::Port {
   // True only before Linux 5.12. Later kernels copy registered pages at the fork.
   bool needs_dontfork() const noexcept override { return ibv_is_fork_initialized() == IBV_FORK_DISABLED; }
 
-  unsigned address_index() const override { return port_.gid.gid_index; }
+  unsigned address_index() const override { return latest()->gid.gid_index; }
   std::string explain() const override {
-    return "GID " + std::to_string(port_.gid.gid_index) + " = " + nic::address_text(port_.gid.gid.raw) + " (" +
-           port_.gid_reason + ")" + (port_.skipped_ports.empty() ? "" : "; " + port_.skipped_ports);
+    const std::shared_ptr<const ChosenPort> port = latest();
+    return "GID " + std::to_string(port->gid.gid_index) + " = " + nic::address_text(port->gid.gid.raw) + " (" +
+           port->gid_reason + ")" + (port->skipped_ports.empty() ? "" : "; " + port->skipped_ports);
   }
 
-  void refresh() override { port_.refresh(); }
+  void refresh() override {
+    auto refreshed = std::make_shared<ChosenPort>(*latest());
+    refreshed->refresh();
+    const std::lock_guard lock(mutex_);
+    latest_ = std::move(refreshed);
+  }
   int affinity(std::string_view peer_address) const override {
-    return VerbsAddress::parse(peer_address).affinity_with(port_);
+    return VerbsAddress::parse(peer_address).affinity_with(*latest());
   }
 
   std::unique_ptr<nic::CompletionChannel> make_channel() override { return std::make_unique<VerbsChannel>(context()); }
@@ -111,7 +130,7 @@ class VerbsPort final : public nic::Port {
   }
 
   std::unique_ptr<nic::QueuePair> make_queue_pair(const nic::QueuePair::Config& config) override {
-    return std::make_unique<VerbsQueuePair>(port_, pd_.get(), config);
+    return std::make_unique<VerbsQueuePair>(latest(), pd_.get(), config);
   }
 
   int event_descriptor() const noexcept override { return context()->async_fd; }
@@ -122,7 +141,7 @@ class VerbsPort final : public nic::Port {
     for (;;) {
       ibv_async_event event{};
       if (ibv_get_async_event(context(), &event) != 0) return errno == EAGAIN || errno == EINTR;
-      const std::optional<AsyncEvent> translated = translate_event(event);
+      const std::optional<AsyncEvent> translated = translate_event(event, port_.number);
       ibv_ack_async_event(&event);
       if (translated) events.push_back(*translated);
     }
@@ -131,7 +150,15 @@ class VerbsPort final : public nic::Port {
  private:
   ibv_context* context() const { return port_.context.get(); }
 
-  ChosenPort port_;
+  std::shared_ptr<const ChosenPort> latest() const {
+    const std::lock_guard lock(mutex_);
+    return latest_;
+  }
+
+  const ChosenPort port_;  // as it was when it was opened
+  // refresh() replaces the whole description, so that a QP which is being set up on another thread keeps its own.
+  mutable std::mutex mutex_;
+  std::shared_ptr<const ChosenPort> latest_;
   const PdHandle pd_;
 };
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "runtime/out_of_memory.h"
 #include "runtime/random.h"
 #include "transport/backends/rdma/verbs/verbs_queues.h"
 #include "transport/wire/packet.h"
@@ -52,12 +53,13 @@ int VerbsAddress::affinity_with(const ChosenPort& port) const {
 }
 
 // The first PSN is random, so that the QP rejects packets that were meant for an earlier QP with the same number.
-VerbsQueuePair::VerbsQueuePair(const ChosenPort& port, ibv_pd* pd, const Config& config)
-    : port_(port),
+VerbsQueuePair::VerbsQueuePair(std::shared_ptr<const ChosenPort> chosen_port, ibv_pd* pd, const Config& config)
+    : port_(std::move(chosen_port)),
       peer_timeout_(config.peer_timeout),
       first_psn_(random_bits() & 0xff'ffff),
       serial_(config.serial()),
       receives_ended_(config.shared_receives == nullptr) {
+  const ChosenPort& port = *port_;
   limits_.max_sges = std::min(config.max_sges, static_cast<std::uint32_t>(port.device.max_sge));
   limits_.send_depth = config.send_depth;
   ibv_cq* cq = static_cast<VerbsCompletionQueue&>(config.completions).get();
@@ -85,6 +87,16 @@ VerbsQueuePair::VerbsQueuePair(const ChosenPort& port, ibv_pd* pd, const Config&
           .qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
           .port_num = port.number},
          IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+
+  const int flags =
+      (is_ethernet(port) ? VerbsAddress::ethernet : 0) | (srq == nullptr ? VerbsAddress::own_receives : 0);
+  address_ = {qp_->qp_num,
+              first_psn_,
+              port.attributes.lid,
+              static_cast<std::uint8_t>(port.attributes.active_mtu),
+              static_cast<std::uint8_t>(flags),
+              load<decltype(VerbsAddress::gid)>(port.gid.gid.raw),
+              reads_served(port)};
 }
 
 void VerbsQueuePair::modify(ibv_qp_attr attributes, int mask) {
@@ -93,37 +105,32 @@ void VerbsQueuePair::modify(ibv_qp_attr attributes, int mask) {
   }
 }
 
-std::string VerbsQueuePair::address() const {
-  const int flags =
-      (is_ethernet(port_) ? VerbsAddress::ethernet : 0) | (qp_->srq == nullptr ? VerbsAddress::own_receives : 0);
-  return bytes_of(VerbsAddress{number(), first_psn_, port_.attributes.lid,
-                               static_cast<std::uint8_t>(port_.attributes.active_mtu), static_cast<std::uint8_t>(flags),
-                               load<decltype(VerbsAddress::gid)>(port_.gid.gid.raw), reads_served(port_)});
-}
+std::string VerbsQueuePair::address() const { return bytes_of(address_); }
 
 LinkLimits VerbsQueuePair::connect(std::string_view peer_address) {
+  const std::shared_ptr<const ChosenPort> port = std::move(port_);
   const VerbsAddress peer = VerbsAddress::parse(peer_address);
-  if (peer.affinity_with(port_) < 0) throw Error(Errc::refused, "one side is on RoCE, and the other on InfiniBand");
+  if (peer.affinity_with(*port) < 0) throw Error(Errc::refused, "one side is on RoCE, and the other on InfiniBand");
   const auto reads = static_cast<std::uint8_t>(
-      std::min<std::int64_t>({peer.reads_served, port_.device.max_qp_init_rd_atom, kMaxOutstandingReads}));
-  limits_.packet_bytes = port_.attributes.max_msg_sz;
+      std::min<std::int64_t>({peer.reads_served, port->device.max_qp_init_rd_atom, kMaxOutstandingReads}));
+  limits_.packet_bytes = port->attributes.max_msg_sz;
   limits_.peer_has_own_receives = (peer.flags & VerbsAddress::own_receives) != 0;
-  limits_.rma_bytes = reads != 0 ? std::min(port_.attributes.max_msg_sz, 1U << 20) : 0;
+  limits_.rma_bytes = reads != 0 ? std::min(port->attributes.max_msg_sz, 1U << 20) : 0;
 
-  ibv_ah_attr path{.dlid = peer.lid, .port_num = port_.number};
-  if (is_ethernet(port_) || (port_.attributes.flags & IBV_QPF_GRH_REQUIRED) != 0) {
+  ibv_ah_attr path{.dlid = peer.lid, .port_num = port->number};
+  if (is_ethernet(*port) || (port->attributes.flags & IBV_QPF_GRH_REQUIRED) != 0) {
     path.is_global = 1;
     path.grh = {.dgid = load<ibv_gid>(peer.gid.data()),
-                .sgid_index = static_cast<std::uint8_t>(port_.gid.gid_index),
+                .sgid_index = static_cast<std::uint8_t>(port->gid.gid_index),
                 .hop_limit = 64};
   }
   modify(
       {.qp_state = IBV_QPS_RTR,
-       .path_mtu = std::min(port_.attributes.active_mtu, static_cast<ibv_mtu>(peer.mtu)),
+       .path_mtu = std::min(port->attributes.active_mtu, static_cast<ibv_mtu>(peer.mtu)),
        .rq_psn = peer.psn,
        .dest_qp_num = peer.qpn,
        .ah_attr = path,
-       .max_dest_rd_atomic = reads_served(port_),
+       .max_dest_rd_atomic = reads_served(*port),
        .min_rnr_timer = kMinRnrTimer},
       IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
   // If the peer's QP has its own receive queue, credits guarantee a receive for every packet, so an RNR NAK is an
@@ -208,17 +215,20 @@ bool VerbsQueuePair::post_requests(ibv_send_wr* requests) noexcept {
 
 // Keeps the first error. Always returns false, so that a failed post can end in a tail call.
 [[gnu::cold, gnu::noinline]] bool VerbsQueuePair::note_post_error(const char* call, int error) noexcept {
-  if (!post_error_) post_error_ = verbs_failure(call, error);
+  if (!post_error_) post_error_ = make_error([&] { return verbs_failure(call, error); });
   return false;
+}
+
+VerbsQueuePair::DrainState VerbsQueuePair::enter_error_state() noexcept {
+  ibv_qp_attr attributes{.qp_state = IBV_QPS_ERR};
+  return ibv_modify_qp(qp_.get(), &attributes, IBV_QP_STATE) == 0 ? DrainState::not_drained : DrainState::lost;
 }
 
 // The error state flushes the sends. A marker that is posted in that state completes after every packet that had
 // arrived. But the device may still take a receive from the SRQ until it raises IBV_EVENT_QP_LAST_WQE_REACHED, so only
 // a marker that is posted after that event ends the drain.
-VerbsQueuePair::DrainState VerbsQueuePair::begin_drain() noexcept {
-  drain_has_begun_ = true;
-  ibv_qp_attr attributes{.qp_state = IBV_QPS_ERR};
-  if (ibv_modify_qp(qp_.get(), &attributes, IBV_QP_STATE) != 0) return DrainState::lost;
+VerbsQueuePair::DrainState VerbsQueuePair::on_error_state() noexcept {
+  is_in_error_state_ = true;
   return post_marker() ? DrainState::not_drained : DrainState::lost;
 }
 
@@ -238,8 +248,8 @@ VerbsQueuePair::DrainState VerbsQueuePair::on_marker() noexcept {
 
 VerbsQueuePair::DrainState VerbsQueuePair::on_last_wqe_reached() noexcept {
   receives_ended_ = true;
-  // In these two cases, begin_drain() or on_marker() will post the final marker.
-  if (!drain_has_begun_ || marker_in_flight_) return DrainState::not_drained;
+  // In these two cases, on_error_state() or on_marker() will post the final marker.
+  if (!is_in_error_state_ || marker_in_flight_) return DrainState::not_drained;
   return post_marker() ? DrainState::not_drained : DrainState::lost;
 }
 

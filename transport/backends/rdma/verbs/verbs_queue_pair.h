@@ -28,17 +28,18 @@ static_assert(sizeof(VerbsAddress) == 32);
 // A reliable connected queue pair.
 class VerbsQueuePair final : public nic::QueuePair {
  public:
-  VerbsQueuePair(const ChosenPort& port, ibv_pd* pd, const Config& config);
+  VerbsQueuePair(std::shared_ptr<const ChosenPort> chosen_port, ibv_pd* pd, const Config& config);
 
   std::uint32_t number() const noexcept override { return qp_->qp_num; }
   std::string address() const override;
   LinkLimits connect(std::string_view peer_address) override;
+  DrainState enter_error_state() noexcept override;
   bool post(std::span<const Packet> packets) noexcept override;
   bool post_inline(const InlinePacket& packet) noexcept override;
   bool post_rma(const RmaRequest& rma) noexcept override;
   bool post_receive(const nic::Receive& receive) noexcept override;
   Error post_error() const override { return post_error_; }
-  DrainState begin_drain() noexcept override;
+  DrainState on_error_state() noexcept override;
   DrainState on_marker() noexcept override;
   DrainState on_last_wqe_reached() noexcept override;
 
@@ -50,14 +51,15 @@ class VerbsQueuePair final : public nic::QueuePair {
   bool note_post_error(const char* call, int error) noexcept;
   bool post_marker() noexcept;
 
-  const ChosenPort& port_;
+  std::shared_ptr<const ChosenPort> port_;  // null once the QP is connected
+  VerbsAddress address_;
   const std::chrono::nanoseconds peer_timeout_;
   const std::uint32_t first_psn_;
   const std::uint16_t serial_;
   QpHandle qp_;
   LinkLimits limits_;
   Error post_error_;
-  bool drain_has_begun_ = false;
+  bool is_in_error_state_ = false;
   bool receives_ended_;  // the QP has no SRQ, or will take no more receives from its SRQ
   bool marker_in_flight_ = false;
   bool marker_is_final_ = false;  // the latest marker was posted after the receives had ended

@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 
+#include "runtime/out_of_memory.h"
 #include "runtime/verbs_channel.h"
 #include "transport/backends/rdma/nic.h"
 #include "transport/backends/rdma/verbs/handles.h"
@@ -76,7 +77,7 @@ class VerbsReceiveQueue final : public nic::ReceiveQueue {
     ibv_recv_wr* bad_request = first;
     const int error = ibv_post_srq_recv(get(), first, &bad_request);
     if (error == 0) return receives.size();
-    failure = verbs_failure("ibv_post_srq_recv", error);
+    failure = make_error([&] { return verbs_failure("ibv_post_srq_recv", error); });
     return static_cast<std::size_t>(bad_request - first);
   }
 

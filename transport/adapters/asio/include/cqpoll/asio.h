@@ -24,8 +24,7 @@ class Stream : public detail::IoObject {
   static constexpr auto shutdown_both = boost::asio::socket_base::shutdown_both;
   // NOLINTEND(readability-identifier-naming)
 
-  // An endpoint, or "HOST:PORT". If HOST is a name, the call that is given the address blocks while it looks the name
-  // up.
+  // An endpoint, or "HOST:PORT". An Acceptor's constructor blocks while it looks up a name.
   struct Address {
     Address(std::string host_and_port) : text(std::move(host_and_port)) {}
     Address(const char* host_and_port) : text(host_and_port) {}
@@ -199,8 +198,7 @@ class Driver {
   explicit Driver(boost::asio::io_context& context, const PollerGroupOptions& options = {});
   Driver(const Driver&) = delete;
   Driver& operator=(const Driver&) = delete;
-  // Gives closed streams up to a second to deliver their data, and then stops the poller, which aborts the remaining
-  // connections. Do not destroy the driver in a callback of its poller.
+  // Stops the poller. What has been written gets TransportOptions::linger to leave, and the connections then end.
   ~Driver();
 
   // Pass this handle to a Transport's constructor.

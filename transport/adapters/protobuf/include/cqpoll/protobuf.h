@@ -84,8 +84,8 @@ class Channel final : public google::protobuf::RpcChannel {
   // Begins to connect. Throws Error for a bad address or option.
   Channel(const Transport& transport, std::string address, const ChannelOptions& options = {});
   // Unfinished calls end with Errc::cancelled. Every `done` has returned by the time the destructor returns, unless the
-  // destructor runs in a poller's callback.
-  ~Channel() override;  // NOLINT(bugprone-exception-escape)
+  // destructor runs in a poller's callback. In a forked child, the destructor runs no `done`.
+  ~Channel() override;
 
   // `done` runs exactly once, and must not block. It runs on a poller, or inside the function that ended the call, such
   // as StartCancel(), the channel's destructor or CallMethod() itself.
@@ -113,8 +113,9 @@ inline constexpr std::nullptr_t kInline = nullptr;
 struct ServerOptions {
   // While a connection has this many unfinished calls, its new calls are refused with Errc::would_block.
   std::size_t max_calls = 65'536;
-  // New calls are also refused while the server holds this many bytes for the connection. The bytes are the requests of
-  // unfinished calls and the replies that wait for the client to read.
+  // New calls are also refused while the server holds this much memory for the connection, in unfinished calls and in
+  // replies that wait for the client to read. While the replies alone hold this much, no further handler begins, and a
+  // reply whose handler has returned already is replaced with Errc::would_block.
   std::size_t max_bytes = std::size_t{1} << 30;
   ListenOptions listen;
 };
@@ -128,7 +129,8 @@ class Server {
          Executor executor, const ServerOptions& options = {});
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
-  // Cancels unfinished calls and waits for the handlers that are running, so a handler must not destroy the server.
+  // Cancels unfinished calls, and waits for the handlers that are running on other threads. The replies that have been
+  // made by then are delivered.
   ~Server();
 
   // Returns "HOST:PORT". If you asked for port 0, this has the port that the system chose.

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <mutex>
 
+#include "cqpoll/process.h"
 #include "cqpoll/transport.h"
 
 namespace cqpoll::detail {
@@ -27,7 +28,7 @@ class Socket : public apache::thrift::transport::TVirtualTransport<Socket> {
   // After a failure, close() and open() make a new connection.
   void open() override;
   bool isOpen() const override { return pipe_ != nullptr; }
-  // Waits up to a second for the bytes that were written to reach the peer.
+  // Waits up to a second for the bytes that were written to reach the peer. After that they go on in the background.
   void close() override;
 
   bool peek() override;
@@ -83,6 +84,7 @@ class ServerSocket : public apache::thrift::transport::TServerTransport {
   const Transport transport_;
   const std::string address_;
   const ListenOptions options_;
+  const ForkGeneration generation_;
   std::atomic<bool> is_interrupted_{false};
 
   mutable std::mutex mutex_;  // guards the members below

@@ -131,8 +131,10 @@ class IoObject {
   ~IoObject() { close(); }
 
   const Transport& transport() const { return transport_; }
-  // Returns the stream's Pipe or the acceptor's AcceptQueue, or null if the object is closed.
+  // Returns the stream's Pipe or the acceptor's AcceptQueue, or null if refusal() has an error.
   Monitor* monitor() const;
+  // Says whether the object is closed, or was opened by the parent of this process.
+  boost::system::error_code refusal() const;
   void open(std::shared_ptr<Monitor> monitor);
 
   // Blocks until the action has ended. If `error` is null, a failure is thrown as boost::system::system_error.

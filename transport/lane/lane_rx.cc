@@ -1,0 +1,130 @@
+// How a lane checks the packets that it receives, and delivers their frames at once or from its backlog.
+#include <cstring>
+#include <new>
+
+#include "transport/lane/lane.h"
+
+namespace cqpoll::detail {
+
+bool Lane::on_packet(const LinkEvent& packet) noexcept try {
+  if (sink_ == nullptr) return false;
+  if (const Violation violation = receive(packet)) [[unlikely]] {
+    owner_->on_violation(violation);
+    return false;
+  }
+  return has_packet_ready();
+} catch (const std::bad_alloc&) {
+  owner_->on_out_of_memory();
+  return false;
+}
+
+// Nothing in a packet is trusted. Its header takes effect at once, whatever waits in the backlog.
+Violation Lane::receive(const LinkEvent& packet) {
+  PacketHeader header;
+  if (packet.value < sizeof(header)) return "a packet is shorter than its header";
+  std::memcpy(&header, packet.data, sizeof(header));
+  if (header.version != kWireVersion) return "a packet has an unknown version";
+  if (header.sequence != packets_received_++) return "a packet is out of sequence";
+  tx_credits_.granted += header.credits;
+
+  Piece frames{packet.block, packet.data + sizeof(header), packet.value - sizeof(header)};
+  if (header.flags != 0 || frames.size == 0) [[unlikely]] {
+    if (const Violation violation = take_control(header, frames.size != 0)) return violation;
+    if (sink_ == nullptr) return nullptr;  // the user has aborted the connection in on_open
+  }
+  if (tx_credits_.granted - tx_credits_.spent > tx_credits_.window) return "it grants more credits than its window";
+  if (frames.size == 0) return nullptr;
+  if (slice_->defers_new_packets() || !backlog_.empty()) [[unlikely]] {
+    rx_credits_.withhold();
+    if (rx_credits_.is_overdrawn()) return "it sends without credit";
+    defer(frames, true);
+    return nullptr;
+  }
+
+  // The credit is owed before the handler runs, so that the handler's reply can carry it.
+  if (++rx_credits_.owed >= rx_credits_.review_at) [[unlikely]] {
+    if (const Violation violation = review_window()) return violation;
+  }
+  const Violation violation = sink_->on_frames(frames);
+  if (frames.size != 0 && violation == nullptr && sink_ != nullptr) [[unlikely]] {
+    defer(frames, false);
+  }
+  return violation;
+}
+
+// For a packet that has flags, or has no frames.
+Violation Lane::take_control(const PacketHeader& header, bool has_frames) {
+  const auto has = [&](PacketHeader::Flag flag) { return (header.flags & flag) != 0; };
+  const bool is_awaited_pong = has(PacketHeader::pong) && keepalive_.awaits_pong();
+  const bool is_empty = !has_frames && header.credits == 0;
+  if (is_empty && header.flags != 0 && !has(PacketHeader::busy)) ++control_packets_received_;
+  if (is_empty && !has(PacketHeader::ping) && !is_awaited_pong) {
+    needless_packets_in_a_row_ = header.sequence == last_needless_packet_ + 1 ? needless_packets_in_a_row_ + 1 : 1;
+    last_needless_packet_ = header.sequence;
+    if (needless_packets_in_a_row_ > Link::kSparePackets) return "it sends packet after packet with nothing in them";
+  }
+  if (has(PacketHeader::ping)) {
+    if ((flags_ & PacketHeader::pong) != 0) return "it pings again before it has had its pong";
+    raise_for_keepalive(PacketHeader::pong);
+  }
+  if (is_awaited_pong) keepalive_.on_pong();
+
+  // The probe may end while the lane is draining already, because a hang-up can overtake the packet.
+  if (has(config_.role == Role::client ? PacketHeader::pong : PacketHeader::open) && !rx_credits_.is_open()) {
+    if (state_ == State::probing) state_ = State::up;
+    if (config_.role == Role::client) raise(PacketHeader::open);
+    tx_credits_.window = config_.peer_window;
+    rx_credits_.open(Link::kFirstWindow, config_.max_window);
+    owner_->on_lane_up();
+  }
+  return has(PacketHeader::end_seen) ? owner_->on_end_seen() : nullptr;
+}
+
+Violation Lane::review_window() {
+  if (rx_credits_.is_overdrawn()) return "it sends without credit";
+  const std::uint32_t wanted = state_ == State::up ? rx_credits_.wanted_growth() : 0;
+  rx_credits_.grow(wanted != 0 ? link_->add_receives(wanted) : 0);
+  return nullptr;
+}
+
+void Lane::defer(const Piece& frames, bool withholds_credit) {
+  backlog_.push(frames, withholds_credit);
+  sink_->on_frames_deferred(frames);
+  owner_->on_backlog();
+}
+
+bool Lane::deliver_backlog() noexcept {
+  try {
+    if (const Violation violation = deliver_to_end_of_message()) owner_->on_violation(violation);
+  } catch (const std::bad_alloc&) {
+    owner_->on_out_of_memory();
+  }
+  if (sink_ == nullptr) backlog_.clear();
+  if (!backlog_.empty()) return sink_->status() < FrameSink::Status::refuses_for_room;
+  report_drain();
+  return false;
+}
+
+// The window grows only when the backlog has run empty, because only then would more credit have let the peer do more.
+Violation Lane::deliver_to_end_of_message() {
+  while (sink_ != nullptr && !backlog_.empty()) {
+    Backlog::Entry& entry = backlog_.front();
+    if (const Violation violation = sink_->on_frames(entry.frames)) return violation;
+    if (sink_ == nullptr) break;
+    if (entry.frames.size == 0) {
+      if (entry.withholds_credit) rx_credits_.release();
+      backlog_.pop();
+      if (backlog_.empty() && rx_credits_.owed >= rx_credits_.review_at) return review_window();
+    }
+    if (sink_->status() != FrameSink::Status::inside_message) break;
+  }
+  return nullptr;
+}
+
+// A handler may be reading from the backlog, so the backlog is emptied in a later delivery.
+void Lane::discard_input() noexcept {
+  sink_ = nullptr;
+  if (!backlog_.empty()) owner_->on_backlog();
+}
+
+}  // namespace cqpoll::detail
