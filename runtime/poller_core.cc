@@ -95,8 +95,9 @@ void SourceEntry::finish_removal() noexcept {
 }
 
 void PollerCore::attach(SourceEntry& entry) {
-  sources_.push_back(&entry);
-  if (dynamic_cast<LingeringSource*>(entry.source.get()) != nullptr) lingering_sources_.push_back(&entry);
+  sources_.splice(sources_.end(), entry.unused_nodes, entry.unused_nodes.begin());
+  if (dynamic_cast<LingeringSource*>(entry.source.get()) == nullptr) return;
+  lingering_sources_.splice(lingering_sources_.end(), entry.unused_nodes);
 }
 
 void PollerCore::detach(SourceEntry& entry) {

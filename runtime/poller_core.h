@@ -4,10 +4,10 @@
 #include <chrono>
 #include <condition_variable>
 #include <functional>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <string>
-#include <vector>
 
 #include "cqpoll/poller.h"
 #include "runtime/inbox.h"
@@ -19,8 +19,8 @@
 
 namespace cqpoll::detail {
 
-// One source in one poller. The entry contains the two tasks that attach and detach it, so a removal needs no memory
-// and cannot fail.
+// One source in one poller. The entry contains the two tasks that attach and detach it, and its own list nodes, so
+// neither needs memory or can fail.
 struct SourceEntry final : Resource, std::enable_shared_from_this<SourceEntry> {
   struct EntryTask final : Task {
     EntryTask(SourceEntry& owner, void (PollerCore::*method)(SourceEntry&)) : entry(owner), action(method) {}
@@ -46,6 +46,7 @@ struct SourceEntry final : Resource, std::enable_shared_from_this<SourceEntry> {
   std::atomic<bool> removed{false};
   std::function<void()> on_removed;
   std::shared_ptr<SourceEntry> self;  // keeps the entry alive from remove() until finish_removal()
+  std::list<SourceEntry*> unused_nodes{this, this};
   EntryTask attach;
   EntryTask detach;
 };
@@ -147,8 +148,8 @@ class PollerCore final : public ExitForkListener, public std::enable_shared_from
 
   // Only the driving thread uses these. Only the attach and detach tasks change the list, so it never changes under a
   // source's callback.
-  std::vector<SourceEntry*> sources_;
-  std::vector<SourceEntry*> lingering_sources_;  // those of the sources that are LingeringSources
+  std::list<SourceEntry*> sources_;
+  std::list<SourceEntry*> lingering_sources_;  // those of the sources that are LingeringSources
   bool armed_ = false;  // the sources may have been armed, so the next turn must consume their events
   PollerCounters counters_;
 

@@ -147,7 +147,7 @@ inline std::size_t PollerCore::drain_sources() noexcept {
 
 // Empties the list, so that an abandoned poller calls no source again, and keeps the entries reachable.
 void PollerCore::leak_sources() noexcept {
-  if (!sources_.empty()) leak(std::make_shared<std::vector<SourceEntry*>>(std::exchange(sources_, {})));
+  if (!sources_.empty()) leak(std::make_shared<std::list<SourceEntry*>>(std::exchange(sources_, {})));
 }
 
 std::size_t PollerCore::run_tasks(std::size_t budget) noexcept {

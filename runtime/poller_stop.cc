@@ -17,7 +17,7 @@ void PollerCore::finish_stop() noexcept {
   }
   while (!abandoned_.load() && run_lingering_turn()) run_tasks(kTasksPerTurn);
 
-  const std::vector<SourceEntry*> sources = std::exchange(sources_, {});
+  const std::list<SourceEntry*> sources = std::exchange(sources_, {});
   for (SourceEntry* entry : sources) {
     if (!entry->removed.load() && !abandoned_.load()) {
       std::erase(lingering_sources_, entry);

@@ -16,7 +16,7 @@ class Client {
  public:
   static constexpr std::chrono::seconds kTimeout{60};
 
-  // A client that starts paused grants the server no credit until connection().resume() is called.
+  // A client that starts paused takes no reply until connection().resume() is called.
   enum class Start { reading, paused };
 
   Client(const cqpoll::Transport& transport, std::string_view address, Start start = Start::reading)

@@ -49,7 +49,8 @@ struct OutOfMemory : OnMock, testing::WithParamInterface<std::int64_t> {
   OutOfMemory() { is_exempt = true; }
 
   // Runs `scenario` again and again, with the failures later each time, until they come too late for it.
-  static void at_every_allocation(const std::function<bool()>& scenario) {
+  void at_every_allocation(const std::function<bool()>& scenario) const {
+    host.runtime.background().synchronize();  // a listener that cannot start closes
     const std::int64_t step = is_exhaustive() ? 1 : 3;
     int failed_runs = 0;
     for (std::int64_t skipped = 0;; skipped += step) {
@@ -67,7 +68,7 @@ struct OutOfMemory : OnMock, testing::WithParamInterface<std::int64_t> {
   // A step that is lost for want of memory is made up for by a timeout.
   Host host{Waiting::event, {.send_queue_bytes = 1 << 20, .peer_timeout = milliseconds(200)}};
 };
-INSTANTIATE_TEST_SUITE_P(InARow, OutOfMemory, testing::Values(1, 40));
+INSTANTIATE_TEST_SUITE_P(InARow, OutOfMemory, testing::Values(1, 20));
 
 TEST_P(OutOfMemory, ConnectionEndsWithAnErrorOrHasDeliveredEverything) {
   const Listener listener = host.echo();

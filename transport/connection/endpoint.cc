@@ -3,6 +3,8 @@
 
 #include <new>
 
+#include "transport/lane/lane_reaper.h"
+
 namespace cqpoll::detail {
 
 Endpoint::Endpoint(std::shared_ptr<ConnectionContext> context, Shard& shard, std::string peer_address,
@@ -87,6 +89,7 @@ Violation Endpoint::on_operation(const Message& operation) {
 }
 
 void Endpoint::tick() {
+  if (state_ > State::open) watch_drain(shard_, *lane_, timer_, context_->options.peer_timeout);
   if (state_ != State::open) return;
   // A listener that closed without memory could not tell its connections.
   if (handlers_.is_abandoned() && !close_.has_begun()) request(Request::release);

@@ -38,7 +38,7 @@ bool Endpoint::linger() noexcept {
 // An endpoint that is draining keeps the outcome that its drain will give, unless that would hide a loss.
 void Endpoint::end_linger() noexcept {
   if (state_ == State::closed || (state_ > State::open && !lane_->has_backlog())) return;
-  if (state_ <= State::open && (sender_.has_unsent_messages() || (lane_ && !lane_->confirm_sends()))) {
+  if (state_ <= State::open && (sender_.has_unsent_messages() || (lane_ && lane_->has_sends_in_flight()))) {
     unless_out_of_memory([this] {
       log_warning("messages to " + record_.peer_address() + " are lost: they did not leave within the linger time of " +
                   std::to_string(context_->options.linger.count()) + " ms; call wait_for_closes() before the stop");

@@ -95,6 +95,8 @@ class Lane {
   // For a lane that is about to end without a close. Returns true once the peer's host has all that was posted, and
   // otherwise makes sure that the device will say so; the owner must then transmit.
   bool confirm_sends();
+  // Apart from inline packets, of which the device does not tell.
+  bool has_sends_in_flight() const { return slots_.holds_blocks() || link_->has_unacknowledged_bytes(); }
   // Returns true once for each time that the credits have run out.
   bool note_credit_wait();
 

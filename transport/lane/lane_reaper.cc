@@ -8,7 +8,6 @@ namespace {
 constexpr std::chrono::seconds kDrainTimeout{1};
 constexpr int kPeerTimeoutsUntilAbandoned = 8;
 
-// If there is no memory for the timer, the drain depends on the device alone.
 void start_drain_timer(Shard& shard, Lane& lane, ShardTimer& timer, std::chrono::milliseconds time_left) noexcept {
   timer = {};
   unless_out_of_memory([&] {
@@ -25,6 +24,7 @@ class LaneReaper final : public LaneOwner {
 
   void start(std::shared_ptr<Lane> lane, std::chrono::milliseconds peer_timeout) noexcept {
     lane_ = std::move(lane);
+    peer_timeout_ = peer_timeout;
     shard_.add(*this);
     lane_->set_owner(*this);
     lane_->discard_input();
@@ -37,6 +37,7 @@ class LaneReaper final : public LaneOwner {
     shard_.detach(*lane_);
     shard_.remove(*this);
   }
+  void tick() override { watch_drain(shard_, *lane_, timer_, peer_timeout_); }
   void on_removed() noexcept override { shard_.blocking().destroy(std::move(lane_)); }
   bool awaits_flush() const noexcept override { return lane_->state() == Lane::State::draining; }
   void finish_stop() noexcept override { on_drained(); }
@@ -44,6 +45,7 @@ class LaneReaper final : public LaneOwner {
   const std::shared_ptr<const void> transport_;
   Shard& shard_;
   std::shared_ptr<Lane> lane_;
+  std::chrono::milliseconds peer_timeout_{};
   ShardTimer timer_;
 };
 
@@ -51,7 +53,12 @@ class LaneReaper final : public LaneOwner {
 
 void drain_lane(Shard& shard, Lane& lane, ShardTimer& timer, std::chrono::milliseconds peer_timeout) noexcept {
   lane.begin_drain();
-  start_drain_timer(shard, lane, timer, kPeerTimeoutsUntilAbandoned * peer_timeout);
+  timer = {};
+  watch_drain(shard, lane, timer, peer_timeout);
+}
+
+void watch_drain(Shard& shard, Lane& lane, ShardTimer& timer, std::chrono::milliseconds peer_timeout) noexcept {
+  if (!timer.action) start_drain_timer(shard, lane, timer, kPeerTimeoutsUntilAbandoned * peer_timeout);
 }
 
 void reap_lane(Shard& shard, std::shared_ptr<Lane>& lane, std::shared_ptr<const void> transport,

@@ -35,8 +35,11 @@ ListenerCore::ListenerCore(std::shared_ptr<TransportCore> core, std::optional<st
 // The observer keeps this object alive until its socket is closed.
 void ListenerCore::start() {
   const std::error_code refusal = core_->background.post([self = shared_from_this()] {
-    self->core_->stop_observers().add(self.get(), [self] { self->report_if_closed(); });
-    self->watch_socket();
+    const bool has_started = unless_out_of_memory([&] {
+      self->core_->stop_observers().add(self.get(), [self] { self->report_if_closed(); });
+      self->watch_socket();
+    });
+    if (!has_started) self->state_->is_open.store(false);
     self->report_if_closed();  // a poller may have stopped before the observer was added
   });
   if (refusal) throw refusal_of(core_->background, "cannot listen");
@@ -104,10 +107,10 @@ bool ListenerCore::make_room(std::chrono::nanoseconds least_age) {
 
 // The socket is not watched during the pause, because it stays readable and would keep the background poller spinning.
 void ListenerCore::pause_accepting(std::chrono::milliseconds length) {
-  core_->watcher().unwatch(socket_.get());
   resume_timer_ = core_->timers().start(length, [weak = weak_from_this()](std::error_code stopped) {
     if (const auto self = weak.lock(); self && !stopped) self->watch_socket();
   });
+  core_->watcher().unwatch(socket_.get());
 }
 
 void ListenerCore::pause_for_shortage(const Error& cause) {

@@ -82,7 +82,8 @@ std::vector<prometheus::MetricFamily> PrometheusCollector::Collect() const {
   page.add("pool_limit_bytes", "The limit of the process's buffer pool.", stats.pool.limit);
   page.add("pool_mapped_bytes", "Memory that the pool has taken.", stats.pool.mapped);
   page.add("pool_used_bytes", "Pool memory in use.", stats.pool.in_use);
-  page.add("pool_overflow_bytes", "Messages on the heap, for want of room in the pool.", stats.pool.overflow);
+  page.add("pool_overflow_bytes", "Messages in unregistered memory, for want of room in the pool.",
+           stats.pool.overflow);
 
   // The transport's first choice of device is always listed, so that the series exists even with no connection.
   std::map<Labels, std::size_t> open{
