@@ -50,11 +50,6 @@ function(cqpoll_add_library name)
   set_target_properties(cqpoll_${name} PROPERTIES EXPORT_NAME ${name})
   target_include_directories(cqpoll_${name} PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
   target_compile_options(cqpoll_${name} PRIVATE -fno-semantic-interposition)
-  # Two plug-ins may each link a static library. Each must then use its own copy throughout, however it is loaded.
-  get_target_property(type cqpoll_${name} TYPE)
-  if(type STREQUAL "STATIC_LIBRARY")
-    set_target_properties(cqpoll_${name} PROPERTIES CXX_VISIBILITY_PRESET protected)
-  endif()
   set_target_properties(cqpoll_${name} PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib
     INSTALL_RPATH $ORIGIN

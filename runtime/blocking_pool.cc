@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "runtime/out_of_memory.h"
+#include "runtime/poller_core.h"
 #include "runtime/process.h"
 
 namespace cqpoll::detail {
@@ -32,6 +33,7 @@ bool BlockingThreads::start_thread() noexcept try {
 void BlockingThreads::run_thread() noexcept {
   constexpr std::chrono::seconds kLongestIdle{2};
   ::pthread_setname_np(::pthread_self(), "cqpoll/blocking");
+  PollerCore::is_blocking_thread = true;
   std::unique_lock lock(mutex_);
   for (;;) {
     has_work_.wait_for(lock, kLongestIdle, [this] { return !jobs_.empty() || is_stopping_; });

@@ -22,9 +22,7 @@ bool post_until_stopped(const PollerHandle& poller, Task& task) noexcept {
   return PollerCore::post_until_stopped(poller, task);
 }
 
-bool is_current_poller_abandoned() noexcept {
-  return PollerCore::current != nullptr && PollerCore::current->is_abandoned();
-}
+bool is_lingering_at_exit() noexcept { return PollerCore::is_lingering_at_exit; }
 
 bool post_to_current_poller(std::function<void()>& task) noexcept try {
   return PollerCore::current != nullptr && PollerCore::current->post(task, Inbox::Admit::until_stopped);

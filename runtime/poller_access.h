@@ -24,8 +24,9 @@ void count_stall(const PollerHandle& poller) noexcept;
 bool post_until_stopped(const PollerHandle& poller, std::function<void()> task);
 bool post_until_stopped(const PollerHandle& poller, Task& task) noexcept;
 
-// Whether the caller runs on behalf of a poller that exit() has abandoned, and so must call no code of the user's.
-bool is_current_poller_abandoned() noexcept;
+// Whether the caller lingers for a poller that exit() has abandoned. It must then neither call nor destroy a function
+// of the user's.
+bool is_lingering_at_exit() noexcept;
 
 // Runs `task` after the callback that the caller is in, even if the poller is stopping. Returns false, and leaves
 // `task` with the caller, if the caller is in no callback, the poller has stopped, or memory has run out.

@@ -32,6 +32,11 @@ class FunctionTask final : public Task {
 
 }  // namespace
 
+// These are not inline variables, because the loader would share those between plug-ins that each link the library.
+constinit thread_local PollerCore* PollerCore::current = nullptr;
+constinit thread_local bool PollerCore::is_blocking_thread = false;
+constinit thread_local bool PollerCore::is_lingering_at_exit = false;
+
 SourceEntry::SourceEntry(std::shared_ptr<PollerCore> core, std::shared_ptr<Source> added)
     : poller(std::move(core)),
       source(std::move(added)),
@@ -178,7 +183,7 @@ class PollerCore::Barrier final : public Task {
 bool PollerCore::synchronize() noexcept {
   if (state() == RunState::stopped) return !abandoned_.load();
   const std::uintptr_t polling_thread = polling_thread_.load() & ~kInTurn;
-  if (current != nullptr || polling_thread == this_thread() || polling_thread == 0) return false;
+  if (current != nullptr || is_blocking_thread || polling_thread == this_thread() || polling_thread == 0) return false;
 
   const auto start = std::chrono::steady_clock::now();
   std::shared_ptr<Barrier> barrier;

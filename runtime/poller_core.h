@@ -58,7 +58,11 @@ class PollerCore final : public ExitForkListener, public std::enable_shared_from
   explicit PollerCore(const PollerOptions& options);
 
   // The poller whose callback this thread is running, or null.
-  static inline constinit thread_local PollerCore* current = nullptr;
+  static constinit thread_local PollerCore* current;
+  // Set on a thread that a stopping poller may be waiting for, and that must therefore not wait for a poller.
+  static constinit thread_local bool is_blocking_thread;
+  // Set during linger_after_abandon().
+  static constinit thread_local bool is_lingering_at_exit;
 
   // Any thread may call this first group.
   PollerHandle handle() { return PollerHandle(shared_from_this()); }

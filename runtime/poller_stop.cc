@@ -19,10 +19,8 @@ void PollerCore::finish_stop() noexcept {
 
   const std::list<SourceEntry*> sources = std::exchange(sources_, {});
   for (SourceEntry* entry : sources) {
-    if (!entry->removed.load() && !abandoned_.load()) {
-      std::erase(lingering_sources_, entry);
-      entry->source->on_stop();
-    }
+    if (!abandoned_.load()) std::erase(lingering_sources_, entry);
+    if (!entry->removed.load() && !abandoned_.load()) entry->source->on_stop();
     unwatch(*entry);
   }
   for (;;) {
@@ -78,6 +76,7 @@ void PollerCore::finish_exit() noexcept {
 void PollerCore::linger_after_abandon() noexcept {
   if (lingering_sources_.empty()) return;
   PollerCore* const previous = std::exchange(current, this);
+  is_lingering_at_exit = true;
   for (SourceEntry* entry : lingering_sources_) {
     if (!entry->removed.load()) static_cast<LingeringSource&>(*entry->source).on_abandoned();
   }
@@ -85,6 +84,7 @@ void PollerCore::linger_after_abandon() noexcept {
   for (;;) {
     if (!run_lingering_turn()) break;
   }
+  is_lingering_at_exit = false;
   current = previous;
 }
 

@@ -24,7 +24,7 @@ struct TimerEntry {
     TimerQueue::Handler claimed = claim();
     if (!claimed) return true;
     const bool has_returned = unless_out_of_memory([&] { claimed(error); });
-    if (error || (has_returned && !interval)) return true;
+    if (error || (has_returned && !interval) || is_cancelled.load()) return true;
     handler = std::move(claimed);
     is_claimed.store(false);
     return false;
@@ -33,6 +33,7 @@ struct TimerEntry {
   std::weak_ptr<TimerQueue> queue;
   TimerQueue::Handler handler;
   std::atomic<bool> is_claimed{false};
+  std::atomic<bool> is_cancelled{false};
   std::optional<std::chrono::nanoseconds> interval;      // set if the timer repeats
   std::optional<TimerQueue::Timers::iterator> position;  // used only by the poller; set while the entry is queued
 };
@@ -132,6 +133,7 @@ TimerHandle& TimerHandle::operator=(TimerHandle&& other) noexcept {
 
 // The handler may own this TimerHandle, so the handler is destroyed last.
 bool TimerHandle::cancel() noexcept {
+  if (entry_) entry_->is_cancelled.store(true);
   const detail::TimerQueue::Handler handler = entry_ ? entry_->claim() : nullptr;
   if (!handler) return false;
   if (const auto queue = entry_->queue.lock()) queue->erase_later(entry_);

@@ -37,9 +37,9 @@
 
 #define peer (1 - me)
 
-/* A packet has a number of messages, an end-of-stream, the flag `end seen`, and the credits that it grants. */
-chan posted[2] = [2 * WINDOW + 1] of { byte, bool, bool, byte };  /* by the side that sends */
-chan arrived[2] = [2 * WINDOW + 1] of { byte, bool, bool, byte }; /* by the side that receives */
+/* A packet has a number of messages, an end-of-stream, an answer to one, and the credits that it grants. */
+chan posted[2] = [2 * WINDOW + 1] of { byte, bool, byte, byte };  /* by the side that sends */
+chan arrived[2] = [2 * WINDOW + 1] of { byte, bool, byte, byte }; /* by the side that receives */
 
 mtype = { live, flushing, ended, not_yet, queued, sent, acknowledged, confirmed };
 
@@ -56,7 +56,7 @@ typedef Side {
   bit accepts = true;           /* send() still takes messages. */
   bit close_task, abort_task;   /* The task is in the poller's queue. */
   bit wants_to_send;            /* Something has asked the poller to look for packets to send. */
-  bit paused, closing, discarding, failed, got_end, got_end_seen, abandoned, dropped
+  bit paused, closing, discarding, failed, got_end, got_end_seen, abandoned, dropped, got_dropped
 }
 Side side[2];
 #define my side[me]
@@ -90,10 +90,13 @@ hidden byte messages, granted, has_end, has_end_seen, has_frames;
 #define END_SEEN_IS_OUT (my.own_end_seen == confirmed)
 #endif
 
+/* The answer to an end-of-stream. */
+#define END_SEEN 1
+#define DROPPED 2
 #ifdef END_SEEN_AFTER_DROP
-#define MAY_SEND_END_SEEN true
+#define ANSWER END_SEEN
 #else
-#define MAY_SEND_END_SEEN (!my.dropped)
+#define ANSWER (my.dropped -> DROPPED : END_SEEN)
 #endif
 
 #define CAN_SEND_FRAMES (my.credits > 0 && (my.backlog > 0 || my.own_end == queued))
@@ -134,7 +137,7 @@ inline post_packet(me, room, end_fits) {
   messages = (has_frames -> (my.backlog < room -> my.backlog : room) : 0);
   my.backlog = my.backlog - messages;
   has_end = has_frames && my.own_end == queued && my.backlog == 0 && (end_fits || messages == 0);
-  has_end_seen = my.own_end_seen == queued;
+  has_end_seen = (my.own_end_seen == queued -> ANSWER : 0);
   granted = (WITHHOLDS -> 0 : my.owed);
   posted[me] ! messages, has_end, has_end_seen, granted;
   my.credits = my.credits - has_frames;
@@ -155,7 +158,8 @@ inline take_packet(me, handler_aborts) {
   if
   :: my.discarding
   :: else ->
-    my.got_end_seen = my.got_end_seen || has_end_seen;
+    my.got_end_seen = my.got_end_seen || has_end_seen == END_SEEN;
+    my.got_dropped = my.got_dropped || has_end_seen == DROPPED;
     if
     :: handler_aborts && messages > 0 ->
       my.delivered++;
@@ -173,7 +177,7 @@ inline take_packet(me, handler_aborts) {
       my.credits = my.credits + granted;
       my.owed = my.owed + (messages > 0 || has_end);
       if
-      :: has_end && !my.discarding -> my.own_end_seen = (MAY_SEND_END_SEEN -> queued : my.own_end_seen); begin_close(me)
+      :: has_end && !my.discarding -> my.own_end_seen = queued; begin_close(me)
       :: else
       fi;
       my.wants_to_send = my.wants_to_send || has_end_seen || HAS_PACKET
@@ -200,8 +204,8 @@ inline poller_step(me) {
       IS_SENDING && !END_IS_DUE && !HAS_PACKET ->
       my.wants_to_send = false;
       if
-      :: my.closing && IS_GRACEFUL && END_SEEN_IS_OUT -> shut_down(me)
-      :: my.got_end_seen && my.dropped && my.own_end_seen == not_yet -> shut_down(me)
+      :: my.closing && IS_GRACEFUL && !my.dropped && END_SEEN_IS_OUT -> shut_down(me)
+      :: my.dropped && (my.got_end_seen || my.got_dropped) -> shut_down(me)
       :: else
       fi
     }

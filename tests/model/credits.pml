@@ -57,7 +57,7 @@ byte receives[2]; /* The receives that are posted and empty. */
 byte credits[2];  /* The packets with frames that a side may send. */
 byte window[2];   /* The window that a side gives to its peer. */
 byte owed[2];     /* The credits that a side owes. */
-byte withheld[2]; /* The packets in a side's backlog. */
+byte withheld[2]; /* The credits of a side's backlog, and those that a pause holds back. */
 byte raised[2];   /* The flags that wait for a packet. */
 bool opened[2], awaits_pong[2];
 bool has_grown[2]; /* The window has grown since the last packet that this side sent. */
@@ -184,6 +184,7 @@ proctype Side(bit me) {
       maybe_take_end()
     }
 
+  :: d_step { !closing[me] && owed[me] > 0 -> withheld[me] = withheld[me] + owed[me]; owed[me] = 0 } /* a pause */
   :: d_step { credits[me] > 0 -> send(1, 0) }
   :: d_step { credits[me] > 0 && MAY_PING -> send(1, 1) }
   :: d_step { credits[me] > 0 && !closing[me] -> send_small_message() }

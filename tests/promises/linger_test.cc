@@ -114,6 +114,41 @@ TEST_F(Linger, MessageThatFindsTheListenerClosedIsAnErrorForItsSenderWhoStillGet
   EXPECT_TRUE(at_server.messages.empty());
 }
 
+TEST_F(Linger, SidesThatBothDropAMessageEndWithoutATimeout) {
+  const TransportOptions patient{.peer_timeout = std::chrono::hours(1)};
+  Peers peers(Waiting::event, patient, patient);
+  peers.listener.close();
+  for (Connection* side : {&peers.client, &peers.server}) {
+    side->pause();
+    side->poller().synchronize();
+  }
+  for (Connection* side : {&peers.client, &peers.server}) side->send("dropped");
+  Blockade server_poller(peers.server.poller());
+  peers.client = {};
+  peers.client_host.runtime.group().pollers()[0].synchronize();
+  peers.server.poller().post([&] { peers.server = {}; });
+  server_poller.release();
+  for (const Host* host : {&peers.server_host, &peers.client_host}) {
+    host->runtime.group().pollers()[0].synchronize();
+    const Error error = host->transport.wait_for_closes(kPatience);
+    EXPECT_NE(error.code(), Errc::timed_out) << error.what();
+  }
+}
+
+TEST_F(Linger, StopFinishesAWriteOfManyChunksAndTheMessageBehindIt) {
+  std::vector<std::byte> target(8 << 20);
+  std::vector<std::byte> source(target.size(), std::byte{7});
+  const Exposure exposure = server_host.transport.expose(target, Access::write);
+  Host host(Waiting::event, {.linger = kPatience});
+  const Memory memory = host.transport.register_memory(source);
+  const Connection client = connect(host);
+  ASSERT_FALSE(client.write(exposure.key(), 0, memory, source, [](const Error&) {}));
+  client.send("written");
+  host.runtime.stop();
+  EXPECT_EQ(at_server.next_text(), "written");
+  EXPECT_TRUE(target == source);
+}
+
 TEST_F(Linger, StoppingTheRuntimeEndsTheConnectionsOfAPollerThatTheHostDrives) {
   Runtime runtime({.groups = {}});
   Poller poller;

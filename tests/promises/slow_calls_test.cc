@@ -96,6 +96,23 @@ TEST_F(SlowDevice, QueuePairsAreSetUpSeveralAtOnceAndOffThePollers) {
   for (std::uint64_t i = 0; i < kCalls; ++i) observer.opened.take();
 }
 
+TEST_F(SlowDevice, ClientsThatWaitForTheServersDeviceAreNotRefusedAsHalfOpen) {
+  const Host server(Waiting::event, {.peer_timeout = milliseconds(5000)});
+  const Listener narrow = server.transport.listen(kAnyPort, [](Connection&, Message) {}, {.max_half_open = 1});
+  Blockade until_both_have_called(server.runtime.background());
+  const std::uint64_t before = fabric.calls("create_qp");
+  const std::array clients{host.transport.start_connect(narrow.address(), observer.handlers()),
+                           host.transport.start_connect(narrow.address(), observer.handlers())};
+  ASSERT_TRUE(comes_true([&] { return fabric.calls("create_qp") == before + 2; }));
+  fabric.inject("delay:1s,call=create_qp");
+  until_both_have_called.release();
+  ASSERT_TRUE(comes_true([&] {
+    return !observer.closed.empty() ||
+           std::ranges::none_of(clients, [](const Connection& each) { return each.info().backend.empty(); });
+  }));
+  EXPECT_TRUE(observer.closed.empty());
+}
+
 TEST_F(SlowDevice, QueuePairsAreShutDownSeveralAtOnceAndOffThePollers) {
   std::vector<Connection> connections;
   while (connections.size() < kCalls)

@@ -44,7 +44,7 @@ class Instruments(CommandTest):
     def test_each_fault_ends_perf_with_its_cause(self):
         for fault, words in (("status:REM_OP_ERR,nth=50", "remote operation error|died or aborted"),
                              ("blackhole,nth=50", "retry counter exceeded|died or aborted|confirmed nothing"),
-                             ("flap,nth=50,for=100s", "retry counter exceeded|died or aborted|confirmed nothing"),
+                             ("flap,nth=50,for=100s", "on this host is down|confirmed nothing"),
                              ("remove,nth=50", "catastrophic|ibv_post|died or aborted|confirmed nothing"),
                              ("memlock:64K", "ulimit -l|Cannot allocate memory")):
             with self.subTest(fault):

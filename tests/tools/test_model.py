@@ -82,7 +82,7 @@ class Closing(ModelTest):
         self.assert_violates(self.LOST_MESSAGE, "LATE_ABORT_ERROR", "ABORT_IN_HANDLER", *self.ONE_WAY)
 
     def test_message_that_reaches_no_handler_is_reported_to_its_sender(self):
-        self.assert_holds("ABANDON", *self.ONE_WAY)
+        self.assert_holds("ABANDON", "MESSAGES_0=1", optimisation="-O1")
         self.assert_violates(self.LOST_MESSAGE, "END_SEEN_AFTER_DROP", "ABANDON", *self.ONE_WAY)
 
     def test_abort_in_a_handler_is_reported_if_it_drops_messages(self):

@@ -64,14 +64,17 @@ TEST_F(Turns, HangUpThatOvertakesTheLastPacketIsStillAGracefulClose) {
   ends.near.send(random_text(1 << 20, 1));
   ends.near.close();
   ASSERT_TRUE(comes_true([this] {
-    server.turn_until_idle();
+    if (server.heard.messages.empty()) server.turn_until_idle();
     client.turn_until_idle();
     return !client.heard.closed.empty();
   }));
   ASSERT_TRUE(server.heard.closed.empty());
   for (const DrivenHost* host : {&client, &server, &server}) host->runtime.background().synchronize();
 
-  server.turn_until_idle();
+  EXPECT_TRUE(comes_true([this] {
+    server.turn_until_idle();
+    return !server.heard.closed.empty();
+  }));
   EXPECT_TRUE(server.heard.next_text() == random_text(1 << 20, 1));
   EXPECT_FALSE(server.heard.closed.take());
   EXPECT_FALSE(client.heard.closed.take());

@@ -30,7 +30,7 @@ Error wait_for_closes(TransportCore& core, std::chrono::milliseconds timeout) {
 
   if (all_closed.wait_for(std::min(timeout, std::chrono::milliseconds(kTimeoutsMs.most))) ==
       std::future_status::ready) {
-    return core.registry.take_failed_close();
+    return core.registry.take_possible_loss();
   }
   return {Errc::timed_out, "connections are still closing after " + std::to_string(timeout.count()) +
                                " ms; if this thread drives their poller, poll until on_close instead"};

@@ -14,15 +14,17 @@ class CloseHandshake {
   void begin() {
     if (outbound_ == Outbound::open) outbound_ = Outbound::closing;
   }
-  void on_end_seen() { outbound_ = Outbound::end_seen; }
+  void on_end_seen(bool has_dropped) { outbound_ = has_dropped ? Outbound::dropped : Outbound::end_seen; }
   void on_peer_end() { inbound_ = Inbound::ended; }
-  // The peer must then never be told that its end of stream has arrived, because it would take that for a receipt.
+  // The peer must then never get `end seen`, which it would take for a receipt.
   void on_message_dropped() { has_dropped_message_ = true; }
 
   bool has_dropped_message() const { return has_dropped_message_; }
   bool has_peer_ended() const { return inbound_ == Inbound::ended; }
   // Whether the peer has received all of this side's messages.
   bool is_delivered() const { return outbound_ == Outbound::end_seen; }
+  // Whether this side has dropped a message, and has nothing left to do for its own.
+  bool must_hang_up() const { return has_dropped_message_ && outbound_ > Outbound::closing; }
   bool has_begun() const { return outbound_ != Outbound::open; }
   // Whether each side has received all of the other side's messages.
   bool is_graceful() const { return is_delivered() && has_peer_ended() && !has_dropped_message_; }
@@ -37,7 +39,7 @@ class CloseHandshake {
   }
 
  private:
-  enum class Outbound : std::uint8_t { open, closing, end_seen };
+  enum class Outbound : std::uint8_t { open, closing, end_seen, dropped };
   enum class Inbound : std::uint8_t { open, ended };
 
   Outbound outbound_ = Outbound::open;

@@ -53,14 +53,14 @@ void ConnectionRegistry::note_end(const ConnectionRecord& record) noexcept {
   });
 }
 
-void ConnectionRegistry::note_failed_close(const Error& error) noexcept {
+void ConnectionRegistry::note_possible_loss(const Error& error) noexcept {
   const std::lock_guard lock(mutex_);
-  if (!failed_close_) failed_close_ = error;
+  if (!possible_loss_) possible_loss_ = error;
 }
 
-Error ConnectionRegistry::take_failed_close() {
+Error ConnectionRegistry::take_possible_loss() {
   const std::lock_guard lock(mutex_);
-  return std::exchange(failed_close_, {});
+  return std::exchange(possible_loss_, {});
 }
 
 TransportStats ConnectionRegistry::read() const {

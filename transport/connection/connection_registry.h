@@ -20,16 +20,16 @@ class ConnectionRegistry {
   void note_opening(const std::shared_ptr<const ConnectionRecord>& record);
   // Also for a connection that never opened.
   void note_end(const ConnectionRecord& record) noexcept;
-  // Keeps the first error with which a closing connection has ended before the peer had confirmed its messages.
-  void note_failed_close(const Error& error) noexcept;
-  Error take_failed_close();
+  // Keeps the first error with which a connection has ended before the peer had confirmed its messages.
+  void note_possible_loss(const Error& error) noexcept;
+  Error take_possible_loss();
   // Fills in everything except the pollers and the pool.
   TransportStats read() const;
 
  private:
   const PollerHandle background_;
   mutable std::mutex mutex_;
-  Error failed_close_;
+  Error possible_loss_;
   std::unordered_map<const ConnectionRecord*, std::weak_ptr<const ConnectionRecord>> open_;
   TransportStats totals_;  // the traffic here is that of the connections that have ended
 };

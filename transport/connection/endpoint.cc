@@ -30,7 +30,7 @@ void Endpoint::transmit() noexcept try {
 
   if (close_.is_graceful() && lane_->has_sent_end_seen()) {
     begin_drain(State::draining);
-  } else if (close_.is_delivered() && close_.has_dropped_message()) {
+  } else if (close_.must_hang_up()) {
     fail(Error(Errc::aborted, "a message from " + record_.peer_address() + " arrived after the last handle had gone"));
   } else if (sender_.gate().take_writable() && sender_.gate().is_open()) {
     handlers_.on_writable();
@@ -61,8 +61,10 @@ void Endpoint::set_paused(bool is_paused) noexcept {
 // The peer's end of stream and its replies to operations come behind its messages, so a pause yields to those.
 void Endpoint::apply_pause() noexcept {
   const Rma* rma = sender_.rma();
-  const bool is_ending = close_.has_begun() || is_peer_closing_ || state_ > State::open;
-  rx_queue_.set_paused(is_paused_ && !is_ending && (rma == nullptr || !rma->awaits_reply()));
+  const bool is_ending = close_.has_begun() || is_peer_closing_ || is_stopping_ || state_ > State::open;
+  const bool holds = is_paused_ && !is_ending && (rma == nullptr || !rma->awaits_reply());
+  rx_queue_.set_paused(holds);
+  if (lane_) lane_->set_paused(holds);
 }
 
 Violation Endpoint::on_operation(const Message& operation) {
@@ -78,6 +80,7 @@ Violation Endpoint::on_operation(const Message& operation) {
     return sender_.rma() != nullptr ? sender_.rma()->on_reply(operation) : "it answers a request that was not made";
   }
 
+  if (is_stopping_) return nullptr;  // serving would keep the stop waiting for as long as the peer likes
   Message reply;
   if (const Violation violation = serve_operation(*context_->exposures, operation, reply)) return violation;
   if (header_of(reply).kind == Kind::denied) {

@@ -118,7 +118,7 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer {
   void begin_close() noexcept;
   void on_peer_closing() noexcept override;
   void on_peer_end() noexcept override;
-  Violation on_end_seen() noexcept override;
+  Violation on_end_seen(bool has_dropped) noexcept override;
   void on_message_dropped() noexcept override;
   void on_hang_up() noexcept { begin_drain(State::draining_after_hang_up); }
   void on_violation(Violation violation) noexcept override;

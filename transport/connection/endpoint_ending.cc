@@ -54,17 +54,18 @@ void Endpoint::begin_close() noexcept {
 void Endpoint::on_peer_closing() noexcept {
   is_peer_closing_ = true;
   apply_pause();
+  shard_.schedule_transmit(*this);
 }
 
 void Endpoint::on_peer_end() noexcept {
   close_.on_peer_end();
-  if (!close_.has_dropped_message()) lane_->raise(PacketHeader::end_seen);
+  lane_->raise(close_.has_dropped_message() ? PacketHeader::dropped : PacketHeader::end_seen);
   begin_close();
 }
 
-Violation Endpoint::on_end_seen() noexcept {
+Violation Endpoint::on_end_seen(bool has_dropped) noexcept {
   if (!sender_.has_written_end()) return "it has seen an end that was not sent";
-  close_.on_end_seen();
+  close_.on_end_seen(has_dropped);
   shard_.schedule_transmit(*this);
   return nullptr;
 }
@@ -117,7 +118,11 @@ Error Endpoint::outcome() const {
   const Error failure = lane_ ? lane_->failure() : Error();
   const bool has_hung_up = state_ == State::draining_after_hang_up;
   const bool seems_peer_lost = failure ? failure.code() == Errc::peer_lost : has_hung_up;
-  if (const Error outage = lane_ ? lane_->outage() : Error(); outage && seems_peer_lost) return blame_link(outage);
+  if (const Error outage = lane_ ? lane_->outage() : Error(); outage && seems_peer_lost) {
+    const std::string_view symptom = failure ? failure.what() : "the peer hung up";
+    return blame_link(
+        {outage.code(), std::string(symptom.substr(0, symptom.find(';'))) + ", because " + outage.what()});
+  }
   if (seems_peer_lost && close_.has_peer_ended() && !close_.is_delivered()) {
     return {Errc::peer_lost, peer + " closed the connection, and left before it had taken every message"};
   }
@@ -141,9 +146,7 @@ void Endpoint::on_flushed() noexcept {
   if (channel_) try_post(context_->background, [channel = std::move(channel_)] { channel->hang_up(); });
   record_.mark_ended();
   context_->registry.note_end(record_);
-  if (close_.has_begun() && !close_.is_delivered() && record_.bytes_sent.get() != 0) {
-    context_->registry.note_failed_close(error);
-  }
+  if (!close_.is_delivered() && sender_.has_taken_any()) context_->registry.note_possible_loss(error);
   if (!device_may_use_memory(sender_.rma(), lane_.get())) fail_operations();
   handlers_.on_close(error);
   handlers_.release();

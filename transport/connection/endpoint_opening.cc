@@ -93,6 +93,7 @@ void Endpoint::on_lane_up() {
   }
   record_.mark_opened();
   context_->registry.note_opening({shared_from_this(), &record_});
+  apply_pause();
   shard_.schedule_transmit(*this);
   handlers_.on_open();
   if (handlers_.is_abandoned()) begin_close();

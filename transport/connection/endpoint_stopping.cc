@@ -16,7 +16,7 @@ bool Endpoint::linger() noexcept {
   if (requests_.has(Request::hang_up)) on_hang_up();  // an abandoned poller runs no new task
   if (state_ > State::open) return state_ != State::closed && lane_->has_backlog();
   if (state_ == State::connecting) {
-    const bool can_open = context_->background.state() == RunState::running && !is_current_poller_abandoned();
+    const bool can_open = context_->background.state() == RunState::running && !is_lingering_at_exit();
     if (close_.has_begun() && can_open && sender_.has_unsent_messages()) return true;
   } else if (close_.has_begun()) {
     return true;
@@ -24,7 +24,8 @@ bool Endpoint::linger() noexcept {
     if (!std::exchange(is_stopping_, true)) {
       record_.note_error(stop_error());
       sender_.gate().close();
-      rx_queue_.discard();
+      rx_queue_.drop_messages();
+      apply_pause();
     }
     if (sender_.has_unsent_messages() || !lane_->confirm_sends()) {
       if (lane_->has_packet_ready()) shard_.schedule_transmit(*this);
@@ -60,6 +61,7 @@ void Endpoint::on_abandoned(bool was_interrupted) noexcept {
   if (!was_interrupted) return;
   rx_queue_.discard();
   close_.on_message_dropped();
+  shard_.schedule_delivery(*this);  // the handler may have been called from the backlog
 }
 
 }  // namespace cqpoll::detail

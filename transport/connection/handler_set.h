@@ -58,11 +58,12 @@ class HandlerSet {
   void on_writable() { call(handlers_.on_writable); }
   // If one of the calls above runs out of memory, the connection fails. For these two it has ended already.
   void on_close(const Error& error) noexcept {
+    if (is_lingering_at_exit()) return;
     unless_out_of_memory([&] { call(handlers_.on_close, error); });
   }
   // Calls on_release, and destroys the handlers.
   void release() noexcept {
-    if (is_current_poller_abandoned()) return;
+    if (is_lingering_at_exit()) return;
     const Handlers released = std::exchange(handlers_, {});
     if (released.on_release) unless_out_of_memory(std::ref(released.on_release));
   }

@@ -27,7 +27,10 @@ OperationHeader header_of(const Message& message) {
 }
 
 void Operation::end(const Error& error) noexcept {
-  if (is_current_poller_abandoned()) return;
+  if (is_lingering_at_exit()) {
+    unless_out_of_memory([this] { leak(std::make_shared<Connection::Done>(std::exchange(done, nullptr))); });
+    return;
+  }
   const Connection::Done called = std::exchange(done, nullptr);
   unless_out_of_memory([&] { called(error); });
 }

@@ -70,6 +70,7 @@ Violation RxQueue::take_frame(FrameKind kind, const Piece& bytes) {
   if (kind == FrameKind::end) return take_end(bytes);
   if (is_paused_ && state_ == State::between_messages && kind != FrameKind::operation) {
     refusal_ = Refusal::for_pause;
+    budget_.release(*this);  // the message's first frame may have been waiting for room
     return nullptr;
   }
 
@@ -77,7 +78,13 @@ Violation RxQueue::take_frame(FrameKind kind, const Piece& bytes) {
   if (refusal_ != Refusal::none) return nullptr;
   if (state_ != State::after_end) enter(kind == FrameKind::part ? State::inside_message : State::between_messages);
   if (kind == FrameKind::operation) return observer_.on_operation(take_reassembled());
-  if (kind == FrameKind::last) deliver(take_reassembled());
+  if (kind != FrameKind::last) return nullptr;
+  Message message = take_reassembled();
+  if (drops_messages_) {
+    observer_.on_message_dropped();
+  } else {
+    deliver(std::move(message));
+  }
   return nullptr;
 }
 
@@ -94,6 +101,8 @@ Violation RxQueue::reassemble(FrameKind kind, const Piece& bytes) {
   if (size > (kind == FrameKind::last ? max_message_size_ : std::max(max_message_size_, kOwnBytes))) {
     return "a message is above this side's max_message_size";
   }
+
+  if (drops_messages_ && size > kOwnBytes) return nullptr;  // too long for an operation
 
   // A short run is copied, so that a few bytes do not keep a whole receive buffer.
   bool must_copy = bytes.block == nullptr || bytes.size < zero_copy_from_ ||
@@ -126,7 +135,8 @@ Message RxQueue::take_reassembled() noexcept {
 
 void RxQueue::enter(State state) noexcept {
   state_ = state;
-  deliver_directly_below_ = state == State::between_messages && !is_paused_ ? small_message_below_ : 0;
+  deliver_directly_below_ =
+      state == State::between_messages && !is_paused_ && !drops_messages_ ? small_message_below_ : 0;
 }
 
 void RxQueue::end_refusal() noexcept {
@@ -141,6 +151,13 @@ void RxQueue::set_paused(bool is_paused) noexcept {
 
 void RxQueue::on_draining() noexcept {
   is_draining_ = true;
+  end_refusal();
+}
+
+void RxQueue::drop_messages() noexcept {
+  drops_messages_ = true;
+  budget_.release(*this);
+  set_paused(false);
   end_refusal();
 }
 

@@ -27,7 +27,7 @@ class RxQueue final : public FrameSink, ReassemblyBudget::Claim {
     virtual void on_peer_end() noexcept = 0;
     // Takes the request or the reply of a one-sided operation. Throws std::bad_alloc.
     virtual Violation on_operation(const Message& operation) = 0;
-    // A message has reached no handler, because the connection has been abandoned.
+    // A message has reached no handler, because the connection has been abandoned or after drop_messages().
     virtual void on_message_dropped() noexcept = 0;
     // The queue would now take the frame that it has refused.
     virtual void on_ready_for_frames() noexcept = 0;
@@ -47,6 +47,8 @@ class RxQueue final : public FrameSink, ReassemblyBudget::Claim {
   void set_paused(bool is_paused) noexcept;
   // Nothing more will arrive. What is in the backlog has its memory already, so it no longer waits for room.
   void on_draining() noexcept;
+  // From now on, messages are dropped. Operations and the end of stream are still taken.
+  void drop_messages() noexcept;
   // Drops the unfinished message, and delivers nothing more, not even the rest of the current packet.
   void discard() noexcept;
   // Call it for each tick. Returns whether the peer has stalled inside a message whose room others are waiting for.
@@ -78,6 +80,7 @@ class RxQueue final : public FrameSink, ReassemblyBudget::Claim {
   Refusal refusal_ = Refusal::none;
   bool is_paused_ = false;
   bool is_draining_ = false;
+  bool drops_messages_ = false;
   Message unfinished_;
   std::size_t unfinished_footprint_ = 0;
   IdleCounter stall_;

@@ -32,6 +32,22 @@ class Sender::SendTask final : public LingeringTask {
   Message message_;
 };
 
+// Like a SendTask, this runs even at exit, or a later message would arrive without the operation before it.
+class Sender::OperationTask final : public LingeringTask {
+ public:
+  OperationTask(std::shared_ptr<Sender> sender, Operation operation)
+      : sender_(std::move(sender)), operation_(std::make_shared<Operation>(std::move(operation))) {}
+
+  void run() noexcept override {
+    const std::unique_ptr<OperationTask> self(this);
+    sender_->shard_.run_marked_busy([this] { sender_->on_operation_posted(operation_); });
+  }
+
+ private:
+  const std::shared_ptr<Sender> sender_;
+  const std::shared_ptr<Operation> operation_;
+};
+
 Sender::Sender(LaneOwner& owner, Shard& shard, ConnectionRecord& record, const TransportOptions& options)
     : poller_(shard.poller()),
       owner_(owner),
@@ -99,6 +115,7 @@ std::error_code Sender::send_via_task(Message&& message, Limit limit) {
 }
 
 void Sender::on_cross_thread_send(Message&& message) noexcept try {
+  has_taken_message_ = true;
   if (message.size() > gate_.max_message_size()) fail_for_size();
   if (state_ == State::running && rma_ && rma_->holds_back_messages()) {
     rma_->add(std::move(message));
@@ -116,6 +133,7 @@ void Sender::enqueue(Message&& message) {
   const std::size_t size = message.size();
   tx_queue_.push(std::move(message));
   record_.bytes_sent.add(size);
+  has_taken_message_ = true;
   shard_.schedule_transmit(owner_);
   if (fills_a_packet()) [[unlikely]] {
     post_early();
@@ -139,16 +157,15 @@ void Sender::post_early() try {
 
 std::error_code Sender::start_operation(Operation operation) {
   if (const std::error_code refusal = refusal_for(0, Limit::applies)) return refusal;
-  auto shared = std::make_shared<Operation>(std::move(operation));
+  auto task = std::make_unique<OperationTask>(share(), std::move(operation));
   if (!gate_.reserve(Operation::kCost)) return gate_.reason();
-  try {
-    const bool is_posted =
-        shard_.post([self = share(), shared = std::move(shared)] { self->on_operation_posted(shared); });
-    return is_posted ? std::error_code() : Errc::stopped;
-  } catch (const std::bad_alloc&) {
+  const std::error_code refusal = poller_.post(*task);
+  if (refusal) {
     gate_.unreserve(Operation::kCost);
-    throw;
+  } else {
+    static_cast<void>(task.release());  // an accepted task frees itself
   }
+  return refusal;
 }
 
 void Sender::on_operation_posted(const std::shared_ptr<Operation>& operation) noexcept {

@@ -36,6 +36,10 @@ class Sender {
   }
   bool has_written_end() const { return tx_queue_.has_written_end(); }
   bool has_unsent_messages() const { return !tx_queue_.empty() || (rma_ && rma_->holds_back_messages()); }
+  // For a sender that is draining. Whether it has ever taken a message, or one is still on its way here.
+  bool has_taken_any() const {
+    return has_taken_message_ || record_.bytes_sent.get() != 0 || !gate_.is_closed_and_empty();
+  }
   // Call it for each tick. Frees the queue's space if the connection has fallen idle.
   void shrink_if_idle();
   // Returns how many messages were dropped.
@@ -64,6 +68,7 @@ class Sender {
 
  private:
   class SendTask;
+  class OperationTask;
   enum class State : std::uint8_t { running, draining, closed };
   enum class Limit : std::uint8_t { applies, ignored };
 
@@ -86,6 +91,7 @@ class Sender {
   SendGate gate_;
 
   State state_ = State::running;
+  bool has_taken_message_ = false;  // other than by send_inline()
   Lane* lane_ = nullptr;
   TxQueue tx_queue_;
   std::unique_ptr<Rma> rma_;

@@ -30,7 +30,7 @@ class RxCredits {
   }
   bool is_open() const { return window_ != 0; }
 
-  bool is_overdrawn() const { return owed + withheld_ > window_; }
+  bool is_overdrawn() const { return owed + withheld_ + paused_ > window_; }
   // Growing adds to `owed`, which would trigger more growth. So the window grows at most once for each grant.
   std::uint32_t wanted_growth() const { return has_grown_ ? 0 : std::min(window_, max_window_ - window_); }
   void grow(std::uint32_t credits) {
@@ -48,6 +48,15 @@ class RxCredits {
     ++owed;
   }
 
+  // A pause holds back what is owed at the time of the call.
+  void set_paused(bool is_paused) {
+    if (is_paused) {
+      paused_ += std::exchange(owed, 0);
+    } else {
+      owed += std::exchange(paused_, 0);
+    }
+  }
+
   // Whether so much is owed that a packet must go out to grant it.
   bool is_grant_due() const { return owed >= grant_at_; }
   // Returns the credits for the header of the next packet.
@@ -61,6 +70,7 @@ class RxCredits {
   std::uint32_t window_ = 0;
   std::uint32_t max_window_ = 0;
   std::uint32_t withheld_ = 0;
+  std::uint32_t paused_ = 0;
   bool has_grown_ = false;  // since the last grant
 };
 

@@ -22,7 +22,7 @@ Lane::Lane(std::unique_ptr<Link> link, const Config& config)
       slots_(limits_.send_depth),
       link_(std::move(link)) {}
 
-void Lane::attach(LaneOwner& owner, FrameSink& sink, TxBatch& batch, const TimeSlice& slice) {
+void Lane::attach(LaneOwner& owner, FrameSink& sink, TxBatch& batch, TimeSlice& slice) {
   link_->attach(this);
   owner_ = &owner;
   sink_ = &sink;

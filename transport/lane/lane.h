@@ -52,7 +52,7 @@ class Lane {
   // lane.cc: the lane's life.
 
   // For Shard::attach(), which passes on std::bad_alloc, and Shard::detach().
-  void attach(LaneOwner& owner, FrameSink& sink, TxBatch& batch, const TimeSlice& slice);
+  void attach(LaneOwner& owner, FrameSink& sink, TxBatch& batch, TimeSlice& slice);
   void detach() noexcept;
   void set_owner(LaneOwner& owner) { owner_ = &owner; }
 
@@ -76,6 +76,8 @@ class Lane {
 
   // Returns whether the owner now has something to transmit.
   bool on_packet(const LinkEvent& packet) noexcept;
+  // Call it before each transmission of a pause, so that the lane grants no credit, and once when the pause ends.
+  void set_paused(bool is_paused) { rx_credits_.set_paused(is_paused); }
   bool has_backlog() const { return !backlog_.empty(); }
   // Delivers from the backlog, up to the end of a message or until the time slice interrupts. Returns whether another
   // call would deliver more.
@@ -151,7 +153,7 @@ class Lane {
   LaneOwner* owner_ = nullptr;
   FrameSink* sink_ = nullptr;
   TxBatch* batch_ = nullptr;
-  const TimeSlice* slice_ = nullptr;
+  TimeSlice* slice_ = nullptr;
   Backlog backlog_;
   State state_ = State::probing;
   DeviceDrain device_drain_ = DeviceDrain::under_way;  // the owner hears of it once the backlog is empty

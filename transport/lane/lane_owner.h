@@ -52,8 +52,8 @@ class LaneOwner : public std::enable_shared_from_this<LaneOwner> {
 
   // Packets have passed in both directions.
   virtual void on_lane_up() {}
-  // The peer has acknowledged an end of stream.
-  virtual Violation on_end_seen() noexcept { return nullptr; }
+  // The peer has acknowledged an end of stream, and says whether it has dropped a message before it.
+  virtual Violation on_end_seen(bool /*has_dropped*/) noexcept { return nullptr; }
   virtual void on_sent(std::uint32_t /*request_number*/) noexcept {}
   // The lane needs a call of Lane::deliver_backlog().
   virtual void on_backlog() noexcept {}

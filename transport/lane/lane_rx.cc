@@ -77,7 +77,8 @@ Violation Lane::take_control(const PacketHeader& header, bool has_frames) {
     rx_credits_.open(Link::kFirstWindow, config_.max_window);
     owner_->on_lane_up();
   }
-  return has(PacketHeader::end_seen) ? owner_->on_end_seen() : nullptr;
+  const bool has_dropped = has(PacketHeader::dropped);
+  return has(PacketHeader::end_seen) || has_dropped ? owner_->on_end_seen(has_dropped) : nullptr;
 }
 
 Violation Lane::review_window() {
@@ -117,6 +118,7 @@ Violation Lane::deliver_to_end_of_message() {
       if (backlog_.empty() && rx_credits_.owed >= rx_credits_.review_at) return review_window();
     }
     if (sink_->status() != FrameSink::Status::inside_message) break;
+    slice_->set_frame_by_frame(true);  // of the next packets, only the rest of this message is due
   }
   return nullptr;
 }

@@ -65,6 +65,7 @@ std::size_t Shard::do_deferred_work() noexcept {
 }
 
 void Shard::drop_what_has_left() noexcept {
+  if (is_lingering_at_exit()) return;
   std::erase_if(polled_, [this](Polled& polled) {
     if (polled.lanes != 0) return false;
     ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, polled.link_poller->descriptor(), nullptr);

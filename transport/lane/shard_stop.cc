@@ -31,7 +31,7 @@ bool Shard::advance_stop() noexcept {
     if (must_wait_for_any(std::mem_fn(&LaneOwner::linger))) return true;
     for_each_owner(std::mem_fn(&LaneOwner::end_linger));
     // The process is about to end, so the lanes of an abandoned poller are left as they are.
-    phase_ = is_current_poller_abandoned() ? Phase::stopped : Phase::flushing;
+    phase_ = is_lingering_at_exit() ? Phase::stopped : Phase::flushing;
     end_of_phase_ = Clock::now() + kLongestFlush;
   }
   if (phase_ != Phase::flushing) return false;

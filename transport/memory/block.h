@@ -62,8 +62,9 @@ struct BlockCache {
 };
 
 // One cache for each size class, and a last one for all other blocks, which never has room. The array is trivially
-// destructible, so it still works in the destructors of statics and thread_locals.
-inline constinit thread_local std::array<BlockCache, kSizeClasses + 1> block_caches{};
+// destructible, so it still works in the destructors of statics and thread_locals. It is not an inline variable,
+// because the loader would share that between two plug-ins that each have a pool of their own.
+extern constinit thread_local std::array<BlockCache, kSizeClasses + 1> block_caches;
 
 // The slow paths, for a cache that is empty or full. pool.cc defines them.
 [[gnu::noinline]] Block* take_from_pool(std::size_t size_class) noexcept;

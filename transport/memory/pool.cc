@@ -177,6 +177,8 @@ void open_caches_once() {
 
 }  // namespace
 
+constinit thread_local std::array<BlockCache, kSizeClasses + 1> block_caches{};
+
 Block* take_from_pool(std::size_t size_class) noexcept try {
   open_caches_once();
   BlockCache& cache = block_caches[size_class];
@@ -228,7 +230,11 @@ BlockRef allocate_reserved_block(std::size_t bytes) {
 
 void return_to_pool(Block* block) noexcept {
   if (block->is_borrowed()) {
-    const std::unique_ptr<BorrowedBlock> borrowed(static_cast<BorrowedBlock*>(block));
+    std::unique_ptr<BorrowedBlock> borrowed(static_cast<BorrowedBlock*>(block));
+    if (is_lingering_at_exit()) {
+      leak({std::shared_ptr<void>(), borrowed.release()});
+      return;
+    }
     if (!borrowed->on_release) return;
     // On a poller this function may be deep inside the send path, which a callback that sends would enter again. So the
     // callback is posted there.

@@ -95,12 +95,17 @@ void ListenerCore::start_handshake(UninheritedFd socket, std::string bytes_read)
   handshake->start(std::move(socket), std::move(bytes_read));
 }
 
-// At max_half_open, this refuses the oldest half-open client. Returns false if that client is younger than `least_age`.
+// At max_half_open, this refuses the client that has been sending its hello for longest. Returns false if that client
+// is younger than `least_age`, or if every client is waiting for this side.
 bool ListenerCore::make_room(std::chrono::nanoseconds least_age) {
   if (half_open_.size() < state_->options.max_half_open) return true;
-  if (std::chrono::steady_clock::now() - half_open_.begin()->second.since < least_age) return false;
-  if (const auto oldest = half_open_.extract(half_open_.begin()).mapped().handshake.lock()) {
-    oldest->refuse(Error(Errc::refused, "its hello is the slowest of more than max_half_open unfinished ones"));
+  const auto oldest = std::ranges::find_if(half_open_, [](const auto& entry) {
+    const std::shared_ptr<ServerHandshake> handshake = entry.second.handshake.lock();
+    return !handshake || handshake->awaits_hello();
+  });
+  if (oldest == half_open_.end() || std::chrono::steady_clock::now() - oldest->second.since < least_age) return false;
+  if (const auto handshake = half_open_.extract(oldest).mapped().handshake.lock()) {
+    handshake->refuse(Error(Errc::refused, "its hello is the slowest of more than max_half_open unfinished ones"));
   }
   return true;
 }

@@ -25,8 +25,9 @@ void ServerHandshake::start_deadline() {
   timer_ = core_->timers().start(timeout, [weak = weak_from_this(), timeout](std::error_code stopped) {
     if (stopped) return;
     const auto self = std::static_pointer_cast<ServerHandshake>(weak.lock());
-    if (self)
-      self->refuse(Error(Errc::timed_out, "no hello arrived within " + std::to_string(timeout.count()) + " ms"));
+    if (!self) return;
+    const char* stage = self->awaits_hello() ? "no hello arrived" : "the server could not make a link";
+    self->refuse(Error(Errc::timed_out, stage + (" within " + std::to_string(timeout.count()) + " ms")));
   });
 }
 
@@ -35,7 +36,8 @@ void ServerHandshake::refuse(const Error& error) {
 }
 
 void ServerHandshake::on_hello() {
-  if (state_ == State::awaiting_first_hello) screen_client();
+  const bool is_first = std::exchange(state_, State::answering) == State::awaiting_first_hello;
+  if (is_first) screen_client();
   peer_.data = screened_data_;
 
   reply_ = own_hello(listener_->options.data);
@@ -43,7 +45,7 @@ void ServerHandshake::on_hello() {
     reply({});
     return;
   }
-  run_blocking([this, may_ask = state_ != State::awaiting_second_hello] { make_link_or_ask_for_other(may_ask); },
+  run_blocking([this, is_first] { make_link_or_ask_for_other(is_first); },
                [this](const Error& failure) { reply(failure); });
 }
 
@@ -83,7 +85,6 @@ void ServerHandshake::reply(const Error& link_failure) {
 }
 
 void ServerHandshake::screen_client() {
-  state_ = State::screening;
   if (!listener_->is_open.load()) throw Error(Errc::refused, "the listener is closed");
   if (const auto& screen = listener_->options.screen) {
     if (const std::optional<std::string> reason = screen(peer_address_, peer_.data))

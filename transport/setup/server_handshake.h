@@ -12,11 +12,13 @@ class ServerHandshake final : public Handshake {
                   std::function<void()> on_half_open_end);
 
   void start(UninheritedFd socket, std::string bytes_read) noexcept;
+  // False while the client waits for this side.
+  bool awaits_hello() const { return state_ == State::awaiting_first_hello || state_ == State::awaiting_second_hello; }
   // Refuses the client if the connection is still half-open.
   void refuse(const Error& error);
 
  private:
-  enum class State : std::uint8_t { awaiting_first_hello, screening, awaiting_second_hello, decided };
+  enum class State : std::uint8_t { awaiting_first_hello, answering, awaiting_second_hello, decided };
 
   void start_deadline();
   void on_hello() override;

@@ -20,6 +20,7 @@ struct PacketHeader {
     open = 4,      // the client has seen the link work, and will not fall back
     end_seen = 8,  // the other side's end-of-stream has arrived
     busy = 16,     // with a ping or a pong: the other side's frames are waiting for this side's handlers
+    dropped = 32,  // in place of `end_seen`, if a message before that end-of-stream has reached no handler
   };
 
   std::uint8_t version = kWireVersion;

@@ -7,32 +7,36 @@
 namespace cqpoll::detail {
 
 ContextService::State& ContextService::state() {
-  if (state_->generation.is_inherited()) state_ = make_uninherited<State>();
-  return *state_;
+  State* present = state_.load();
+  if (!present->generation.is_inherited()) return *present;
+  auto fresh = std::make_unique<State>();
+  if (!state_.compare_exchange_strong(present, fresh.get())) return *present;
+  keep_for_ever(fresh.get());
+  return *fresh.release();
 }
 
 std::shared_ptr<ContextPoller> ContextService::poller() {
   const std::lock_guard lock(state().mutex);
-  std::shared_ptr<ContextPoller> present = state_->poller.lock();
+  std::shared_ptr<ContextPoller> present = state().poller.lock();
   return present && present->is_running() ? present : nullptr;
 }
 
 void ContextService::set_poller(const std::shared_ptr<ContextPoller>& poller) {
   const std::lock_guard lock(state().mutex);
-  if (const auto present = state_->poller.lock(); present && present->is_running()) {
+  if (const auto present = state().poller.lock(); present && present->is_running()) {
     throw Error(Errc::invalid_option, "an io_context can have only one driver; give its poller to each transport");
   }
-  state_->poller = poller;
+  state().poller = poller;
 }
 
 void ContextService::add(OperationOwner& owner) {
   const std::lock_guard lock(state().mutex);
-  state_->owners.insert(&owner);
+  state().owners.insert(&owner);
 }
 
 void ContextService::remove(OperationOwner& owner) {
   const std::lock_guard lock(state().mutex);
-  state_->owners.erase(&owner);
+  state().owners.erase(&owner);
 }
 
 void ContextService::shutdown() {
@@ -40,9 +44,9 @@ void ContextService::shutdown() {
   {
     OperationQueue abandoned;  // declared before the lock, because destroying a stream calls remove()
     const std::lock_guard lock(state().mutex);
-    for (OperationOwner* owner : state_->owners) owner->move_all_to(abandoned);
+    for (OperationOwner* owner : state().owners) owner->move_all_to(abandoned);
   }
-  while (state_->post_guards.load() != 0) std::this_thread::yield();
+  while (state().post_guards.load() != 0) std::this_thread::yield();
 }
 
 }  // namespace cqpoll::detail

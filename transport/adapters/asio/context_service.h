@@ -69,7 +69,8 @@ class ContextService final : public boost::asio::execution_context::service {
   // A forked child that goes on using the context starts afresh, and leaves the parent's objects alone.
   State& state();
 
-  std::shared_ptr<State> state_ = make_uninherited<State>();
+  const std::shared_ptr<State> first_state_ = make_uninherited<State>();
+  std::atomic<State*> state_{first_state_.get()};
   std::atomic<bool> is_shut_down_{false};
 };
 

@@ -26,7 +26,11 @@ void IoObject::cancel(boost::system::error_code& error) noexcept {  // NOLINT(bu
   cancel();
 }
 
-void IoObject::close() noexcept { pending_.reset(); }
+// A forked child does not destroy the operations' owner, but they must not keep the child's context running.
+void IoObject::close() noexcept {  // NOLINT(bugprone-exception-escape): see PendingOperations
+  if (pending_ && monitor() == nullptr) cancel();
+  pending_.reset();
+}
 
 void IoObject::close(boost::system::error_code& error) noexcept {
   error = {};

@@ -123,9 +123,10 @@ void PendingOperations::perform(Action& action) {
 }
 
 void PendingOperations::cancel(const void* key) noexcept {  // NOLINT(bugprone-exception-escape)
-  if (monitor_->is_inherited()) return;
   OperationQueue cancelled;
-  Monitor::Lock lock = monitor_->lock();
+  // In a forked child, a lock that is held means that the fork copied the queues in mid-change.
+  Monitor::Lock lock = monitor_->is_inherited() ? monitor_->try_lock() : monitor_->lock();
+  if (!lock) return;
   for (OperationQueue& queue : queues_) {
     OperationQueue kept;
     while (!queue.empty()) {

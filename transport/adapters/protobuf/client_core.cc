@@ -36,6 +36,13 @@ std::optional<Error> read_reply(const Message& message, const Envelope& envelope
   return Error(Errc::protocol_error, "the reply is no " + response.GetTypeName());
 }
 
+// A short text needs no memory.
+void set_failed(google::protobuf::RpcController& controller, const Error& error) try {
+  controller.SetFailed(error.what());
+} catch (const std::bad_alloc&) {
+  controller.SetFailed("out of memory");
+}
+
 // Returns null if the call has no controller, or has a controller of another class.
 rpc::Controller* rpc_controller_of(const CallCompletion& completion) {
   google::protobuf::RpcController* controller = completion.controller;
@@ -68,7 +75,7 @@ void ClientCore::fail(const CallCompletion& completion, const Error& error, bool
     controller->state_.error = error;
     controller->state_.may_have_run = may_have_run;
   } else if (completion.controller != nullptr) {
-    completion.controller->SetFailed(error.what());
+    set_failed(*completion.controller, error);
   }
   completion.done->Run();
 } catch (const std::bad_alloc&) {

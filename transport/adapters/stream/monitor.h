@@ -11,7 +11,7 @@
 namespace cqpoll::detail {
 
 // The base of an object whose state a poller changes and other threads wait for. Any thread may call. Every call but
-// the first two needs the lock, and a call that takes the Lock by value releases it.
+// the first three needs the lock, and a call that takes the Lock by value releases it.
 class Monitor {
  public:
   using Lock = std::unique_lock<std::mutex>;
@@ -30,9 +30,10 @@ class Monitor {
 
   virtual ~Monitor() = default;
 
-  // If this is true, no other call may be made.
+  // If this is true, the lock may never become free.
   bool is_inherited() const { return generation_.is_inherited(); }
   [[nodiscard]] Lock lock() { return Lock(mutex_); }
+  [[nodiscard]] Lock try_lock() { return {mutex_, std::try_to_lock}; }
   // The monitor has at most one observer, and does not own it. Null removes the observer.
   void observe(Observer* observer) { observer_ = observer; }
   // Wakes the threads in wait() and calls the observer.

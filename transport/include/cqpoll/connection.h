@@ -86,9 +86,9 @@ class Connection {
   // the poller is running, it calls `done` with the number of dropped messages, which are always the last ones sent.
   void cancel_waiting(std::function<void(std::size_t)> done = {}) const;
 
-  // A paused connection begins no further message, so the peer's sends back up. From a handler the pause takes effect
-  // at once, and otherwise as a task of the poller. It is suspended while either side closes, and while the connection
-  // waits for the peer's poller to answer an operation.
+  // A paused connection begins no further message and grants no credit, so the peer's sends back up. From a handler the
+  // pause takes effect at once, and otherwise as a task of the poller. It is suspended while either side closes, and
+  // while the connection waits for the peer's poller to answer an operation.
   void pause() const;
   void resume() const;
 

@@ -177,9 +177,9 @@ class Transport {
   [[nodiscard]] Exposure expose(std::span<std::byte> bytes, Access access) const;
 
   // Waits until the connections that are closing now have ended, including those whose handles or listener have gone.
-  // No error means that every connection which has closed since the previous call has delivered all its messages.
-  // Otherwise the result is the error of the first that has not, or Errc::timed_out. A callback must not call this, and
-  // nor must the thread that drives the poller.
+  // No error means that every connection which has ended since the previous call has delivered all its messages.
+  // Otherwise the result is the error of the first that may not have, or Errc::timed_out. A callback must not call
+  // this, and nor must the thread that drives the poller.
   [[nodiscard]] Error wait_for_closes(std::chrono::milliseconds timeout) const;
 
   // Calls `handler` exactly once, unless the TimerHandle is cancelled or destroyed first. Normally the runtime's
