@@ -62,7 +62,7 @@ std::error_code Sender::send(Message&& message) {
   if (shard_.may_post_immediately() && tx_queue_.empty() && lane_ != nullptr && lane_->can_send_inline(message)) {
     send_inline(std::move(message));
   } else {
-    if (message.size() < MessageBlocks::footprint(message) / 4 && gate_.is_quarter_full()) message.shrink_to_fit();
+    if (gate_.is_quarter_full()) message.shrink_to_fit();
     enqueue(std::move(message));
   }
   return {};
