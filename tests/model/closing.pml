@@ -4,7 +4,8 @@
  * Either side, or both, may close or abort at any time. Messages are sent from other threads, so a message may be
  * accepted before the close and reach the poller after it. A packet is first posted, then arrives, and is polled later
  * still, so the hang-up on the TCP socket can overtake it. A side may be paused from the start, which the model
- * reduces to granting no credit. With ABANDON, a side may drop its last handle, and then drops the messages that arrive.
+ * reduces to granting no credit. With ABANDON, a side may drop its last handle, and it then drops the messages that
+ * arrive.
  *
  * The model checks three things:
  *   If a side ends with no error, every message that either side accepted has been delivered.
