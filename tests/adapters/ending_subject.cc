@@ -154,7 +154,9 @@ int main(int argc, char** argv) try {
     std::thread([] { std::exit(0); }).join();
   } else if (ending == "exit_in_a_callback") {
     poller.post([] { std::exit(0); });
-    for (const bool is_driven = program.poller || program.driver; is_driven;) program.drive();
+    if (program.poller || program.driver) {
+      for (;;) program.drive();
+    }
     for (;;) ::pause();
   } else if (ending.starts_with("destroy_")) {
     destroy_in_order(program, ending.substr(sizeof("destroy")));

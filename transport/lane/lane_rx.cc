@@ -100,8 +100,8 @@ bool Lane::deliver_backlog() noexcept {
   } catch (const std::bad_alloc&) {
     owner_->on_out_of_memory();
   }
+  if (sink_ != nullptr && !backlog_.empty()) return sink_->status() < FrameSink::Status::refuses_for_room;
   if (sink_ == nullptr) backlog_.clear();
-  if (!backlog_.empty()) return sink_->status() < FrameSink::Status::refuses_for_room;
   report_drain();
   return false;
 }

@@ -93,8 +93,7 @@ void Lane::make_packet(FrameSource& source, Packet& packet) {
 // never wait. Frames wait a little, because inline packets are tiny and a block normally comes back in microseconds.
 // Returns the number of packets made.
 std::size_t Lane::make_packet_without_scratch(FrameSource& source) {
-  const std::size_t room =
-      std::min<std::size_t>({limits_.max_inline, limits_.packet_bytes, batch_->inline_packet.size()});
+  const auto room = std::min<std::size_t>({limits_.max_inline, limits_.packet_bytes, batch_->inline_packet.size()});
   const bool takes_frames = batch_->is_scratch_stuck() && room > sizeof(PacketHeader) + sizeof(FrameHeader);
   if (room < sizeof(PacketHeader) || !is_packet_due(takes_frames && source.has_frames())) return 0;
   Packet& packet = batch_->packets[0];

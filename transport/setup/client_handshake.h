@@ -26,7 +26,7 @@ class ClientHandshake final : public Handshake {
   bool is_looking_up_name() const noexcept override { return is_looking_up_name_.load(); }
 
  private:
-  std::weak_ptr<ClientHandshake> weak_self() { return std::static_pointer_cast<ClientHandshake>(shared_from_this()); }
+  std::weak_ptr<ClientHandshake> weak_self() { return std::static_pointer_cast<ClientHandshake>(share()); }
   void start(const std::shared_ptr<Endpoint>& endpoint) noexcept;
   void on_lookup_end();
   void dial();

@@ -18,7 +18,7 @@ Handshake::Handshake(std::shared_ptr<TransportCore> core, Shard& shard, Lane::Ro
 
 void Handshake::run_blocking(std::function<void()> work, std::function<void(const Error&)> next) {
   core_->watcher().unwatch(socket_.get());
-  auto job = [self = shared_from_this(), work = std::move(work), next = std::move(next)]() mutable {
+  auto job = [self = share(), work = std::move(work), next = std::move(next)]() mutable {
     if (self->has_hung_up_.load()) return;
     const Error error = error_of(work);
     const PollerHandle background = self->core_->background;
@@ -34,8 +34,7 @@ void Handshake::discard_new_link() noexcept {
 }
 
 void Handshake::run_when(std::uint32_t events, std::function<void()> step) {
-  core_->watcher().watch(socket_.get(), events,
-                         [self = shared_from_this(), step = std::move(step)] { self->run(step); });
+  core_->watcher().watch(socket_.get(), events, [self = share(), step = std::move(step)] { self->run(step); });
 }
 
 void Handshake::read_hello() {

@@ -25,6 +25,9 @@ class Handshake : public ControlChannel, public std::enable_shared_from_this<Han
  protected:
   Handshake(std::shared_ptr<TransportCore> core, Shard& shard, Lane::Role role);
 
+  // Like shared_from_this(), but it cannot throw, so a step may call it.
+  std::shared_ptr<Handshake> share() noexcept { return weak_from_this().lock(); }
+
   template <class Step>
   static Error error_of(const Step& step) noexcept try {
     step();
@@ -38,8 +41,7 @@ class Handshake : public ControlChannel, public std::enable_shared_from_this<Han
   // A step may throw Error or std::bad_alloc, which leads to give_up(). No step runs after a hang-up.
   template <class Step>
   void run(const Step& step) noexcept {
-    const std::shared_ptr<Handshake> self =
-        weak_from_this().lock();  // the step may end the watch that owns this object
+    const std::shared_ptr<Handshake> self = share();  // the step may end the watch that owns this object
     if (has_hung_up_.load()) return;
     if (const Error error = error_of(step)) give_up(error);
   }

@@ -32,7 +32,7 @@ void IoObject::close() noexcept {  // NOLINT(bugprone-exception-escape): see Pen
   pending_.reset();
 }
 
-void IoObject::close(boost::system::error_code& error) noexcept {
+void IoObject::close(boost::system::error_code& error) noexcept {  // NOLINT(bugprone-exception-escape)
   error = {};
   close();
 }

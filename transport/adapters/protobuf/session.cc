@@ -42,7 +42,7 @@ void Session::finish(Call& call, const MakeReply& make_reply) noexcept {
                            "the server has max_bytes of replies that the client has not read");
     }
     replies_.send(std::move(reply));
-  } catch (const std::bad_alloc&) {
+  } catch (const std::exception&) {
     if (!lock) lock.lock();
     replies_.connection().abort();
   }

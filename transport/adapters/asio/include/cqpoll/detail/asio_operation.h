@@ -120,15 +120,15 @@ class IoObject {
   void cancel() noexcept;                                  // NOLINT(bugprone-exception-escape)
   void cancel(boost::system::error_code& error) noexcept;  // NOLINT(bugprone-exception-escape)
   // Cancels pending operations as cancel() does, and closes the object. A stream still delivers what was written.
-  void close() noexcept;
-  void close(boost::system::error_code& error) noexcept;
+  void close() noexcept;                                  // NOLINT(bugprone-exception-escape)
+  void close(boost::system::error_code& error) noexcept;  // NOLINT(bugprone-exception-escape)
 
  protected:
   IoObject(executor_type executor, const Transport& transport)
       : executor_(std::move(executor)), transport_(transport) {}
   IoObject(IoObject&& other) noexcept;
   IoObject& operator=(IoObject&& other) noexcept;
-  ~IoObject() { close(); }
+  ~IoObject() { close(); }  // NOLINT(bugprone-exception-escape)
 
   const Transport& transport() const { return transport_; }
   // Returns the stream's Pipe or the acceptor's AcceptQueue, or null if refusal() has an error.
