@@ -49,9 +49,8 @@ struct OutOfMemory : OnMock, testing::WithParamInterface<std::int64_t> {
   OutOfMemory() { is_exempt = true; }
 
   // Runs `scenario` again and again, with the failures later each time, until they come too late for it.
-  void at_every_allocation(const std::function<bool()>& scenario) const {
+  void at_every_allocation(const std::function<bool()>& scenario, std::int64_t step = is_exhaustive() ? 1 : 3) const {
     host.runtime.background().synchronize();  // a listener that cannot start closes
-    const std::int64_t step = is_exhaustive() ? 1 : 3;
     int failed_runs = 0;
     for (std::int64_t skipped = 0;; skipped += step) {
       const std::int64_t first = allocations + skipped;
@@ -100,6 +99,24 @@ TEST_P(OutOfMemory, ConnectionEndsWithAnErrorOrHasDeliveredEverything) {
     EXPECT_TRUE(has_failed || replies == kMessages);
     return !has_failed;
   });
+}
+
+// The fixture fails the test if a registration is left on the device.
+TEST_P(OutOfMemory, RegistrationThatThrowsIsUndone) {
+  alignas(4096) static std::array<std::byte, 4096> page;
+  const auto registers = [&] {
+    is_exempt = false;
+    bool has_succeeded = true;
+    try {
+      const Memory memory = host.transport.register_memory(std::span<std::byte>(page));
+      const Exposure exposure = host.transport.expose(page, Access::read);
+    } catch (const std::bad_alloc&) {
+      has_succeeded = false;
+    }
+    is_exempt = true;
+    return has_succeeded;
+  };
+  at_every_allocation(registers, 1);
 }
 
 TEST_P(OutOfMemory, EveryRpcEndsOnce) {

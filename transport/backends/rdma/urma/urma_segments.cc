@@ -13,7 +13,13 @@ unsigned rights_for(Access access) { return URMA_ACCESS_READ | (access != Access
 
 class LocalSegment final : public nic::MemoryRegion {
  public:
-  LocalSegment(urma_target_seg_t* segment, MemoryKey key) : segment_(segment), key_(key) {}
+  LocalSegment(const UrmaContext& context, urma_seg_cfg_t attributes)
+      : segment_(context.errors().made_by(
+            "urma_register_seg", [&] { return urma_register_seg(context.get(), &attributes); }, attributes.len)),
+        key_(attributes.flag.bs.access == URMA_ACCESS_LOCAL_ONLY
+                 ? reinterpret_cast<std::uintptr_t>(segment_.get())
+                 : MemoryKey{segment_->seg.token_id} << 32 | attributes.token_value.token) {}
+
   MemoryKey key() const noexcept override { return key_; }
 
  private:
@@ -28,9 +34,7 @@ std::unique_ptr<nic::MemoryRegion> register_for_self(const UrmaContext& context,
   const auto start = reinterpret_cast<std::uintptr_t>(bytes.data());
   urma_seg_cfg_t attributes{.va = start & ~mask, .len = ((start + bytes.size() + mask) & ~mask) - (start & ~mask)};
   attributes.flag.bs.access = URMA_ACCESS_LOCAL_ONLY;
-  auto* segment = context.errors().made_by(
-      "urma_register_seg", [&] { return urma_register_seg(context.get(), &attributes); }, attributes.len);
-  return std::make_unique<LocalSegment>(segment, reinterpret_cast<std::uintptr_t>(segment));
+  return std::make_unique<LocalSegment>(context, attributes);
 }
 
 // Returns null if the segment would let a peer do more than was asked. In URMA the right to write includes the right to
@@ -44,9 +48,7 @@ std::unique_ptr<nic::MemoryRegion> register_for_peers(const UrmaContext& context
                             .token_value = {static_cast<std::uint32_t>(random_bits())}};
   attributes.flag.bs.token_policy = URMA_TOKEN_PLAIN_TEXT;
   attributes.flag.bs.access = rights_for(access) & 0x3f;
-  auto* segment = context.errors().made_by(
-      "urma_register_seg", [&] { return urma_register_seg(context.get(), &attributes); }, attributes.len);
-  return std::make_unique<LocalSegment>(segment, MemoryKey{segment->seg.token_id} << 32 | attributes.token_value.token);
+  return std::make_unique<LocalSegment>(context, attributes);
 }
 
 }  // namespace
