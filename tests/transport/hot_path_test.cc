@@ -43,13 +43,13 @@ void forbid_system_calls() {
   const Listener listener =
       transport.listen(kAnyPort, [](Connection& peer, Message request) { peer.send(std::move(request)); });
   const std::string request(size, 'x');
+  // A send queue gets its space when a message first has to wait. One extra request makes that happen in the warm-up.
   int replies = 0;
   const auto send_next = [&](Connection& peer, const Message&) {
-    ++replies;
-    peer.send(request);
+    if (++replies > 1) peer.send(request);
   };
   const Connection connection = transport.start_connect(listener.address(), {.on_message = send_next});
-  for (int i = 0; i < depth; ++i) connection.send(request);
+  for (int i = 0; i < depth + 1; ++i) connection.send(request);
   while (replies < 20'000) poller.poll_once();
 
   allocations = 0;
