@@ -40,9 +40,10 @@ TransportCore::TransportCore(Providers providers, const Runtime& runtime, const 
   const OutsideAnyScope parts_of_the_transport;
   for (const PollerHandle& poller : pollers) {
     shards_.push_back(std::make_shared<Shard>(shards_.size(), poller, blocking_, *timers_, options, on_shard_stopped));
-    registrations_.push_back(poller.add(shards_.back()));
   }
+  // This adds an observer, so it must come before the first registration, after which the background may read them.
   stop_shards_with_the_background();
+  for (const auto& shard : shards_) registrations_.push_back(shard->poller().add(shard));
   // The sockets come first, so that a hello which has arrived in time is read before its deadline is looked at.
   registrations_.push_back(background.add(watcher_));
   registrations_.push_back(background.add(timers_));
