@@ -12,9 +12,12 @@ add_library(cqpoll_mock_fabric OBJECT
   fabric/launch_state.cc
   fabric/machine.cc
   fabric/machine_file.cc
+  fabric/machine_keys.cc
   fabric/process_slot.cc
+  fabric/reach.cc
   fabric/shared_file.cc
   fabric/text.cc
+  fabric/vendor.cc
   fabric/verb.cc)
 cqpoll_configure(cqpoll_mock_fabric)
 
@@ -85,6 +88,7 @@ add_library(cqpoll_mock SHARED
   verbs/names.cc
   verbs/query.cc
   verbs/queue_pair.cc
+  verbs/queue_pair_trace.cc
   verbs/rates.cc
   verbs/shared_receive_queue.cc
   verbs/unsupported.cc)

@@ -53,6 +53,13 @@ Settings settings_for(const FabricOptions& options) {
   return settings;
 }
 
+std::shared_ptr<Fabric> begin_fabric(const FabricOptions& options) {
+  const Settings settings = settings_for(options);
+  const std::string_view vendor = settings.vendor.data();
+  const Machine machine = options.machine.empty() ? default_machine(vendor) : parse_machine(options.machine, vendor);
+  return Fabric::begin(Fabric::create_file(machine), settings);
+}
+
 std::uint32_t mask_of(Completions which) {
   return (which != Completions::receives ? LaunchState::sends : 0U) |
          (which != Completions::sends ? LaunchState::receives : 0U);
@@ -87,9 +94,7 @@ std::string library_path_with(const std::string& folder) {
 struct TestFabric::State {
   explicit State(const FabricOptions& options)
       : library_path("LD_LIBRARY_PATH", library_path_with(require_mock_library())),
-        fabric(Fabric::begin(
-            Fabric::create_file(options.machine.empty() ? default_machine() : parse_machine(options.machine)),
-            settings_for(options))),
+        fabric(begin_fabric(options)),
         locator(kFabricVariable, fabric->locator()) {}
 
   const EnvironmentVariable library_path;

@@ -26,6 +26,9 @@ struct ResponderInfo {
   std::uint32_t pd = 0;
   std::uint32_t mtu_bytes = 0;
   std::uint32_t first_psn = 0;
+  ibv_ah_attr address{};  // The responder sends its acknowledgements to this address.
+  std::uint16_t pkey = 0;
+  bool serves_fetches = false;
   Offset receive_ring = 0;
   Offset sub_cq = 0;
 };

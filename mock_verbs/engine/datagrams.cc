@@ -1,6 +1,7 @@
 #include "mock_verbs/engine/datagrams.h"
 
 #include "mock_verbs/engine/route_header.h"
+#include "mock_verbs/fabric/reach.h"
 
 namespace cqpoll::mock {
 namespace {
@@ -103,7 +104,7 @@ void Datagrams::deliver(Datagram& datagram) {
   const PortSpec& port = *qp.context->spec().port(qp.port);
   ResponderGate& gate = node_.arena().queue_pairs[index_of(qp.qpn)].gate;
   if (!gate.state().is_open() || !is_up(qp) || datagram.qkey != qp.qkey) return;
-  if (port.ethernet != datagram.is_ethernet || !port.answers_to(datagram.address)) return;
+  if (port.ethernet != datagram.is_ethernet || !answers_to(port, datagram.address)) return;
 
   std::optional<Cqe> entry = queue_pair->receives.fill_next(qp.qpn, {datagram.bytes.data(), datagram.length});
   if (!entry) return;

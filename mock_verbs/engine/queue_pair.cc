@@ -25,12 +25,14 @@ QueuePair::QueuePair(Node& node, Context& context, const InitAttributes& init)
   node_.agent().subscribe(Topic::queue_pairs, *this);
 }
 
-// Completions that have already been written stay in their completion queues, as the specification allows.
+// Unless the driver purges them, completions that have already been written stay in their completion queues. The
+// specification allows both.
 QueuePair::~QueuePair() {
   node_.agent().unsubscribe(Topic::queue_pairs, *this);
   context_.remove_listener(*this);
   const std::lock_guard lock(lock_);
   reset();
+  if (context_.spec().quirks.purges_completions_at_destroy) drop_completions();
   if (init_.subject != nullptr) context_.forget(init_.subject);
   node_.queues().remove(entry_);
   if (!requester_stalled_) node_.free_qp_number(qpn_);
@@ -51,10 +53,8 @@ void QueuePair::modify(const ibv_qp_attr& change, int mask) {
     switch (next.qp_state) {
       case IBV_QPS_RESET:
         reset();
-        if (api() != Api::verbs) break;
         // ConnectX discards the unpolled completions too, and programs that reuse a queue pair rely on that.
-        init_.send_completions->drop(qpn_);
-        init_.receive_completions->drop(qpn_);
+        if (api() == Api::verbs) drop_completions();
         break;
       case IBV_QPS_RTR:
         if (init_.type != IBV_QPT_UD) open_gate(next);
@@ -71,6 +71,12 @@ void QueuePair::modify(const ibv_qp_attr& change, int mask) {
     }
   }
   attributes_ = next;
+  was_moved_to_error_ = next.qp_state == IBV_QPS_ERR;
+}
+
+void QueuePair::drop_completions() const {
+  init_.send_completions->drop(qpn_);
+  init_.receive_completions->drop(qpn_);
 }
 
 ibv_qp_attr QueuePair::query() {
@@ -91,15 +97,29 @@ int QueuePair::post_all_or_none(ibv_send_wr* request, ibv_send_wr** bad_wr) {
 }
 
 int QueuePair::post_locked(ibv_send_wr* request, ibv_send_wr** bad_wr) {
-  if (state() < IBV_QPS_RTS) [[unlikely]] {
-    *bad_wr = request;
-    return context_.is_removed() ? EIO : EINVAL;
+  if (state() != IBV_QPS_RTS) [[unlikely]] {
+    if (state() < IBV_QPS_RTS || refuses_posts()) *bad_wr = request;
+    if (state() < IBV_QPS_RTS) return context_.is_removed() ? EIO : EINVAL;
+    if (refuses_posts()) return -EIO;
+    if (loses_sends()) return sends_.post_and_lose(request, bad_wr);
   }
   const int error = sends_.post(request, bad_wr);
   if (sends_.has_failed() || sends_.is_waiting()) [[unlikely]] {
     follow_sends();
   }
   return error;
+}
+
+bool QueuePair::refuses_posts() const {
+  return was_moved_to_error_ && context_.spec().quirks.late_send == Quirks::LateSend::refused;
+}
+
+// The driver asks for a second flush only for an empty queue that it knows to be in the error state. A queue that is
+// not empty is flushed again only if the device has reported a request of it as failed.
+bool QueuePair::loses_sends() {
+  const bool may_lose = context_.spec().quirks.late_send == Quirks::LateSend::lost_behind_unsignalled_sends;
+  if (!may_lose || state() != IBV_QPS_ERR) return false;
+  return sends_.slots().is_empty() ? !was_moved_to_error_ : !sends_.has_reported_failure();
 }
 
 std::uint32_t QueuePair::free_send_slots() {
@@ -112,6 +132,10 @@ int QueuePair::post_receive(ibv_recv_wr* request, ibv_recv_wr** bad_wr) {
   if (state() == IBV_QPS_RESET || !own_receives_) [[unlikely]] {
     *bad_wr = request;
     return context_.is_removed() ? EIO : EINVAL;
+  }
+  if (refuses_posts()) [[unlikely]] {
+    *bad_wr = request;
+    return -EIO;
   }
   node_.datagrams().collect_for(receives_);
   const int error = receives_.post(request, bad_wr);
@@ -187,6 +211,9 @@ void QueuePair::open_gate(const ibv_qp_attr& attributes) {
                        .pd = init_.pd,
                        .mtu_bytes = bytes_of(attributes.path_mtu),
                        .first_psn = attributes.rq_psn,
+                       .address = attributes.ah_attr,
+                       .pkey = context_.spec().port(attributes.port_num)->pkeys[attributes.pkey_index],
+                       .serves_fetches = attributes.max_dest_rd_atomic != 0,
                        .receive_ring = receives_.offset(),
                        .sub_cq = sub_cq_};
   record_.copy_request.state.store(RemoteCopyRequest::State::idle);

@@ -54,6 +54,8 @@ class QueuePair final : Agent::Client, Context::RemovalListener, QpControl {
   // The caller of every function below holds `lock_`.
   ibv_qp_state state() const { return attributes_.qp_state; }
   int post_locked(ibv_send_wr* request, ibv_send_wr** bad_wr);
+  bool refuses_posts() const;
+  bool loses_sends();
   void take_datagrams(const ibv_qp_attr& attributes);
   void open_gate(const ibv_qp_attr& attributes);
   std::optional<Cqe> close_gate();
@@ -62,6 +64,7 @@ class QueuePair final : Agent::Client, Context::RemovalListener, QpControl {
   void follow_sends();
   void enter_error();
   void flush_receives();
+  void drop_completions() const;
   void reset();
 
   Context& context_;
@@ -76,6 +79,7 @@ class QueuePair final : Agent::Client, Context::RemovalListener, QpControl {
 
   SpinLock lock_;
   ibv_qp_attr attributes_{};
+  bool was_moved_to_error_ = false;  // The program, and not a failure, has put the queue pair into the error state.
   Offset sub_cq_ = 0;
   Heap::Block bounce_buffer_;
   // Set if a stopped requester was evicted. It may still write to the memory that it could reach, so that memory and

@@ -80,7 +80,8 @@ bool ReceiveQueue::finish(const Cqe& entry, const std::byte* payload, ibv_wc& wc
   }
   // Release order: the fields above must have been read before a post may overwrite them.
   posted.tag.store(0, std::memory_order_release);
-  return true;
+  return entry.status != IBV_WC_WR_FLUSH_ERR || subject_ == nullptr ||
+         !context_.spec().quirks.hides_flushed_shared_receives;
 }
 
 std::optional<std::uint64_t> ReceiveQueue::find_user_of(std::uint32_t key) {

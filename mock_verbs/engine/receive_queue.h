@@ -56,7 +56,7 @@ class ReceiveQueue final : Agent::Client {
   std::optional<Cqe> flush_claimed(std::uint32_t qpn, std::uint32_t index);
 
   // Copies a staged message into its buffer, fills in the wr_id and frees the slot. Returns false if the receive has
-  // already been completed. The caller holds the completion queue's lock.
+  // already been completed, or if the driver hides its completion. The caller holds the completion queue's lock.
   bool finish(const Cqe& entry, const std::byte* payload, ibv_wc& wc);
   // Frees the slot without a completion, unless the receive has already been completed.
   void discard(Cqe entry) { posted_[entry.slot].tag.compare_exchange_strong(entry.tag, 0); }

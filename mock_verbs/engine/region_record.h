@@ -17,6 +17,8 @@ inline constexpr std::uint32_t kRemoteRights =
     IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
 // Every region has this right and no window has it, so a window's key cannot serve as a local key.
 inline constexpr std::uint32_t kLocalRead = 1U << 31;
+// Marks the record of an lkey whose region has another record for its rkey.
+inline constexpr std::uint32_t kLocalKeyOnly = 1U << 30;
 
 // A registered region or a bound window, which every process may read. The non-atomic fields do not change while a key
 // is set.
@@ -36,7 +38,9 @@ struct RegionRecord {
     return start >= iova && bytes <= length && start - iova <= length - bytes;
   }
   bool allows(std::uint32_t domain, std::uint32_t rights) const { return pd == domain && (access & rights) == rights; }
-  bool is_reached_through(std::uint32_t queue_pair) const { return qpn == 0 || qpn == queue_pair; }
+  bool is_reached_through(std::uint32_t queue_pair) const {
+    return (access & kLocalKeyOnly) == 0 && (qpn == 0 || qpn == queue_pair);
+  }
   std::byte* translate(std::uint64_t start) const { return reinterpret_cast<std::byte*>(address + (start - iova)); }
 };
 

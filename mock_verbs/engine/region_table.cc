@@ -20,6 +20,11 @@ void check_access(std::uint32_t access) {
   }
 }
 
+std::uint32_t rights_of(const Region& region) {
+  if (region.key == Region::Key::remote) return region.access & kRemoteRights;
+  return region.access | kLocalRead | (region.key == Region::Key::local ? kLocalKeyOnly : 0);
+}
+
 }  // namespace
 
 bool has_pages(void* address, std::uint64_t length, bool writable) {
@@ -66,7 +71,7 @@ std::uint32_t RegionTable::reserve() {
 void RegionTable::publish(std::uint32_t key, const Region& region) {
   RegionRecord& record = records_.place_of(key);
   record.pd = region.pd;
-  record.access = region.access | kLocalRead;
+  record.access = rights_of(region);
   record.iova = region.iova;
   record.length = region.length;
   record.address = reinterpret_cast<std::uintptr_t>(region.address);

@@ -8,11 +8,14 @@
 namespace cqpoll::mock {
 
 struct Region {
+  enum class Key : std::uint8_t { both, local, remote };
+
   std::uint32_t pd = 0;
   void* address = nullptr;
   std::uint64_t length = 0;
   std::uint64_t iova = 0;
   std::uint32_t access = 0;
+  Key key = Key::both;  // What the record's key is good for.
 };
 
 // Faults the pages in, as pinning would. Returns false for the same ranges that a real device cannot pin.
@@ -26,7 +29,7 @@ class RegionTable {
  public:
   explicit RegionTable(RegionRecords& records) : records_(records) {}
 
-  // Checks and registers the region. Returns a key that serves as both the local and the remote key.
+  // Checks and registers the region. Returns its key.
   std::uint32_t add(const Region& region);
   // reserve() and publish() are the two halves of add(), without the check. A revoked key may be published again.
   std::uint32_t reserve();

@@ -2,6 +2,7 @@
 
 #include "mock_verbs/engine/completion_queue.h"
 #include "mock_verbs/engine/opcodes.h"
+#include "mock_verbs/fabric/reach.h"
 #include "mock_verbs/fabric/text.h"
 
 namespace cqpoll::mock {
@@ -21,6 +22,8 @@ void Requester::connect(std::uint32_t own_qpn, const ibv_qp_attr& attributes) {
   mtu_bytes_ = bytes_of(attributes.path_mtu);
   first_psn_ = attributes.sq_psn;
   max_message_ = type_ == IBV_QPT_UD ? bytes_of(context_.spec().port(port_)->mtu) : context_.limits().max_message;
+  pkey_ = context_.spec().port(port_)->pkeys[attributes.pkey_index];
+  may_fetch_ = attributes.max_rd_atomic != 0;
   address_ = attributes.ah_attr;
   route_ = {};
   arena_ = slot_of(peer_qpn_) != 0 ? &node_.arena_of(slot_of(peer_qpn_)) : nullptr;
@@ -114,41 +117,66 @@ bool Requester::refresh_route(ResponderGate::State gate, std::uint32_t incarnati
   const ResponderInfo& responder = record_->responder;
   const PortSpec* near = context_.spec().port(port_);
   const PortSpec* far = node_.fabric().machine().devices[responder.device].port(responder.port);
-  if (far == nullptr || !near->active || !far->active || near->ethernet != far->ethernet) return false;
+  if (far == nullptr || !near->active || !far->active) return false;
   if (context_.api() != node_.fabric().machine().devices[responder.device].api) return false;
   if (!link_state_.carries_packets(context_.device(), port_) ||
       !link_state_.carries_packets(responder.device, responder.port)) {
     return false;
   }
-  if (!far->answers_to(address_) || responder.type != type_) return false;
+  if (responder.type != type_ || !answers_to(*far, address_)) return false;
+  // URMA's front end has its own rules, and has applied them at the import.
+  if (context_.api() == Api::verbs) {
+    if (!reaches(*near, address_, *far) || !do_pkeys_match(pkey_, responder.pkey)) return false;
+    if (type_ == IBV_QPT_RC && !reaches(*far, responder.address, *near)) return false;
+  }
   // A UC responder accepts any starting PSN.
   if (type_ == IBV_QPT_RC && responder.first_psn != first_psn_) return false;
   if (record_->peer_incarnation.load() != node_.fabric().slot(node_.slot()).incarnation.load()) return false;
 
   // If the two path MTUs differ, a message gets through only if it fits in one packet at both ends.
   const std::uint32_t largest = responder.mtu_bytes == mtu_bytes_ ? ~0U : std::min(responder.mtu_bytes, mtu_bytes_);
+  const std::uint32_t switch_mtu = bytes_of(std::min(near->switch_mtu, far->switch_mtu));
+  const bool is_limited_by_switch = switch_mtu < std::min(mtu_bytes_, largest);
   const ReceiveRing receives(arena_->at<ReceiveRing::Header>(responder.receive_ring));
   if (gate.identity() != route_.identity || incarnation != route_.incarnation) memory_.reset_progress();
   route_ = {gate.identity(),
             incarnation,
             link_epoch,
             responder.pd,
-            largest,
+            is_limited_by_switch ? switch_mtu : largest,
+            is_limited_by_switch,
+            responder.serves_fetches,
             receives,
             SubCqWriter(*arena_, responder.sub_cq)};
   return true;
 }
 
 Outcome Requester::execute_at_responder(const ibv_send_wr& request, const SgList& local, std::uint8_t receive_status) {
-  if (local.size() > route_.largest_message) return fail_responder(ResponderError::bad_request, IBV_WC_REM_INV_REQ_ERR);
+  if (local.size() > route_.largest_message) [[unlikely]] {
+    if (route_.is_limited_by_switch) return {Kind::no_response};
+    return fail_responder(ResponderError::bad_request, IBV_WC_REM_INV_REQ_ERR);
+  }
   switch (request.opcode) {
     case IBV_WR_SEND:
     case IBV_WR_SEND_WITH_INV:
     case IBV_WR_SEND_WITH_IMM: return send(request, local, receive_status);
+    case IBV_WR_RDMA_READ:
     case IBV_WR_ATOMIC_CMP_AND_SWP:
-    case IBV_WR_ATOMIC_FETCH_AND_ADD: return apply_atomic(request, local);
+    case IBV_WR_ATOMIC_FETCH_AND_ADD: return fetch(request, local);
     default: return transfer(request, local);
   }
+}
+
+// A requester whose limit is 0 stalls for ever on some devices. It gets an error here, which is easier to find.
+Outcome Requester::fetch(const ibv_send_wr& request, const SgList& local) {
+  if (may_fetch_ && route_.serves_fetches) {
+    return request.opcode == IBV_WR_RDMA_READ ? transfer(request, local) : apply_atomic(request, local);
+  }
+  node_.fabric().launch_state().report_misuse(
+      "ibv_post_send on QP " + hex(own_qpn_) + ": wr_id " + std::to_string(request.wr_id) +
+      " is a READ or an atomic, but " + (may_fetch_ ? "the peer's max_dest_rd_atomic" : "max_rd_atomic") + " is 0");
+  return may_fetch_ ? fail_responder(ResponderError::bad_request, IBV_WC_REM_INV_REQ_ERR)
+                    : failure(IBV_WC_LOC_QP_OP_ERR);
 }
 
 Outcome Requester::send(const ibv_send_wr& request, const SgList& local, std::uint8_t receive_status) {

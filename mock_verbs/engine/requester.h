@@ -57,7 +57,9 @@ class Requester {
     std::uint32_t incarnation = 0;
     std::uint32_t link_epoch = 0;
     std::uint32_t pd = 0;
-    std::uint32_t largest_message = 0;
+    std::uint32_t largest_message = 0;  // A longer message meets a difference in MTU, or a switch that drops it.
+    bool is_limited_by_switch = false;
+    bool serves_fetches = false;
     ReceiveRing receives;
     SubCqWriter sub_cq;
   };
@@ -72,6 +74,7 @@ class Requester {
 
   Outcome send(const ibv_send_wr& request, const SgList& local, std::uint8_t receive_status);
   Outcome send_directly(Cqe entry, ReceiveSlot& slot, const SgList& local);
+  Outcome fetch(const ibv_send_wr& request, const SgList& local);
   Outcome transfer(const ibv_send_wr& request, const SgList& local);
   Outcome apply_atomic(const ibv_send_wr& request, const SgList& local);
 
@@ -99,6 +102,8 @@ class Requester {
   std::uint32_t mtu_bytes_ = 0;
   std::uint32_t first_psn_ = 0;
   std::uint32_t max_message_ = 0;
+  std::uint16_t pkey_ = 0;
+  bool may_fetch_ = false;
   ibv_ah_attr address_{};
   ProcessSlot* process_ = nullptr;
   Arena* arena_ = nullptr;  // This is null if the peer's QP number names no process slot.

@@ -1,5 +1,7 @@
 #include "mock_verbs/engine/send_queue.h"
 
+#include <utility>
+
 #include "mock_verbs/engine/opcodes.h"
 #include "mock_verbs/fabric/text.h"
 
@@ -11,12 +13,25 @@ constexpr std::uint8_t kRetryForEver = 7;
 // The peer's agent sends a notification when it has finished a copy. This periodic check only detects the peer's death.
 constexpr std::chrono::milliseconds kAgentCheckInterval{10};
 
+// Chaos holds back every other READ, so that the program can post a request that passes it. A READ that has been passed
+// waits for longer, so that the peer can act on that request.
+constexpr std::chrono::microseconds kSlowRead{100};
+constexpr std::chrono::milliseconds kPassedRead{2};
+
 // Decodes InfiniBand's RNR timer. The codes from 1 up mean 0.01, 0.02, 0.03, 0.04, 0.06, 0.08, 0.12 ms and so on, and
 // code 0 means the longest delay.
 std::chrono::microseconds rnr_delay(unsigned code) {
   if (code == 1) return std::chrono::microseconds(10);
   if (code == 0) code = 32;
   return std::chrono::microseconds((code % 2 == 0 ? 10 : 15) << (code / 2));
+}
+
+ibv_qp_cap usable_part_of(ibv_qp_cap capacity, const Quirks& quirks) {
+  if (quirks.keeps_inline_bytes_in_sges) {
+    const std::uint32_t room = 16 * (std::max(capacity.max_send_sge, 4U) - 2);
+    capacity.max_inline_data = std::min(capacity.max_inline_data, room);
+  }
+  return capacity;
 }
 
 }  // namespace
@@ -30,7 +45,8 @@ SendQueue::SendQueue(Node& node, Context& context, std::uint32_t pd, ibv_qp_type
       completions_(completions),
       type_(type),
       opcodes_(opcodes_of(type)),
-      capacity_(capacity),
+      capacity_(usable_part_of(capacity, context.spec().quirks)),
+      max_read_sges_(context.limits().max_sge_rd),
       forced_flags_(signal_all ? IBV_SEND_SIGNALED : 0),
       continues_after_error_(continues_after_error),
       requester_(node, context, pd, type) {}
@@ -46,7 +62,7 @@ void SendQueue::start(std::uint32_t qpn, const ibv_qp_attr& attributes) {
 void SendQueue::reset() {
   deferred_.clear();
   slots_.reset();
-  failed_ = false;
+  failed_ = has_reported_failure_ = is_passing_ = false;
   timeouts_ = rnr_retries_ = 0;
   finished_ = 0;
 }
@@ -67,6 +83,12 @@ int SendQueue::post(ibv_send_wr* request, ibv_send_wr** bad_wr) {
   return 0;
 }
 
+int SendQueue::post_and_lose(ibv_send_wr* request, ibv_send_wr** bad_wr) {
+  if (const int error = check(request, bad_wr); error != 0) return error;
+  for (; request != nullptr; request = request->next) slots_.take();
+  return 0;
+}
+
 int SendQueue::check(ibv_send_wr* request, ibv_send_wr** bad_wr) const {
   std::uint32_t room = slots_.free_count();
   for (; request != nullptr; request = request->next) {
@@ -82,7 +104,9 @@ void SendQueue::post_instrumented(const ibv_send_wr& request) {
   if (SendAudit* audit = slots_.audit()) audit->on_post(request, slots_.posted());
   InjectedFault injected =
       failed_ ? InjectedFault{} : inject_into_request(fabric_, is_among(request.opcode, kMessages));
-  if (const auto delay = chaos_ ? chaos_->delay() : std::chrono::microseconds(); delay.count() != 0) {
+  auto delay = chaos_ ? chaos_->delay() : std::chrono::microseconds();
+  if (chaos_ && request.opcode == IBV_WR_RDMA_READ && chaos_->one_in(2)) delay += kSlowRead;
+  if (delay.count() != 0) {
     injected.delay += delay;
     fabric_.launch_state().trace("chaos defers request " + std::to_string(slots_.posted()) + " of QP " + hex(qpn_) +
                                  " by " + std::to_string(delay.count()) + " us");
@@ -90,7 +114,8 @@ void SendQueue::post_instrumented(const ibv_send_wr& request) {
   Deferred& deferred = defer(request);
   deferred.injected = injected;
   deferred.not_before = Clock::now() + injected.delay;
-  if (deferred_.size() == 1) resume_at_ = {};
+  const bool may_pass = chaos_ && Clock::now() < deferred_.front().not_before;
+  if (deferred_.size() == 1 || may_pass) resume_at_ = {};
   resume();
 }
 
@@ -101,7 +126,9 @@ int SendQueue::validate(const ibv_send_wr& request) const {
     const ibv_mw_bind_info& wanted = request.bind_mw.bind_info;
     if (request.bind_mw.mw == nullptr || (wanted.mr == nullptr && wanted.length != 0)) return EINVAL;
   }
-  if ((request.send_flags & IBV_SEND_INLINE) == 0) return 0;
+  if ((request.send_flags & IBV_SEND_INLINE) == 0) {
+    return request.opcode == IBV_WR_RDMA_READ && std::cmp_greater(request.num_sge, max_read_sges_) ? EINVAL : 0;
+  }
   std::uint64_t length = 0;
   for (int i = 0; i < request.num_sge; ++i) length += request.sg_list[i].length;
   return length <= capacity_.max_inline_data && !is_among(request.opcode, kFetches) ? 0 : EINVAL;
@@ -143,14 +170,50 @@ void SendQueue::resume() {
   if (deferred_.empty() || (!failed_ && !awaits_agent_ && Clock::now() < resume_at_)) return;
   while (!deferred_.empty()) {
     const Deferred& oldest = deferred_.front();
-    if (!failed_ && Clock::now() < oldest.not_before) {
+    if (!failed_ && oldest.early_outcome) {
+      complete(oldest.request, oldest.early_outcome->status, oldest.early_outcome->length);
+    } else if (!failed_ && (is_passing_ || Clock::now() < oldest.not_before)) {
       resume_at_ = oldest.not_before;
       awaits_agent_ = false;
+      if (!chaos_ || !pass_waiting_reads()) return;
+      continue;
+    } else if (!attempt(oldest.request, oldest.injected)) {
       return;
     }
-    if (!attempt(oldest.request, oldest.injected)) return;
     deferred_.pop_front();
   }
+}
+
+// A device may execute the SENDs and WRITEs behind a READ before that READ has fetched its bytes, unless they are
+// fenced. Returns true if such a request has failed. The failure is then the oldest READ's, whose connection it broke.
+bool SendQueue::pass_waiting_reads() {
+  Deferred& oldest = deferred_.front();
+  if (oldest.request.opcode != IBV_WR_RDMA_READ) return false;
+  for (Deferred& later : deferred_) {
+    const ibv_send_wr& request = later.request;
+    const bool is_faulty = later.injected.status != IBV_WC_SUCCESS || later.injected.receive_status != IBV_WC_SUCCESS;
+    if (is_faulty || (&later != &oldest && (request.send_flags & IBV_SEND_FENCE) != 0)) break;
+    if (later.early_outcome || request.opcode == IBV_WR_RDMA_READ) continue;
+    if (!is_among(request.opcode, kMessages | kWrites)) break;
+    if (Clock::now() < later.not_before) {
+      resume_at_ = std::min(resume_at_, later.not_before);
+      break;
+    }
+
+    const Outcome outcome = requester_.execute(request, IBV_WC_SUCCESS);
+    is_passing_ = awaits_agent_ = outcome.kind == Outcome::Kind::pending;
+    if (is_passing_) resume_at_ = Clock::now() + kAgentCheckInterval;
+    if (outcome.kind != Outcome::Kind::finished) break;
+    if (outcome.status != IBV_WC_SUCCESS) {
+      oldest.early_outcome = Outcome{Outcome::Kind::finished, outcome.status};
+      return true;
+    }
+    later.early_outcome = outcome;
+    resume_at_ = oldest.not_before = std::max(oldest.not_before, Clock::now() + kPassedRead);
+    fabric_.launch_state().trace("chaos lets wr_id " + std::to_string(request.wr_id) + " of QP " + hex(qpn_) +
+                                 " pass a READ, as it has no fence");
+  }
+  return false;
 }
 
 void SendQueue::flush(std::uint32_t qpn) {
@@ -204,7 +267,10 @@ void SendQueue::complete(const ibv_send_wr& request, std::uint8_t status, std::u
   ++finished_;
   timeouts_ = rnr_retries_ = 0;
   if (status == IBV_WC_SUCCESS && ((request.send_flags | forced_flags_) & IBV_SEND_SIGNALED) == 0) return;
-  if (status != IBV_WC_SUCCESS && !continues_after_error_) failed_ = true;
+  if (status != IBV_WC_SUCCESS) [[unlikely]] {
+    has_reported_failure_ = true;
+    if (!continues_after_error_) failed_ = true;
+  }
   std::uint64_t wr_id = request.wr_id;
   SgList payload;
   payload.add(&wr_id, sizeof(wr_id));

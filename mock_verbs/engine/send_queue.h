@@ -16,7 +16,7 @@
 
 namespace cqpoll::mock {
 
-// Validates work requests, executes them in order, retries them and writes their completions. Most requests finish
+// Validates work requests, executes them, retries them and writes their completions. Most requests finish
 // during the post and are never copied. The others are copied and deferred. The queue pair owns the send queue, and
 // guards it with its lock.
 class SendQueue {
@@ -33,6 +33,8 @@ class SendQueue {
   void recover() { failed_ = false; }
 
   int post(ibv_send_wr* request, ibv_send_wr** bad_wr);
+  // Like post(), but the requests keep their slots and never complete.
+  int post_and_lose(ibv_send_wr* request, ibv_send_wr** bad_wr);
   // Returns the error that post() would return, but posts nothing.
   int check(ibv_send_wr* request, ibv_send_wr** bad_wr) const;
   // Continues with the deferred requests, if their time has come.
@@ -42,6 +44,7 @@ class SendQueue {
 
   SendSlots& slots() { return slots_; }
   bool has_failed() const { return failed_; }
+  bool has_reported_failure() const { return has_reported_failure_; }
   bool is_waiting() const { return !deferred_.empty(); }
   Clock::time_point resume_at() const { return resume_at_; }
 
@@ -60,11 +63,13 @@ class SendQueue {
     Handles handles;
     InjectedFault injected;
     Clock::time_point not_before;
+    std::optional<Outcome> early_outcome;  // Set once the request has passed a READ. It still completes in order.
   };
 
   int validate(const ibv_send_wr& request) const;
   void post_instrumented(const ibv_send_wr& request);
   Deferred& defer(const ibv_send_wr& request);
+  bool pass_waiting_reads();
   bool attempt(const ibv_send_wr& request, const InjectedFault& injected);
   bool retry_later(const ibv_send_wr& request, Outcome outcome);
   void complete(const ibv_send_wr& request, std::uint8_t status, std::uint32_t length);
@@ -76,7 +81,8 @@ class SendQueue {
   CompletionQueue& completions_;
   const ibv_qp_type type_;
   const std::uint32_t opcodes_;
-  const ibv_qp_cap capacity_;
+  const ibv_qp_cap capacity_;  // Its max_inline_data is what a post may really carry.
+  const std::uint32_t max_read_sges_;
   const unsigned forced_flags_;
   const bool continues_after_error_;
   Requester requester_;
@@ -86,12 +92,14 @@ class SendQueue {
   std::uint8_t rnr_retry_limit_ = 0;
 
   bool failed_ = false;
+  bool has_reported_failure_ = false;
   std::uint32_t finished_ = 0;
 
   // The members that follow this list describe the oldest deferred request.
   std::list<Deferred> deferred_;
   Clock::time_point resume_at_;
   bool awaits_agent_ = false;
+  bool is_passing_ = false;  // A request that is passing a READ has begun a copy, and must finish it first.
   std::uint8_t timeouts_ = 0;
   std::uint8_t rnr_retries_ = 0;
 };

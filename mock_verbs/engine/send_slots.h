@@ -21,6 +21,7 @@ class SendSlots {
         capacity_(capacity) {}
 
   std::uint32_t free_count() const { return capacity_ - (posted_ - retired_.load()); }
+  bool is_empty() const { return free_count() == capacity_; }
   // The number of requests posted since the last reset. It wraps around.
   std::uint32_t posted() const { return posted_; }
   void take() { ++posted_; }

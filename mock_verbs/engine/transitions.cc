@@ -1,6 +1,7 @@
 #include "mock_verbs/engine/transitions.h"
 
 #include <array>
+#include <bit>
 #include <string>
 
 #include "mock_verbs/fabric/descriptor.h"
@@ -97,7 +98,8 @@ void check_path(const ibv_qp_attr& attributes, const DeviceSpec& device) {
 
 void check_values(const ibv_qp_attr& attributes, int mask, const DeviceSpec& device) {
   require((mask & IBV_QP_PORT) == 0 || device.port(attributes.port_num) != nullptr, "the device has no such port");
-  require(attributes.pkey_index == 0, "the P_Key table has only entry 0");
+  const PortSpec* port = device.port(attributes.port_num);
+  require(port == nullptr || attributes.pkey_index < port->pkey_count, "pkey_index is beyond the port's P_Key table");
   require(attributes.timeout < 32 && attributes.min_rnr_timer < 32, "timeout and min_rnr_timer are at most 31");
   require(attributes.retry_cnt < 8 && attributes.rnr_retry < 8, "retry_cnt and rnr_retry are at most 7");
   require(attributes.max_rd_atomic <= device.limits.max_rd_atomic &&
@@ -119,6 +121,10 @@ const PortSpec& check_address(const ibv_ah_attr& address, const DeviceSpec& devi
   require(address.is_global != 0 || !port->ethernet, "a RoCE port needs ah_attr.is_global and a GID");
   require(address.is_global == 0 || (address.grh.sgid_index < kMaxGids && port->gids[address.grh.sgid_index].present()),
           "ah_attr.grh.sgid_index names no GID of this port");
+  if (port->ethernet && device.api == Api::verbs) {
+    require(is_ipv4(port->gids[address.grh.sgid_index].gid) == is_ipv4(std::bit_cast<Gid>(address.grh.dgid)),
+            "the GID at ah_attr.grh.sgid_index and the destination GID must both be IPv4, or both IPv6");
+  }
   return *port;
 }
 

@@ -24,7 +24,7 @@ inline constexpr std::size_t kArenaBytes = std::size_t{4} << 30;
 
 struct FabricHeader {
   // Increase the low byte whenever a structure in shared memory changes.
-  static constexpr std::uint64_t kMagic = 0x6371'6d6f'636b'0005;
+  static constexpr std::uint64_t kMagic = 0x6371'6d6f'636b'0006;
 
   std::uint64_t magic = kMagic;
   Machine machine;

@@ -20,14 +20,17 @@ const std::string_view kFaultForms =
   remove[:DEVICE][,WHEN][,for=TIME]                  the device is removed, and added again
   memlock:BYTES                                      each process may lock only so much memory
   exithook                                           the provider shuts down in an exit handler of its own
-  WHEN is after=TIME, nth=N (the Nth send request), or call=VERB[,nth=N]; without it, at once)";
+  oldkernel                                          as before Linux 5.9, a fork needs an earlier ibv_fork_init
+  WHEN is after=TIME, nth=N (the Nth send request), or call=VERB[,nth=N]; without it, at once
+  call=control stands for every call that a real driver hands to the kernel)";
 
 namespace {
 
 using Kind = Fault::Kind;
 using Trigger = Fault::Trigger;
 
-constexpr std::array kKindNames{"fail", "status", "delay", "blackhole", "flap", "remove", "memlock", "exithook"};
+constexpr std::array kKindNames{"fail",   "status",  "delay",    "blackhole", "flap",
+                                "remove", "memlock", "exithook", "oldkernel"};
 
 // The statuses whose URMA names differ from their verbs names.
 constexpr std::array<std::pair<const char*, ibv_wc_status>, 6> kUrmaStatuses{
@@ -99,8 +102,10 @@ bool read_count(Fault& fault, Options& options) {
 
 void read_trigger(Fault& fault, Options& options) {
   const auto call = options.take("call");
-  fault.trigger = call ? Trigger::call : Trigger::request;
-  if (call) fault.verb = parse_verb(*call);
+  fault.trigger = call ? Trigger::control_call : Trigger::request;
+  if (!call || lowered(*call) == "control") return;
+  fault.trigger = Trigger::call;
+  fault.verb = parse_verb(*call);
 }
 
 void read_failure(Fault& fault, std::string_view verb, Options& options) {
@@ -133,7 +138,7 @@ void read_outage(Fault& fault, Options& options) {
   read_trigger(fault, options);
   const auto nth = options.take("nth");
   if (nth) fault.nth = parse_number(*nth, 1, Fault::kEveryTime);
-  if (nth || fault.trigger == Trigger::call) return;
+  if (nth || fault.trigger != Trigger::request) return;
   fault.trigger = Trigger::time;
   fault.after = parse_duration(options.take("after").value_or("0s"));
 }
@@ -162,7 +167,7 @@ Fault read(std::string_view spec, const Machine& machine) {
     if (!read_count(fault, options)) fault.times = Fault::kEveryTime;
   } else if (fault.kind == Kind::memlock) {
     fault.value = parse_number(subject, 0, std::uint64_t{1} << 50);
-  } else if (fault.kind != Kind::exithook) {
+  } else if (fault.kind != Kind::exithook && fault.kind != Kind::oldkernel) {
     if (!subject.empty()) read_place(fault, subject, machine);
     read_outage(fault, options);
   } else if (!subject.empty()) {

@@ -13,9 +13,9 @@ namespace cqpoll::mock {
 
 // The parsed form of one --fault=SPEC. It is plain data, because it is stored in shared memory.
 struct Fault {
-  enum class Kind : std::uint8_t { fail, status, delay, blackhole, flap, remove, memlock, exithook };
+  enum class Kind : std::uint8_t { fail, status, delay, blackhole, flap, remove, memlock, exithook, oldkernel };
   // The kind of occurrence that is counted towards `nth`.
-  enum class Trigger : std::uint8_t { none, time, call, request, message };
+  enum class Trigger : std::uint8_t { none, time, call, control_call, request, message };
   static constexpr std::uint64_t kEveryTime = ~std::uint64_t{0};
 
   Kind kind = Kind::fail;

@@ -70,7 +70,11 @@ bool any_armed(const Fabric& fabric, Kind kind, bool firing, Applies applies) {
 InjectedFault inject_into_call(const Fabric& fabric, Verb verb) {
   InjectedFault injected;
   for (ArmedFault& armed : fabric.launch_state().faults()) {
-    if (armed.fault.trigger == Trigger::call && armed.fault.verb == verb) count(fabric, armed, injected);
+    const Trigger trigger = armed.fault.trigger;
+    if (trigger == Trigger::call ? armed.fault.verb == verb
+                                 : trigger == Trigger::control_call && is_control_call(verb)) {
+      count(fabric, armed, injected);
+    }
   }
   return injected;
 }
@@ -90,6 +94,10 @@ bool exceeds_locked_memory(const Fabric& fabric, std::uint64_t bytes) {
 
 bool has_exit_hook(const Fabric& fabric, bool firing) {
   return any_armed(fabric, Kind::exithook, firing, [](const Fault&) { return true; });
+}
+
+bool has_old_kernel(const Fabric& fabric) {
+  return any_armed(fabric, Kind::oldkernel, true, [](const Fault&) { return true; });
 }
 
 Clock::time_point advance_outages(const Fabric& fabric) {

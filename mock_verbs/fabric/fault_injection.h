@@ -24,6 +24,8 @@ InjectedFault inject_into_request(const Fabric& fabric, bool is_message);
 bool exceeds_locked_memory(const Fabric& fabric, std::uint64_t bytes);
 // Returns whether an `exithook` fault is armed. Set `firing` when the hook is running, to record that the fault fired.
 bool has_exit_hook(const Fabric& fabric, bool firing);
+// Returns whether an `oldkernel` fault is armed. The fault counts as fired once a program has depended on the answer.
+bool has_old_kernel(const Fabric& fabric);
 
 // Begins and ends the outages whose time has come. Returns the time at which to call again.
 Clock::time_point advance_outages(const Fabric& fabric);

@@ -25,6 +25,7 @@ struct Settings {
   bool trace = false;
   std::optional<std::uint64_t> chaos_seed;
   CopyPath copy_path = CopyPath::automatic;
+  std::array<char, 16> vendor{};  // The profile that a TestFabric of this launch gives its devices, if any.
 };
 
 struct ArmedFault {

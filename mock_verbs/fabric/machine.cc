@@ -1,5 +1,6 @@
 #include "mock_verbs/fabric/machine.h"
 
+#include <arpa/inet.h>
 #include <endian.h>
 
 #include <algorithm>
@@ -19,12 +20,9 @@ std::uint32_t ipv4_of(const Gid& gid) {
   return address;
 }
 
-bool PortSpec::answers_to(const ibv_ah_attr& address) const {
-  if (!ethernet && address.dlid != lid) return false;
-  if (address.is_global == 0) return !ethernet;
-  return std::any_of(gids.begin(), gids.end(), [&](const GidEntry& entry) {
-    return entry.present() && std::memcmp(entry.gid.data(), address.grh.dgid.raw, sizeof(Gid)) == 0;
-  });
+std::string text_of(const Gid& gid) {
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  return ::inet_ntop(AF_INET6, gid.data(), text.data(), text.size());
 }
 
 // The leading 02 marks a locally administered identifier, so the GUID cannot be mistaken for a real vendor's.
@@ -36,24 +34,17 @@ void fill_default_gids(DeviceSpec& device, std::uint32_t port_number) {
   const std::uint64_t interface_id = htobe64(device.guid + port_number);
   port.gids[0] = {{0xfe, 0x80}, type};
   std::memcpy(&port.gids[0].gid[8], &interface_id, sizeof(interface_id));
-  if (device.api == Api::urma) {
+  if (device.is_bonding()) {
+    port.gids[0].kind = GidEntry::Kind::primary;
+  } else if (device.quirks.has_kinds_of_eid) {
+    port.gids[0].kind = GidEntry::Kind::primary;
+    port.gids[1] = {port.gids[0].gid, type, GidEntry::Kind::port, 1};
+    port.gids[1].gid.back() |= 0x80;
+  } else if (device.api == Api::urma) {
     std::swap(port.gids[0], port.gids[2]);
   } else if (port.ethernet) {
     port.gids[1] = {gid_of_ipv4(htobe32(0x7f00'0001)), type};
   }
-}
-
-Machine default_machine() {
-  Machine machine;
-  for (const Api api : {Api::verbs, Api::urma}) {
-    DeviceSpec& device = machine.devices[machine.device_count];
-    std::string_view(api == Api::verbs ? "mock0" : "mockub0").copy(device.name.data(), device.name.size());
-    device.guid = guid_of_device(machine.device_count++);
-    device.api = api;
-    device.port_count = 1;
-    fill_default_gids(device, 1);
-  }
-  return machine;
 }
 
 }  // namespace cqpoll::mock

@@ -1,70 +1,25 @@
 #include "mock_verbs/fabric/machine_file.h"
 
-#include <arpa/inet.h>
 #include <fcntl.h>
 
 #include <algorithm>
-#include <bit>
+#include <map>
 #include <set>
-#include <vector>
 
 #include "mock_verbs/fabric/descriptor.h"
+#include "mock_verbs/fabric/machine_keys.h"
 #include "mock_verbs/fabric/text.h"
+#include "mock_verbs/fabric/vendor.h"
 
 namespace cqpoll::mock {
 namespace {
 
 constexpr std::size_t kLargestFile = 1 << 20;
 
-struct LimitKey {
-  const char* name;
-  std::uint32_t Limits::*member;
-  std::uint32_t least;
-};
-constexpr std::array<LimitKey, 12> kLimitKeys{{{"max_qp", &Limits::max_qp, 0},
-                                               {"max_cq", &Limits::max_cq, 0},
-                                               {"max_srq", &Limits::max_srq, 0},
-                                               {"max_pd", &Limits::max_pd, 0},
-                                               {"max_mr", &Limits::max_mr, 0},
-                                               {"max_qp_wr", &Limits::max_qp_wr, 1},
-                                               {"max_srq_wr", &Limits::max_srq_wr, 1},
-                                               {"max_cqe", &Limits::max_cqe, 1},
-                                               {"max_sge", &Limits::max_sge, 1},
-                                               {"max_inline", &Limits::max_inline, 0},
-                                               {"max_rd_atomic", &Limits::max_rd_atomic, 0},
-                                               {"max_message", &Limits::max_message, 1}}};
-
-// Removes the first blank-separated word from `text`, and returns the word.
-std::string take_word(std::string_view& text) {
-  const std::size_t end = std::min({text.find_first_of(" \t"), text.find("\xc2\xa0"), text.size()});
-  std::string word(text.substr(0, end));
-  text = trimmed(text.substr(end));
-  return word;
-}
-
-bool parse_choice(std::string_view value, std::initializer_list<const char*> yes,
-                  std::initializer_list<const char*> no) {
-  const auto is_among = [word = lowered(value)](auto words) {
-    return std::count(words.begin(), words.end(), word) != 0;
-  };
-  if (is_among(yes) || is_among(no)) return is_among(yes);
-  refuse(EINVAL, in_quotes(value) + " is neither " + *yes.begin() + " nor " + *no.begin());
-}
-
-GidEntry parse_gid(std::string_view value) {
-  const std::string address = take_word(value);
-  GidEntry entry;
-  if (::inet_pton(AF_INET, address.c_str(), &entry.gid[12]) == 1) {
-    entry.gid[10] = entry.gid[11] = 0xff;
-  } else if (::inet_pton(AF_INET6, address.c_str(), entry.gid.data()) != 1) {
-    refuse(EINVAL, in_quotes(address) + " is not an IPv4 or IPv6 address");
-  }
-  if (!value.empty() && parse_choice(value, {"v1"}, {"v2"})) entry.type = IBV_GID_TYPE_ROCE_V1;
-  return entry;
-}
-
 class Parser {
  public:
+  explicit Parser(std::string_view vendor) : vendor_(vendor) {}
+
   void read(std::string_view line) {
     line = trimmed(line.substr(0, line.find_first_of("#;")));
     if (line.empty()) return;
@@ -86,10 +41,14 @@ class Parser {
       set_gid(parse_number(key, 0, kMaxGids - 1), value);
       return;
     }
+    if (name == "pkey" && port_ != nullptr) {
+      set_pkey(parse_number(key, 0, kMaxPkeys - 1), value);
+      return;
+    }
     const std::string whole_key = key.empty() ? name : name + " " + std::string(key);
     note_key(whole_key);
     if (port_ != nullptr) {
-      set_port(whole_key, value);
+      set_port_key(*port_, whole_key, value);
     } else {
       set_device(whole_key, value);
     }
@@ -101,12 +60,13 @@ class Parser {
       DeviceSpec& device = machine_.devices[index];
       device.port_count = std::max(device.port_count, 1U);
       const std::string title = "[device " + std::string(device.name.data()) + "]";
-      if (device.api == Api::verbs && (!device.has_rc || device.uses_ctp)) {
+      if (device.api == Api::verbs && (!device.has_rc || device.has_ctp)) {
         refuse(EINVAL, title + " sets jetties or path, so it needs api = urma");
       }
       if (device.api == Api::urma && (device.port_count > 1 || !device.ports[0].ethernet)) {
         refuse(EINVAL, title + " is for URMA, so give it one port and no link_layer");
       }
+      if (device.is_bonding()) device.has_ctp = true;
       for (std::uint32_t number = 1; number <= device.port_count; ++number) {
         PortSpec& port = device.ports[number - 1];
         if (!ports_with_gids_.contains(&port)) fill_default_gids(device, number);
@@ -148,57 +108,44 @@ class Parser {
     device_->guid = guid_of_device(machine_.device_count++);
     name.copy(device_->name.data(), name.size());
     port_ = nullptr;
+    device_keys_.clear();
+    rebuild_device();
   }
 
   void note_key(const std::string& key) {
     if (!keys_.insert(key).second) refuse(EINVAL, in_quotes(key) + " is set twice in this section; keep one");
   }
 
+  // A vendor's profile is the base on which the other keys are set, in whatever order the keys come.
   void set_device(const std::string& key, std::string_view value) {
-    std::vector<const char*> known{"api", "jetties", "path", "openable", "part_id", "sysfs_path"};
-    for (const LimitKey& limit : kLimitKeys) {
-      known.push_back(limit.name);
-      if (key != limit.name) continue;
-      device_->limits.*limit.member =
-          static_cast<std::uint32_t>(parse_number(value, limit.least, Limits{}.*limit.member));
-      return;
-    }
-    if (key == "api") {
-      device_->api = parse_choice(value, {"verbs"}, {"urma"}) ? Api::verbs : Api::urma;
-    } else if (key == "jetties") {
-      device_->has_rc = parse_choice(value, {"rc"}, {"rm"});
-    } else if (key == "path") {
-      device_->uses_ctp = parse_choice(value, {"ctp"}, {"rtp"});
-    } else if (key == "openable") {
-      device_->openable = parse_choice(value, {"yes", "true"}, {"no", "false"});
-    } else if (key == "sysfs_path") {
-      if (value.size() >= device_->sysfs_path.size()) refuse(EINVAL, "sysfs_path is at most 199 bytes");
-      value.copy(device_->sysfs_path.data(), value.size());
-    } else if (key == "part_id") {
-      device_->part_id = static_cast<std::uint32_t>(parse_number(value, 0, 0xffff));
-    } else {
-      refuse(EINVAL, "a device has no key " + in_quotes(key) + "; its keys are " + listed(known) +
-                         "; a port's go under [port 1]");
-    }
+    device_keys_.emplace(key, value);
+    rebuild_device();
   }
 
-  void set_port(const std::string& key, std::string_view value) {
-    if (key == "state") {
-      port_->active = parse_choice(value, {"active", "up"}, {"down"});
-    } else if (key == "link_layer") {
-      port_->ethernet = parse_choice(value, {"ethernet", "roce"}, {"infiniband", "ib"});
-    } else if (key == "lid") {
-      port_->lid = static_cast<std::uint16_t>(parse_number(value, 1, 0xbfff));
-    } else if (key == "mtu") {
-      const std::uint64_t bytes = parse_number(value, 256, 4096);
-      if (!std::has_single_bit(bytes)) {
-        refuse(EINVAL, "an RDMA MTU is 256, 512, 1024, 2048 or 4096, not " + in_quotes(value));
-      }
-      port_->mtu = static_cast<ibv_mtu>(std::countr_zero(bytes / 128));
-    } else {
-      refuse(EINVAL, "a port has no key " + in_quotes(key) +
-                         "; its keys are state, link_layer, mtu, lid and gid INDEX; a device's go before its ports");
+  void rebuild_device() {
+    DeviceSpec rebuilt;
+    if (device_keys_.contains("vendor")) {
+      rebuilt = device_of_vendor(device_keys_["vendor"]);
+    } else if (!vendor_.empty()) {
+      const Api api = device_keys_.contains("api") ? parse_api(device_keys_["api"]) : Api::verbs;
+      if (device_of_vendor(vendor_).api == api) rebuilt = device_of_vendor(vendor_);
     }
+    const Api api_of_vendor = rebuilt.api;
+    for (const auto& [key, value] : device_keys_) {
+      if (key != "vendor") set_device_key(rebuilt, key, value);
+    }
+    if (device_keys_.contains("vendor") && rebuilt.api != api_of_vendor) {
+      refuse(EINVAL, "that vendor's devices have the other api; leave api out");
+    }
+    rebuilt.name = device_->name;
+    rebuilt.guid = device_->guid;
+    *device_ = rebuilt;
+  }
+
+  void set_pkey(std::uint64_t index, std::string_view value) {
+    note_key("pkey " + std::to_string(index));
+    port_->pkeys[index] = parse_pkey(value);
+    port_->pkey_count = std::max(port_->pkey_count, static_cast<std::uint32_t>(index + 1));
   }
 
   void set_gid(std::uint64_t index, std::string_view value) {
@@ -207,22 +154,24 @@ class Parser {
     ports_with_gids_.insert(port_);
   }
 
+  const std::string_view vendor_;
   Machine machine_;
   DeviceSpec* device_ = nullptr;
   PortSpec* port_ = nullptr;
-  std::set<std::string> keys_;  // The keys that have been set in the current section.
+  std::set<std::string> keys_;                      // The keys that have been set in the current section.
+  std::map<std::string, std::string> device_keys_;  // These are the keys and values of the current device.
   std::set<std::string> device_names_;
   std::set<const PortSpec*> ports_with_gids_;
 };
 
 }  // namespace
 
-Machine parse_machine(std::string_view text) {
+Machine parse_machine(std::string_view text, std::string_view vendor) {
   if (text.find('\0') != std::string_view::npos) {
     refuse(EINVAL, "it is not UTF-8 text; if it is UTF-16, save it as UTF-8");
   }
   const char line_end = text.find('\n') != std::string_view::npos ? '\n' : '\r';
-  Parser parser;
+  Parser parser(vendor);
   for (int number = 1; !text.empty(); ++number) {
     try {
       parser.read(take_until(text, line_end));
@@ -233,7 +182,18 @@ Machine parse_machine(std::string_view text) {
   return parser.finish();
 }
 
-Machine read_machine_file(const std::string& path) try {
+Machine default_machine(std::string_view vendor) {
+  return parse_machine("[device mock0]\n[device mockub0]\napi = urma", vendor);
+}
+
+Machine machine_of_vendor(std::string_view vendor) {
+  const DeviceSpec device = device_of_vendor(vendor);
+  const std::string title = "[device " + std::string(device.name.data()) + "]\n";
+  return parse_machine(device.api == Api::verbs ? title : title + "api = urma\n[device bonding_dev_0]\napi = urma",
+                       vendor);
+}
+
+Machine read_machine_file(const std::string& path, std::string_view vendor) try {
   const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC), "cannot open it");
   std::string text(kLargestFile + 1, '\0');
   std::size_t size = 0;
@@ -244,7 +204,7 @@ Machine read_machine_file(const std::string& path) try {
     size += static_cast<std::size_t>(count);
   }
   if (size > kLargestFile) refuse(EINVAL, "it is larger than 1 MiB; is it the right file?");
-  return parse_machine({text.data(), size});
+  return parse_machine({text.data(), size}, vendor);
 } catch (const Refusal& refusal) {
   refuse(EINVAL, "machine file " + in_quotes(path) + ": " + refusal.what());
 }

@@ -7,6 +7,12 @@
 
 namespace cqpoll::mock {
 
+bool is_control_call(Verb verb) {
+  const bool is_data_path = verb >= Verb::post_send && verb <= Verb::ack_async_event;
+  return !is_data_path && verb != Verb::flush_jetty && verb != Verb::import_seg && verb != Verb::unimport_seg &&
+         verb != Verb::cm_get_cm_event && verb != Verb::cm_ack_cm_event;
+}
+
 Verb parse_verb(std::string_view name) {
   const std::string wanted = lowered(name);
   std::vector<std::string> known;

@@ -27,7 +27,7 @@ enum class Api : std::uint8_t { verbs, urma };
   BOTH(poll_cq, poll_jfc) BOTH(req_notify_cq, rearm_jfc) BOTH(get_cq_event, wait_jfc)                        \
   BOTH(ack_cq_events, ack_jfc) BOTH(get_async_event, get_async_event) BOTH(ack_async_event, ack_async_event) \
   URMA(init) URMA(uninit) URMA(get_device_list) URMA(import_jetty) URMA(unimport_jetty) URMA(bind_jetty)     \
-  URMA(unbind_jetty) URMA(flush_jetty) URMA(import_seg) URMA(unimport_seg)                                \
+  URMA(unbind_jetty) URMA(flush_jetty) URMA(import_seg) URMA(unimport_seg) URMA(user_ctl)                    \
   VERBS(rereg_mr) VERBS(alloc_mw) VERBS(dealloc_mw) VERBS(create_ah) VERBS(destroy_ah)                       \
   CM(create_event_channel) CM(destroy_event_channel) CM(get_cm_event) CM(ack_cm_event) CM(create_id)         \
   CM(destroy_id) CM(migrate_id) CM(set_option) CM(bind_addr) CM(resolve_addr) CM(resolve_route) CM(listen)   \
@@ -56,6 +56,10 @@ inline constexpr std::array kVerbNames{
 inline std::string name_of(Verb verb, Api api) {
   return kVerbNames[static_cast<std::size_t>(verb)][static_cast<std::size_t>(api)];
 }
+
+// Returns whether a real driver hands the call to the kernel, and usually on to the firmware. The others stay in user
+// space, or only read an event.
+bool is_control_call(Verb verb);
 
 // Accepts the name of a call in either API, with or without its prefix. For an unknown name, throws an error that lists
 // the valid names.

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <mutex>
 #include <string>
+#include <utility>
 
 #include "mock_verbs/fabric/fault_injection.h"
 #include "mock_verbs/fabric/text.h"
@@ -86,10 +87,16 @@ std::vector<ListedDevice*> current_devices(Api api, std::shared_ptr<ListedDevice
   std::vector<ListedDevice*> present;
   for (std::uint32_t index = 0; index < state.fabric->machine().device_count; ++index) {
     const DeviceSpec& spec = state.fabric->machine().devices[index];
-    if (spec.api != api || state.fabric->link_state().devices[index].removed.is_active()) continue;
+    if (spec.api != api) continue;
+    if (state.fabric->link_state().devices[index].removed.is_active()) {
+      const bool is_freed = spec.quirks.frees_removed_devices && state.devices[index] != nullptr;
+      if (is_freed) std::exchange(state.devices[index], nullptr)->is_freed.store(true);
+      continue;
+    }
     if (state.devices[index] == nullptr) {
       const std::shared_ptr<ListedDevice> device = make(spec, index);
-      *device = {state.fabric, index};
+      device->fabric = state.fabric;
+      device->index = index;
       state.kept.push_back(device);
       state.devices[index] = device.get();
     }

@@ -13,6 +13,7 @@ namespace cqpoll::mock {
 struct ListedDevice {
   std::weak_ptr<Fabric> fabric;
   std::uint32_t index = 0;
+  std::atomic<bool> is_freed{false};  // The real library would have freed this record, as its device has been removed.
 };
 
 // Returns the fabric that the environment names at present. Throws if the environment names none.

@@ -15,6 +15,7 @@
 #include "mock_verbs/fabric/fabric.h"
 #include "mock_verbs/fabric/machine_file.h"
 #include "mock_verbs/fabric/text.h"
+#include "mock_verbs/fabric/vendor.h"
 #include "mock_verbs/launcher/shared_name.h"
 
 namespace cqpoll::mock {
@@ -89,21 +90,28 @@ int final_status(LaunchState& launch_state, int status) {
   return status != 0 ? status : W_EXITCODE(1, 0);
 }
 
+Machine machine_of(const Launch& launch) {
+  if (!launch.vendor.empty()) device_of_vendor(launch.vendor);  // A wrong name is not to be blamed on the file.
+  if (launch.machine_file) return read_machine_file(*launch.machine_file, launch.vendor);
+  return launch.vendor.empty() ? default_machine({}) : machine_of_vendor(launch.vendor);
+}
+
 }  // namespace
 
 int run(const Launch& launch) {
   if (!std::filesystem::exists(launch.library_directory / "libibverbs.so.1")) {
     refuse(ENOENT, "the mock's libibverbs.so.1 is not in " + launch.library_directory.string() + "; build it first");
   }
-  const Machine machine = launch.machine_file ? read_machine_file(*launch.machine_file) : default_machine();
+  const Machine machine = machine_of(launch);
   SharedFile file = Fabric::create_file(machine);
   std::unique_ptr<SharedName> name;
   if (!launch.fabric_name.empty()) name = std::make_unique<SharedName>(launch.fabric_name, file);
   Settings settings = launch.settings;
   settings.instrumented = settings.strict || settings.trace || settings.chaos_seed || !launch.faults.empty();
+  trimmed(launch.vendor).copy(settings.vendor.data(), settings.vendor.size() - 1);
   const std::shared_ptr<Fabric> fabric = Fabric::begin(std::move(file), settings);
-  if (launch.machine_file && fabric->machine() != machine) {
-    refuse(EINVAL, "that fabric is running with another machine; give each launch the same --machine");
+  if ((launch.machine_file || !launch.vendor.empty()) && fabric->machine() != machine) {
+    refuse(EINVAL, "that fabric is running with another machine; give each launch the same --machine and --vendor");
   }
   for (const std::string& spec : launch.faults) fabric->launch_state().add(parse_fault(spec, fabric->machine()));
   set_environment(launch, *fabric);

@@ -14,6 +14,7 @@ struct Launch {
   std::filesystem::path library_directory;  // This folder holds the mock's libibverbs.so.1.
   std::string fabric_name;                  // If the name is empty, the fabric is private.
   std::optional<std::string> machine_file;
+  std::string vendor;  // If this is not empty, it names the profile of the machine's devices.
   bool shows_device_nodes = true;
   Settings settings;
   std::vector<std::string> faults;

@@ -1,5 +1,6 @@
 // Initialising the library, listing its devices, and creating contexts on them.
 #include <unistd.h>
+#include <urma_ubagg.h>
 
 #include <cstdio>
 #include <cstring>
@@ -31,6 +32,8 @@ int on_device(Verb verb, urma_device_t* device, Body body) noexcept {
   const std::shared_ptr<Fabric> fabric = to_mock(device).fabric.lock();
   Call call(verb, Api::urma, fabric, device->name);
   return call.run([&] {
+    call.require_or_misuse(!to_mock(device).is_freed.load(), ENODEV,
+                           "liburma has freed this record, as a listing found the device removed; list it again");
     require(fabric && !fabric->link_state().devices[to_mock(device).index].removed.is_active(), ENODEV,
             "the device has been removed");
     body(fabric->machine().devices[to_mock(device).index], call);
@@ -94,12 +97,17 @@ urma_status_t cqpoll_mock::urma_query_device(urma_device_t* device, urma_device_
     caps.max_jfs_rsge = caps.ceq_cnt = 1;
     caps.max_msg_size = caps.max_read_size = caps.max_write_size = spec.limits.max_message;
     caps.trans_mode = static_cast<std::uint16_t>(URMA_TM_RM | (spec.has_rc ? URMA_TM_RC : 0U));
-    caps.priority_info[priority_of(spec)].tp_type.bs = {!spec.uses_ctp, spec.uses_ctp, false};
+    for (const urma_tp_type_t path : {URMA_RTP, URMA_CTP}) {
+      if (!has_path(spec, path)) continue;
+      caps.priority_info[priority_of(path)].SL = priority_of(path);
+      caps.priority_info[priority_of(path)].tp_type.bs = {path == URMA_RTP, path == URMA_CTP, false};
+    }
     const bool is_down =
         !spec.ports[0].active ||
         to_mock(device).fabric.lock()->link_state().devices[to_mock(device).index].ports[0].down.is_active();
     attributes->port_cnt = 1;
-    attributes->port_attr[0].state = is_down ? URMA_PORT_DOWN : URMA_PORT_ACTIVE;
+    attributes->port_attr[0].state =
+        is_down && !spec.quirks.reports_ports_as_active ? URMA_PORT_DOWN : URMA_PORT_ACTIVE;
   }));
 }
 
@@ -123,8 +131,6 @@ urma_context_t* cqpoll_mock::urma_create_context(urma_device_t* device, std::uin
     call.require_or_misuse(is_initialised.load(), EINVAL, "urma_uninit has been called");
     call.require_or_misuse(contexts.load() == 0 || process_of_contexts.load() == ::getpid(), EPERM,
                            "the process was forked while a context was open, which liburma does not support");
-    call.require_or_misuse(!std::string_view(device->name).starts_with("bonding_dev"), EOPNOTSUPP,
-                           "a bonding device needs calls of its own, which the mock lacks");
     call.require_or_misuse(eid_index < kMaxGids && spec.ports[0].gids[eid_index].present(), EINVAL,
                            "there is no EID at that index; take eid_index from urma_get_eid_list");
 
@@ -144,12 +150,25 @@ urma_context_t* cqpoll_mock::urma_create_context(urma_device_t* device, std::uin
   return context;
 }
 
+urma_status_t cqpoll_mock::urma_user_ctl(urma_context_t* context, urma_user_ctl_in_t* in, urma_user_ctl_out_t* out) {
+  const urma_status_t status = control(Verb::user_ctl, to_mock(context), [&](Opened& opened, Call& call) {
+    call.require_or_misuse(in != nullptr && out != nullptr, EINVAL, "no argument may be null");
+    require(in->opcode == BONDP_USER_CTL_SET_BONDING_MODE, EOPNOTSUPP, "the mock only sets the bonding mode");
+    call.require_or_misuse(opened.engine->spec().is_bonding(), EINVAL,
+                           "on a plain device, that opcode deletes a jetty");
+    call.require_or_misuse(in->len == sizeof(bondp_set_bonding_mode_in_t) && opened.object_count() == 0, EINVAL,
+                           "it takes a bondp_set_bonding_mode_in_t, before any object is made on the context");
+    const auto& wanted = *reinterpret_cast<const bondp_set_bonding_mode_in_t*>(in->addr);
+    require(wanted.bonding_mode == BONDP_BONDING_MODE_STANDALONE, EOPNOTSUPP, "the mock has only the standalone mode");
+    opened.is_at_die_level = wanted.bonding_level == BONDP_BONDING_LEVEL_IODIE;
+  });
+  return status == URMA_SUCCESS ? URMA_SUCCESS : URMA_FAIL;
+}
+
 urma_status_t cqpoll_mock::urma_delete_context(urma_context_t* context) {
   std::unique_ptr<Opened> closed;  // The Call refers to the context, so the context must be freed after the Call.
   return teardown(Verb::close_device, to_mock(context), [&](Opened& opened, Call& call, auto& lock) {
-    const std::size_t left = opened.jfces.size() + opened.jfcs.size() + opened.jfrs.size() + opened.jetties.size() +
-                             opened.targets.size() + opened.segments.size() + opened.imported_segments.size();
-    if (left != 0) {
+    if (const std::size_t left = opened.object_count(); left != 0) {
       call.refuse_as_misuse(EAGAIN,
                             std::to_string(left) + " object(s) made or imported on it are left; delete those first");
     }

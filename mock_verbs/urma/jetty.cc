@@ -1,6 +1,8 @@
 // Creating, connecting, flushing and deleting jetties.
-#include <algorithm>
+#include <bit>
+#include <utility>
 
+#include "mock_verbs/fabric/reach.h"
 #include "mock_verbs/fabric/text.h"
 #include "mock_verbs/urma/objects.h"
 
@@ -28,8 +30,11 @@ void check_init_attributes(Opened& opened, Call& call, urma_jetty_cfg_t& wanted)
       "max_sge, max_rsge or max_inline_data is above the device's");
   call.require_or_misuse(sends.rnr_retry < 8 && sends.err_timeout < 32, EINVAL,
                          "rnr_retry is at most 7, and err_timeout 31");
-  call.require_or_misuse(sends.priority == priority_of(opened.engine->spec()), EINVAL,
+  const urma_tp_type_t path = sends.priority == priority_of(URMA_CTP) ? URMA_CTP : URMA_RTP;
+  call.require_or_misuse(sends.priority == priority_of(path) && has_path(opened.engine->spec(), path), EINVAL,
                          "that priority allows no path; choose one by priority_info");
+  call.require_or_misuse(!opened.engine->spec().is_bonding() || opened.is_at_die_level, EOPNOTSUPP,
+                         "the mock has bonding only at I/O-die level; choose that with urma_user_ctl");
   require(opened.jetties.size() < limits.max_qp, ENOMEM, "the device's max_qp is reached");
 }
 
@@ -40,13 +45,21 @@ void for_each_queue_of(const urma_jetty_cfg_t& jetty, Visit visit) {
   visit(to_mock(jetty.shared.jfr));
 }
 
-bool is_reachable(const Opened& opened, const urma_eid_t& eid) {
-  const Machine& machine = opened.engine->node().fabric().machine();
-  const ibv_ah_attr address{.grh = {.dgid = std::bit_cast<ibv_gid>(eid)}, .is_global = 1};
-  return std::ranges::any_of(machine.devices, [&](const DeviceSpec& device) {
-    return device.api == Api::urma && device.uses_ctp == opened.engine->spec().uses_ctp &&
-           device.ports[0].answers_to(address);
-  });
+bool is_reachable(const Opened& opened, const urma_eid_t& eid, urma_tp_type_t path) {
+  const Eid own{opened.engine->spec(), opened.engine->spec().ports[0].gids[opened.eid_index]};
+  for (const DeviceSpec& device : opened.engine->node().fabric().machine().devices) {
+    for (const GidEntry& entry : device.ports[0].gids) {
+      const bool is_named = device.api == Api::urma && entry.gid == std::bit_cast<Gid>(eid);
+      if (is_named && reaches(own, {device, entry}, path == URMA_CTP)) return true;
+    }
+  }
+  return false;
+}
+
+// On udma, only RTP asks the peer: at the import for RM, and at the bind for RC. Over CTP, the first request times out.
+bool fails_at_import(const Opened& opened, const urma_rjetty_t& peer) {
+  const bool has_kind = opened.engine->spec().ports[0].gids[opened.eid_index].kind != GidEntry::Kind::any;
+  return !has_kind || (peer.tp_type == URMA_RTP && peer.trans_mode == URMA_TM_RM);
 }
 
 }  // namespace
@@ -62,6 +75,8 @@ urma_jetty_t* cqpoll_mock::urma_create_jetty(urma_context_t* context, urma_jetty
     });
 
     const urma_jfs_cfg_t& sends = kept.jfs_cfg;
+    call.note(std::string("mode=") + (sends.trans_mode == URMA_TM_RC ? "RC" : "RM") +
+              " priority=" + std::to_string(sends.priority) + " err_timeout=" + std::to_string(sends.err_timeout));
     return opened.jetties.add(opened, sends.depth * kLockedBytesPerEntry, [&](Jetty& jetty) {
       static_cast<urma_jetty_t&>(jetty) = {context, {}, nullptr, kept};
       jetty.engine.emplace(
@@ -101,6 +116,9 @@ int cqpoll_mock::urma_flush_jetty(urma_jetty_t* jetty, int most, urma_cr_t* reco
 urma_status_t cqpoll_mock::urma_delete_jetty(urma_jetty_t* jetty) {
   return teardown(Verb::destroy_qp, to_mock(jetty), [&](Opened& opened, Call& call, auto& lock) {
     call.require_or_misuse(jetty->remote_jetty == nullptr, EPERM, "it is still bound; call urma_unbind_jetty first");
+    const bool may_be_in_use = opened.engine->spec().is_bonding() && opened.node().fabric().settings().chaos_seed;
+    require(!may_be_in_use || std::exchange(to_mock(jetty).has_refused_deletion, true), EAGAIN,
+            "chaos has another thread converting one of its records");
     if (to_mock(jetty).engine->has_unhandled()) {
       call.report_misuse("it has requests that never completed; call urma_flush_jetty until that returns 0");
     }
@@ -115,21 +133,22 @@ urma_status_t cqpoll_mock::urma_delete_jetty(urma_jetty_t* jetty) {
 
 urma_target_jetty_t* cqpoll_mock::urma_import_jetty(urma_context_t* context, urma_rjetty_t* peer, urma_token_t* token) {
   return create<Opened>(Verb::import_jetty, to_mock(context), [&](Opened& opened, Call& call) {
-    const bool uses_ctp = opened.engine->spec().uses_ctp;
+    call.note(std::string("path=") + (peer->tp_type == URMA_CTP ? "CTP" : "RTP") +
+              " eid=" + text_of(std::bit_cast<Gid>(peer->jetty_id.eid)));
     const bool has_token = peer->flag.bs.token_policy != URMA_TOKEN_NONE;
     require_mode(opened, peer->trans_mode);
     resolve_order_type(call, peer->trans_mode, peer->flag);
     call.require_or_misuse(peer->type == URMA_JETTY, EINVAL, "its type must be URMA_JETTY");
-    call.require_or_misuse(peer->tp_type == (uses_ctp ? URMA_CTP : URMA_RTP), EINVAL,
+    call.require_or_misuse(has_path(opened.engine->spec(), peer->tp_type), EINVAL,
                            "the device has no such tp_type for that mode; see priority_info");
     call.require_or_misuse(!has_token || token != nullptr, EINVAL, "its policy needs a token");
-    require(is_reachable(opened, peer->jetty_id.eid) && peer->jetty_id.id >> 24 == 0, EHOSTUNREACH,
-            "no device has that EID and jetty");
-    require(!uses_ctp || std::bit_cast<Gid>(peer->jetty_id.eid) != std::bit_cast<Gid>(opened.eid), EHOSTUNREACH,
-            "CTP has no loopback");
+    const bool is_reached = is_reachable(opened, peer->jetty_id.eid, peer->tp_type) && peer->jetty_id.id >> 24 == 0;
+    require(is_reached || !fails_at_import(opened, *peer), EHOSTUNREACH,
+            "that path does not lead to that EID and jetty; CTP has no loopback");
     return opened.targets.add(opened, 0, [&](TargetJetty& target) {
       static_cast<urma_target_jetty_t&>(target) = {context, peer->jetty_id};
-      target.peer = {peer->jetty_id, has_token ? token->token : 0};
+      target.peer = {peer->jetty_id, has_token ? token->token : 0, is_reached};
+      target.path = peer->tp_type;
       target.mode = peer->trans_mode;
     });
   });
@@ -148,6 +167,10 @@ urma_status_t cqpoll_mock::urma_bind_jetty(urma_jetty_t* jetty, urma_target_jett
     call.require_or_misuse(jetty->jetty_cfg.jfs_cfg.trans_mode == URMA_TM_RC && to_mock(target).mode == URMA_TM_RC,
                            EPERM, "only RC jetties are bound");
     call.require_or_misuse(jetty->remote_jetty == nullptr, EEXIST, "it is bound already, and has only one peer");
+    call.require_or_misuse(jetty->jetty_cfg.jfs_cfg.priority == priority_of(to_mock(target).path), EINVAL,
+                           "its priority does not allow the target's tp_type");
+    require(to_mock(target).peer.is_reached || to_mock(target).path == URMA_CTP, EHOSTUNREACH,
+            "RTP does not lead to that EID");
     to_mock(jetty).engine->bind(to_mock(target).peer);
     jetty->remote_jetty = target;
     ++to_mock(target).users;

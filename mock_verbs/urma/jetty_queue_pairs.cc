@@ -90,12 +90,14 @@ void JettyQueuePairs::connect(PeerQp& peer_qp, const Peer& peer, std::uint32_t p
       .grh = {.sgid_index = static_cast<std::uint8_t>(jetty_.urma_ctx->eid_index)}, .is_global = 1, .port_num = 1};
   std::memcpy(path.grh.dgid.raw, peer.id.eid.raw, sizeof(path.grh.dgid));
 
+  const auto reads = static_cast<std::uint8_t>(context_.limits().max_rd_atomic);
   peer_qp.peer = peer.id;
   peer_qp.queue_pair->modify({.qp_state = IBV_QPS_RTR,
                               .path_mtu = context_.spec().port(1)->mtu,
                               .rq_psn = wants_token ? psn_of(receives.token_value.token) : 0,
                               .dest_qp_num = peer_qpn,
                               .ah_attr = path,
+                              .max_dest_rd_atomic = reads,
                               .min_rnr_timer = receives.min_rnr_timer},
                              IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
                                  IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
@@ -103,13 +105,14 @@ void JettyQueuePairs::connect(PeerQp& peer_qp, const Peer& peer, std::uint32_t p
   peer_qp.queue_pair->modify(
       {.qp_state = IBV_QPS_RTS,
        .sq_psn = psn_of(peer.token),
+       .max_rd_atomic = reads,
        .timeout = static_cast<std::uint8_t>(12 + sends.err_timeout / 8 * 3),
        .retry_cnt = 7,
-       .rnr_retry = sends.rnr_retry},
+       .rnr_retry = context_.spec().quirks.ignores_rnr_retry ? std::uint8_t{0} : sends.rnr_retry},
       IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC);
 }
 
-void JettyQueuePairs::bind(const Peer& peer) { connect(peer_qps_.front(), peer, peer.id.id); }
+void JettyQueuePairs::bind(const Peer& peer) { connect(peer_qps_.front(), peer, peer.is_reached ? peer.id.id : 0); }
 
 void JettyQueuePairs::unbind() {
   if (has_failed_.load()) return;
@@ -136,7 +139,7 @@ QueuePair& JettyQueuePairs::queue_pair_for(const Peer& peer) {
   control.unlock();
   const ConnectRequest request{peer_qp.queue_pair->number() & 0xff'ffff, first_->number() & 0xff'ffff,
                                context_.device() & 0xff, jetty_.urma_ctx->eid_index & 0xff};
-  const std::uint32_t peer_qpn = send_connect_request(node_, request, peer.id.id);
+  const std::uint32_t peer_qpn = peer.is_reached ? send_connect_request(node_, request, peer.id.id) : 0;
   control.lock();
   connect(peer_qp, peer, peer_qpn);
   known = &*peer_qp.queue_pair;

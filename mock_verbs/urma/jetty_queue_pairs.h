@@ -14,6 +14,7 @@ namespace cqpoll::mock::urma {
 struct Peer {
   urma_jetty_id_t id{};
   std::uint32_t token = 0;
+  bool is_reached = true;  // If this is false, every request to the peer times out.
 };
 
 // The engine's queue pairs behind one jetty. The number of the first queue pair is the jetty's id. An RC jetty has only

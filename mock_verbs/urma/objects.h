@@ -9,8 +9,13 @@
 // The objects that URMA programs hold. Each object is liburma's public structure, extended with the engine's objects.
 namespace cqpoll::mock::urma {
 
-// Returns the only priority whose entry in priority_info allows the device's type of path, CTP or RTP.
-constexpr std::uint8_t priority_of(const DeviceSpec& device) { return device.uses_ctp ? 6 : 2; }
+// Returns the only priority whose entry in priority_info allows that type of path. Its service level is the same
+// number.
+constexpr std::uint8_t priority_of(urma_tp_type_t path) { return path == URMA_CTP ? 6 : 2; }
+
+constexpr bool has_path(const DeviceSpec& device, urma_tp_type_t path) {
+  return (path == URMA_RTP && device.has_rtp) || (path == URMA_CTP && device.has_ctp);
+}
 
 struct Device : urma_device_t, ListedDevice {
   Device() : urma_device_t{} {}
@@ -36,11 +41,13 @@ struct Jfr : urma_jfr_t, TrackedObject<Jfr, Object::srq> {
 
 struct Jetty : urma_jetty_t, TrackedObject<Jetty, Object::qp> {
   std::optional<JettyQueuePairs> engine;
+  bool has_refused_deletion = false;
 };
 
 struct TargetJetty : urma_target_jetty_t, TrackedObject<TargetJetty, Object::import> {
   Peer peer;
   urma_transport_mode_t mode = URMA_TM_RM;
+  urma_tp_type_t path = URMA_RTP;
 };
 
 struct Segment : urma_target_seg_t, Tracked {
@@ -56,6 +63,8 @@ struct ImportedSegment : Segment, ListMember<ImportedSegment, Object::import> {}
 
 struct Opened : urma_context_t, OpenDevice {
   std::uint32_t pd = 0;  // URMA has no protection domains, so each context acts as one PD.
+  bool is_at_die_level =
+      false;  // For a bonding device: it uses the primary EID of one I/O die, and not its ports' EIDs.
   ObjectList<Jfce> jfces;
   ObjectList<Jfc> jfcs;
   ObjectList<Jfr> jfrs;
@@ -63,6 +72,11 @@ struct Opened : urma_context_t, OpenDevice {
   ObjectList<TargetJetty> targets;
   ObjectList<OwnSegment> segments;
   ObjectList<ImportedSegment> imported_segments;
+
+  std::size_t object_count() const {
+    return jfces.size() + jfcs.size() + jfrs.size() + jetties.size() + targets.size() + segments.size() +
+           imported_segments.size();
+  }
 };
 
 inline Device& to_mock(urma_device_t* device) { return static_cast<Device&>(*device); }

@@ -64,6 +64,9 @@ PostError find_queue_pair(Jetty& jetty, const urma_jfs_wr_t& wanted, QueuePair*&
   if (wanted.tjetty == nullptr || to_mock(wanted.tjetty).destroyed.load()) {
     return {EINVAL, "on RM each request needs a live tjetty, without which udma crashes"};
   }
+  if (jetty.jetty_cfg.jfs_cfg.priority != priority_of(to_mock(wanted.tjetty).path)) {
+    return {EINVAL, "the jetty's priority does not allow the tjetty's tp_type"};
+  }
   try {
     queue_pair = &jetty.engine->queue_pair_for(to_mock(wanted.tjetty).peer);
   } catch (const std::exception&) {
@@ -101,7 +104,7 @@ PostError translate(Jetty& jetty, const urma_jfs_wr_t& wanted, Send& send) {
   const urma_sg_t& local = local_side_of(wanted);
   if (local.num_sge > jetty.jetty_cfg.jfs_cfg.max_sge) return {EINVAL, "it has more pieces than the jetty's max_sge"};
   const std::uint64_t length = translate(local, flags.inline_flag != 0, send.sges.data());
-  if (is_send && length > 4096 && (length > 65536 || jetty.open_device->engine->spec().uses_ctp)) {
+  if (is_send && length > 4096 && (length > 65536 || jetty.jetty_cfg.jfs_cfg.priority == priority_of(URMA_CTP))) {
     return {EINVAL, "a SEND is at most 4 KB over CTP, and 64 KB over RTP"};
   }
 
@@ -112,6 +115,7 @@ PostError translate(Jetty& jetty, const urma_jfs_wr_t& wanted, Send& send) {
   request.imm_data = static_cast<std::uint32_t>(immediate);
   request.send_flags = (flags.complete_enable != 0 ? unsigned{IBV_SEND_SIGNALED} : 0U) |
                        (flags.solicited_enable != 0 ? unsigned{IBV_SEND_SOLICITED} : 0U) |
+                       (flags.fence != 0 ? unsigned{IBV_SEND_FENCE} : 0U) |
                        (flags.inline_flag != 0 ? unsigned{IBV_SEND_INLINE} : 0U);
   return find_queue_pair(jetty, wanted, send.queue_pair);
 }

@@ -26,7 +26,7 @@ ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context, ibv_comp_
     if (channel != nullptr) call.require_alive(to_mock(channel));
     const Limits& limits = opened.engine->limits();
     const auto capacity = static_cast<std::uint32_t>(cqe);
-    call.note("for " + std::to_string(cqe) + " entries");
+    call.note("for " + std::to_string(cqe) + " entries, comp_vector=" + std::to_string(comp_vector));
     require(capacity >= 1 && capacity <= limits.max_cqe, EINVAL, "cqe must be from 1 to the device's max_cqe");
     require(comp_vector >= 0 && comp_vector < context->num_comp_vectors, EINVAL, "there is no such comp_vector");
     require(channel == nullptr || channel->context == context, EINVAL, "the channel belongs to another context");

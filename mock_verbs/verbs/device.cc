@@ -17,8 +17,10 @@ namespace {
 
 std::shared_ptr<ListedDevice> make_device(const DeviceSpec& spec, std::uint32_t index) {
   auto device = std::make_shared<Device>();
-  device->node_type = IBV_NODE_CA;
-  device->transport_type = IBV_TRANSPORT_IB;
+  // The rows are in the order of Transport.
+  constexpr std::array kTypes{std::pair{IBV_NODE_CA, IBV_TRANSPORT_IB}, std::pair{IBV_NODE_RNIC, IBV_TRANSPORT_IWARP},
+                              std::pair{IBV_NODE_UNSPECIFIED, IBV_TRANSPORT_UNSPECIFIED}};
+  std::tie(device->node_type, device->transport_type) = kTypes.at(static_cast<std::size_t>(spec.transport));
   std::snprintf(device->name, sizeof(device->name), "%s", spec.name.data());
   std::snprintf(device->ibdev_path, sizeof(device->ibdev_path), "%s", spec.sysfs_path.data());
   std::snprintf(device->dev_name, sizeof(device->dev_name), "uverbs%u", index);
@@ -41,7 +43,7 @@ void destroy_what_is_left(Opened& opened) {
   opened.channels.remove_all(node, stop_engine);
   opened.ahs.remove_all(node, [](Ah&) {});
   opened.mws.remove_all(node, [&](Mw& mw) { node.windows().remove(mw.handle); });
-  opened.mrs.remove_all(node, [&](Mr& mr) { node.deregister(mr.lkey, Api::verbs); });
+  opened.mrs.remove_all(node, [&](Mr& mr) { mr.remove_keys(node); });
   opened.pds.remove_all(node, [](Pd&) {});
 }
 
@@ -80,7 +82,7 @@ ibv_context* ibv_open_device(ibv_device* device) {
     // The mock has no command channel. cmd_fd must still be valid, because programs duplicate it before they learn that
     // nothing can be imported.
     opened->context.cmd_fd = opened->context.async_fd = opened->engine->events().descriptor();
-    opened->context.num_comp_vectors = 1;
+    opened->context.num_comp_vectors = static_cast<int>(opened->engine->spec().comp_vectors);
     opened->context.abi_compat = __VERBS_ABI_IS_EXTENDED;
     if (opened->instrumented) {
       install_instrumented_data_path(opened->context.ops);

@@ -20,5 +20,7 @@ struct Pages {
 // pages that the context's other regions cover.
 int keep_from_children(const Pages& pages);
 void return_to_children(const Pages& pages, Opened& opened);
+// For a new region. On an old kernel, this also notes that it is too late for ibv_fork_init().
+void protect_from_forks(const Pages& pages, Opened& opened);
 
 }  // namespace cqpoll::mock::verbs

@@ -23,6 +23,7 @@ std::string describe(const Request& request) {
                                          "BIND_MW", "SEND_WITH_INV"};
     text += std::string(", ") + (request.opcode < kOpcodes.size() ? kOpcodes[request.opcode] : "unknown opcode");
     if ((request.send_flags & IBV_SEND_SIGNALED) != 0) text += ", signalled";
+    if ((request.send_flags & IBV_SEND_FENCE) != 0) text += ", fenced";
     if ((request.send_flags & IBV_SEND_INLINE) != 0) text += ", inline";
   }
   return text + "]";
@@ -66,6 +67,7 @@ int post(Verb verb, Handle* handle, Request* request, Request** bad_wr, Post pos
 
 std::string rule_for(ibv_qp* qp, int error, bool sending) {
   if (error == EIO) return "the device has been removed";
+  if (error == -EIO) return "this driver takes no request in the error state";
   const ibv_qp_attr now = [&] {
     const std::lock_guard lock(to_mock(qp->context).node().control_mutex());
     return to_mock(qp).engine->query();
@@ -83,9 +85,11 @@ std::string rule_for(ibv_qp* qp, int error, bool sending) {
     return "the send queue overflows its max_send_wr of " + std::to_string(cap.max_send_wr) +
            "; a request keeps its slot until its completion, or a later one, has been polled";
   }
+  const bool has_less_room = to_mock(qp->context).engine->spec().quirks.keeps_inline_bytes_in_sges;
   return "it needs an opcode of the queue pair's type, its address handle or window if any, at most " +
-         std::to_string(cap.max_send_sge) + " pieces and, if inline, to be a SEND or WRITE of at most " +
-         std::to_string(cap.max_inline_data) + " bytes";
+         std::to_string(cap.max_send_sge) + " pieces (a READ, at most max_sge_rd) and, if inline, to be a SEND or " +
+         "WRITE of at most " + std::to_string(cap.max_inline_data) + " bytes" +
+         (has_less_room ? "; this driver also takes no more inline than 32 bytes, or 16 * (max_send_sge - 2)" : "");
 }
 
 int instrumented_post_send(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** bad_wr) noexcept {

@@ -42,7 +42,11 @@ struct Mw : ibv_mw, TrackedObject<Mw, Object::mw> {};
 struct Ah : AddressHandle, TrackedObject<Ah, Object::ah> {};
 
 struct Mr : ibv_mr, TrackedObject<Mr, Object::mr> {
+  // The caller holds the control lock.
+  void remove_keys(Node& node) const;
+
   Region region;
+  std::optional<std::uint32_t> remote_handle;  // The rkey, if it differs from the lkey.
 };
 
 struct Channel : ibv_comp_channel, TrackedObject<Channel, Object::channel> {

@@ -3,6 +3,7 @@
 
 #include <endian.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 #include <limits>
@@ -48,13 +49,14 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* attributes) {
     out.node_guid = out.sys_image_guid = htobe64(spec.guid);
     out.max_mr_size = ~std::uint64_t{0};
     out.page_size_cap = ~std::uint64_t{0xfff};
-    out.vendor_id = static_cast<std::uint32_t>(spec.guid >> 40);
+    out.vendor_id = spec.vendor_id;
     out.vendor_part_id = spec.part_id;
     out.device_cap_flags = IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID |
                            IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
     out.max_qp = limit(&Limits::max_qp);
     out.max_qp_wr = limit(&Limits::max_qp_wr);
-    out.max_sge = out.max_sge_rd = out.max_srq_sge = limit(&Limits::max_sge);
+    out.max_sge = out.max_srq_sge = limit(&Limits::max_sge);
+    out.max_sge_rd = std::min(out.max_sge, limit(&Limits::max_sge_rd));
     out.max_cq = limit(&Limits::max_cq);
     out.max_cqe = limit(&Limits::max_cqe);
     out.max_ah = std::numeric_limits<int>::max();
@@ -65,7 +67,7 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* attributes) {
     out.max_qp_rd_atom = out.max_qp_init_rd_atom = limit(&Limits::max_rd_atomic);
     out.max_res_rd_atom = out.max_qp * out.max_qp_rd_atom;
     out.atomic_cap = IBV_ATOMIC_HCA;
-    out.max_pkeys = 1;
+    out.max_pkeys = static_cast<std::uint16_t>(std::ranges::max(spec.ports, {}, &PortSpec::pkey_count).pkey_count);
     out.phys_port_cnt = static_cast<std::uint8_t>(spec.port_count);
   });
 }
@@ -95,7 +97,7 @@ int ibv_query_port(ibv_context* context, std::uint8_t port_num, _compat_ibv_port
     out.active_mtu = port.mtu;
     out.gid_tbl_len = kMaxGids;
     out.max_msg_sz = opened.engine->limits().max_message;
-    out.pkey_tbl_len = 1;
+    out.pkey_tbl_len = static_cast<std::uint16_t>(port.pkey_count);
     out.lid = port.lid;
     out.max_vl_num = 1;
     out.active_width = 2;   // The link width is 4X.
@@ -150,15 +152,20 @@ extern "C" int ibv_query_gid_type(ibv_context* context, std::uint8_t port_num, u
 
 int ibv_query_pkey(ibv_context* context, std::uint8_t port_num, int index, __be16* pkey) {
   return minus_one_if(control(Verb::query_pkey, context, [&](Opened& opened) {
-    port_of(opened, port_num);
-    require(index == 0, EINVAL, "the P_Key table has only entry 0");
-    *pkey = 0xffff;
+    const PortSpec& port = port_of(opened, port_num);
+    const auto position = static_cast<std::uint32_t>(index);
+    require(position < port.pkey_count, EINVAL, "the index is beyond the P_Key table");
+    *pkey = htobe16(port.pkeys[position]);
   }));
 }
 
 int ibv_get_pkey_index(ibv_context* context, std::uint8_t port_num, __be16 pkey) {
-  return minus_one_if(control(Verb::query_pkey, context, [&](Opened& opened) {
-    port_of(opened, port_num);
-    require(pkey == 0xffff, ENOENT, "the P_Key table holds only the default key");
-  }));
+  int index = -1;
+  control(Verb::query_pkey, context, [&](Opened& opened) {
+    const PortSpec& port = port_of(opened, port_num);
+    const auto found = std::ranges::find(port.pkeys, be16toh(pkey)) - port.pkeys.begin();
+    require(found < port.pkey_count, ENOENT, "the P_Key table does not hold that key");
+    index = static_cast<int>(found);
+  });
+  return index;
 }

@@ -1,17 +1,24 @@
 #include "mock_verbs/verbs/queue_pair.h"
 
+#include <thread>
+
 #include "mock_verbs/engine/opcodes.h"
 #include "mock_verbs/engine/transitions.h"
+#include "mock_verbs/fabric/reach.h"
 #include "mock_verbs/fabric/text.h"
 #include "mock_verbs/verbs/extended_posting.h"
 #include "mock_verbs/verbs/objects.h"
+#include "mock_verbs/verbs/queue_pair_trace.h"
 
 using namespace cqpoll::mock;
 using namespace cqpoll::mock::verbs;
 
 namespace {
 
-void check_init_attributes(const ibv_qp_init_attr& wanted, const ibv_context* context, const Limits& limits) {
+void check_init_attributes(const ibv_qp_init_attr& wanted, const ibv_context* context, const DeviceSpec& device) {
+  const Limits& limits = device.limits;
+  require(device.transport == Transport::infiniband, EOPNOTSUPP,
+          "the mock's iWARP and EFA devices have no queue pairs");
   require(wanted.qp_type == IBV_QPT_RC || wanted.qp_type == IBV_QPT_UC || wanted.qp_type == IBV_QPT_UD, EOPNOTSUPP,
           "only RC, UC and UD queue pairs are supported");
   if (wanted.send_cq == nullptr || wanted.recv_cq == nullptr) refuse(EINVAL, "send_cq and recv_cq are both needed");
@@ -32,13 +39,20 @@ void count_as_user(ibv_qp& qp, Change change) {
   if (qp.srq != nullptr) change(to_mock(qp.srq).users);
 }
 
-}  // namespace
+// The kernel looks for the destination's MAC address during the move to RTR, and waits a second for an answer.
+void resolve_neighbour(const Context& context, const ibv_qp_attr& change, int mask) {
+  if ((mask & IBV_QP_AV) == 0 || !context.spec().quirks.resolves_neighbours) return;
+  const PortSpec& port = check_address(change.ah_attr, context.spec());
+  if (!port.ethernet || has_neighbour(context.node().fabric().machine(), port, change.ah_attr)) return;
+  std::this_thread::sleep_for(std::chrono::seconds(1));
+  refuse(ETIMEDOUT, "no port on this network has the destination GID");
+}
 
-ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
+ibv_qp* create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
   return create(Verb::create_qp, pd, [&](Opened& opened, Call& call) {
     ibv_qp_init_attr& wanted = *qp_init_attr;
     if (wanted.srq != nullptr) wanted.cap.max_recv_wr = wanted.cap.max_recv_sge = 0;
-    check_init_attributes(wanted, pd->context, opened.engine->limits());
+    check_init_attributes(wanted, pd->context, opened.engine->spec());
     require(opened.qps.size() < opened.engine->limits().max_qp, ENOMEM, "the device's max_qp is reached");
     call.require_alive(to_mock(wanted.send_cq));
     call.require_alive(to_mock(wanted.recv_cq));
@@ -67,6 +81,18 @@ ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
       count_as_user(qp, [](std::size_t& users) { ++users; });
     });
   });
+}
+
+}  // namespace
+
+ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
+  const int errno_before = errno;
+  ibv_qp* qp = create_qp(pd, qp_init_attr);
+  if (qp != nullptr || errno != EINVAL || to_mock(pd).destroyed.load()) return qp;
+  const DeviceSpec& device = to_mock(pd->context).engine->spec();
+  const bool is_too_wide = qp_init_attr->cap.max_inline_data > device.limits.max_inline;
+  if (is_too_wide && device.quirks.refuses_inline_size_without_errno) errno = errno_before;
+  return nullptr;
 }
 
 ibv_qp* verbs::create_qp_ex(ibv_context* context, ibv_qp_init_attr_ex* wanted) noexcept {
@@ -99,8 +125,11 @@ ibv_qp* verbs::create_qp_ex(ibv_context* context, ibv_qp_init_attr_ex* wanted) n
 
 int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
   Call call(Verb::modify_qp, to_mock(qp));
-  if ((attr_mask & IBV_QP_STATE) != 0) call.note(std::string("to ") + name_of(attr->qp_state));
-  return control<Opened>(call, to_mock(qp), [&](Opened&) {
+  if (call.is_traced()) call.note(describe_change(*attr, attr_mask));
+  return call.run([&] {
+    Opened& opened = to_mock(qp->context);
+    resolve_neighbour(*opened.engine, *attr, attr_mask);
+    const std::unique_lock lock = lock_control(opened);
     to_mock(qp).engine->modify(*attr, attr_mask);
     if ((attr_mask & IBV_QP_STATE) != 0) qp->state = attr->qp_state;
   });

@@ -23,6 +23,7 @@ Signals are passed on to it, and its exit status is passed back.
   --trace          print the calls and completions
   --chaos=SEED     do all that hardware may do and a fast loopback never does
   --fault=SPEC     inject a fault; may be repeated
+  --vendor=NAME    behave as that driver does: mlx5, bnxt_re, irdma, hns, erdma or udma
   --machine=FILE   take the devices, ports and limits from this file
   --copy=PATH      auto, kernel or agent: how bytes reach another process
   --fabric=NAME    share the fabric with other launches of that name
@@ -31,12 +32,13 @@ Signals are passed on to it, and its exit status is passed back.
 A SPEC is one of:
 )";
 
-enum Letter : int { strict = 1, trace, chaos, fault, machine, copy, fabric, no_preload, version, help = 'h' };
+enum Letter : int { strict = 1, trace, chaos, fault, vendor, machine, copy, fabric, no_preload, version, help = 'h' };
 
-constexpr std::array<option, 11> kOptions{{{"strict", no_argument, nullptr, strict},
+constexpr std::array<option, 12> kOptions{{{"strict", no_argument, nullptr, strict},
                                            {"trace", no_argument, nullptr, trace},
                                            {"chaos", required_argument, nullptr, chaos},
                                            {"fault", required_argument, nullptr, fault},
+                                           {"vendor", required_argument, nullptr, vendor},
                                            {"machine", required_argument, nullptr, machine},
                                            {"copy", required_argument, nullptr, copy},
                                            {"fabric", required_argument, nullptr, fabric},
@@ -80,6 +82,7 @@ void apply(int letter, const char* word, mock::Launch& launch) {
     case trace: launch.settings.trace = true; break;
     case chaos: launch.settings.chaos_seed = parse_seed(value); break;
     case fault: launch.faults.push_back(value); break;
+    case vendor: launch.vendor = value; break;
     case machine: launch.machine_file = value; break;
     case copy: launch.settings.copy_path = parse_copy_path(value); break;
     case fabric: launch.fabric_name = value; break;

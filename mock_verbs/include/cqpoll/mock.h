@@ -17,6 +17,8 @@ namespace cqpoll::mock {
 
 struct FabricOptions {
   // The text of a machine file. If the text is empty, the machine has mock0, with one RoCE port, and mockub0, for URMA.
+  // If the test runs under `cqpoll mock --vendor`, the devices that name no vendor keep their names and get that
+  // profile.
   std::string machine;
   bool strict = true;
   // If the test runs under `cqpoll mock`, `trace` and `chaos_seed` are inherited from that launch, unless they are set

@@ -371,6 +371,16 @@ struct urma_async_event_t {
   void* priv;
 };
 
+struct urma_user_ctl_in_t {
+  std::uint64_t addr;
+  std::uint32_t len, opcode;
+};
+
+struct urma_user_ctl_out_t {
+  std::uint64_t addr;
+  std::uint32_t len, reserved;
+};
+
 inline namespace cqpoll_mock {
 
 urma_status_t urma_init(urma_init_attr_t* attributes);
@@ -382,6 +392,7 @@ urma_eid_info_t* urma_get_eid_list(urma_device_t* device, std::uint32_t* count);
 void urma_free_eid_list(urma_eid_info_t* list);
 urma_context_t* urma_create_context(urma_device_t* device, std::uint32_t eid_index);
 urma_status_t urma_delete_context(urma_context_t* context);
+urma_status_t urma_user_ctl(urma_context_t* context, urma_user_ctl_in_t* in, urma_user_ctl_out_t* out);
 urma_status_t urma_get_async_event(urma_context_t* context, urma_async_event_t* event);
 void urma_ack_async_event(urma_async_event_t* event);
 
