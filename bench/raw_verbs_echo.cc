@@ -9,6 +9,7 @@
 #include <sys/wait.h>
 
 #include <array>
+#include <bit>
 #include <cstdio>
 #include <cstdlib>
 
@@ -42,7 +43,8 @@ class Side {
       receives_[slot] = {slot, (slot + 1) % kRepostBatch != 0 ? &receives_[slot + 1] : nullptr, &sges_[slot], 1};
     }
     for (std::uint32_t first = 0; first < kDepth; first += kRepostBatch) repost(first);
-    connect(exchange(socket, Address{port_.gid.gid, qp_->qp_num, port_.attributes.lid}));
+    connect(exchange(socket,
+                     Address{std::bit_cast<ibv_gid>(port_.gids.front().address), qp_->qp_num, port_.attributes.lid}));
     exchange(socket, char{});
   }
 
@@ -85,7 +87,7 @@ class Side {
 
   void connect(const Address& peer) {
     const ibv_ah_attr path{
-        .grh = {.dgid = peer.gid, .sgid_index = static_cast<std::uint8_t>(port_.gid.gid_index), .hop_limit = 1},
+        .grh = {.dgid = peer.gid, .sgid_index = static_cast<std::uint8_t>(port_.gids.front().index), .hop_limit = 1},
         .dlid = static_cast<std::uint16_t>(peer.lid),
         .is_global = 1,
         .port_num = port_.number};
@@ -106,7 +108,7 @@ class Side {
   }
 
   alignas(64) std::array<std::array<std::byte, kSize>, kDepth> buffers_{};
-  ChosenPort port_ = choose_port({verbs_device_names()[0]});
+  ChosenPort port_ = choose_port({verbs_device_names()[0]}, {});
   PdHandle pd_{made_by("ibv_alloc_pd", ibv_alloc_pd(port_.context.get()))};
   MrHandle mr_{made_by("ibv_reg_mr", ibv_reg_mr(pd_.get(), &buffers_, sizeof(buffers_), IBV_ACCESS_LOCAL_WRITE))};
   CqHandle cq_{made_by("ibv_create_cq", ibv_create_cq(port_.context.get(), 2 * kDepth, nullptr, nullptr, 0))};

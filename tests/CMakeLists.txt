@@ -48,6 +48,7 @@ cqpoll_add_test_program(transport_test
 
 cqpoll_add_test_program(mock_test
   SOURCES mock/chaos_test.cc mock/control_test.cc mock/diagnosis_test.cc mock/fault_test.cc mock/machine_test.cc
+          mock/vendor_test.cc
   LIBRARIES verbs_fixture cqpoll::mock_control)
 cqpoll_add_test_program(cm_faults_test SOURCES mock/cm_faults_test.cc LIBRARIES verbs_fixture cqpoll::mock_control)
 add_test(NAME cm_faults COMMAND cm_faults_test)
@@ -60,6 +61,9 @@ cqpoll_add_test_program(transport_faults_test
   SOURCES transport/device_faults_test.cc transport/fault_property_test.cc transport/machines_test.cc
           transport/pool_test.cc transport/tcp_test.cc transport/turns_test.cc
   LIBRARIES cqpoll::mock_control cqpoll::transport rapidcheck)
+cqpoll_add_test_program(fabric_test
+  SOURCES transport/on_call_test.cc transport/paths_test.cc transport/vendors_test.cc
+  LIBRARIES cqpoll::mock_control cqpoll::transport)
 add_library(plugin MODULE lifetime/plugin.cc)
 cqpoll_configure(plugin)
 target_link_libraries(plugin PRIVATE cqpoll::transport)
@@ -81,10 +85,11 @@ cqpoll_add_test_program(promises_test
   LIBRARIES cqpoll::mock_control cqpoll::transport ${CMAKE_DL_LIBS})
 cqpoll_add_program(random_exit SOURCES lifetime/random_exit.cc LIBRARIES cqpoll::transport)
 
+cqpoll_add_program(one_sided_peer SOURCES two_hosts/one_sided_peer.cc LIBRARIES cqpoll::flags PkgConfig::cqpoll_gflags)
 cqpoll_add_program(soak SOURCES soak/peer.cc soak/supervisor.cc LIBRARIES cqpoll::mock_control cqpoll::transport)
 
 cqpoll_add_test_program(urma_test
-  SOURCES urma/backend_test.cc urma/layout_test.cc urma/setup_test.cc urma/traffic_test.cc
+  SOURCES urma/backend_test.cc urma/cluster_test.cc urma/layout_test.cc urma/setup_test.cc urma/traffic_test.cc
   LIBRARIES cqpoll::mock_control cqpoll::transport cqpoll::urma_source_on_mock)
 if(TARGET umdk::urma)
   cqpoll_add_test_program(umdk_layout_test SOURCES urma/layout_test.cc LIBRARIES umdk::urma)
@@ -107,6 +112,8 @@ foreach(suite conformance lifetime mock runtime transport)
 endforeach()
 
 cqpoll_test_on_mock(transport_faults COMMAND transport_faults_test)
+cqpoll_test_on_mock(paths COMMAND fabric_test --gtest_filter=-Profile/*)
+cqpoll_test_on_mock(vendors COMMAND fabric_test --gtest_filter=Profile/*)
 cqpoll_test_on_mock(promises COMMAND promises_test)
 cqpoll_test_on_mock(promises.tcp ON tcp COMMAND promises_test)
 cqpoll_test_on_mock(transport.own ON own OPTIONS --strict --chaos=5 COMMAND transport_test --gtest_filter=-Protocol.*)
@@ -125,7 +132,11 @@ if(NOT CQPOLL_SANITIZE)
   cqpoll_test_on_mock(promises.own ON own OPTIONS --chaos=10 COMMAND promises_test)
   cqpoll_test_on_mock(urma.promises ON urma OPTIONS --chaos=11 COMMAND promises_test)
   cqpoll_test_on_mock(urma.transport ON urma COMMAND transport_test --gtest_filter=-Protocol.*)
-  cqpoll_test_on_mock(urma.transport.own ON urma.own OPTIONS --strict COMMAND transport_test --gtest_filter=-Protocol.*)
+  # One waiting mode of the transport's tests under each profile. tools/test-vendors.sh runs all the suites there.
+  foreach(vendor mlx5 bnxt_re irdma hns erdma)
+    cqpoll_test_on_mock(vendor.${vendor} OPTIONS --strict --vendor=${vendor} COMMAND transport_test --gtest_filter=*/Event)
+  endforeach()
+  cqpoll_test_on_mock(vendor.udma ON urma OPTIONS --strict --vendor=udma COMMAND transport_test --gtest_filter=*/Event)
   cqpoll_test_on_mock(urma.lifetime ON urma COMMAND lifetime_test --gtest_filter=-${fresh_children})
 endif()
 
@@ -160,7 +171,7 @@ if(NOT CQPOLL_SANITIZE) # they cannot load a sanitized mock
   set(topics_of_others other_programs pyverbs)
   set(topics_of_source layers) # no build changes these
 endif()
-foreach(topic ${adapter_topics} ${topics_of_others} ${topics_of_source} command_line docs doctor instruments mock_command model perf_command random_exits urma_module)
+foreach(topic ${adapter_topics} ${topics_of_others} ${topics_of_source} command_line docs doctor fabric instruments mock_command model perf_command random_exits urma_module)
   add_test(NAME ${topic} COMMAND Python3::Interpreter -B -m unittest test_${topic}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/tools)
   set_tests_properties(${topic} PROPERTIES

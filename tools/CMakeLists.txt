@@ -5,6 +5,7 @@ cqpoll_add_program(cqpoll
     cqpoll/doctor/diagnose.cc
     cqpoll/doctor/examine.cc
     cqpoll/doctor/host.cc
+    cqpoll/doctor/peer.cc
     cqpoll/doctor/report.cc
     cqpoll/doctor/self_test.cc
     cqpoll/flag_file.cc

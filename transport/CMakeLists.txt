@@ -1,9 +1,11 @@
 cqpoll_add_library(transport
   api/blocking_connect.cc
   api/listener.cc
+  api/path_survey.cc
   api/transport.cc
   api/wait_for_closes.cc
   backends/providers.cc
+  backends/rdma/port_counters.cc
   backends/rdma/protection_domain.cc
   backends/rdma/rdma_device.cc
   backends/rdma/rdma_link.cc
@@ -12,8 +14,10 @@ cqpoll_add_library(transport
   backends/rdma/receive_buffers.cc
   backends/rdma/urma/urma_loader.cc
   backends/rdma/verbs/device_info.cc
-  backends/rdma/verbs/gid_rank.cc
+  backends/rdma/verbs/gid_paths.cc
+  backends/rdma/verbs/gid_table.cc
   backends/rdma/verbs/port_choice.cc
+  backends/rdma/verbs/verbs_address.cc
   backends/rdma/verbs/verbs_port.cc
   backends/rdma/verbs/verbs_queue_pair.cc
   backends/tcp/tcp_link.cc
@@ -35,6 +39,7 @@ cqpoll_add_library(transport
   lane/lane_tx.cc
   lane/shard.cc
   lane/shard_backlog.cc
+  lane/shard_pings.cc
   lane/shard_stop.cc
   lane/watchdog.cc
   memory/arena.cc
@@ -49,6 +54,8 @@ cqpoll_add_library(transport
   setup/handshake.cc
   setup/listener_core.cc
   setup/name_lookup.cc
+  setup/path_history.cc
+  setup/path_search.cc
   setup/server_handshake.cc
   setup/socket.cc
   setup/transport_core.cc

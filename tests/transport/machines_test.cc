@@ -3,19 +3,10 @@
 #include <fstream>
 #include <set>
 
-#include "tests/support/on_mock.h"
+#include "tests/support/machine.h"
 
 namespace cqpoll::test {
 namespace {
-
-// An OnMock as a local variable, for a test that describes its own machine or needs several machines in turn.
-struct Machine final : OnMock {
-  explicit Machine(const std::string& text) : OnMock({.machine = text}) {}
-  void TestBody() override {}
-  using OnMock::fabric;
-};
-
-bool has(const std::string& text, const std::string& part) { return text.find(part) != std::string::npos; }
 
 TEST(Machines, BestGidWinsWithItsReasonAndCanBeOverridden) {
   for (const auto& [table, expected] :

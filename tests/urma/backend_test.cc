@@ -157,15 +157,11 @@ TEST(UrmaMachines, EachModeAndPathCarriesMessagesAndTwoKindsDoNotMix) {
   }
 }
 
-TEST(UrmaMachines, BondingDeviceIsSkippedForAPlainOneAndEidsCanBeChosen) {
-  const UrmaFabric machine({.machine = "[device bonding_dev_0]\napi = urma\n[device udma1]\napi = urma\n[port 1]\neid "
-                                       "3 = 10.0.0.3\neid 7 = 10.0.0.7"});
-  const std::string lines = Host(AsGiven{}).transport.explain();
-  for (const char* part : {"using udma1", "EID 3 = ::ffff:10.0.0.3", "bonding devices, so use a plain one: udma1"})
-    EXPECT_PRED2(has, lines, part);
+TEST(UrmaMachines, EidsCanBeChosen) {
+  const UrmaFabric machine({.machine = "[device udma1]\napi = urma\n[port 1]\neid 3 = 10.0.0.3\neid 7 = 10.0.0.7"});
+  EXPECT_PRED2(has, Host(AsGiven{}).transport.explain(), "using udma1 port 1 (it is active), EID 3 = ::ffff:10.0.0.3");
   EXPECT_PRED2(has, Host(on_urma("udma1:1:7")).transport.explain(), "EID 7");
   EXPECT_TRUE(says(error_of([] { Host(on_urma("udma1:1:0")); }), Errc::no_device, "choose from 3, 7"));
-  EXPECT_TRUE(says(error_of([] { Host(on_urma("bonding_dev_0")); }), Errc::no_device, "udma1"));
 }
 
 TEST(UrmaMachines, EachCreationMayFailAndLeavesNothingBehind) {

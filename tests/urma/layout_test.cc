@@ -1,6 +1,7 @@
 // The layouts and numbers of UMDK 26.06. It compiles against UMDK's header and against the mock's.
 #include <gtest/gtest.h>
 #include <urma_api.h>
+#include <urma_ubagg.h>
 
 #include <array>
 #include <cstddef>
@@ -28,6 +29,11 @@ using Place = std::pair<std::size_t, std::size_t>;
 // clang-format off
 TEST(UrmaLayout, Structures) {
   SIZE(eid, 16); AT(eid, raw, 0, 16);
+  SIZE(user_ctl_in, 16); AT(user_ctl_in, addr, 0, 8); AT(user_ctl_in, len, 8, 4); AT(user_ctl_in, opcode, 12, 4);
+  SIZE(user_ctl_out, 16);
+  EXPECT_EQ(sizeof(bondp_set_bonding_mode_in_t), 8U);
+  EXPECT_EQ(offsetof(bondp_set_bonding_mode_in_t, bonding_level), 4U);
+  EXPECT_EQ(BONDP_USER_CTL_SET_BONDING_MODE + 10 * BONDP_BONDING_MODE_STANDALONE + 100 * BONDP_BONDING_LEVEL_IODIE, 7U);
   SIZE(token, 4); AT(token, token, 0, 4);
   SIZE(eid_info, 24); AT(eid_info, eid, 0, 16); AT(eid_info, eid_index, 16, 4);
   SIZE(jetty_id, 24); AT(jetty_id, eid, 0, 16); AT(jetty_id, uasid, 16, 4); AT(jetty_id, id, 20, 4);

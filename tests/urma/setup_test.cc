@@ -1,6 +1,8 @@
 // The traps of liburma's control path, as the mock sets them.
 #include <sys/wait.h>
 
+#include <urma_ubagg.h>
+
 #include "tests/urma/urma_fixture.h"
 
 namespace cqpoll::test {
@@ -160,10 +162,22 @@ TEST(UrmaMachines, ResetShowsOnlyAsAFailureWithNoCause) {
   EXPECT_EQ(errno, 0);
 }
 
-TEST(UrmaMachines, BondingDeviceIsRefused) {
-  UrmaFabric machine({.machine = "[device bonding_dev_0]\napi = urma"});
-  EXPECT_EQ(urma_create_context(urma_device(), 2), nullptr);
-  EXPECT_TRUE(machine.was_told("bonding"));
+TEST(UrmaMachines, BondingModeIsSetOnlyOnABondingDeviceThatHasNoObjects) {
+  UrmaFabric machine({.machine = "[device bonding_dev_0]\napi = urma\n[device plain]\napi = urma"});
+  bondp_set_bonding_mode_in_t mode{BONDP_BONDING_MODE_STANDALONE, BONDP_BONDING_LEVEL_IODIE};
+  urma_user_ctl_in_t in{reinterpret_cast<std::uintptr_t>(&mode), sizeof(mode), BONDP_USER_CTL_SET_BONDING_MODE};
+  urma_user_ctl_out_t out{};
+  const Side plain({.device = 1});
+  EXPECT_EQ(urma_user_ctl(plain.context, &in, &out), URMA_FAIL);
+  EXPECT_TRUE(machine.was_told("deletes a jetty"));
+
+  urma_context_t* context = urma_create_context(urma_device(), 0);
+  EXPECT_EQ(urma_user_ctl(context, &in, &out), URMA_SUCCESS);
+  urma_jfce_t* jfce = urma_create_jfce(context);
+  EXPECT_EQ(urma_user_ctl(context, &in, &out), URMA_FAIL);
+  EXPECT_TRUE(machine.was_told("before any object"));
+  urma_delete_jfce(jfce);
+  urma_delete_context(context);
 }
 
 TEST(UrmaMachines, CtpHasSmallSendsAndNoLoopback) {

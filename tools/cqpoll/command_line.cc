@@ -64,8 +64,9 @@ class Parser {
       set(name.substr(2), "false", depth);
       return false;
     }
+    const bool is_ours = name.find("urma") != std::string::npos || name == "flagfile" || name == "v" || name == "json";
+    if (depth > 0 && misreadings_ != nullptr && !is_ours) return false;  // a service may have its own --peer
     if (std::ranges::count(names_, name) == 0) {
-      if (depth > 0 && misreadings_ != nullptr && name.find("urma") == std::string::npos) return false;
       misused(quoted("--" + name) + " is not an option" + suggestion(name, names_, "--") + " (see `cqpoll " + command_ +
               " --help`)");
     }

@@ -121,8 +121,8 @@ void Transport::call_after(std::chrono::nanoseconds delay, std::function<void()>
   });
 }
 
-std::string_view Transport::backend() const noexcept { return core_->first_backend(); }
-std::string_view Transport::device() const noexcept { return core_->first_device(); }
+std::string_view Transport::backend() const noexcept { return core_->devices().first_backend(); }
+std::string_view Transport::device() const noexcept { return core_->devices().first_device(); }
 std::string Transport::explain() const { return core_->devices().explain(); }
 TransportStats Transport::stats() const { return core_->stats(); }
 
@@ -130,8 +130,7 @@ std::vector<int> cpus_near_device(const TransportOptions& options) try {
   const detail::LibraryCallGuard guard;
   if (!guard) return {};
   detail::reserve_standard_descriptors();
-  for (const detail::Provider* provider : detail::all_providers()) {
-    if (!provider->is_allowed_by(options)) continue;
+  for (const detail::Provider* provider : detail::allowed_providers(detail::all_providers(), options)) {
     if (const std::optional<std::vector<int>> cpus = provider->cpus_near_device(options)) return *cpus;
   }
   return {};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -9,6 +10,7 @@
 
 #include "cqpoll/transport.h"
 #include "transport/backend_api/link.h"
+#include "transport/backend_api/path.h"
 #include "transport/memory/registered_memory.h"
 #include "transport/wire/hello.h"
 
@@ -26,6 +28,8 @@ class Device {
     unsigned port = 0;
     // Tells a peer which of an exposure's keys belongs to its link. It is random, or 0 if the device has no keys.
     std::uint64_t id = 0;
+    // The options did not ask for the device. It is used only for a peer that it suits better than the others do.
+    bool is_standby = false;
   };
 
   Device(const Provider& provider, Identity identity) : provider_(provider), identity_(std::move(identity)) {}
@@ -36,6 +40,7 @@ class Device {
   const std::string& name() const noexcept { return identity_.name; }
   unsigned port_number() const noexcept { return identity_.port; }
   std::uint64_t id() const noexcept { return identity_.id; }
+  bool is_standby() const noexcept { return identity_.is_standby; }
   // Says what the device is, and why it was chosen.
   virtual std::string explain() const = 0;
   // A dead device never recovers. If the hardware comes back, it is opened as a new Device.
@@ -52,13 +57,15 @@ class Device {
 
   // Throws Error, with the reason, unless the device can make a link now.
   virtual void check() {}
-  // Higher for a peer that the device reaches better, and negative for a peer that it cannot reach. Throws Error if the
-  // address is malformed.
-  virtual int affinity(std::string_view /*peer_address*/) const { return 0; }
+  // The paths that may lead to the destination, the best first. Throws Error in place of returning none: the code is
+  // Errc::protocol_error if the offered link's address is malformed.
+  virtual std::vector<Path> paths_to(const Destination& /*destination*/) const { return {Path()}; }
   // Makes the LinkPoller for the shard with that index, unless the shard has a usable one. Throws Error.
   virtual void prepare(std::size_t shard, const PollerHandle& poller) = 0;
   // The shard must have been prepared. The link and its LinkPoller may outlive the device. Throws Error.
-  virtual std::unique_ptr<Link> make_link(std::size_t shard) = 0;
+  virtual std::unique_ptr<Link> make_link(std::size_t shard, const Path& path) = 0;
+  // Returns nothing if the device is not in use, or has no counters.
+  virtual std::optional<PortStats> read_counters() const { return std::nullopt; }
 
   // The remaining calls are for the background poller, and do not block.
 
@@ -91,14 +98,15 @@ class Provider {
   std::string_view name() const { return identity_.name; }
   std::optional<BackendCode> code() const { return identity_.code; }
   bool is_in_band() const { return !identity_.code; }
-  bool is_allowed_by(const TransportOptions& options) const {
-    return options.backend == Backend::automatic || options.backend == backend();
-  }
 
-  // Opens the devices that the options ask for, and adds a line to `passed_over` for each device that cannot be used.
-  // Throws Error if the options make no sense.
-  virtual Devices open(const TransportOptions& options, const BlockingPool& blocking,
+  // Opens the devices that the options allow, apart from `open_already`, and adds a line to `passed_over` for each
+  // device that cannot be used. Throws Error if the options make no sense.
+  virtual Devices open(const TransportOptions& options, const BlockingPool& blocking, const Devices& open_already,
                        std::vector<std::string>& passed_over) const = 0;
+  // The names in TransportOptions::device that match none of this provider's devices.
+  virtual std::vector<std::string> unknown_names(const TransportOptions& /*options*/) const { return {}; }
+  // Says where a link is, for people. The address must have passed Device::paths_to() or Link::connect().
+  virtual std::string describe(std::string_view /*link_address*/) const { return {}; }
   // The CPUs near the first device that open() would return, or nothing if it would return no such device.
   virtual std::optional<std::vector<int>> cpus_near_device(const TransportOptions& /*options*/) const {
     return std::nullopt;
@@ -113,5 +121,17 @@ class Provider {
 };
 
 using Providers = std::vector<const Provider*>;
+
+// Those of `all` that the options allow, the preferred first.
+inline Providers allowed_providers(const Providers& all, const TransportOptions& options) {
+  if (options.backend == Backend::automatic && options.backends.empty()) return all;
+  Providers allowed;
+  for (const Backend backend :
+       options.backend == Backend::automatic ? options.backends : std::vector{options.backend}) {
+    const auto found = std::ranges::find(all, backend, &Provider::backend);
+    if (found != all.end() && std::ranges::count(allowed, *found) == 0) allowed.push_back(*found);
+  }
+  return allowed;
+}
 
 }  // namespace cqpoll::detail

@@ -14,6 +14,10 @@ void add(Traffic& total, const Traffic& more) {
   total.bytes_sent += more.bytes_sent;
   total.bytes_received += more.bytes_received;
   total.credit_waits += more.credit_waits;
+  total.bytes_read += more.bytes_read;
+  total.bytes_written += more.bytes_written;
+  total.emulated_operations += more.emulated_operations;
+  total.refused_sends += more.refused_sends;
 }
 
 // A runtime that is stopping has no background poller to ask, and no traffic to hold up.
@@ -27,7 +31,9 @@ void ConnectionRegistry::note_opening(const std::shared_ptr<const ConnectionReco
   const ConnectionInfo info = record->info();
   const std::string& reason = info.fallback_reason;
   if (wants_details()) {
-    log_on(background_, log_detail, "the connection with " + record->peer_address() + " is open, on " + info.device);
+    log_on(background_, log_detail,
+           "the connection with " + record->peer_address() + " is open, on " + info.device +
+               (info.path.empty() ? "" : ", " + info.path));
   }
   std::unique_lock lock(mutex_);
   open_.emplace(record.get(), record);
@@ -51,6 +57,11 @@ void ConnectionRegistry::note_end(const ConnectionRecord& record) noexcept {
            "the connection with " + record.peer_address() +
                (error ? std::string(" has failed: ") + error.what() : " has closed"));
   });
+}
+
+void ConnectionRegistry::note_refusal(const Error& error) {
+  const std::lock_guard lock(mutex_);
+  ++totals_.refusals[error.code().message()];
 }
 
 void ConnectionRegistry::note_possible_loss(const Error& error) noexcept {

@@ -20,10 +20,12 @@ class ConnectionRegistry {
   void note_opening(const std::shared_ptr<const ConnectionRecord>& record);
   // Also for a connection that never opened.
   void note_end(const ConnectionRecord& record) noexcept;
+  // For a client that a listener has turned away, and that never had a connection. Throws std::bad_alloc.
+  void note_refusal(const Error& error);
   // Keeps the first error with which a connection has ended before the peer had confirmed its messages.
   void note_possible_loss(const Error& error) noexcept;
   Error take_possible_loss();
-  // Fills in everything except the pollers and the pool.
+  // Fills in everything except the pollers, the pool and the ports.
   TransportStats read() const;
 
  private:

@@ -115,7 +115,7 @@ void Endpoint::tick() {
   } else if (rx_queue_.has_stalled_others(lane_->has_backlog())) {
     fail(timeout(" has stalled inside a message for ", ", while other peers wait for its part of reassembly_bytes"));
   } else if (lane_->has_packet_ready()) {
-    shard_.schedule_transmit(*this);
+    shard_.schedule_ping(*this);
   }
 }
 

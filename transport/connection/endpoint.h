@@ -25,8 +25,12 @@ class ControlChannel {
   virtual bool is_looking_up_name() const noexcept { return false; }
   // Closes the socket, which tells the peer at once that the connection has ended.
   virtual void hang_up() noexcept = 0;
-  // Tells the server that the offered link does not work, and gives the endpoint an in-band lane instead.
-  virtual void fall_back(const std::string& reason) noexcept = 0;
+  // Call it before hang_up(), so that the peer does not take this side for dead.
+  virtual void say_that_link_failed() noexcept = 0;
+  // The probe has succeeded.
+  virtual void on_opened() noexcept = 0;
+  // On a client: the probe has failed. The endpoint gets another lane, or an error.
+  virtual void on_probe_failure(const Error& /*cause*/) noexcept {}
 
  protected:
   ~ControlChannel() = default;
@@ -73,8 +77,8 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer {
   void start(std::shared_ptr<ControlChannel> channel, std::chrono::milliseconds timeout);
   // Begins to probe the lane. The lane replaces any earlier lane, whose probe has not succeeded.
   void attach_lane(std::shared_ptr<Lane> lane, ConnectionTerms terms);
-  // Stops probing the lane, if the handshake can fall back to another.
-  void give_up_lane(const std::string& reason);
+  // Stops probing the lane, if the handshake can go on to another.
+  void give_up_lane(const Error& cause);
 
   // This group is for the user's calls.
   void on_request(Request request) noexcept;
@@ -109,6 +113,7 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer {
   bool deliver() noexcept override;
   void tick() override;
   void on_sent(std::uint32_t request_number) noexcept override;
+  void on_round_trip(std::chrono::nanoseconds time) noexcept override { record_.set_round_trip(time); }
   void on_backlog() noexcept override { shard_.schedule_delivery(*this); }
   void on_ready_for_frames() noexcept override { shard_.schedule_delivery(*this); }
   Violation on_operation(const Message& operation) override;
@@ -126,6 +131,8 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer {
   void begin_drain(State draining) noexcept;
   Error outcome() const;
   Error blame_link(const Error& cause) const;
+  Error with_path(const Error& cause) const noexcept;
+  void hang_up(const Error& outcome) noexcept;
   void on_flushed() noexcept override;
   void on_drained() noexcept override;
   void on_removed() noexcept override;
@@ -149,6 +156,7 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer {
   State state_ = State::connecting;
   bool is_paused_ = false;  // as the user asked; apply_pause() decides whether the pause holds
   bool is_peer_closing_ = false;
+  bool has_peer_given_up_ = false;
   bool is_stopping_ = false;  // the connection was open when its shard began to stop
   Features features_ = 0;
   RxQueue rx_queue_;

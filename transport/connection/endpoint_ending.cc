@@ -26,6 +26,7 @@ void Endpoint::on_request(Request request) noexcept {
     switch (request) {
       case Request::close: begin_close(); break;
       case Request::release: close_if_abandoned(); break;
+      case Request::peer_gave_up: has_peer_given_up_ = true; break;
       case Request::hang_up: on_hang_up(); break;
       case Request::abort: discard_input_for_abort(); begin_drain(State::draining);
     }
@@ -92,7 +93,7 @@ void Endpoint::discard_input_for_abort() noexcept {
 
 void Endpoint::discard_input(const Error& cause) noexcept {
   if (state_ == State::closed) return;
-  record_.note_error(cause);
+  if (!record_.first_error()) record_.note_error(with_path(cause));
   rx_queue_.discard();
   if (lane_) lane_->discard_input();
 }
@@ -123,6 +124,12 @@ Error Endpoint::outcome() const {
     return blame_link(
         {outage.code(), std::string(symptom.substr(0, symptom.find(';'))) + ", because " + outage.what()});
   }
+  if (seems_peer_lost && has_peer_given_up_) {
+    return {Errc::peer_lost, peer + " is running, but has given the connection up: its link failed or fell silent"};
+  }
+  if (seems_peer_lost && has_hung_up && !record_.has_opened()) {
+    return {Errc::peer_lost, peer + " hung up before anything had passed both ways"};
+  }
   if (seems_peer_lost && close_.has_peer_ended() && !close_.is_delivered()) {
     return {Errc::peer_lost, peer + " closed the connection, and left before it had taken every message"};
   }
@@ -137,13 +144,33 @@ Error Endpoint::blame_link(const Error& cause) const {
   return {cause.code(), "the link to " + record_.peer_address() + " failed: " + cause.what()};
 }
 
+// Whoever is on call needs to know which NICs to look at, unless the cause is this side's own doing.
+Error Endpoint::with_path(const Error& cause) const noexcept {
+  const std::error_code code = cause.code();
+  const bool is_own_doing = code == Errc::aborted || code == Errc::cancelled || code == Errc::stopped;
+  if (!cause || is_own_doing || !lane_ || record_.path().empty()) return cause;
+  Error named = cause;
+  unless_out_of_memory([&] { named = Error(code, cause.what() + (" [" + record_.path() + "]")); });
+  return named;
+}
+
 // If the background poller cannot be asked to hang up, the socket closes with the channel's last owner.
+void Endpoint::hang_up(const Error& outcome) noexcept {
+  const std::error_code code = outcome.code();
+  const bool blames_link = code == Errc::timed_out || code == Errc::peer_lost || code == Errc::device_failure;
+  if (!channel_) return;
+  try_post(context_->background, [channel = std::move(channel_), says_why = blames_link && record_.has_opened()] {
+    if (says_why) channel->say_that_link_failed();
+    channel->hang_up();
+  });
+}
+
 void Endpoint::on_flushed() noexcept {
-  const Error error = make_error([this] { return outcome(); });
-  discard_input(error);
+  discard_input(make_error([this] { return outcome(); }));
+  const Error& error = record_.first_error();
   state_ = State::closed;
   sender_.on_closed(error.code());
-  if (channel_) try_post(context_->background, [channel = std::move(channel_)] { channel->hang_up(); });
+  hang_up(error);
   record_.mark_ended();
   context_->registry.note_end(record_);
   if (!close_.is_delivered() && sender_.has_taken_any()) context_->registry.note_possible_loss(error);

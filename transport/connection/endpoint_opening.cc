@@ -57,17 +57,17 @@ void Endpoint::reap_current_lane() {
   sender_.set_lane(nullptr);
 }
 
-// Only the client decides to fall back. A server waits for the client's word, or for the deadline.
-void Endpoint::give_up_lane(const std::string& reason) {
-  if (state_ != State::connecting || !lane_ || !lane_->config().may_fall_back) return;
+// Only the client decides to try another link. A server waits for the client's word, or for the deadline.
+void Endpoint::give_up_lane(const Error& cause) {
+  if (state_ != State::connecting || !lane_ || !lane_->config().has_alternative) return;
   const bool is_client = lane_->config().role == Lane::Role::client;
   reap_current_lane();
   if (!is_client) return;
-  context_->background.post([channel = channel_, reason] { channel->fall_back(reason); });
+  context_->background.post([channel = channel_, cause] { channel->on_probe_failure(cause); });
 }
 
 void Endpoint::on_link_failure() noexcept try {
-  if (state_ != State::connecting || !lane_->config().may_fall_back) {
+  if (state_ != State::connecting || !lane_->config().has_alternative) {
     begin_drain(State::draining);
     return;
   }
@@ -79,7 +79,7 @@ void Endpoint::on_link_failure() noexcept try {
       return;
     }
     const Error failure = failed->failure();
-    self.give_up_lane(failure ? failure.what() : "the link failed");
+    self.give_up_lane(failure ? failure : Error(Errc::device_failure, "the link failed"));
   });
 } catch (const std::bad_alloc&) {
   on_out_of_memory();
@@ -92,6 +92,9 @@ void Endpoint::on_lane_up() {
     timer_ = {};
   }
   record_.mark_opened();
+  if (channel_ && !lane_->config().is_in_band) {
+    try_post(context_->background, [channel = channel_] { channel->on_opened(); });
+  }
   context_->registry.note_opening({shared_from_this(), &record_});
   apply_pause();
   shard_.schedule_transmit(*this);

@@ -38,6 +38,7 @@ void Operation::end(const Error& error) noexcept {
 bool Rma::advance(Lane& lane) {
   while (!waiting_.empty()) {
     if (Message* message = std::get_if<Message>(&waiting_.front())) {
+      if (is_device_reading()) return true;
       const std::size_t cost = TxQueue::cost_of(*message);
       tx_queue_.push(std::move(*message));
       gate_.note_queued_bytes(tx_queue_.bytes());
@@ -58,6 +59,7 @@ Rma::Start Rma::start_chunk(const std::shared_ptr<Operation>& operation, Lane& l
   const bool by_device = local_key && remote_key && lane.limits().rma_bytes != 0;
   if (in_flight_.size() == OperationHeader::kMaxOutstanding) return Start::must_wait;
   if (!in_flight_.empty() && awaits_device() != by_device) return Start::must_wait;
+  if (is_device_reading() && !operation->is_read) return Start::must_wait;
   // The device's request must go behind every earlier message in the send queue.
   if (by_device && !(tx_queue_.empty() && lane.has_free_slot())) return Start::must_wait;
 
@@ -97,6 +99,8 @@ void Rma::finish_chunk() {
   const Chunk chunk = std::move(in_flight_.front());
   in_flight_.pop_front();
   ++chunks_done_;
+  (chunk.operation->is_read ? record_.bytes_read : record_.bytes_written).add(chunk.bytes.size());
+  if (chunk.is_last && !chunk.request_number) record_.emulated_operations.add(1);
   if (chunk.is_last) finish(*chunk.operation, {});
 }
 

@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "cqpoll/connection.h"
+#include "transport/connection/connection_record.h"
 #include "transport/connection/send_gate.h"
 #include "transport/connection/tx_queue.h"
 #include "transport/lane/lane.h"
@@ -34,11 +35,13 @@ class Rma {
  public:
   // Whatever is added must have been reserved in `gate`. This object releases the reservation when an operation ends,
   // and when a message moves on to `tx_queue`.
-  Rma(SendGate& gate, TxQueue& tx_queue) : gate_(gate), tx_queue_(tx_queue) {}
+  Rma(SendGate& gate, TxQueue& tx_queue, ConnectionRecord& record)
+      : gate_(gate), tx_queue_(tx_queue), record_(record) {}
 
   void add(const std::shared_ptr<Operation>& operation) { waiting_.emplace_back(operation); }
   // While this is true, a new message must be added here, so that it stays behind the operations.
-  bool holds_back_messages() const { return !waiting_.empty(); }
+  bool holds_back_messages() const { return has_waiting() || is_device_reading(); }
+  bool has_waiting() const { return !waiting_.empty(); }
   void add(Message&& message) { waiting_.emplace_back(std::move(message)); }
 
   // Starts every chunk that can start now. Returns false if the link has failed. Throws std::bad_alloc.
@@ -63,6 +66,9 @@ class Rma {
   };
   enum class Start : std::uint8_t { started, must_wait, link_failed };
 
+  // A device may carry out a later request before a read has fetched its bytes, or may repeat the read afterwards. So
+  // nothing but reads starts meanwhile. A fence would do too, but it would also hold up the grants and the pings.
+  bool is_device_reading() const { return awaits_device() && in_flight_.back().operation->is_read; }
   Start start_chunk(const std::shared_ptr<Operation>& operation, Lane& lane);
   void finish_chunk();
   void finish(Operation& operation, const Error& error);
@@ -70,6 +76,7 @@ class Rma {
 
   SendGate& gate_;
   TxQueue& tx_queue_;
+  ConnectionRecord& record_;
   std::deque<std::variant<std::shared_ptr<Operation>, Message>> waiting_;
   std::size_t started_bytes_ = 0;  // of the first waiting operation
   std::deque<Chunk> in_flight_;    // all through the device or all through the peer's poller, so they end in order

@@ -32,8 +32,9 @@ class SendGate {
   bool is_clear_for(std::size_t size) const {
     return word_.load() == 0 && size <= max_message_size_.load() && queued_bytes_.load() < queue_limit_;
   }
+  std::size_t queued_bytes() const { return (word_.load() & ~kClosed) + queued_bytes_.load(); }
   // From here on, a message that keeps much more memory than its size is worth copying.
-  bool is_quarter_full() const { return (word_.load() & ~kClosed) + queued_bytes_.load() >= queue_limit_ / 4; }
+  bool is_quarter_full() const { return queued_bytes() >= queue_limit_ / 4; }
   // Returns false if the gate is closed. Otherwise unreserve() must follow, with the same cost.
   bool reserve(std::size_t cost) {
     std::uint64_t word = word_.load();
@@ -68,7 +69,7 @@ class SendGate {
   // Returns true once after watch_writable(), when half of the queue is free.
   bool take_writable() {
     if (writable_.load() != Writable::watching) return false;
-    if ((word_.load() & ~kClosed) + queued_bytes_.load() > queue_limit_ / 2) return false;
+    if (queued_bytes() > queue_limit_ / 2) return false;
     writable_.store(Writable::idle);
     return true;
   }

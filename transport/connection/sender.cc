@@ -53,7 +53,9 @@ Sender::Sender(LaneOwner& owner, Shard& shard, ConnectionRecord& record, const T
       owner_(owner),
       shard_(shard),
       record_(record),
-      gate_(options.max_message_size, options.send_queue_bytes) {}
+      gate_(options.max_message_size, options.send_queue_bytes) {
+  record.watch_queue_of(gate_);
+}
 
 std::error_code Sender::send(Message&& message) {
   if (!poller_.is_current() || !gate_.is_clear_for(message.size())) [[unlikely]] {
@@ -82,6 +84,7 @@ std::error_code Sender::refusal_for(std::size_t size, Limit limit) {
   if (refusal == Errc::closed && poller_.state() == RunState::stopping) return Errc::stopped;
   if (refusal != Errc::would_block) return refusal;
   if (limit == Limit::ignored) return {};
+  ++record_.refused_sends;
   if (gate_.request_writable()) {
     try {
       poller_.post([self = share()] {
@@ -175,7 +178,7 @@ void Sender::on_operation_posted(const std::shared_ptr<Operation>& operation) no
     return;
   }
   try {
-    if (!rma_) rma_ = std::make_unique<Rma>(gate_, tx_queue_);
+    if (!rma_) rma_ = std::make_unique<Rma>(gate_, tx_queue_, record_);
     rma_->add(operation);
     shard_.schedule_transmit(owner_);
   } catch (const std::bad_alloc&) {

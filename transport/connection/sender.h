@@ -35,7 +35,7 @@ class Sender {
     if (gate_.is_closed_and_empty()) tx_queue_.push_end();
   }
   bool has_written_end() const { return tx_queue_.has_written_end(); }
-  bool has_unsent_messages() const { return !tx_queue_.empty() || (rma_ && rma_->holds_back_messages()); }
+  bool has_unsent_messages() const { return !tx_queue_.empty() || (rma_ && rma_->has_waiting()); }
   // For a sender that is draining. Whether it has ever taken a message, or one is still on its way here.
   bool has_taken_any() const {
     return has_taken_message_ || record_.bytes_sent.get() != 0 || !gate_.is_closed_and_empty();

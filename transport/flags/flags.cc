@@ -2,6 +2,9 @@
 
 #include <gflags/gflags.h>
 
+#include <algorithm>
+#include <sstream>
+
 #include "runtime/cpus.h"
 #include "runtime/log.h"
 #include "transport/backends/providers.h"
@@ -14,10 +17,20 @@ DEFINE_string(urma_poller_cpus, "", "CPUs to pin pollers to, like 2-3,8, or none
 DEFINE_bool(urma_poller_yield, false, "Give up the CPU after each poll that finds no work");
 DEFINE_int64(urma_cqe_poll_once, 32, "Completions that one queue may handle before the others have their turn");
 
-DEFINE_string(urma_backend, "auto", "auto, verbs, urma or tcp");
-DEFINE_string(urma_device, "", "NAME[:PORT[:GID_INDEX]], several with commas, or all; by default the first active");
+DEFINE_string(urma_backend, "auto", "auto, verbs, urma or tcp; or several with commas, the preferred first");
+DEFINE_string(urma_device, "",
+              "NAME[:PORT[:GID_INDEX]], several with commas, or all; by default the nearest to the peer");
 DEFINE_int64(urma_port, 0, "The device's port; 0 is the first active one");
 DEFINE_int64(urma_gid_index, -1, "The port's GID; -1 is the one most likely to be routed");
+DEFINE_int64(urma_traffic_class, 0, "The whole traffic class byte of RoCE packets: 4 * DSCP, plus the ECN bits");
+DEFINE_int64(urma_service_level, -1, "The service level; -1 is 0 on verbs, and any on URMA");
+DEFINE_int64(urma_pkey, 0, "The key of an InfiniBand partition, such as 0x8001; 0 is the first in the port's table");
+DEFINE_int64(urma_mtu, 0, "The largest RDMA MTU to use, from 256 to 4096; 0 is the smaller of the two ports'");
+DEFINE_int64(urma_ack_timeout_us, 0, "How long the device waits before it sends again; 0 follows the peer timeout");
+DEFINE_bool(urma_relaxed_ordering, true, "Register the buffer pool with relaxed PCIe ordering");
+DEFINE_string(urma_path, "auto", "On URMA: rtp, ctp, or auto for CTP between hosts and RTP on one host");
+DEFINE_string(urma_jetty_mode, "auto", "On URMA: rc, rm, or auto for RC over RTP and RM over CTP");
+DEFINE_int64(urma_priority, -1, "On URMA: the jetties' priority; -1 is the first that allows the path");
 DEFINE_int64(urma_sq_size, 128, "Work requests in flight on one connection");
 DEFINE_int64(urma_rq_size, 128, "Buffers that one peer may fill before it hears back");
 DEFINE_int64(urma_buffer_size, 8192, "Bytes in a receive buffer");
@@ -44,15 +57,47 @@ void read_cpus(PollerGroupOptions& group) try {
   throw Error(error.code(), std::string("--urma_poller_cpus: ") + error.what() + ", or none");
 }
 
-Backend read_backend() {
-  if (FLAGS_urma_backend == "auto") return Backend::automatic;
+// Returns the word's position in `words`.
+std::size_t read_word(const char* flag, const std::string& word, const std::vector<std::string>& words,
+                      const char* or_else = "") {
+  const auto found = std::ranges::find(words, word);
+  if (found != words.end()) return static_cast<std::size_t>(found - words.begin());
+  throw Error(Errc::invalid_option, std::string(flag) + " must be " +
+                                        detail::joined({words.begin(), words.end() - 1}, ", ") + " or " + words.back() +
+                                        ", not " + detail::quoted(word) + or_else);
+}
+
+void read_backends(TransportOptions& options) {
   const detail::Providers providers = detail::all_providers();
-  std::string names = "auto";
-  for (const detail::Provider* provider : providers) {
-    if (FLAGS_urma_backend == provider->name()) return provider->backend();
-    names.append(provider == providers.back() ? " or " : ", ").append(provider->name());
+  std::vector<std::string> names{"auto"};
+  for (const detail::Provider* provider : providers) names.emplace_back(provider->name());
+  const bool is_list = FLAGS_urma_backend.find(',') != std::string::npos;
+  std::istringstream list(FLAGS_urma_backend + ",");
+  for (std::string name; std::getline(list >> std::ws, name, ',');) {
+    name.erase(name.find_last_not_of(" \t\r") + 1);
+    const std::size_t place = read_word("--urma_backend", name, names, "; a list has commas between its names");
+    if (place == 0 && is_list)
+      throw Error(Errc::invalid_option, "--urma_backend: a list cannot hold auto; name each back end");
+    if (place != 0) (is_list ? options.backends.emplace_back() : options.backend) = providers[place - 1]->backend();
   }
-  throw Error(Errc::invalid_option, "--urma_backend must be " + names + ", not " + detail::quoted(FLAGS_urma_backend));
+}
+
+FabricSettings read_fabric_settings() {
+  FabricSettings fabric{static_cast<unsigned>(CHECKED(urma_traffic_class, detail::kTrafficClasses))};
+  if (FLAGS_urma_service_level != -1) fabric.service_level = CHECKED(urma_service_level, detail::kServiceLevels);
+  if (FLAGS_urma_pkey != 0) fabric.pkey = detail::checked_pkey("--urma_pkey", FLAGS_urma_pkey);
+  if (FLAGS_urma_mtu != 0) fabric.mtu = detail::checked_mtu("--urma_mtu", FLAGS_urma_mtu);
+  if (FLAGS_urma_ack_timeout_us != 0) fabric.ack_timeout.emplace(CHECKED(urma_ack_timeout_us, detail::kAckTimeoutsUs));
+  fabric.relaxed_ordering = FLAGS_urma_relaxed_ordering;
+  return fabric;
+}
+
+UrmaSettings read_urma_settings() {
+  UrmaSettings urma{
+      static_cast<UrmaSettings::Path>(read_word("--urma_path", FLAGS_urma_path, {"auto", "rtp", "ctp"})),
+      static_cast<UrmaSettings::Mode>(read_word("--urma_jetty_mode", FLAGS_urma_jetty_mode, {"auto", "rc", "rm"}))};
+  if (FLAGS_urma_priority != -1) urma.priority = CHECKED(urma_priority, detail::kPriorities);
+  return urma;
 }
 
 }  // namespace
@@ -74,7 +119,9 @@ RuntimeOptions options_from_flags() {
 
 TransportOptions transport_options_from_flags() {
   TransportOptions options;
-  options.backend = read_backend();
+  read_backends(options);
+  options.fabric = read_fabric_settings();
+  options.urma = read_urma_settings();
   options.device = FLAGS_urma_device;
   if (FLAGS_urma_port != 0) options.port = CHECKED(urma_port, 0, 255);
   if (FLAGS_urma_gid_index != -1) options.gid_index = CHECKED(urma_gid_index, -1, 255);

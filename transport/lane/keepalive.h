@@ -1,8 +1,9 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 
-// Time as the data pollers know it. They read no clock; the watchdog ticks them instead.
+// Time as the data pollers know it. The watchdog ticks them, and they read the clock only to time a ping.
 namespace cqpoll::detail {
 
 inline constexpr int kTicksPerPeerTimeout = 8;
@@ -39,19 +40,34 @@ class Keepalive {
     own_silence_.tick(totals.packets_made);
     if (!is_waiting_for_device) send_stall_.reset();
     send_stall_.tick(totals.requests_completed);
+    ++ticks_since_ping_;
   }
 
-  bool is_ping_due() const { return peer_silence_.ticks() >= kTicksPerPeerTimeout / 4; }
+  // A lane that hears from its peer still pings now and then, to keep the round-trip time fresh.
+  bool is_ping_due() const {
+    return peer_silence_.ticks() >= kTicksPerPeerTimeout / 4 || ticks_since_ping_ >= kTicksPerPeerTimeout;
+  }
   // One tick less than the timeout, because the first tick may come almost a whole interval after the last packet.
   bool has_peer_timed_out() const { return peer_silence_.ticks() >= kTicksPerPeerTimeout - 1; }
   bool have_sends_timed_out() const { return send_stall_.ticks() >= kTicksPerPeerTimeout; }
   bool was_silent_for_a_tick() const { return own_silence_.ticks() > 0; }
 
   bool awaits_pong() const { return awaits_pong_; }
-  void on_ping_raised() { awaits_pong_ = true; }
+  void on_ping_raised() {
+    awaits_pong_ = true;
+    ticks_since_ping_ = 0;
+  }
   void on_pong() { awaits_pong_ = false; }
 
+  // The lane times one exchange at a time, from when it posts its packet.
+  void start_timing() { timed_since_ = Clock::now(); }
+  std::chrono::nanoseconds time_taken() const { return Clock::now() - timed_since_; }
+
  private:
+  using Clock = std::chrono::steady_clock;
+
+  Clock::time_point timed_since_;
+  unsigned ticks_since_ping_ = 0;
   IdleCounter peer_silence_;
   IdleCounter own_silence_;
   IdleCounter send_stall_;

@@ -30,6 +30,7 @@ void Lane::attach(LaneOwner& owner, FrameSink& sink, TxBatch& batch, TimeSlice& 
   slice_ = &slice;
   // The server's link is ready before the client's, so the client sends first.
   if (config_.role == Role::client) ping();
+  if (config_.pads_probe) raise(PacketHeader::padded);
 }
 
 void Lane::detach() noexcept {

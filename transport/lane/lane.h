@@ -36,8 +36,9 @@ class Lane {
     std::uint32_t peer_window = 0;  // the most credits that this side may hold
     std::uint64_t own_device = 0;   // this and the next are Device::id()s, which choose the keys of an operation
     std::uint64_t peer_device = 0;
-    bool is_in_band = false;     // the link runs on the socket of the hellos
-    bool may_fall_back = false;  // both sides would take an in-band link if the probe fails
+    bool is_in_band = false;       // the link runs on the socket of the hellos
+    bool has_alternative = false;  // the handshake can go on to another link if the probe fails
+    bool pads_probe = false;       // the client's first ping, and so its pong, are as long as a packet may be
   };
 
   // The link must be connected.
@@ -144,6 +145,7 @@ class Lane {
   std::size_t make_packet_without_scratch(FrameSource& source);
   void write_packet(PacketBuilder& builder, FrameSource* source);
   void finish_packet(Packet& packet);
+  [[gnu::noinline]] void note_flags_posted(Packet& packet);
 
   const Config config_;
   const LinkLimits limits_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <boost/intrusive/list_hook.hpp>
+#include <chrono>
 #include <cstdint>
 #include <memory>
 
@@ -52,6 +53,7 @@ class LaneOwner : public std::enable_shared_from_this<LaneOwner> {
 
   // Packets have passed in both directions.
   virtual void on_lane_up() {}
+  virtual void on_round_trip(std::chrono::nanoseconds /*time*/) noexcept {}
   // The peer has acknowledged an end of stream, and says whether it has dropped a message before it.
   virtual Violation on_end_seen(bool /*has_dropped*/) noexcept { return nullptr; }
   virtual void on_sent(std::uint32_t /*request_number*/) noexcept {}
@@ -98,6 +100,7 @@ class LaneOwner : public std::enable_shared_from_this<LaneOwner> {
   Hook member_hook_;
   Hook transmit_hook_;  // also for the list of removed owners
   Hook delivery_hook_;
+  Hook ping_hook_;
   Scheduling scheduling_ = Scheduling::not_in_shard;
   bool has_quick_handlers_ = false;  // as the latest delivery from the backlog found
 };

@@ -29,6 +29,7 @@ Violation Lane::receive(const LinkEvent& packet) {
 
   Piece frames{packet.block, packet.data + sizeof(header), packet.value - sizeof(header)};
   if (header.flags != 0 || frames.size == 0) [[unlikely]] {
+    if ((header.flags & PacketHeader::padded) != 0 && !rx_credits_.is_open()) frames.size = 0;
     if (const Violation violation = take_control(header, frames.size != 0)) return violation;
     if (sink_ == nullptr) return nullptr;  // the user has aborted the connection in on_open
   }
@@ -66,11 +67,15 @@ Violation Lane::take_control(const PacketHeader& header, bool has_frames) {
   if (has(PacketHeader::ping)) {
     if ((flags_ & PacketHeader::pong) != 0) return "it pings again before it has had its pong";
     raise_for_keepalive(PacketHeader::pong);
+    if (has(PacketHeader::padded) && state_ == State::probing) raise(PacketHeader::padded);
   }
   if (is_awaited_pong) keepalive_.on_pong();
+  const bool ends_probe =
+      has(config_.role == Role::client ? PacketHeader::pong : PacketHeader::open) && !rx_credits_.is_open();
+  if (is_awaited_pong || ends_probe) owner_->on_round_trip(keepalive_.time_taken());
 
   // The probe may end while the lane is draining already, because a hang-up can overtake the packet.
-  if (has(config_.role == Role::client ? PacketHeader::pong : PacketHeader::open) && !rx_credits_.is_open()) {
+  if (ends_probe) {
     if (state_ == State::probing) state_ = State::up;
     if (config_.role == Role::client) raise(PacketHeader::open);
     tx_credits_.window = config_.peer_window;

@@ -1,4 +1,6 @@
 // How a lane makes packets and posts them, as far as the peer's credits and the link's send slots allow.
+#include <cstring>
+
 #include "transport/lane/lane.h"
 
 namespace cqpoll::detail {
@@ -73,7 +75,13 @@ std::size_t Lane::make_batch(FrameSource& source, std::size_t max_packets) {
 // grant never provokes another.
 [[gnu::always_inline]] inline void Lane::write_packet(PacketBuilder& builder, FrameSource* source) {
   store(builder.write(sizeof(PacketHeader)), next_header(flags_));
-  if (source == nullptr || !has_credit() || !source->has_frames()) return;
+  if (source == nullptr || !has_credit() || !source->has_frames()) {
+    if ((flags_ & PacketHeader::padded) != 0) [[unlikely]] {
+      const std::size_t padding = builder.room();
+      std::memset(builder.write(padding), 0, padding);
+    }
+    return;
+  }
   ++tx_credits_.spent;
   source->write_frames(builder);
   has_waiting_frames_ = source->has_frames();
@@ -104,9 +112,17 @@ std::size_t Lane::make_packet_without_scratch(FrameSource& source) {
   return 1;
 }
 
-// The packet has taken the raised flags. A close waits until `end_seen` has been sent, so that packet is signalled.
 void Lane::finish_packet(Packet& packet) {
   slots_.take_slot(packet);
+  if (flags_ != 0) [[unlikely]] {
+    note_flags_posted(packet);
+  }
+}
+
+// The server's first round trip is from its pong to the client's `open`. A close waits until `end_seen` has been sent,
+// so that packet is signalled.
+void Lane::note_flags_posted(Packet& packet) {
+  if ((flags_ & PacketHeader::ping) != 0 || state_ == State::probing) keepalive_.start_timing();
   if ((flags_ & PacketHeader::end_seen) != 0) {
     end_seen_ = EndSeen::posted;
     end_seen_request_ = packet.number;

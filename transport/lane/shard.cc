@@ -15,6 +15,7 @@ Shard::Shard(std::size_t index, PollerHandle poller, BlockingPool blocking, Time
       timers_(timers),
       most_events_of_a_lane_(options.rq_size + Link::kSparePackets + options.sq_size),
       linger_(options.linger),
+      tick_interval_(std::chrono::nanoseconds(options.peer_timeout) / kTicksPerPeerTimeout),
       on_stopped_(std::move(on_stopped)),
       epoll_(make_epoll()),
       reassembly_budget_(options.reassembly_bytes, options.max_message_size) {}
@@ -141,6 +142,7 @@ void Shard::remove(LaneOwner& owner) noexcept {
   if (owner.scheduling_ == LaneOwner::Scheduling::not_in_shard) return;
   owner.scheduling_ = LaneOwner::Scheduling::not_in_shard;
   owner.delivery_hook_.unlink();
+  owner.ping_hook_.unlink();
   owner.transmit_hook_.unlink();
   removed_.push_back(owner);
   has_deferred_work_ = true;

@@ -26,7 +26,7 @@ struct ShardTimer {
 
 // One transport's part of one data poller. In each turn it polls the LinkPollers that have lanes, hands each event to
 // its lane, and then lets the lanes' owners transmit what the handlers have sent, in batches. shard_backlog.cc has what
-// it does when the handlers do not keep up, and shard_stop.cc how it stops.
+// it does when the handlers do not keep up, shard_pings.cc how it spreads its pings, and shard_stop.cc how it stops.
 class Shard final : public LingeringSource, public std::enable_shared_from_this<Shard> {
  public:
   // `timers` must outlive the shard's lane owners. `on_stopped` is called on the poller when the poller stops.
@@ -92,6 +92,8 @@ class Shard final : public LingeringSource, public std::enable_shared_from_this<
     owner.scheduling_ = LaneOwner::Scheduling::scheduled;
     scheduled_.push_back(owner);
   }
+  // Like schedule_transmit(), for what a tick has made ready. The call may come at any time before the next tick.
+  void schedule_ping(LaneOwner& owner) noexcept;
   // For an owner whose transmit() found no scratch block. It gets to try again in each turn, ahead of the others.
   void wait_for_scratch(LaneOwner& owner) noexcept;
   // The shard calls the owner's deliver() when the owner's turn comes.
@@ -162,6 +164,9 @@ class Shard final : public LingeringSource, public std::enable_shared_from_this<
   void tick_owners() noexcept;
   std::size_t deliver_in_turn() noexcept;
 
+  void begin_pings() noexcept;
+  void release_pings() noexcept;
+
   bool advance_stop() noexcept;
   void finish_stop() noexcept;
 
@@ -171,6 +176,7 @@ class Shard final : public LingeringSource, public std::enable_shared_from_this<
   TimerQueue& timers_;
   const std::size_t most_events_of_a_lane_;
   const std::chrono::milliseconds linger_;
+  const std::chrono::nanoseconds tick_interval_;
   const std::function<void()> on_stopped_;
   const UniqueFd epoll_;
   std::atomic<std::uint32_t> busy_mark_{0};
@@ -190,6 +196,9 @@ class Shard final : public LingeringSource, public std::enable_shared_from_this<
   OwnerList<&LaneOwner::transmit_hook_> waiting_for_scratch_;
   OwnerList<&LaneOwner::transmit_hook_> removed_;
   OwnerList<&LaneOwner::delivery_hook_> with_backlog_;
+  OwnerList<&LaneOwner::ping_hook_> waiting_to_ping_;
+  std::chrono::nanoseconds ping_gap_{};
+  ShardTimer ping_timer_;
   ShardTimer scratch_timer_;
   bool is_tick_due_ = false;
   ReassemblyBudget reassembly_budget_;

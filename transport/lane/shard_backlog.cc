@@ -51,10 +51,13 @@ void Shard::catch_up() noexcept {
   }
 }
 
+// Pings that are left from the last tick show that the poller is too busy to spread them, so they go out now.
 void Shard::tick_owners() noexcept {
+  waiting_to_ping_.clear_and_dispose([this](LaneOwner* owner) { schedule_transmit(*owner); });
   for_each_owner([](LaneOwner& owner) {
     if (!unless_out_of_memory([&] { owner.tick(); })) owner.on_out_of_memory();
   });
+  begin_pings();
 }
 
 // Serves the owners in turn, for about a millisecond. An owner delivers one message at a time, or a whole packet if its

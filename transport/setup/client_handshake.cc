@@ -41,8 +41,11 @@ ClientHandshake::ClientHandshake(std::shared_ptr<TransportCore> core, Shard& sha
       timeout_(options.timeout.value_or(core_->options.peer_timeout)),
       lookup_(std::move(target.lookup)),
       is_looking_up_name_(lookup_ && !lookup_->wait_for({})),
+      trial_(std::move(target.trial)),
+      search_(std::make_unique<PathSearch>(core_->devices(), target.peer_address, options.device, timeout_)),
       hello_(own_hello(options.data)) {
   peer_address_ = std::move(target.peer_address);
+  if (!trial_) name_in_history_ = peer_address_;
   socket_ = std::move(target.socket);
   read_ahead_ = std::move(target.bytes_read);
 }
@@ -51,7 +54,7 @@ void ClientHandshake::start(const std::shared_ptr<Endpoint>& endpoint) noexcept 
   endpoint_ = endpoint;
   run([this] {
     if (socket_) {
-      make_hello(core_->devices().offered_providers());
+      begin_search();
       return;
     }
     std::shared_ptr(lookup_)->then([weak = weak_self()] {
@@ -83,33 +86,54 @@ void ClientHandshake::on_dialed(UninheritedFd socket, const Error& error) {
     reader_.reset();
     send_hello();
   } else {
-    make_hello(core_->devices().offered_providers());
+    begin_search();
   }
 }
 
-// The hello offers a link of the first provider that works, and names one other provider that the server may ask for.
-void ClientHandshake::make_hello(Providers providers) {
-  const auto send = [this, providers](const Error& failure) {
-    if (failure && !takes_tcp()) throw Error(failure);
-    if (hello_.link && providers.size() > 1) {
-      hello_.other_backend = providers[hello_.link->backend == providers[0]->code() ? 1 : 0]->code();
-    }
+void ClientHandshake::begin_search() {
+  search_->set_destination(destination_of(socket_.get()));
+  if (trial_) search_->restrict_to(trial_->own);
+  make_hello();
+}
+
+void ClientHandshake::make_hello() {
+  if (!search_->may_find_more()) {
+    discard_new_link();
+    offer_next_link();
     send_hello();
-  };
-  auto offer = [this, providers = std::move(providers)] {
-    new_link_ = {};
-    offer_link(hello_, providers, nullptr);
-  };
-  if (takes_only_tcp()) {
-    send(error_of(offer));
-  } else {
-    run_blocking(std::move(offer), send);
+    return;
   }
+  run_blocking([this] { offer_next_link(); },
+               [this](const Error& failure) {
+                 if (failure) throw Error(failure);
+                 send_hello();
+               });
+}
+
+// With no link left to offer, the hello asks for TCP. It throws Error if that cannot be had.
+void ClientHandshake::offer_next_link() {
+  new_link_ = {};
+  while (const Candidate* candidate = search_->next()) {
+    try {
+      hello_.path = search_->note();
+      offer_link(hello_, *candidate);
+      hello_.other_backend = search_->other_backend();
+      if (trial_) hello_.path = {PathNote::is_trial, trial_->peer_path, hello_.path.name};
+      return;
+    } catch (const Error& error) {
+      search_->on_device_failure(error);
+    }
+  }
+  const bool has_heard_from_server = peer_.window != 0;
+  if (!takes_tcp() || (has_heard_from_server && !peer_.takes_tcp)) throw search_->failure();
+  hello_.path = {};
+  hello_.path.set(PathNote::has_other, search_->note().has(PathNote::has_other));
+  hello_.why_no_link = search_->failure().what();
 }
 
 // A server that accepts the socket and then says nothing gets only its share of the time before the next is tried.
 void ClientHandshake::send_hello() {
-  write(encode(hello_));
+  write((std::exchange(server_awaits_probe_, false) ? std::string(1, kAnotherHello) : "") + encode(hello_));
   if (dialer_ && dialer_->addresses_left() != 0) {
     const auto share = timeout_ / static_cast<std::int64_t>(2 * (dialer_->addresses_left() + 1));
     timer_ = core_->timers().start(share, [weak = weak_self()](std::error_code stopped) {
@@ -124,46 +148,103 @@ void ClientHandshake::hang_up() noexcept {
   Handshake::hang_up();
 }
 
+void ClientHandshake::on_opened() noexcept {
+  search_.reset();
+  Handshake::on_opened();
+}
+
 void ClientHandshake::on_hello() {
   timer_ = {};
   if (dialer_) std::exchange(dialer_, nullptr)->cancel();
-  const Hello sent = std::exchange(hello_, own_hello({}));
-  if (peer_.other_backend && peer_.other_backend == sent.other_backend) {
-    make_hello({&core_->devices().provider_of(*sent.other_backend)});
-  } else if (peer_.link) {
+  search_->on_reply(peer_);
+  if (trial_ && new_link_.link) trial_->on_reply(peer_, describe_own_end());
+  if (peer_.link) {
+    hello_ = own_hello({});
     probe_offered_link();
-  } else if (!both_take_tcp()) {
-    throw not_offered();
-  } else if (takes_only_tcp()) {
-    use_in_band_link("");
   } else {
-    use_in_band_link(!sent.why_no_link.empty() ? sent.why_no_link : "the peer says: " + quoted(peer_.why_no_link));
+    on_no_link();
+  }
+}
+
+void ClientHandshake::on_no_link() {
+  const Hello sent = std::exchange(hello_, own_hello({}));
+  const bool wants_another = both_search() && peer_.path.has(PathNote::wants_another);
+  if (sent.link && !peer_.why_no_link.empty()) {
+    const Error reason(Errc::refused, "from " + describe_own_end() + ": the peer says: " + quoted(peer_.why_no_link));
+    if (trial_) throw Error(reason);
+    if (wants_another) {
+      note_failure(peer_.path.has(PathNote::mismatch) ? PathFailure::mismatch : PathFailure::error, reason);
+    } else {
+      search_->on_failure(PathFailure::mismatch, reason);
+    }
+  }
+
+  if (wants_another ? sent.link || sent.path.has(PathNote::has_other)
+                    : peer_.other_backend && peer_.other_backend == sent.other_backend) {
+    make_hello();
+  } else if (wants_another || !both_take_tcp()) {
+    throw not_offered();
+  } else {
+    use_in_band_link(prefers_tcp() ? "" : search_->failure().what());
+    search_.reset();
   }
 }
 
 void ClientHandshake::probe_offered_link() {
-  if (!new_link_.link || new_link_.device->provider().code() != peer_.link->backend) throw not_offered();
+  if (!new_link_.link || new_link_.candidate.device->provider().code() != peer_.link->backend) throw not_offered();
   run_blocking([this] { connect_link(peer_.link->address); }, [this](const Error& error) { on_link_connected(error); });
 }
 
 void ClientHandshake::on_link_connected(const Error& error) {
+  server_awaits_probe_ = true;
+  if (error.code() == Errc::protocol_error) throw Error(error);
   if (error) {
-    if (!both_take_tcp() || error.code() == Errc::protocol_error) throw Error(error);
-    fall_back(error.what());
+    path_ = describe_path();
+    try_another_link(PathFailure::error, error);
     return;
   }
-  use_offered_link();
+  use_offered_link({.has_alternative = !trial_ && (both_take_tcp() || both_search()),
+                    .pads_probe = trial_ && trial_->is_large && both_search()});
 
-  // The probe gets at most half of the timeout, so that a fallback has time too.
-  const auto probe_time = std::min<std::chrono::milliseconds>(timeout_ / 2, std::chrono::seconds(3));
-  timer_ = core_->timers().start(probe_time, [weak = endpoint_, probe_time](std::error_code stopped) {
+  const std::optional<std::chrono::milliseconds> probe_time = search_->start_probe();
+  if (!probe_time) return;
+  timer_ = core_->timers().start(*probe_time, [weak = endpoint_, time = *probe_time](std::error_code stopped) {
     const std::shared_ptr<Endpoint> endpoint = weak.lock();
     if (stopped || !endpoint) return;
-    endpoint->post_until_stopped([probe_time](Endpoint& self) {
-      self.give_up_lane("nothing came back through the device in " + std::to_string(probe_time.count()) +
-                        " ms; check the GID and the route");
+    endpoint->post_until_stopped([time](Endpoint& self) {
+      self.give_up_lane({Errc::timed_out, "the peer answers over TCP, but nothing came back through the device in " +
+                                              std::to_string(time.count()) + " ms; check the GID and the route"});
     });
   });
+}
+
+void ClientHandshake::on_probe_failure(const Error& cause) noexcept {
+  if (!socket_) return;
+  run([&] {
+    timer_ = {};
+    const PathFailure failure = cause.code() == Errc::device_failure ? PathFailure::error : PathFailure::silence;
+    end_probe(failure);
+    try_another_link(failure, cause);
+  });
+}
+
+void ClientHandshake::note_failure(PathFailure failure, const Error& reason) {
+  if (new_link_.link && !trial_)
+    core_->devices().history().note_failure(peer_address_, new_link_.candidate.id(), failure);
+  search_->on_failure(failure, reason);
+}
+
+// A server without the search can only be told to fall back.
+void ClientHandshake::try_another_link(PathFailure failure, const Error& cause) {
+  note_failure(failure, {cause.code(), "the RDMA path does not work " + path_ + ": " + cause.what()});
+  if (both_search() && !trial_) {
+    make_hello();
+    return;
+  }
+  if (!both_take_tcp()) throw search_->failure();
+  write({&kFallBack, 1});
+  use_in_band_link(search_->failure().what());
+  search_.reset();
 }
 
 }  // namespace cqpoll::detail

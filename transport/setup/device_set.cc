@@ -9,10 +9,6 @@
 namespace cqpoll::detail {
 namespace {
 
-Error none_usable(const std::vector<std::string>& reasons) {
-  return {Errc::no_device, "no usable RDMA device: " + joined(reasons, "; ")};
-}
-
 // Without the watch, a failure of the device shows only in its completions and in timeouts.
 void watch_events(FdWatcher* watcher, const std::shared_ptr<Device>& device) try {
   if (watcher == nullptr || !device) return;
@@ -27,23 +23,45 @@ void watch_events(FdWatcher* watcher, const std::shared_ptr<Device>& device) try
 
 }  // namespace
 
+Error no_usable_device(const std::vector<std::string>& reasons) {
+  return {Errc::no_device, "no usable RDMA device: " + joined(reasons, "; ")};
+}
+
+// A later provider is asked only if a name is still in doubt, so that its library is not loaded for nothing.
+std::vector<std::string> unknown_device_names(const Providers& all, const TransportOptions& options) {
+  std::optional<std::vector<std::string>> unknown;
+  for (const Provider* provider : allowed_providers(all, options)) {
+    if (provider->is_in_band() || (unknown && unknown->empty())) continue;
+    const std::vector<std::string> here = provider->unknown_names(options);
+    if (!unknown) unknown = here;
+    std::erase_if(*unknown, [&](const std::string& name) { return std::ranges::count(here, name) == 0; });
+  }
+  return unknown.value_or(std::vector<std::string>());
+}
+
 DeviceSet::DeviceSet(Providers providers, TransportOptions options, BlockingPool blocking,
                      std::weak_ptr<FdWatcher> watcher, const PollerHandle& first_poller)
     : providers_(std::move(providers)),
       options_(std::move(options)),
+      allowed_(detail::allowed_providers(providers_, options_)),
       blocking_(std::move(blocking)),
       watcher_(std::move(watcher)) {
-  for (const Provider* provider : providers_) {
-    if (provider->is_allowed_by(options_)) scans_.emplace_back(provider);
+  for (const Provider* provider : allowed_) scans_.emplace_back(provider);
+  for (const std::string& name : unknown_device_names(providers_, options_)) {
+    log_warning("there is no RDMA device " + quoted(name) + "; check --urma_device, and see `cqpoll doctor`");
   }
   std::vector<std::string> reasons;
   for (Scan& scan : scans_) {
     rescan(scan);
     // The first shard is prepared now, so that a shortage of locked memory shows here. Others wait for their first
     // link.
-    for (const auto& device : devices()) {
+    Devices opened = devices();
+    std::ranges::stable_sort(opened, {}, &Device::is_standby);
+    for (const auto& device : opened) {
       try {
         device->prepare(0, first_poller);
+        first_backend_ = scan.provider->name();
+        first_device_ = device->name();
         return;
       } catch (const Error& error) {
         if (scan.provider->is_in_band()) throw;  // the last resort has failed, and not for want of an RDMA device
@@ -53,7 +71,7 @@ DeviceSet::DeviceSet(Providers providers, TransportOptions options, BlockingPool
     }
     reasons.insert(reasons.end(), scan.passed_over.begin(), scan.passed_over.end());
   }
-  throw none_usable(reasons);
+  throw no_usable_device(reasons);
 }
 
 // Closing a device is slow.
@@ -74,14 +92,6 @@ const Provider& DeviceSet::provider_of(BackendCode code) const {
   return **std::ranges::find(providers_, code, &Provider::code);
 }
 
-Providers DeviceSet::offered_providers() const {
-  Providers offered;
-  for (const Scan& scan : scans_) {
-    if (!scan.provider->is_in_band()) offered.push_back(scan.provider);
-  }
-  return offered;
-}
-
 const Provider* DeviceSet::in_band_provider() const {
   const auto found = std::ranges::find_if(scans_, [](const Scan& scan) { return scan.provider->is_in_band(); });
   return found != scans_.end() ? found->provider : nullptr;
@@ -93,14 +103,9 @@ DeviceSet::Scan& DeviceSet::scan_of(const Provider& provider) {
 
 void DeviceSet::rescan(Scan& scan) {
   std::vector<std::string> passed_over;
-  for (const auto& opened : scan.provider->open(options_, blocking_, passed_over)) {
-    const auto is_the_same = [&](const auto& known) {
-      return known->name() == opened->name() && known->port_number() == opened->port_number();
-    };
-    if (std::ranges::none_of(devices_of(*scan.provider), is_the_same)) add(opened);
-  }
+  for (const auto& opened : scan.provider->open(options_, blocking_, devices_of(*scan.provider), passed_over))
+    add(opened);
   scan.at = std::chrono::steady_clock::now();
-  scan.most_devices_seen = std::max(scan.most_devices_seen, devices_of(*scan.provider).size());
   const std::lock_guard lock(mutex_);
   scan.passed_over = std::move(passed_over);
 }
@@ -155,52 +160,59 @@ Devices DeviceSet::checked_devices(const Provider& provider, std::vector<std::st
   return usable;
 }
 
-// The provider is scanned again if it has no usable device, and at most once a second if a device has gone missing.
+// The provider is scanned again if it has no usable device, and otherwise at most once a second, for devices that have
+// appeared or come up.
 Devices DeviceSet::usable_devices(const Provider& provider, std::vector<std::string>& reasons) {
   Scan& scan = scan_of(provider);
   const std::lock_guard scanning(scan.mutex);
-  std::vector<std::string> reasons_before_the_scan;
-  Devices usable = checked_devices(provider, reasons_before_the_scan);
-  const bool misses_a_device = devices_of(provider).size() < scan.most_devices_seen;
-  const bool is_scan_due = misses_a_device && std::chrono::steady_clock::now() - scan.at > std::chrono::seconds(1);
-  if (!usable.empty() && !is_scan_due) return usable;
-
-  rescan(scan);
-  usable = checked_devices(provider, reasons);
+  std::vector<std::string> reasons_now;
+  Devices usable = checked_devices(provider, reasons_now);
+  if (usable.empty() || std::chrono::steady_clock::now() - scan.at > std::chrono::seconds(1)) {
+    rescan(scan);
+    reasons_now.clear();
+    usable = checked_devices(provider, reasons_now);
+  }
+  reasons.insert(reasons.end(), reasons_now.begin(), reasons_now.end());
   reasons.insert(reasons.end(), scan.passed_over.begin(), scan.passed_over.end());
   return usable;
 }
 
-const Provider* DeviceSet::usable_alternative(const Provider& excluded) {
-  std::vector<std::string> reasons;
-  for (const Provider* provider : offered_providers()) {
-    if (provider != &excluded && !usable_devices(*provider, reasons).empty()) return provider;
-  }
-  return nullptr;
+bool DeviceSet::can_use(const Provider& provider, std::vector<std::string>& reasons) {
+  return std::ranges::count(allowed_, &provider) != 0 && !usable_devices(provider, reasons).empty();
 }
 
-DeviceSet::NewLink DeviceSet::make_link(const Providers& providers, std::size_t shard, const PollerHandle& poller,
-                                        const LinkOffer* peer) {
-  const auto affinity = [peer](const auto& device) { return peer != nullptr ? device->affinity(peer->address) : 0; };
-  std::vector<std::string> reasons;
-  Error failure;
+Candidates DeviceSet::candidates(const Provider& provider, const Destination& destination,
+                                 std::vector<std::string>& reasons) {
   reserve_standard_descriptors();
-  for (const Provider* provider : providers) {
-    Devices usable = usable_devices(*provider, reasons);
-    if (usable.empty()) continue;
-    const std::size_t first = scan_of(*provider).links_made++ % usable.size();
-    std::rotate(usable.begin(), usable.begin() + static_cast<std::ptrdiff_t>(first), usable.end());
-    std::ranges::stable_sort(usable, std::greater(), affinity);
-    for (const auto& device : usable) {
-      try {
-        device->prepare(shard, poller);
-        return {device->make_link(shard), device};
-      } catch (const Error& error) {
-        if (!failure) failure = Error(error.code(), device->name() + ": " + error.what());
-      }
+  Candidates found;
+  for (const auto& device : usable_devices(provider, reasons)) {
+    try {
+      for (const Path& path : device->paths_to(destination)) found.push_back({device, path});
+    } catch (const Error& error) {
+      if (error.code() == Errc::protocol_error) throw;
+      reasons.push_back(device->name() + ": " + error.what());
     }
   }
-  throw failure ? failure : none_usable(reasons);
+  return found;
+}
+
+DeviceSet::NewLink DeviceSet::make_link(const Candidate& candidate, std::size_t shard, const PollerHandle& poller) try {
+  candidate.device->prepare(shard, poller);
+  return {candidate.device->make_link(shard, candidate.path), candidate};
+} catch (const Error& error) {
+  throw Error(error.code(), candidate.device->name() + ": " + error.what());
+}
+
+std::vector<PortStats> DeviceSet::read_counters() const {
+  std::vector<PortStats> ports;
+  for (const auto& device : devices()) {
+    const auto is_the_same = [&](const PortStats& each) {
+      return each.device == device->name() && each.port == device->port_number();
+    };
+    if (std::ranges::any_of(ports, is_the_same)) continue;  // it is open for several addresses
+    if (std::optional<PortStats> stats = device->read_counters()) ports.push_back(std::move(*stats));
+  }
+  return ports;
 }
 
 // A device that has died meanwhile is skipped, because no link will use the memory through it.
@@ -217,16 +229,19 @@ MemoryRegions DeviceSet::register_memory(std::span<std::byte> bytes, std::option
   return regions;
 }
 
-// The in-band device is the last resort, so it is named only if there is no other device, and after the reasons for
-// that.
+// Unless it is preferred, the in-band device is named only if there is no other device, and after the reasons for that.
 std::string DeviceSet::explain() const {
   const std::lock_guard lock(mutex_);
   std::string lines;
   std::string last_resort;
   for (const auto& device : devices_) {
     std::string& text = device->provider().is_in_band() ? last_resort : lines;
-    text += "using " + device->explain() + "\n";
+    if (!device->is_standby()) text += "using " + device->explain() + "\n";
   }
+  for (const auto& device : devices_) {
+    if (device->is_standby()) lines += "for peers that it suits better: " + device->explain() + "\n";
+  }
+  if (allowed_.front()->is_in_band()) lines.insert(0, last_resort);
   if (!lines.empty()) last_resort.clear();
   for (const Scan& scan : scans_) {
     for (const std::string& reason : scan.passed_over) lines += "passed over: " + reason + "\n";

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <chrono>
 #include <deque>
 #include <mutex>
@@ -8,8 +7,14 @@
 
 #include "runtime/fd_watcher.h"
 #include "transport/backend_api/provider.h"
+#include "transport/setup/path_history.h"
 
 namespace cqpoll::detail {
+
+Error no_usable_device(const std::vector<std::string>& reasons);
+
+// The names in TransportOptions::device that match no device of any provider that the options allow. It blocks.
+std::vector<std::string> unknown_device_names(const Providers& all, const TransportOptions& options);
 
 // The devices of one transport, as they come and go. A provider is not asked for devices while a better provider has a
 // usable one. Any thread may call this class, but a call that says that it blocks is not for a poller.
@@ -17,7 +22,7 @@ class DeviceSet {
  public:
   struct NewLink {
     std::unique_ptr<Link> link;
-    std::shared_ptr<Device> device;
+    Candidate candidate;
   };
 
   // `providers` are all that there are, the best first. `watcher` is a source of the pool's background poller. Throws
@@ -30,24 +35,32 @@ class DeviceSet {
   std::vector<BackendCode> known_codes() const;
   // The code must be a known one.
   const Provider& provider_of(BackendCode code) const;
-  // The allowed providers whose links are offered in a hello, the best first.
-  Providers offered_providers() const;
+  // The preferred first.
+  const Providers& allowed_providers() const { return allowed_; }
   // Null if the options do not allow the in-band provider.
   const Provider* in_band_provider() const;
-  Devices devices() const;
+  // The device that was ready first, which is the first choice of the first provider that had one.
+  std::string_view first_backend() const { return first_backend_; }
+  const std::string& first_device() const { return first_device_; }
+  // Whether each peer's connections are spread over the devices.
+  bool spreads() const { return !options_.device.empty(); }
+  PathHistory& history() { return history_; }
   std::string explain() const;
   // Only the background poller may call this.
   void drop_retired_regions() const;
 
-  // The remaining calls block. Only make_link() with the in-band provider does not; that is for the background poller.
+  // The remaining calls block. Only those for the in-band provider do not; they are for the background poller.
 
   // Registers the bytes on every device. Throws Error.
   MemoryRegions register_memory(std::span<std::byte> bytes, std::optional<Access> remote) const;
-  // Makes a link with the first of `providers` that can. Of a provider's devices it takes those that suit `peer` best,
-  // in turn. Throws Error, with each device's reason, if no link can be made.
-  NewLink make_link(const Providers& providers, std::size_t shard, const PollerHandle& poller, const LinkOffer* peer);
-  // The best offered provider, other than `excluded`, that has a usable device now; or null.
-  const Provider* usable_alternative(const Provider& excluded);
+  std::vector<PortStats> read_counters() const;
+  // Every path of the provider's usable devices that may lead to the destination, in the order of the devices. Adds to
+  // `reasons` for each device that has none. Throws Error if the destination's link address is malformed.
+  Candidates candidates(const Provider& provider, const Destination& destination, std::vector<std::string>& reasons);
+  // Throws Error, which names the device.
+  static NewLink make_link(const Candidate& candidate, std::size_t shard, const PollerHandle& poller);
+  // Whether the options allow the provider, and it has a usable device now. If not, this adds to `reasons`.
+  bool can_use(const Provider& provider, std::vector<std::string>& reasons);
 
  private:
   // What is known about one provider that the options allow.
@@ -57,23 +70,26 @@ class DeviceSet {
     const Provider* const provider;
     std::mutex mutex;  // held while the provider's devices are opened and checked
     std::chrono::steady_clock::time_point at;
-    std::size_t most_devices_seen = 0;
     std::vector<std::string> passed_over;
-    std::atomic<std::size_t> links_made{0};
   };
 
   Scan& scan_of(const Provider& provider);
   void rescan(Scan& scan);
   void add(const std::shared_ptr<Device>& device);
   void drop(const std::shared_ptr<Device>& device);
+  Devices devices() const;
   Devices devices_of(const Provider& provider) const;
   Devices checked_devices(const Provider& provider, std::vector<std::string>& reasons);
   Devices usable_devices(const Provider& provider, std::vector<std::string>& reasons);
 
   const Providers providers_;
   const TransportOptions options_;
+  const Providers allowed_;
   const BlockingPool blocking_;
   const std::weak_ptr<FdWatcher> watcher_;
+  std::string_view first_backend_;
+  std::string first_device_;
+  PathHistory history_{spreads()};
 
   mutable std::mutex mutex_;  // guards the devices and the reasons, and is never held during a call to a device
   Devices devices_;

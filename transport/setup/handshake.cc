@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "runtime/log.h"
+
 namespace cqpoll::detail {
 namespace {
 
@@ -55,6 +57,10 @@ void Handshake::read_hello() {
     hello = reader_.feed(bytes);
   }
   if (!read_ahead_.empty()) throw stray_bytes();
+  if (std::exchange(has_read_hello_, true)) {
+    hello->data = std::move(peer_.data);
+    hello->features = peer_.features;
+  }
   peer_ = std::move(*hello);
   reader_.reset();
   on_hello();
@@ -76,54 +82,60 @@ Hello Handshake::own_hello(const std::string& data) const {
           .data = data};
 }
 
-void Handshake::offer_link(Hello& hello, const Providers& providers, const LinkOffer* peer) try {
-  const Providers allowed = core_->devices().offered_providers();
-  if (allowed.empty()) throw Error(Errc::refused, "it is set to use TCP only");
-  if (std::ranges::count(allowed, providers.front()) == 0) {
-    throw Error(Errc::refused, "it is set to use " + std::string(allowed.front()->name()) + " only");
-  }
-  new_link_ = core_->devices().make_link(providers, shard_.index(), shard_.poller(), peer);
-  if (peer != nullptr) connect_link(peer->address);
-  hello.link = {*new_link_.device->provider().code(), new_link_.device->id(), new_link_.link->local_address()};
-} catch (const Error& error) {
-  new_link_ = {};
-  hello.why_no_link = error.what();
-  throw;
+void Handshake::offer_link(Hello& hello, const Candidate& candidate) {
+  new_link_ = DeviceSet::make_link(candidate, shard_.index(), shard_.poller());
+  hello.link = {*candidate.device->provider().code(), candidate.device->id(), new_link_.link->local_address()};
+  hello.path.name = candidate.name();
+}
+
+std::string Handshake::describe_own_end() const {
+  const Candidate& own = new_link_.candidate;
+  return own.name() + " (" + own.device->provider().describe(new_link_.link->local_address()) + ")";
+}
+
+std::string Handshake::describe_path() const {
+  return "from " + describe_own_end() + " to " + (peer_.path.name.empty() ? "the peer" : quoted(peer_.path.name)) +
+         " (" + new_link_.candidate.device->provider().describe(peer_.link->address) + ")";
 }
 
 void Handshake::connect_link(std::string_view peer_address) {
   new_link_.link->connect({peer_address, peer_.buffer_size, socket_});
 }
 
-void Handshake::use_offered_link(std::function<void()> then) {
+void Handshake::use_offered_link(Lane::Config probe, std::function<void()> then) {
   run_when(EPOLLIN, [this] { read_after_hello(); });
-  hand_over_link({}, std::move(then));
+  path_ = describe_path();
+  if (!name_in_history_.empty()) probe_ = {new_link_.candidate.id(), std::chrono::steady_clock::now()};
+  hand_over_link(probe, {}, std::move(then));
 }
 
 void Handshake::use_in_band_link(const std::string& fallback_reason) {
   discard_new_link();
   core_->watcher().unwatch(socket_.get());
   DeviceSet& devices = core_->devices();
-  new_link_ = devices.make_link({devices.in_band_provider()}, shard_.index(), shard_.poller(), nullptr);
+  std::vector<std::string> no_reasons;
+  const Candidate tcp = devices.candidates(*devices.in_band_provider(), {}, no_reasons).at(0);
+  new_link_ = DeviceSet::make_link(tcp, shard_.index(), shard_.poller());
   connect_link({});
-  hand_over_link(fallback_reason, {});
+  path_.clear();
+  hand_over_link({.is_in_band = true}, fallback_reason, {});
 }
 
-void Handshake::hand_over_link(const std::string& fallback_reason, std::function<void()> then) {
-  auto [link, device] = std::exchange(new_link_, {});
-  const bool is_in_band = device->provider().is_in_band();
-  const Lane::Config config{.role = role_,
-                            .max_window = static_cast<std::uint32_t>(core_->options.rq_size),
-                            .peer_window = peer_.window,
-                            .own_device = device->id(),
-                            .peer_device = peer_.link ? peer_.link->device_id : 0,
-                            .is_in_band = is_in_band,
-                            .may_fall_back = !is_in_band && both_take_tcp()};
-  ConnectionTerms terms{.info = {.backend = std::string(device->provider().name()),
-                                 .device = device->name(),
+void Handshake::hand_over_link(Lane::Config config, const std::string& fallback_reason, std::function<void()> then) {
+  auto [link, candidate] = std::exchange(new_link_, {});
+  const Device& device = *candidate.device;
+  uses_device_ = !config.is_in_band;
+  config.role = role_;
+  config.max_window = static_cast<std::uint32_t>(core_->options.rq_size);
+  config.peer_window = peer_.window;
+  config.own_device = device.id();
+  config.peer_device = peer_.link && uses_device_ ? peer_.link->device_id : 0;
+  ConnectionTerms terms{.info = {.backend = std::string(device.provider().name()),
+                                 .device = device.name(),
                                  .fallback_reason = fallback_reason,
                                  .peer_data = peer_.data,
-                                 .max_message_size = std::min(core_->options.max_message_size, peer_.max_message_size)},
+                                 .max_message_size = std::min(core_->options.max_message_size, peer_.max_message_size),
+                                 .path = path_},
                         .features = peer_.features & kSupportedFeatures};
   auto attach = [lane = make_guarded<Lane>(std::move(link), config), terms = std::move(terms),
                  then = std::move(then)](Endpoint& self) mutable {
@@ -135,26 +147,41 @@ void Handshake::hand_over_link(const std::string& fallback_reason, std::function
     throw Error(Errc::stopped, "the connection's poller has stopped");
 }
 
-void Handshake::fall_back(const std::string& reason) noexcept {
-  if (!socket_) return;
-  run([&] {
-    if (!both_take_tcp()) throw Error(Errc::device_failure, reason);
-    write({&kFallBack, 1});
-    use_in_band_link("the RDMA path does not work: " + reason);
-  });
+void Handshake::end_probe(PathFailure failure) {
+  if (const auto probe = std::exchange(probe_, std::nullopt)) {
+    core_->devices().history().note_failure(name_in_history_, probe->path, failure);
+  }
 }
+
+void Handshake::on_opened() noexcept {
+  timer_ = {};
+  path_ = std::string();
+  if (const auto probe = std::exchange(probe_, std::nullopt)) {
+    core_->devices().history().note_success(name_in_history_, probe->path);
+  }
+}
+
+void Handshake::on_link_rejected(char /*byte*/) { throw stray_bytes(); }
 
 void Handshake::read_after_hello() {
   char byte = 0;
   const ssize_t count = ::recv(socket_.get(), &byte, 1, MSG_DONTWAIT);
   if (count < 0 && errno == EAGAIN) return;
-  if (count > 0) {
-    if (byte != kFallBack || role_ != Lane::Role::server || !both_take_tcp()) throw stray_bytes();
-    use_in_band_link("the client found that the RDMA path does not work");
+  const bool has_given_up = count > 0 && byte == kGivesUp && both_search();
+  if (count > 0 && !has_given_up) {
+    const bool is_agreed = (byte == kFallBack && both_take_tcp()) || (byte == kAnotherHello && both_search());
+    if (!is_agreed) throw stray_bytes();
+    on_link_rejected(byte);
     return;
   }
   hang_up();
-  if (const auto endpoint = endpoint_.lock()) endpoint->request(Request::hang_up);
+  const std::shared_ptr<Endpoint> endpoint = endpoint_.lock();
+  if (endpoint && has_given_up) endpoint->request(Request::peer_gave_up);
+  if (endpoint) endpoint->request(Request::hang_up);
+}
+
+void Handshake::say_that_link_failed() noexcept {
+  if (socket_ && uses_device_ && both_search()) ::send(socket_.get(), &kGivesUp, 1, MSG_NOSIGNAL | MSG_DONTWAIT);
 }
 
 void Handshake::give_up(const Error& error) noexcept {
@@ -168,7 +195,13 @@ void Handshake::give_up(const Error& error) noexcept {
   if (!is_told) endpoint->request(Request::hang_up);
 }
 
+// A probe that is cut short at once, as by a cancellation, says nothing about its path.
 void Handshake::hang_up() noexcept {
+  constexpr std::chrono::milliseconds kTellingSilence{250};
+  if (probe_ && std::chrono::steady_clock::now() - probe_->since > kTellingSilence) {
+    unless_out_of_memory([this] { end_probe(PathFailure::silence); });
+  }
+  probe_.reset();
   has_hung_up_.store(true);
   timer_ = {};
   const UninheritedFd closed = std::move(socket_);

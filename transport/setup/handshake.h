@@ -12,15 +12,17 @@
 namespace cqpoll::detail {
 
 // What the two sides of a handshake have in common. A handshake exchanges hellos on a TCP socket, makes and connects a
-// link, and gives that link to the endpoint as a lane. An in-band link then takes the socket. Otherwise the socket
-// stays open and silent, because its end tells of the peer's death long before the device would. Only the background
-// poller may call a handshake, except during run_blocking(). Its endpoint and the watch on its socket keep it alive.
+// link, and gives that link to the endpoint as a lane; if the lane's probe fails, it begins again with another link. An
+// in-band link then takes the socket. Otherwise the socket stays open and silent, because its end tells of the peer's
+// death long before the device would. Only the background poller may call a handshake, except during run_blocking().
+// Its endpoint and the watch on its socket keep it alive.
 class Handshake : public ControlChannel, public std::enable_shared_from_this<Handshake> {
  public:
   virtual ~Handshake() { discard_new_link(); }
 
   void hang_up() noexcept override;
-  void fall_back(const std::string& reason) noexcept override;
+  void say_that_link_failed() noexcept override;
+  void on_opened() noexcept override;
 
  protected:
   Handshake(std::shared_ptr<TransportCore> core, Shard& shard, Lane::Role role);
@@ -55,19 +57,27 @@ class Handshake : public ControlChannel, public std::enable_shared_from_this<Han
   void write(std::string_view bytes);
 
   Hello own_hello(const std::string& data) const;
-  // Makes a link with one of the providers, connects it to `peer` if that is given, and offers it in `hello`. If that
-  // fails, this puts the reason in `hello` and throws Error. It blocks, and so does connecting such a link.
-  void offer_link(Hello& hello, const Providers& providers, const LinkOffer* peer);
+  // Makes `new_link_`, and offers it in `hello`. It blocks and throws Error, and so does connecting such a link.
+  void offer_link(Hello& hello, const Candidate& candidate);
   void connect_link(std::string_view peer_address);
+  void discard_new_link() noexcept;
+  // These two give the device and the GID at the ends of `new_link_`. The second needs the peer's offer.
+  std::string describe_own_end() const;
+  std::string describe_path() const;
   bool takes_tcp() const { return core_->devices().in_band_provider() != nullptr; }
   bool both_take_tcp() const { return takes_tcp() && peer_.takes_tcp; }
-  bool takes_only_tcp() const { return core_->devices().offered_providers().empty(); }
+  bool prefers_tcp() const { return core_->devices().allowed_providers().front()->is_in_band(); }
+  bool both_search() const { return (peer_.features & kPathSearch) != 0; }
 
   // One of these two gives the endpoint its lane. `then` runs on the endpoint's poller afterwards.
-  void use_offered_link(std::function<void()> then = {});
+  void use_offered_link(Lane::Config probe, std::function<void()> then = {});
   void use_in_band_link(const std::string& fallback_reason);
+  // Tells the history how the probe has gone, if there is one.
+  void end_probe(PathFailure failure);
 
   virtual void on_hello() = 0;
+  // The peer has sent kFallBack or kAnotherHello.
+  virtual void on_link_rejected(char byte);
   virtual void give_up(const Error& error) noexcept;
 
   const std::shared_ptr<TransportCore> core_;
@@ -78,15 +88,24 @@ class Handshake : public ControlChannel, public std::enable_shared_from_this<Han
   std::string read_ahead_;  // the bytes that the host had read before it handed over the socket
   HelloReader reader_;
   Hello peer_;
+  std::string name_in_history_;  // the peer's; empty if the history is not to learn from this handshake
+  std::string path_;             // describe_path() of the latest link that the endpoint was given
   DeviceSet::NewLink new_link_;  // empty once the endpoint has the link
   TimerHandle timer_;            // for the deadline of the current step
 
  private:
-  void hand_over_link(const std::string& fallback_reason, std::function<void()> then);
+  struct Probe {
+    PathId path;
+    std::chrono::steady_clock::time_point since;
+  };
+
+  void hand_over_link(Lane::Config config, const std::string& fallback_reason, std::function<void()> then);
   void read_after_hello();
-  void discard_new_link() noexcept;
 
   const Lane::Role role_;
+  std::optional<Probe> probe_;
+  bool has_read_hello_ = false;
+  bool uses_device_ = false;  // and so the socket is free for kGivesUp
   std::atomic<bool> has_hung_up_{false};
 };
 

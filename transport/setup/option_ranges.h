@@ -22,6 +22,10 @@ inline constexpr Range kSendQueueSizes{1, std::int64_t{1} << 40};
 inline constexpr Range kHelloDataSizes{0, kMaxHelloData};
 inline constexpr Range kTimeoutsMs{1, 86'400'000};
 inline constexpr Range kLingerTimesMs{0, kTimeoutsMs.most};
+inline constexpr Range kTrafficClasses{0, 255};
+inline constexpr Range kServiceLevels{0, 15};
+inline constexpr Range kPriorities{0, 15};
+inline constexpr Range kAckTimeoutsUs{8, 3'600'000'000};
 
 // Returns the value. Throws Error, which names the option, if the value is outside the range.
 template <class Number>
@@ -30,6 +34,19 @@ std::size_t in_range(const std::string& name, Number value, Range range) {
   if (number >= range.least && number <= range.most) return static_cast<std::size_t>(number);
   throw Error(Errc::invalid_option, name + " must be from " + std::to_string(range.least) + " to " +
                                         std::to_string(range.most) + ", not " + std::to_string(number));
+}
+
+// These two are like in_range().
+inline unsigned checked_mtu(const std::string& name, std::int64_t bytes) {
+  if (bytes >= 256 && bytes <= 4096 && (bytes & (bytes - 1)) == 0) return static_cast<unsigned>(bytes);
+  throw Error(Errc::invalid_option, name + " must be 256, 512, 1024, 2048 or 4096, not " + std::to_string(bytes) +
+                                        "; an Ethernet MTU of 1500 carries 1024, and one of 4200 or more carries 4096");
+}
+
+inline unsigned checked_pkey(const std::string& name, std::int64_t pkey) {
+  if (pkey > 0 && pkey <= 0xffff && pkey != 0x8000) return static_cast<unsigned>(pkey);
+  throw Error(Errc::invalid_option, name + " must be a partition's key from 0x0001 to 0xffff, other than 0x8000, not " +
+                                        std::to_string(pkey) + "; it is not an index into the table");
 }
 
 }  // namespace cqpoll::detail

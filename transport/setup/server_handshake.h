@@ -13,30 +13,34 @@ class ServerHandshake final : public Handshake {
 
   void start(UninheritedFd socket, std::string bytes_read) noexcept;
   // False while the client waits for this side.
-  bool awaits_hello() const { return state_ == State::awaiting_first_hello || state_ == State::awaiting_second_hello; }
+  bool awaits_hello() const { return is_half_open() && !owes_reply_; }
   // Refuses the client if the connection is still half-open.
   void refuse(const Error& error);
 
  private:
-  enum class State : std::uint8_t { awaiting_first_hello, answering, awaiting_second_hello, decided };
-
+  bool is_half_open() const { return listener_ != nullptr; }
   void start_deadline();
   void on_hello() override;
+  void on_link_rejected(char byte) override;
   void screen_client();
-  void make_link_or_ask_for_other(bool may_ask);
+  void answer_offer(Destination destination, bool is_first);
+  void make_link(const Provider& provider, const Destination& destination);
+  void ask_for_other_backend(const Provider& lacking, bool is_first);
   void reply(const Error& link_failure);
   void accept_in_band();
   void accept_offered_link();
   void make_endpoint();
   std::shared_ptr<const ListenerState> end_half_open();
-  void give_up(const Error& error) noexcept override;
+  void send_refusal(const Error& error) const;
+  void give_up(const Error& cause) noexcept override;
 
-  State state_ = State::awaiting_first_hello;
+  unsigned hellos_read_ = 0;
+  bool owes_reply_ = false;
   Hello reply_;
+  Error link_failure_;  // the latest, until the connection stops being half-open
   // These two are empty once the client has been accepted or refused.
   std::shared_ptr<const ListenerState> listener_;
   std::function<void()> on_half_open_end_;
-  std::string screened_data_;  // from the first hello; a second hello cannot replace what was screened
 };
 
 }  // namespace cqpoll::detail

@@ -93,6 +93,13 @@ std::string peer_address_of(int socket) {
   return peer.storage.ss_family == AF_UNIX ? "a local peer" : peer.to_string();
 }
 
+Destination destination_of(int socket) noexcept {
+  SocketAddress own;
+  SocketAddress peer;
+  if (::getsockname(socket, own.get(), &own.size) != 0 || ::getpeername(socket, peer.get(), &peer.size) != 0) return {};
+  return {ip_address_of(own.get()), ip_address_of(peer.get())};
+}
+
 UninheritedFd adopt_socket(int fd) {
   int type = 0;
   socklen_t size = sizeof(type);

@@ -8,6 +8,7 @@
 
 #include "runtime/system.h"
 #include "runtime/uninherited_fd.h"
+#include "transport/backend_api/path.h"
 
 namespace cqpoll::detail {
 
@@ -33,6 +34,9 @@ bool reset_if_connected_to_itself(int socket) noexcept;
 
 // Returns "HOST:PORT", or a short description if the peer has no such address.
 std::string peer_address_of(int socket);
+
+// Its `link_address` is empty.
+Destination destination_of(int socket) noexcept;
 
 // Takes over a descriptor from the host. Unless it is a stream socket with a peer other than itself, this closes it and
 // throws Error.

@@ -1,11 +1,23 @@
 #include "transport/setup/transport_core.h"
 
+#include <algorithm>
+
 #include "runtime/poller_access.h"
 #include "transport/lane/watchdog.h"
 #include "transport/setup/option_ranges.h"
 
 namespace cqpoll::detail {
 namespace {
+
+void check_fabric_settings(const TransportOptions& options) {
+  const FabricSettings& fabric = options.fabric;
+  in_range("traffic_class", fabric.traffic_class, kTrafficClasses);
+  if (fabric.service_level) in_range("service_level", *fabric.service_level, kServiceLevels);
+  if (fabric.pkey) checked_pkey("pkey", *fabric.pkey);
+  if (fabric.mtu) checked_mtu("mtu", *fabric.mtu);
+  if (fabric.ack_timeout) in_range("ack_timeout (us)", fabric.ack_timeout->count(), kAckTimeoutsUs);
+  if (options.urma.priority) in_range("priority", *options.urma.priority, kPriorities);
+}
 
 TransportOptions checked(TransportOptions options, const std::vector<PollerHandle>& pollers) {
   if (pollers.empty()) throw Error(Errc::invalid_option, "a transport needs at least one poller");
@@ -17,6 +29,10 @@ TransportOptions checked(TransportOptions options, const std::vector<PollerHandl
   in_range("peer_timeout (ms)", options.peer_timeout.count(), kTimeoutsMs);
   in_range("stall_after (ms)", options.stall_after.count(), kTimeoutsMs);
   in_range("linger (ms)", options.linger.count(), kLingerTimesMs);
+  check_fabric_settings(options);
+  if (std::ranges::count(options.backends, Backend::automatic) != 0) {
+    throw Error(Errc::invalid_option, "backends lists what `automatic` may take, so it cannot hold `automatic`");
+  }
   options.reassembly_bytes = std::max(options.reassembly_bytes, options.max_message_size);
   return options;
 }
@@ -31,9 +47,7 @@ TransportCore::TransportCore(Providers providers, const Runtime& runtime, const 
       pool_grower_(blocking_),
       watcher_(std::make_shared<FdWatcher>([observers = stop_observers_] { observers->notify(); })),
       timers_(std::make_shared<TimerQueue>(background)),
-      devices_(std::make_shared<DeviceSet>(std::move(providers), options, blocking_, watcher_, pollers.front())),
-      first_backend_(devices_->devices().front()->provider().name()),
-      first_device_(devices_->devices().front()->name()) {
+      devices_(std::make_shared<DeviceSet>(std::move(providers), options, blocking_, watcher_, pollers.front())) {
   const auto on_shard_stopped = [poller = background, observers = stop_observers_] {
     poller.post([observers] { observers->notify(); });
   };
@@ -74,6 +88,7 @@ TransportStats TransportCore::stats() const {
   TransportStats stats = registry.read();
   for (const auto& shard : shards_) stats.pollers.push_back(shard->poller().stats());
   stats.pool = pool_usage();
+  if (!PollerHandle::is_any_current()) stats.ports = devices_->read_counters();
   return stats;
 }
 

@@ -26,8 +26,6 @@ class TransportCore : public ConnectionContext {
   DeviceSet& devices() { return *devices_; }
   const BlockingPool& blocking() const { return blocking_; }
   const BlockingPool& name_lookups() const { return name_lookups_; }
-  std::string_view first_backend() const { return first_backend_; }
-  const std::string& first_device() const { return first_device_; }
   TimerQueue& timers() const { return *timers_; }
   const std::vector<std::shared_ptr<Shard>>& shards() const { return shards_; }
   // New connections go to the shards in turn.
@@ -53,8 +51,6 @@ class TransportCore : public ConnectionContext {
   const std::shared_ptr<FdWatcher> watcher_;
   const std::shared_ptr<TimerQueue> timers_;
   const std::shared_ptr<DeviceSet> devices_;
-  const std::string_view first_backend_;
-  const std::string first_device_;
   std::vector<std::shared_ptr<Shard>> shards_;
   std::atomic<std::size_t> next_shard_{0};
   std::vector<Registration> registrations_;  // declared last, so that the pollers stop calling before the rest goes

@@ -13,6 +13,7 @@ namespace {
 
 constexpr std::string_view kMagic = "CQPL";
 constexpr std::size_t kLongestBody = 8192;
+constexpr std::size_t kLongestPathName = 80;
 
 struct Preamble {
   std::array<char, 4> magic{};
@@ -23,7 +24,7 @@ struct Preamble {
 
 // The body is a list of fields. A reader skips unknown fields, and extra bytes at the end of a known field, so that
 // later versions can add both.
-enum class Field : std::uint16_t { limits = 1, link, takes_tcp, why_no_link, data, other_backend, features };
+enum class Field : std::uint16_t { limits = 1, link, takes_tcp, why_no_link, data, other_backend, features, path };
 
 struct FieldHeader {
   Field field{};
@@ -72,6 +73,10 @@ void read_field(Field name, std::string_view value, std::span<const BackendCode>
   } else if (name == Field::features) {
     hello.features = 0;
     std::memcpy(&hello.features, value.data(), std::min(value.size(), sizeof(hello.features)));
+  } else if (name == Field::path) {
+    require(value.size() >= 2, "the path in the peer's hello is too short");
+    hello.path = {load<std::uint8_t>(value.data()), load<std::uint8_t>(&value[1]),
+                  std::string(value.substr(2, kLongestPathName))};
   } else if (name == Field::takes_tcp) {
     hello.takes_tcp = true;
   } else if (name == Field::why_no_link) {
@@ -106,6 +111,9 @@ std::string encode(const Hello& hello) {
   }
   if (hello.other_backend) body += field(Field::other_backend, bytes_of(*hello.other_backend));
   if (hello.features != 0) body += field(Field::features, bytes_of(hello.features));
+  if (const PathNote& path = hello.path; path.flags != 0 || !path.name.empty()) {
+    body += field(Field::path, bytes_of(path.flags) + bytes_of(path.trial) + path.name.substr(0, kLongestPathName));
+  }
   if (hello.takes_tcp) body += field(Field::takes_tcp, "");
   if (!hello.why_no_link.empty()) body += field(Field::why_no_link, hello.why_no_link.substr(0, kLongestReason));
   if (!hello.data.empty()) body += field(Field::data, hello.data);

@@ -18,14 +18,33 @@ enum class BackendCode : std::uint8_t {};
 // A side may use an addition only if both hellos have its bit.
 using Features = std::uint64_t;
 
-// The additions that this release understands. There is none yet.
-inline constexpr Features kSupportedFeatures = 0;
+// The client may go on offering links until one works, a probe may be padded, and a side may say why it hangs up.
+inline constexpr Features kPathSearch = 1;
+inline constexpr Features kSupportedFeatures = kPathSearch;
 
 // A link that one side has prepared for the other side.
 struct LinkOffer {
   BackendCode backend{};
   std::uint64_t device_id = 0;
   std::string address;  // in the back end's own format
+};
+
+// What a side says about its search for a path. It counts only if both hellos have kPathSearch.
+struct PathNote {
+  enum Flag : std::uint8_t {
+    has_other = 1,      // the sender has another path to try if this one fails
+    provisional = 2,    // from a client: the link is only for a server without the search
+    wants_another = 4,  // from a server: it offers no link, and waits for another hello
+    mismatch = 8,       // with that: none of its paths agrees with the client's
+    is_trial = 16,      // from a client: the server is to take its path number `trial`, whatever it knows of that path
+  };
+
+  bool has(Flag flag) const { return (flags & flag) != 0; }
+  void set(Flag flag, bool is_set = true) { flags = static_cast<std::uint8_t>(is_set ? flags | flag : flags); }
+
+  std::uint8_t flags = 0;
+  std::uint8_t trial = 0;
+  std::string name;  // "DEVICE:PORT:INDEX" of the sender's path, for people
 };
 
 struct Hello {
@@ -41,12 +60,15 @@ struct Hello {
   std::optional<BackendCode> other_backend;
   bool takes_tcp = false;  // packets may follow on the socket of the hello
   std::string why_no_link;
-  std::string data;  // the user's
+  std::string data;  // the user's; only that of a side's first hello counts
+  PathNote path{};
 };
 
-// The only byte that may follow hellos that chose a device. The client sends it to say that the device's link does not
-// work, and that packets follow on the socket.
-inline constexpr char kFallBack = 'T';
+// The bytes that may follow hellos that chose a device. With the first two, the client says that the device's link does
+// not work. The last two need kPathSearch.
+inline constexpr char kFallBack = 'T';      // packets follow on the socket
+inline constexpr char kAnotherHello = 'R';  // another hello follows
+inline constexpr char kGivesUp = 'F';       // the sender is alive, and hangs up because its link failed or fell silent
 
 std::string encode(const Hello& hello);
 std::string encode_refusal(std::string_view reason);

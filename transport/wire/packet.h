@@ -21,6 +21,7 @@ struct PacketHeader {
     end_seen = 8,  // the other side's end-of-stream has arrived
     busy = 16,     // with a ping or a pong: the other side's frames are waiting for this side's handlers
     dropped = 32,  // in place of `end_seen`, if a message before that end-of-stream has reached no handler
+    padded = 64,   // with the ping or the pong of a probe: the bytes after the header mean nothing
   };
 
   std::uint8_t version = kWireVersion;

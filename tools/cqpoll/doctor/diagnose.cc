@@ -3,6 +3,7 @@
 #include <set>
 
 #include "runtime/cpus.h"
+#include "runtime/log.h"
 #include "tools/cqpoll/doctor/findings.h"
 
 namespace cqpoll::tool {
@@ -49,7 +50,7 @@ std::string remedy_for(const PortFindings& failed) {
          "; --urma_device=NAME:PORT chooses another port";
 }
 
-void check_port(const DeviceFindings& device, const PortFindings& port, Problems& problems) {
+void check_port(const DeviceFindings& device, const PortFindings& port, const Choice& choice, Problems& problems) {
   const std::string place = device.name + " port " + to_string(port.number);
   if (!port.is_active) {
     problems.push_back({false, place + " is not active",
@@ -61,7 +62,12 @@ void check_port(const DeviceFindings& device, const PortFindings& port, Problems
     problems.push_back(
         {false, place + " has no address", "give its network interface an IP address or, on URMA, an EID"});
   check_address(place, port, problems);
-  if (port.mtu < port.largest_mtu) {
+  if (port.is_limited_member && !choice.fabric.pkey) {
+    problems.push_back({false,
+                        place + " is only a limited member of its first partition, so it reaches no other such port",
+                        "name a partition of which it is a full member in --urma_pkey"});
+  }
+  if (port.mtu < std::min(port.largest_mtu, choice.fabric.mtu.value_or(port.largest_mtu))) {
     problems.push_back({false,
                         place + " has an MTU of " + to_string(port.mtu) + " and could have " +
                             to_string(port.largest_mtu) + "; a connection takes the smaller of its two ends'",
@@ -79,10 +85,11 @@ void check_device(const DeviceFindings& device, const Choice& choice, Problems& 
                         "/dev/uburma, and that the container is given it"});
   }
   if (!device.reaches_itself) {
-    problems.push_back({false, device.name + " was not tested: it has only CTP, on which a device cannot reach itself",
-                        "run `cqpoll perf --urma_backend=urma` between two machines"});
+    problems.push_back({false,
+                        device.name + " was not tested: it would use only CTP, on which a device cannot reach itself",
+                        "run `cqpoll doctor --peer` or `cqpoll perf --urma_backend=urma` between two machines"});
   }
-  for (const PortFindings& port : device.ports) check_port(device, port, problems);
+  for (const PortFindings& port : device.ports) check_port(device, port, choice, problems);
   const auto is_far = [&](int cpu) { return std::ranges::count(device.near_cpus, cpu) == 0; };
   if (device.name == choice.device && !device.near_cpus.empty() && std::ranges::any_of(choice.poller_cpus, is_far)) {
     problems.push_back({false, "a poller would not be on the NUMA node of " + device.name + ", which adds latency",
@@ -132,7 +139,16 @@ std::vector<Problem> diagnose(const Findings& findings, const PollerGroupOptions
          "save the file with no BOM, write plain numbers, and put no space, quote or comment in a flag's line"});
   }
   const Choice& choice = findings.choice;
-  if (choice.backend.empty() || (choice.backend == "tcp" && transport.backend != Backend::tcp)) {
+  for (const std::string& name : choice.unknown_devices) {
+    std::vector<std::string> known;
+    for (const DeviceFindings& device : findings.devices) known.push_back(device.name);
+    problems.push_back(
+        {true, "--urma_device names " + detail::quoted(name) + ", and the allowed back ends have no such device",
+         known.empty() ? "leave the name out, or install the device's driver"
+                       : "correct the name; the devices are " + detail::joined(known, ", ")});
+  }
+  const Backend preferred = transport.backends.empty() ? transport.backend : transport.backends.front();
+  if (choice.backend.empty() || (choice.backend == "tcp" && preferred != Backend::tcp)) {
     const std::string outcome = choice.backend.empty() ? "a transport would not start" : "RDMA would not be used";
     const std::string to_install =
         transport.backend == Backend::urma
@@ -147,6 +163,7 @@ std::vector<Problem> diagnose(const Findings& findings, const PollerGroupOptions
   }
   for (const DeviceFindings& device : findings.devices) check_device(device, choice, problems);
   check_host(findings, pollers, problems);
+  if (findings.peer) diagnose_peer(*findings.peer, problems);
   return problems;
 }
 

@@ -1,4 +1,5 @@
 // Looks at every device, and tries what a program would.
+#include <algorithm>
 #include <sstream>
 
 #include "runtime/topology.h"
@@ -6,6 +7,8 @@
 #include "tools/cqpoll/loopback.h"
 #include "transport/backends/providers.h"
 #include "transport/backends/rdma/rdma_provider.h"
+#include "transport/backends/rdma/verbs/verbs_queue_pair.h"
+#include "transport/setup/device_set.h"
 
 namespace cqpoll::tool {
 namespace {
@@ -13,21 +16,25 @@ namespace {
 using detail::OpenedPort;
 using detail::RdmaProvider;
 
-// If the options choose this port, it is tested with the address that the options choose.
+// If the options choose this port, it is tested with the address that the options choose. If they leave several EIDs
+// open, the test finds one that works, as a connection would.
 void try_port(const RdmaProvider& provider, const DeviceFindings& device, PortFindings& port, TransportOptions options,
               const std::vector<OpenedPort>& chosen) {
   options.backend = provider.backend();
   options.device = device.name + ":" + std::to_string(port.number);
   options.gid_index.reset();
+  const auto is_this_port = [&](const OpenedPort& each) {
+    return each.device == device.name && each.port->number() == port.number;
+  };
   for (const OpenedPort& each : chosen) {
-    if (each.device != device.name || each.port->number() != port.number) continue;
-    port.is_chosen = true;
-    options.gid_index = each.port->address_index();
+    if (!is_this_port(each)) continue;
+    port.is_chosen = port.is_chosen || !each.is_standby;
+    if (std::ranges::count_if(chosen, is_this_port) == 1) options.gid_index = each.port->address_index();
   }
   if (!port.is_active || port.addresses.empty()) return;
   std::vector<std::string> passed_over;
-  for (const OpenedPort& opened : provider.open_ports(options, passed_over)) {
-    port.address_index = opened.port->address_index();
+  if (const std::vector<OpenedPort> opened = provider.open_ports(options, passed_over); !opened.empty()) {
+    port.address_index = opened.front().port->address_index();
   }
   if (device.reaches_itself) port.self_test = test_loopback(options);
 }
@@ -38,7 +45,9 @@ DeviceFindings examine_device(const RdmaProvider& provider, const std::string& n
   try {
     const detail::nic::DeviceInfo info = provider.library().query(name);
     device.facts = info.facts;
-    device.reaches_itself = info.reaches_itself;
+    const bool must_use_ctp = provider.backend() == Backend::urma && options.urma.path == UrmaSettings::Path::ctp;
+    device.reaches_itself = info.reaches_itself && !must_use_ctp;
+    device.reports_port_states = info.reports_port_states;
     device.numa_node = detail::numa_node_of_sysfs_device(info.sysfs_path);
     device.near_cpus = detail::cpus_near_sysfs_device(info.sysfs_path);
     for (const auto& port : info.ports) {
@@ -58,7 +67,10 @@ std::vector<std::string> device_names(const RdmaProvider& provider) try {
 
 Choice choose(const RuntimeOptions& runtime_options, const TransportOptions& options) {
   const Runtime runtime(runtime_options);
-  Choice choice{.poller_cpus = runtime.group().cpus()};
+  Choice choice{.poller_cpus = runtime.group().cpus(),
+                .unknown_devices = detail::unknown_device_names(detail::all_providers(), options),
+                .fabric = options.fabric,
+                .ack_timeout = std::chrono::nanoseconds(4096LL << detail::ack_timeout_code(options))};
   try {
     const Transport transport(runtime, options);
     choice.backend = transport.backend();

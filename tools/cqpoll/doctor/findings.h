@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "transport/api/path_survey.h"
 #include "transport/backends/rdma/nic.h"
 
 namespace cqpoll::tool {
@@ -40,6 +41,7 @@ struct DeviceFindings {
   std::vector<int> near_cpus;
   std::vector<PortFindings> ports;
   bool reaches_itself = true;
+  bool reports_port_states = true;
 };
 
 // What a program with the same flags would get.
@@ -48,6 +50,15 @@ struct Choice {
   std::string device;
   std::vector<std::string> reasons;
   std::vector<int> poller_cpus;
+  std::vector<std::string> unknown_devices;  // names in --urma_device
+  FabricSettings fabric;
+  std::chrono::nanoseconds ack_timeout{};  // as a verbs device would have it
+};
+
+struct PeerFindings {
+  std::string address;
+  std::string failure;  // why no path could be tried
+  std::vector<detail::PathReport> paths;
 };
 
 struct Problem {
@@ -62,14 +73,17 @@ struct Findings {
   std::optional<SelfTest> tcp_self_test;  // none without a loopback address
   std::vector<std::string> flag_file_misreadings;
   Choice choice;
+  std::optional<PeerFindings> peer;
   std::vector<Problem> problems;
 };
 
 Host examine_host();
 // Without an address, the hellos go over a socket pair, so that the test of a device needs nothing of the host's IP.
 SelfTest test_loopback(TransportOptions options, const std::optional<std::string>& address = {});
-// All but the problems and the flag files. Throws Error for options that make no sense.
+// All but the problems, the peer and the flag files. These two throw Error for options that make no sense.
 Findings examine(const RuntimeOptions& runtime, const TransportOptions& transport);
+PeerFindings examine_peer(const TransportOptions& transport, const std::string& address);
+void diagnose_peer(const PeerFindings& peer, std::vector<Problem>& problems);
 std::vector<Problem> diagnose(const Findings& findings, const PollerGroupOptions& pollers,
                               const TransportOptions& transport);
 

@@ -1,9 +1,11 @@
 #include <boost/json/serialize.hpp>
 #include <boost/json/value.hpp>
+#include <iomanip>
 #include <iostream>
 
 #include "runtime/cpus.h"
 #include "tools/cqpoll/doctor/findings.h"
+#include "transport/backends/rdma/library_calls.h"
 
 namespace cqpoll::tool {
 namespace {
@@ -53,14 +55,79 @@ json::object json_of(const DeviceFindings& device) {
           {"ports", array_of(device.ports, [](const PortFindings& port) { return json_of(port); })}};
 }
 
+double microseconds_in(std::chrono::nanoseconds time) {
+  return std::chrono::duration<double, std::micro>(time).count();
+}
+
+json::object fabric_json_of(const Choice& choice) {
+  const FabricSettings& fabric = choice.fabric;
+  return {{"traffic_class", fabric.traffic_class},
+          {"service_level", or_null(fabric.service_level)},
+          {"pkey", or_null(fabric.pkey)},
+          {"mtu", or_null(fabric.mtu)},
+          {"ack_timeout_us", std::chrono::round<std::chrono::microseconds>(choice.ack_timeout).count()},
+          {"relaxed_ordering", fabric.relaxed_ordering}};
+}
+
+json::object json_of(const PeerFindings& peer) {
+  const auto outcome = [](const Error& error) { return error ? std::string("failed: ") + error.what() : "passed"; };
+  const auto path = [&](const detail::PathReport& each) {
+    return json::object{{"backend", each.backend},
+                        {"from", each.own_end},
+                        {"to", each.peer_end.empty() ? nullptr : json::value(each.peer_end)},
+                        {"small", outcome(each.small)},
+                        {"large", each.large ? json::value(outcome(*each.large)) : nullptr},
+                        {"round_trip_us", each.small ? nullptr : json::value(microseconds_in(each.round_trip))}};
+  };
+  return {{"address", peer.address}, {"paths", array_of(peer.paths, path)}};
+}
+
+void print_fabric(const Choice& choice) {
+  const FabricSettings& fabric = choice.fabric;
+  std::cout << "\nThe fabric's settings\n  traffic class     " << fabric.traffic_class << " (DSCP "
+            << fabric.traffic_class / 4 << ")\n  service level     " << fabric.service_level.value_or(0)
+            << "\n  partition key     "
+            << (fabric.pkey ? detail::nic::pkey_text(*fabric.pkey) : "the first in the port's table")
+            << "\n  MTU               "
+            << (fabric.mtu ? "at most " + std::to_string(*fabric.mtu) : "the smaller of the two ports'")
+            << "\n  ACK timeout       " << microseconds_in(choice.ack_timeout) / 1000 << " ms on verbs"
+            << (fabric.ack_timeout ? "" : ", following the peer timeout") << "\n  relaxed ordering  "
+            << (fabric.relaxed_ordering ? "on" : "off") << '\n';
+}
+
+void print(const PeerFindings& peer) {
+  using Row = std::array<std::string, 5>;
+  std::vector<Row> rows{{"from", "to", "small", "large", "round trip"}};
+  for (const detail::PathReport& path : peer.paths) {
+    const char* failure = path.peer_end.empty() ? "no path" : "FAILED";
+    const char* large = path.large && *path.large ? "FAILED" : "ok";
+    const auto round_trip = std::chrono::ceil<std::chrono::microseconds>(path.round_trip);
+    rows.push_back({path.own_end, path.peer_end.empty() ? "-" : path.peer_end, path.small ? failure : "ok",
+                    path.large ? large : "-", path.small ? "-" : std::to_string(round_trip.count()) + " us"});
+  }
+  std::array<std::size_t, std::tuple_size_v<Row>> widths{};
+  for (const Row& row : rows) {
+    for (std::size_t column = 0; column + 1 < row.size(); ++column)
+      widths[column] = std::max(widths[column], row[column].size());
+  }
+  std::cout << "\nThe paths to " << peer.address << '\n' << std::left;
+  for (const Row& row : rows) {
+    for (std::size_t column = 0; column < row.size(); ++column) {
+      std::cout << "  " << std::setw(static_cast<int>(widths[column])) << row[column];
+    }
+    std::cout << '\n';
+  }
+}
+
 void print(const DeviceFindings& device) {
   std::cout << "\n" << device.name << " (" << device.backend << ")";
   if (device.numa_node) std::cout << ", NUMA node " << *device.numa_node;
   if (!device.near_cpus.empty()) std::cout << ", near CPU " << detail::format_cpu_list(device.near_cpus);
   std::cout << (device.failure.empty() ? "" : ": " + device.failure) << '\n';
   for (const PortFindings& port : device.ports) {
-    std::cout << "  port " << port.number << ": " << (port.is_active ? "active, " : "not active, ") << port.link
-              << (port.mtu != 0 ? ", MTU " + std::to_string(port.mtu) : "")
+    std::cout << "  port " << port.number << ": " << (port.is_active ? "active" : "not active")
+              << (device.reports_port_states || !port.is_active ? ", " : " (udma says so even with no cable), ")
+              << port.link << (port.mtu != 0 ? ", MTU " + std::to_string(port.mtu) : "")
               << (port.self_test ? "; self-test " + verdict(port.self_test) : "") << '\n';
     for (const auto& address : port.addresses) {
       std::cout << (address.index == port.address_index ? "  * " : "    ") << address.index << "  " << address.text
@@ -84,6 +151,8 @@ void print_text(const Findings& findings) {
 
   std::cout << "\nThe choice: " << (findings.choice.backend.empty() ? "none" : findings.choice.backend) << '\n';
   for (const std::string& reason : findings.choice.reasons) std::cout << "  " << reason << '\n';
+  print_fabric(findings.choice);
+  if (findings.peer) print(*findings.peer);
   if (findings.problems.empty()) std::cout << "\nNo problems were found.\n";
   for (const Problem& problem : findings.problems)
     std::cout << (problem.is_error ? "\nerror: " : "\nwarning: ") << problem.what << "\n  remedy: " << problem.remedy
@@ -113,6 +182,8 @@ void print_json(const Findings& findings) {
                               {"device", choice.device},
                               {"reasons", array_of(choice.reasons, std::identity())},
                               {"poller_cpus", array_of(choice.poller_cpus, std::identity())}}},
+      {"fabric", fabric_json_of(choice)},
+      {"peer", findings.peer ? json::value(json_of(*findings.peer)) : nullptr},
       {"problems", array_of(findings.problems, problem)}};
   std::cout << json::serialize(report) << '\n';
 }

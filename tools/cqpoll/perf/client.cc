@@ -1,5 +1,6 @@
 #include "tools/cqpoll/perf/client.h"
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <csignal>
@@ -8,6 +9,7 @@
 #include <mutex>
 #include <thread>
 
+#include "runtime/log.h"
 #include "tools/cqpoll/perf/metrics.h"
 #include "tools/cqpoll/perf/pacer.h"
 
@@ -187,6 +189,22 @@ void watch(const PerfSettings& settings, const std::deque<Flow>& flows, Scoreboa
   }
 }
 
+PerfResult result_with_paths_of(const std::vector<Connection>& connections) {
+  PerfResult result;
+  std::vector<std::string> backends;
+  std::vector<std::string> devices;
+  for (const Connection& connection : connections) {
+    const ConnectionInfo info = connection.info();
+    if (info.backend.empty()) continue;
+    if (std::ranges::count(backends, info.backend) == 0) backends.push_back(info.backend);
+    if (std::ranges::count(devices, info.device) == 0) devices.push_back(info.device);
+    if (!info.fallback_reason.empty() && result.fallbacks++ == 0) result.first_fallback_reason = info.fallback_reason;
+  }
+  result.backend = detail::joined(backends, ",");
+  result.device = detail::joined(devices, ",");
+  return result;
+}
+
 }  // namespace
 
 PerfResult measure(const PerfSettings& settings) {
@@ -240,7 +258,7 @@ PerfResult measure(const PerfSettings& settings) {
   }
   watch(settings, flows, board, start);
 
-  PerfResult result{connections[0].info().backend, connections[0].info().device};
+  PerfResult result = result_with_paths_of(connections);
   result.seconds = std::chrono::duration<double>(Clock::now() - start).count();
   result.was_interrupted = was_signalled.load();
   runtime.stop();

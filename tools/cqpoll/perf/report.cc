@@ -29,6 +29,8 @@ void print_report(const PerfSettings& settings, const PerfResult& result) {
   if (settings.json) {
     const boost::json::object object{{"backend", result.backend},
                                      {"device", result.device},
+                                     {"fallbacks", result.fallbacks},
+                                     {"fallback_reason", result.first_fallback_reason},
                                      {"mode", mode},
                                      {"pattern", pattern},
                                      {"size", size},
@@ -47,6 +49,10 @@ void print_report(const PerfSettings& settings, const PerfResult& result) {
     return;
   }
   std::printf("device       %s (%s), %s mode\n", result.device.c_str(), result.backend.c_str(), mode);
+  if (result.fallbacks != 0) {
+    std::printf("fallback     %zu of %zu connection(s) fell back to TCP: %s\n", result.fallbacks,
+                settings.connections + settings.idle_connections, result.first_fallback_reason.c_str());
+  }
   std::printf("workload     %s of %" PRIu32 " B, depth %zu, %zu connection(s)%s\n", pattern, size, settings.depth,
               settings.connections, settings.workload.verify != 0 ? ", every byte checked" : "");
   std::printf("messages     %" PRIu64 " in %.2f s\n", result.messages, result.seconds);

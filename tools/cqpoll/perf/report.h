@@ -9,8 +9,10 @@
 namespace cqpoll::tool {
 
 struct PerfResult {
-  std::string backend;
+  std::string backend;  // this and the next list several with commas, if the connections differ
   std::string device;
+  std::size_t fallbacks = 0;  // connections that got TCP for want of RDMA
+  std::string first_fallback_reason;
   std::uint64_t messages = 0;  // that the receiver confirmed
   std::uint64_t errors = 0;    // wrong messages and failed connections
   std::string first_error;

@@ -62,6 +62,32 @@ void add_traffic(Page& page, const std::string& prefix, const Traffic& traffic, 
   page.add(prefix + "received_bytes_total", "Bytes of messages received.", traffic.bytes_received, labels);
   page.add(prefix + "credit_waits_total", "Times that messages were held back until the peer had room.",
            traffic.credit_waits, labels);
+  page.add(prefix + "read_bytes_total", "Bytes that this side's one-sided reads have fetched.", traffic.bytes_read,
+           labels);
+  page.add(prefix + "written_bytes_total", "Bytes that this side's one-sided writes have placed.",
+           traffic.bytes_written, labels);
+  page.add(prefix + "emulated_operations_total", "One-sided operations that the peer's poller had to carry out.",
+           traffic.emulated_operations, labels);
+  page.add(prefix + "refused_sends_total", "Sends and operations that found the send queue full.",
+           traffic.refused_sends, labels);
+}
+
+// The open connections of one device.
+struct Totals {
+  std::size_t connections = 0;
+  std::size_t queued_bytes = 0;
+  std::chrono::nanoseconds sum_of_round_trips{};
+  std::chrono::nanoseconds longest_round_trip{};
+};
+
+void add_totals(Page& page, const Totals& totals, const Labels& labels) {
+  page.add("connections", "Open connections.", totals.connections, labels);
+  page.add("queued_bytes", "What counts against the connections' send queues.", totals.queued_bytes, labels);
+  if (totals.connections == 0) return;
+  page.add("round_trip_mean_seconds", "The mean over the connections of their latest ping's round trip.",
+           seconds(totals.sum_of_round_trips) / static_cast<double>(totals.connections), labels);
+  page.add("round_trip_max_seconds", "The longest of the connections' latest round trips.",
+           seconds(totals.longest_round_trip), labels);
 }
 
 }  // namespace
@@ -79,6 +105,15 @@ std::vector<prometheus::MetricFamily> PrometheusCollector::Collect() const {
   for (const auto& [cause, count] : stats.failures) {
     page.add("connection_failures_total", "Connections that have ended in an error.", count, {{"cause", cause}});
   }
+  for (const auto& [cause, count] : stats.refusals) {
+    page.add("refusals_total", "Clients that the listeners have turned away.", count, {{"cause", cause}});
+  }
+  for (const PortStats& port : stats.ports) {
+    for (const auto& [name, count] : port.counters) {
+      page.add("port_errors_total", "The port's error and congestion counters, which count for the whole host.", count,
+               {{"counter", name}, {"device", port.device}, {"port", std::to_string(port.port)}});
+    }
+  }
   page.add("pool_limit_bytes", "The limit of the process's buffer pool.", stats.pool.limit);
   page.add("pool_mapped_bytes", "Memory that the pool has taken.", stats.pool.mapped);
   page.add("pool_used_bytes", "Pool memory in use.", stats.pool.in_use);
@@ -86,15 +121,21 @@ std::vector<prometheus::MetricFamily> PrometheusCollector::Collect() const {
            stats.pool.overflow);
 
   // The transport's first choice of device is always listed, so that the series exists even with no connection.
-  std::map<Labels, std::size_t> open{
-      {{{"backend", std::string(transport_.backend())}, {"device", std::string(transport_.device())}}, 0}};
+  std::map<Labels, Totals> open{
+      {{{"backend", std::string(transport_.backend())}, {"device", std::string(transport_.device())}}, {}}};
   for (const ConnectionStats& each : stats.connections) {
-    ++open[{{"backend", each.backend}, {"device", each.device}}];
+    Totals& totals = open[{{"backend", each.backend}, {"device", each.device}}];
+    ++totals.connections;
+    totals.queued_bytes += each.queued_bytes;
+    totals.sum_of_round_trips += each.round_trip;
+    totals.longest_round_trip = std::max(totals.longest_round_trip, each.round_trip);
     if (detail_ != Detail::each_connection) continue;
-    add_traffic(page, "connection_", each.traffic,
-                {{"backend", each.backend}, {"id", std::to_string(each.id)}, {"peer", each.peer_address}});
+    const Labels labels{{"backend", each.backend}, {"id", std::to_string(each.id)}, {"peer", each.peer_address}};
+    add_traffic(page, "connection_", each.traffic, labels);
+    page.add("connection_queued_bytes", "What counts against the send queue.", each.queued_bytes, labels);
+    page.add("connection_round_trip_seconds", "The latest ping's round trip.", seconds(each.round_trip), labels);
   }
-  for (const auto& [labels, count] : open) page.add("connections", "Open connections.", count, labels);
+  for (const auto& [labels, totals] : open) add_totals(page, totals, labels);
   return page.take();
 }
 

@@ -4,6 +4,9 @@
 
 #include <array>
 #include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <span>
 #include <string>
 #include <string_view>
 #include <system_error>
@@ -23,16 +26,23 @@ struct Destroy {
 };
 
 // Formats a GID or an EID as an IPv6 address.
-inline std::string address_text(const std::uint8_t (&raw)[16]) {
+inline std::string address_text(std::span<const std::uint8_t, 16> raw) {
   std::array<char, INET6_ADDRSTRLEN> text{};
-  return ::inet_ntop(AF_INET6, raw, text.data(), text.size());
+  return ::inet_ntop(AF_INET6, raw.data(), text.data(), text.size());
+}
+
+inline std::string pkey_text(unsigned pkey) {
+  std::array<char, 16> text{};
+  std::snprintf(text.data(), text.size(), "0x%04x", pkey);
+  return text.data();
 }
 
 // Names the failed call and the cause. If the cause may be a limit on memory, it adds the remedy. `bytes` is how
 // much the call would have locked, or 0 if that is not known.
 inline std::string describe_failure(const char* call, int error, std::size_t bytes) {
   constexpr int kLargestErrno = 511;
-  const bool has_cause = error > 0 && error <= kLargestErrno;
+  error = std::abs(error);  // erdma returns negative numbers
+  const bool has_cause = error != 0 && error <= kLargestErrno;
   std::string line = std::string(call) + " failed" + (has_cause ? ": " + std::generic_category().message(error) : "");
   const bool locks_nothing = std::string_view(call).find("_post_") != std::string_view::npos;
   if (locks_nothing || (error != ENOMEM && error != EPERM)) return line;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cqpoll/transport.h"
+#include "transport/backend_api/path.h"
 #include "transport/backend_api/work_request.h"
 
 // What differs between verbs and URMA: how a NIC's objects are made, posted to and polled. Buffers, CQ sizing and
@@ -92,7 +93,7 @@ class CompletionQueue {
   virtual Arming arm() noexcept = 0;
 };
 
-// An SRQ, or a JFR.
+// An SRQ.
 class ReceiveQueue {
  public:
   static constexpr std::size_t kMaxBatch = 16;
@@ -116,7 +117,7 @@ class QueuePair {
     std::uint32_t send_depth;
     std::uint32_t max_sges;   // the device may allow fewer
     std::uintptr_t identity;  // unlike a QP's number or address, it is never reused
-    std::chrono::nanoseconds peer_timeout;
+    unsigned path;            // Path::number
 
     std::uint16_t serial() const { return static_cast<std::uint16_t>(identity); }
   };
@@ -159,7 +160,27 @@ struct PortLimits {
   std::size_t sends = 0;
   std::size_t own_receives = 0;
   std::size_t shared_receives = 0;  // 0 if the device has no shared receive queues
-  bool flushes_receives = false;    // a QP's unused receives complete when the QP drains
+  bool flushes_receives = false;    // a QP's unused receives and unfinished sends complete when the QP drains
+};
+
+// How often a device sends a request before it gives up.
+inline constexpr int kTries = 7;
+
+// Unless it is set, the tries together fill the peer timeout. So an outage that the peer timeout allows does not end a
+// busy connection.
+inline std::chrono::nanoseconds ack_timeout_of(const TransportOptions& options) {
+  if (options.fabric.ack_timeout) return *options.fabric.ack_timeout;
+  return std::chrono::nanoseconds(options.peer_timeout) / kTries;
+}
+
+// What a device's error says when no acknowledgement has come. The peer's process may well be alive.
+inline constexpr const char* kNoAcknowledgement =
+    "; nothing came back over this path, so check the fabric, its MTU and the peer's port";
+
+struct DeviceSelector {
+  std::string name;
+  std::optional<unsigned> port;
+  std::optional<unsigned> address_index;  // of a GID or an EID
 };
 
 // An open port of a device.
@@ -177,34 +198,39 @@ class Port {
   virtual Error failure_of(int status) const = 0;
   // Returns null if the device cannot give peers exactly these rights to exactly these bytes.
   virtual std::unique_ptr<MemoryRegion> register_memory(std::span<std::byte> bytes, std::optional<Access> remote) = 0;
+  // For a region of the pool. Its bytes are read only after a completion, so the device may write them in any order.
+  virtual std::unique_ptr<MemoryRegion> register_pool(std::span<std::byte> bytes) {
+    return register_memory(bytes, std::nullopt);
+  }
+  // A selector for each of the device's ports, or on URMA each of its EIDs, that `wanted` allows. This one is among
+  // them.
+  virtual std::vector<DeviceSelector> choices(const DeviceSelector& wanted) const = 0;
+  // Whether all of the port's paths have one address, so that another address needs another Port.
+  virtual bool is_bound_to_address() const noexcept = 0;
   // Whether registered pages must be kept out of a forked child, because the device would write to the child's copy.
   virtual bool needs_dontfork() const noexcept = 0;
 
   // The remaining calls may block, so no data poller makes them. Several threads may make them at once.
+  // The address that is used unless another suits the peer better.
   virtual unsigned address_index() const = 0;
-  // Says which port and address are in use, and why.
+  // Says which address that is, and why.
   virtual std::string explain() const = 0;
   // Throws Error unless the port can take a new QP now. The code is std::errc::no_such_device or std::errc::io_error if
   // the port never will.
   virtual void refresh() = 0;
-  // Higher for a peer on the same subnet, and negative for a peer that this port cannot reach.
-  virtual int affinity(std::string_view peer_address) const = 0;
+  // See Device::paths_to().
+  virtual std::vector<Path> paths_to(const Destination& destination) const = 0;
 
   virtual std::unique_ptr<CompletionChannel> make_channel() = 0;
   virtual std::unique_ptr<CompletionQueue> make_completion_queue(CompletionChannel& channel, std::size_t size) = 0;
-  virtual std::unique_ptr<ReceiveQueue> make_receive_queue(CompletionQueue& first, std::size_t depth) = 0;
+  // Only if limits() has shared receives.
+  virtual std::unique_ptr<ReceiveQueue> make_shared_receive_queue(std::size_t /*depth*/) { return nullptr; }
   virtual std::unique_ptr<QueuePair> make_queue_pair(const QueuePair::Config& config) = 0;
 
   virtual int event_descriptor() const noexcept = 0;
   // Acknowledges all waiting events, and appends those that concern the device or its queues. Returns false if the
   // descriptor is of no more use.
   virtual bool read_async_events(std::vector<AsyncEvent>& events) = 0;
-};
-
-struct DeviceSelector {
-  std::string name;
-  std::optional<unsigned> port;
-  std::optional<unsigned> address_index;  // of a GID or an EID
 };
 
 // What a device says about itself, whether or not the transport can use the device.
@@ -225,12 +251,14 @@ struct DeviceInfo {
     unsigned mtu = 0;  // both MTUs are 0 if they are not known
     unsigned largest_mtu = 0;
     std::vector<Address> addresses;
+    bool is_limited_member = false;  // of the partition that comes first in the P_Key table
   };
 
   std::string sysfs_path;
   std::vector<std::pair<std::string, std::string>> facts;
   std::vector<Port> ports;
   bool reaches_itself = true;
+  bool reports_port_states = true;
 };
 
 // libibverbs or liburma. It lives as long as the process, and any thread may call it.
@@ -238,8 +266,10 @@ class Library {
  public:
   // Throws Error, with the reason, in place of returning an empty list.
   virtual std::vector<std::string> device_names() = 0;
-  virtual std::unique_ptr<Port> open(const DeviceSelector& selector) = 0;
+  virtual std::unique_ptr<Port> open(const DeviceSelector& selector, const TransportOptions& options) = 0;
   virtual DeviceInfo query(const std::string& name) = 0;
+  // See Provider::describe().
+  virtual std::string describe(std::string_view link_address) = 0;
 
  protected:
   ~Library() = default;

@@ -63,8 +63,8 @@ void ProtectionDomain::register_region(RegionId id, bool leave_headroom) {
   const std::span<std::byte> memory = registration->region->bytes();
   if (port_->needs_dontfork()) ::madvise(memory.data(), memory.size(), MADV_DONTFORK);
   try {
-    registration->handle = port_->register_memory(memory, std::nullopt);
-    if (leave_headroom) port_->register_memory(memory, std::nullopt);
+    registration->handle = port_->register_pool(memory);
+    if (leave_headroom) port_->register_pool(memory);
   } catch (const Error&) {
     note(PoolKey::State::refused, 0);
     throw;

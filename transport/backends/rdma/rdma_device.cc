@@ -4,13 +4,15 @@
 
 #include "runtime/process.h"
 #include "runtime/random.h"
+#include "transport/backends/rdma/memory_limits.h"
+#include "transport/backends/rdma/port_counters.h"
 #include "transport/backends/rdma/rdma_link.h"
 
 namespace cqpoll::detail {
 
 RdmaDevice::RdmaDevice(const Provider& provider, OpenedPort opened, const TransportOptions& options,
                        BlockingPool blocking)
-    : Device(provider, {opened.device, opened.port->number(), random_bits()}),
+    : Device(provider, {opened.device, opened.port->number(), random_bits(), opened.is_standby}),
       domain_(std::make_shared<ProtectionDomain>(std::move(opened.port), name(), id(), options, std::move(blocking))),
       was_named_(opened.was_named),
       explanation_(describe()) {
@@ -27,7 +29,9 @@ std::string RdmaDevice::explain() const {
   return explanation_;
 }
 
-std::optional<MemoryRegion> RdmaDevice::register_memory(std::span<std::byte> bytes, std::optional<Access> remote) {
+// Each registration counts against the limit on locked memory, so a device that may never be used takes none of that.
+std::optional<MemoryRegion> RdmaDevice::register_memory(std::span<std::byte> bytes, std::optional<Access> remote) try {
+  if (is_idle() && nic::locked_memory_limit()) return std::nullopt;
   struct Handle {
     std::shared_ptr<ProtectionDomain> domain;  // declared first, so that it outlives the region
     std::unique_ptr<nic::MemoryRegion> region;
@@ -35,11 +39,17 @@ std::optional<MemoryRegion> RdmaDevice::register_memory(std::span<std::byte> byt
   const auto handle = std::make_shared<Handle>(Handle{domain_, domain_->port().register_memory(bytes, remote)});
   if (!handle->region) return std::nullopt;
   return MemoryRegion{id(), handle->region->key(), handle};
+} catch (const Error&) {
+  if (is_idle()) return std::nullopt;
+  throw;
 }
 
+// A check may wait for firmware, and a host may have many devices that no connection uses.
 void RdmaDevice::check() try {
   if (is_dead()) throw Error(Errc::no_device, "it has failed or been removed");
+  if (is_idle() && !domain_->is_port_down() && Clock::now() - checked_at_.load() < std::chrono::seconds(1)) return;
   domain_->port().refresh();
+  checked_at_.store(Clock::now());
   domain_->set_port_down(false);
   std::string explanation = describe();
   const std::lock_guard lock(mutex_);
@@ -64,9 +74,19 @@ void RdmaDevice::prepare(std::size_t shard, const PollerHandle& poller) {
   living_pollers_.emplace_back(made);
   if (shard >= pollers_.size()) pollers_.resize(shard + 1);
   pollers_[shard] = made;
+  was_prepared_.store(true);
 }
 
-std::unique_ptr<Link> RdmaDevice::make_link(std::size_t shard) { return std::make_unique<RdmaLink>(poller_of(shard)); }
+std::unique_ptr<Link> RdmaDevice::make_link(std::size_t shard, const Path& path) {
+  return std::make_unique<RdmaLink>(poller_of(shard), path);
+}
+
+std::optional<PortStats> RdmaDevice::read_counters() const {
+  const std::filesystem::path folder = port().sysfs_path();
+  if (is_idle() || folder.empty()) return std::nullopt;
+  PortStats stats{name(), port_number(), read_port_counters(folder / "ports" / std::to_string(port_number()))};
+  return stats.counters.empty() ? std::nullopt : std::optional(std::move(stats));
+}
 
 // An event that is lost for want of memory only delays an ending until a timeout.
 bool RdmaDevice::handle_events() noexcept try {

@@ -14,6 +14,7 @@ struct OpenedPort {
   std::string device;
   std::unique_ptr<nic::Port> port;
   bool was_named = false;  // the options asked for this device by name
+  bool is_standby = false;
 };
 
 // One port of a verbs or URMA device, with an RdmaPoller for each shard that has used the port.
@@ -27,20 +28,30 @@ class RdmaDevice final : public Device {
   std::optional<MemoryRegion> register_memory(std::span<std::byte> bytes, std::optional<Access> remote) override;
 
   void check() override;
-  int affinity(std::string_view peer_address) const override { return domain_->port().affinity(peer_address); }
+  std::vector<Path> paths_to(const Destination& destination) const override {
+    return domain_->port().paths_to(destination);
+  }
   void prepare(std::size_t shard, const PollerHandle& poller) override;
-  std::unique_ptr<Link> make_link(std::size_t shard) override;
+  std::unique_ptr<Link> make_link(std::size_t shard, const Path& path) override;
+  std::optional<PortStats> read_counters() const override;
   void drop_retired_regions() override { domain_->drop_retired_regions(); }
   int event_descriptor() const noexcept override { return domain_->port().event_descriptor(); }
   bool handle_events() noexcept override;
 
+  const nic::Port& port() const { return domain_->port(); }
+
  private:
+  using Clock = std::chrono::steady_clock;
+
+  bool is_idle() const { return is_standby() && !was_prepared_.load(); }
   std::string describe() const;
   std::shared_ptr<RdmaPoller> poller_of(std::size_t shard) const;
 
   const std::shared_ptr<ProtectionDomain> domain_;
   const bool was_named_;
   std::atomic<bool> is_dead_{false};
+  std::atomic<bool> was_prepared_{false};
+  std::atomic<Clock::time_point> checked_at_{Clock::now()};  // the latest check that passed
 
   std::mutex prepare_mutex_;  // held while an RdmaPoller is made
 

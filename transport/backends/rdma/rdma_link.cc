@@ -15,7 +15,7 @@ std::atomic<std::uintptr_t> links_made{0};
 
 }  // namespace
 
-RdmaLink::RdmaLink(std::shared_ptr<RdmaPoller> poller)
+RdmaLink::RdmaLink(std::shared_ptr<RdmaPoller> poller, const Path& path)
     : poller_(std::move(poller)), cq_slot_(&poller_->reserve_cqes(), {poller_.get()}), identity_(++links_made) {
   ProtectionDomain& domain = poller_->domain();
   const TransportOptions& options = domain.options();
@@ -30,7 +30,7 @@ RdmaLink::RdmaLink(std::shared_ptr<RdmaPoller> poller)
                                        .send_depth = poller_->depths().send,
                                        .max_sges = static_cast<std::uint32_t>(sges),
                                        .identity = identity_,
-                                       .peer_timeout = options.peer_timeout});
+                                       .path = path.number});
 }
 
 RdmaLink::~RdmaLink() {
@@ -87,6 +87,18 @@ bool RdmaLink::post_receive(BlockRef buffer) {
   return true;
 }
 
+bool RdmaLink::post_rma(const RmaRequest& request) noexcept {
+  if (!qp_->post_rma(request)) return false;
+  last_unfinished_rma_ = request.number;
+  return true;
+}
+
+void RdmaLink::note_send_completion(std::uint32_t number) {
+  if (!last_unfinished_rma_ || !is_at_or_before(*last_unfinished_rma_, number)) return;
+  last_unfinished_rma_.reset();
+  if (is_drained()) poller_->report(LinkEvent::Kind::drained, *this);
+}
+
 void RdmaLink::on_own_receive(LinkEvent& event) {
   BlockRef filled = std::move(posted_buffers_.front());
   posted_buffers_.pop();
@@ -99,6 +111,7 @@ LinkEvent::Kind RdmaLink::on_marker() {
   const DrainState state = qp_->on_marker();
   if (!has_begun_drain_) return LinkEvent::Kind::failed;
   drain_ = std::max(drain_, state);
+  last_unfinished_rma_.reset();  // the marker is behind every request
   return is_drained() ? LinkEvent::Kind::drained : LinkEvent::Kind::flushed;
 }
 
@@ -108,6 +121,7 @@ bool RdmaLink::on_completion(const nic::Completion& completion, LinkEvent& event
   const bool has_serial = kind != Kind::shared_receive && kind != Kind::device_marker;
   if (has_serial && completion.id.link != serial()) return false;  // it is for an earlier QP with the same number
 
+  if (kind == Kind::send) note_send_completion(completion.id.value);
   if (kind == Kind::marker || kind == Kind::device_marker) {
     event.kind = on_marker();
   } else if (completion.status != 0) {
@@ -147,6 +161,7 @@ void RdmaLink::enter_error_state_and_tell_poller() const {
 }
 
 void RdmaLink::on_error_state(DrainState state) {
+  is_in_error_state_ = true;
   advance_drain(state == DrainState::not_drained ? qp_->on_error_state() : state);
 }
 
@@ -157,8 +172,16 @@ Error RdmaLink::outage() const {
                                     " on this host is down; check its cable and its switch"};
 }
 
+// The marker is not the only proof, because a driver may lose it. Once the link's own receives have all been flushed,
+// only sends can still complete, and their work ids tell them from those of a later link.
+bool RdmaLink::may_be_destroyed() const noexcept {
+  const bool has_flushed_own_receives = is_in_error_state_ && has_own_receives() && posted_buffers_.empty();
+  return drain_ > DrainState::not_drained || has_flushed_own_receives;
+}
+
 bool RdmaLink::may_use_memory() const noexcept {
-  return drain_ == DrainState::not_drained || drain_ == DrainState::lost;
+  if (drain_ == DrainState::not_drained || drain_ == DrainState::lost) return true;
+  return last_unfinished_rma_ && poller_->domain().port().limits().flushes_receives;
 }
 
 void RdmaLink::stop_waiting_for_drain() noexcept {
@@ -181,10 +204,11 @@ void RdmaLink::advance_drain(DrainState state) {
   if (has_begun_drain_ && is_drained()) poller_->report(LinkEvent::Kind::drained, *this);
 }
 
-// Where the device flushes a QP's own receives, the drain also waits for those completions.
+// Where the device flushes a QP's own receives, the drain also waits for those completions, and for those of the reads
+// and writes, which use the user's memory.
 bool RdmaLink::is_drained() const {
   if (drain_ != DrainState::drained) return drain_ == DrainState::lost;
-  return posted_buffers_.empty() || !poller_->domain().port().limits().flushes_receives;
+  return (posted_buffers_.empty() && !last_unfinished_rma_) || !poller_->domain().port().limits().flushes_receives;
 }
 
 void RdmaLink::note_failure(const Error& error) {

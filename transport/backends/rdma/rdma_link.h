@@ -11,7 +11,7 @@ namespace cqpoll::detail {
 class RdmaLink final : public Link, RdmaPoller::Member {
  public:
   // Throws Error.
-  explicit RdmaLink(std::shared_ptr<RdmaPoller> poller);
+  RdmaLink(std::shared_ptr<RdmaPoller> poller, const Path& path);
   ~RdmaLink() override;
 
   std::string local_address() const override { return qp_->address(); }
@@ -23,9 +23,9 @@ class RdmaLink final : public Link, RdmaPoller::Member {
   std::uint32_t add_receives(std::uint32_t packets) noexcept override;
   bool post(std::span<const Packet> packets) noexcept override { return qp_->post(packets); }
   bool post_inline(const InlinePacket& packet) noexcept override { return qp_->post_inline(packet); }
-  bool post_rma(const RmaRequest& request) noexcept override { return qp_->post_rma(request); }
+  bool post_rma(const RmaRequest& request) noexcept override;
   void begin_drain() noexcept override;
-  bool may_be_destroyed() const noexcept override { return drain_ > DrainState::not_drained; }
+  bool may_be_destroyed() const noexcept override;
   bool may_use_memory() const noexcept override;
   void stop_waiting_for_drain() noexcept override;
   Error failure() const override { return failure_ ? failure_ : qp_->post_error(); }
@@ -63,6 +63,7 @@ class RdmaLink final : public Link, RdmaPoller::Member {
   void enter_error_state_and_tell_poller() const;
   void on_error_state(DrainState state);
   void advance_drain(DrainState state);
+  void note_send_completion(std::uint32_t number);
   bool is_drained() const;
 
   const std::shared_ptr<RdmaPoller> poller_;
@@ -75,9 +76,11 @@ class RdmaLink final : public Link, RdmaPoller::Member {
   LinkLimits limits_;
   Error failure_;
   std::uint32_t added_receives_ = 0;
+  std::optional<std::uint32_t> last_unfinished_rma_;  // the request's number
   // How far the device has come. A device that fails may get ahead of begin_drain(), so that call is noted apart.
   DrainState drain_ = DrainState::not_drained;
   bool has_begun_drain_ = false;
+  bool is_in_error_state_ = false;
 };
 
 }  // namespace cqpoll::detail

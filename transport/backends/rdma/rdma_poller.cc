@@ -49,7 +49,8 @@ RdmaPoller::RdmaPoller(std::shared_ptr<ProtectionDomain> domain, PollerHandle da
       depths_(*domain_),
       keys_(*domain_),
       channel_(domain_->port().make_channel()),
-      buffers_(*domain_, keys_, *add_cq().cq, depths_.shared_receive) {
+      buffers_(*domain_, keys_, depths_.shared_receive) {
+  add_cq();
   // A block serves further packets only while it has room for a whole packet, so it is larger than one.
   const std::size_t scratch_bytes =
       std::clamp<std::size_t>(2 * domain_->options().buffer_size, 64 * 1024, kLargestBlock);

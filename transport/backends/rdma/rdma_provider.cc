@@ -43,10 +43,61 @@ std::vector<DeviceSelector> parse_selectors(const TransportOptions& options) {
   return selectors;
 }
 
+const RdmaDevice& as_rdma(const std::shared_ptr<Device>& device) { return static_cast<const RdmaDevice&>(*device); }
+
+bool is_selected(const DeviceSelector& selector, const nic::Port& port) {
+  const bool has_address =
+      !port.is_bound_to_address() || !selector.address_index || selector.address_index == port.address_index();
+  return has_address && selector.port.value_or(port.number()) == port.number();
+}
+
+bool is_open(const Devices& devices, const DeviceSelector& selector) {
+  return std::ranges::any_of(devices, [&](const auto& each) {
+    return each->name() == selector.name && is_selected(selector, as_rdma(each).port());
+  });
+}
+
+bool is_open(const Devices& devices, const OpenedPort& opened) {
+  return is_open(devices, {opened.device, opened.port->number(), opened.port->address_index()});
+}
+
+bool has_nothing_new(const Devices& devices, const DeviceSelector& selector) {
+  const auto known = std::ranges::find(devices, selector.name, &Device::name);
+  return known != devices.end() && is_open(devices, selector) &&
+         std::ranges::all_of(as_rdma(*known).port().choices(selector),
+                             [&](const DeviceSelector& choice) { return is_open(devices, choice); });
+}
+
+// The selector's own choice comes first, and the device's other ports or EIDs stand by.
+void open_device(nic::Library& library, const DeviceSelector& selector, bool is_named, const TransportOptions& options,
+                 std::vector<OpenedPort>& ports, std::vector<std::string>& passed_over) try {
+  const nic::Port& first =
+      *ports.emplace_back(OpenedPort{selector.name, library.open(selector, options), is_named}).port;
+  for (const DeviceSelector& choice : first.choices(selector)) {
+    try {
+      if (!is_selected(choice, first)) ports.push_back({selector.name, library.open(choice, options), false, true});
+    } catch (const Error& error) {
+      passed_over.push_back(selector.name + ": " + error.what());
+    }
+  }
+} catch (const Error& error) {
+  passed_over.push_back(selector.name + ": " + error.what());
+}
+
+// With no devices named, one is the transport's first choice: if possible, one that can reach beyond its own link.
+void put_others_on_standby(std::vector<OpenedPort>& ports, bool has_first_choice) {
+  auto first_choice = std::ranges::find_if(
+      ports, [](const OpenedPort& each) { return each.port->paths_to({}).front().tier != Path::Tier::last_resort; });
+  if (first_choice == ports.end()) first_choice = ports.begin();
+  for (auto each = ports.begin(); each != ports.end(); ++each) {
+    each->is_standby = has_first_choice || each != first_choice;
+  }
+}
+
 }  // namespace
 
-std::vector<OpenedPort> RdmaProvider::open_ports(const TransportOptions& options,
-                                                 std::vector<std::string>& passed_over) const {
+std::vector<OpenedPort> RdmaProvider::open_ports(const TransportOptions& options, std::vector<std::string>& passed_over,
+                                                 const Devices& open_already) const {
   const std::vector<DeviceSelector> selectors = parse_selectors(options);
   std::vector<std::string> names;
   try {
@@ -57,38 +108,52 @@ std::vector<OpenedPort> RdmaProvider::open_ports(const TransportOptions& options
   }
 
   std::vector<OpenedPort> ports;
-  for (const DeviceSelector& selector : selectors) {
-    const bool is_named = !selector.name.empty();
-    if (is_named && std::ranges::count(names, selector.name) == 0) {
-      passed_over.push_back("there is no " + quoted(selector.name) + "; choose from " + joined(names, ", "));
+  for (const DeviceSelector& wanted : selectors) {
+    const bool is_named = !wanted.name.empty();
+    if (is_named && std::ranges::count(names, wanted.name) == 0) {
+      passed_over.push_back("there is no " + quoted(wanted.name) + "; choose from " + joined(names, ", "));
     }
     for (const std::string& name : names) {
-      if (is_named && selector.name != name) continue;
-      try {
-        ports.push_back({name, library().open({name, selector.port, selector.address_index}), is_named});
-        if (options.device != "all") break;
-      } catch (const Error& error) {
-        passed_over.push_back(name + ": " + error.what());
-      }
+      const DeviceSelector selector{name, wanted.port, wanted.address_index};
+      if ((is_named && wanted.name != name) || has_nothing_new(open_already, selector)) continue;
+      open_device(library(), selector, is_named, options, ports, passed_over);
     }
   }
+  std::erase_if(ports, [&](const OpenedPort& each) { return is_open(open_already, each); });
+  if (options.device.empty()) put_others_on_standby(ports, !std::ranges::all_of(open_already, &Device::is_standby));
   return ports;
 }
 
-Devices RdmaProvider::open(const TransportOptions& options, const BlockingPool& blocking,
+Devices RdmaProvider::open(const TransportOptions& options, const BlockingPool& blocking, const Devices& open_already,
                            std::vector<std::string>& passed_over) const {
   Devices devices;
-  for (OpenedPort& opened : open_ports(options, passed_over)) {
+  for (OpenedPort& opened : open_ports(options, passed_over, open_already)) {
+    if (is_open(devices, opened)) continue;  // the options name it twice
     devices.push_back(std::make_shared<RdmaDevice>(*this, std::move(opened), options, blocking));
   }
   return devices;
 }
 
+std::vector<std::string> RdmaProvider::unknown_names(const TransportOptions& options) const {
+  std::vector<std::string> unknown;
+  for (const DeviceSelector& selector : parse_selectors(options)) {
+    if (!selector.name.empty()) unknown.push_back(selector.name);
+  }
+  if (unknown.empty()) return unknown;
+  try {
+    for (const std::string& name : library().device_names()) std::erase(unknown, name);
+  } catch (const Error&) {
+    return unknown;  // it has no device at all
+  }
+  return unknown;
+}
+
 std::optional<std::vector<int>> RdmaProvider::cpus_near_device(const TransportOptions& options) const {
   std::vector<std::string> passed_over;
   const std::vector<OpenedPort> ports = open_ports(options, passed_over);
-  if (ports.empty()) return std::nullopt;
-  return cpus_near_sysfs_device(ports[0].port->sysfs_path());
+  const auto first_choice = std::ranges::find(ports, false, &OpenedPort::is_standby);
+  if (first_choice == ports.end()) return std::nullopt;
+  return cpus_near_sysfs_device(first_choice->port->sysfs_path());
 }
 
 }  // namespace cqpoll::detail

@@ -4,8 +4,7 @@
 
 namespace cqpoll::detail {
 
-ReceiveBuffers::ReceiveBuffers(ProtectionDomain& domain, LocalKeys& keys, nic::CompletionQueue& completions,
-                               std::size_t shared_depth)
+ReceiveBuffers::ReceiveBuffers(ProtectionDomain& domain, LocalKeys& keys, std::size_t shared_depth)
     : keys_(keys),
       buffer_size_(static_cast<std::uint32_t>(domain.options().buffer_size)),
       zero_copy_from_(zero_copy_threshold(domain.options())),
@@ -16,7 +15,7 @@ ReceiveBuffers::ReceiveBuffers(ProtectionDomain& domain, LocalKeys& keys, nic::C
     while (spares_.size() < LinkPoller::kMaxEvents) spares_.push_back(domain.reserve_block(buffer_size_));
     return;
   }
-  shared_queue_ = domain.port().make_receive_queue(completions, shared_depth);
+  shared_queue_ = domain.port().make_shared_receive_queue(shared_depth);
   // The data poller must not need memory in order to grow the queue.
   slots_.reserve(shared_depth);
   receives_.reserve(shared_depth);

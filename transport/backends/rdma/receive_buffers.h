@@ -14,8 +14,7 @@ class ReceiveBuffers {
  public:
   // If `shared_depth` is 0 there is no shared receive queue, and this object keeps spare buffers for the links' own
   // receive queues instead. Throws Error.
-  ReceiveBuffers(ProtectionDomain& domain, LocalKeys& keys, nic::CompletionQueue& completions,
-                 std::size_t shared_depth);
+  ReceiveBuffers(ProtectionDomain& domain, LocalKeys& keys, std::size_t shared_depth);
 
   std::uint32_t buffer_size() const { return buffer_size_; }
   // A packet of at least this many bytes may stay in its buffer.

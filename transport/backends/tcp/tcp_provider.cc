@@ -10,7 +10,10 @@ namespace {
 class TcpDevice final : public Device {
  public:
   TcpDevice(const Provider& provider, const TransportOptions& options)
-      : Device(provider, {"tcp"}), was_asked_for_(options.backend == provider.backend()), sq_size_(options.sq_size) {}
+      : Device(provider, {"tcp"}),
+        was_asked_for_(options.backend == Backend::tcp ||
+                       (!options.backends.empty() && options.backends.front() == Backend::tcp)),
+        sq_size_(options.sq_size) {}
 
   std::string explain() const override { return was_asked_for_ ? "TCP, as asked" : "TCP, for want of a device"; }
 
@@ -18,7 +21,7 @@ class TcpDevice final : public Device {
     if (!pollers_.contains(shard)) pollers_.emplace(shard, std::make_shared<TcpPoller>());
   }
 
-  std::unique_ptr<Link> make_link(std::size_t shard) override {
+  std::unique_ptr<Link> make_link(std::size_t shard, const Path& /*path*/) override {
     return std::make_unique<TcpLink>(pollers_.at(shard), sq_size_);
   }
 
@@ -31,7 +34,8 @@ class TcpDevice final : public Device {
 }  // namespace
 
 Devices TcpProvider::open(const TransportOptions& options, const BlockingPool& /*blocking*/,
-                          std::vector<std::string>& /*passed_over*/) const {
+                          const Devices& open_already, std::vector<std::string>& /*passed_over*/) const {
+  if (!open_already.empty()) return {};
   return {std::make_shared<TcpDevice>(*this, options)};
 }
 

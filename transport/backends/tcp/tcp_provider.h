@@ -9,7 +9,7 @@ class TcpProvider final : public Provider {
  public:
   constexpr explicit TcpProvider(Identity identity) : Provider(identity) {}
 
-  Devices open(const TransportOptions& options, const BlockingPool& blocking,
+  Devices open(const TransportOptions& options, const BlockingPool& blocking, const Devices& open_already,
                std::vector<std::string>& passed_over) const override;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -26,12 +27,17 @@ struct ConnectionInfo {
   std::string fallback_reason;       // why the connection is on TCP; empty if this side asked for TCP
   std::string peer_data;             // from the peer's hello
   std::size_t max_message_size = 0;  // the smaller of the two sides' limits
+  std::string path{};                // both sides' devices and GIDs, as text; empty on TCP
 };
 
 struct Traffic {
   std::uint64_t bytes_sent = 0;  // counts a message once the poller has taken it from send()
   std::uint64_t bytes_received = 0;
   std::uint64_t credit_waits = 0;  // times that messages were held back until the peer had room
+  std::uint64_t bytes_read = 0;    // this and the next are of this side's one-sided operations
+  std::uint64_t bytes_written = 0;
+  std::uint64_t emulated_operations = 0;  // those that the peer's poller had to carry out, in place of the device
+  std::uint64_t refused_sends = 0;        // messages and operations that got Errc::would_block
 };
 
 struct ConnectionStats {
@@ -41,6 +47,9 @@ struct ConnectionStats {
   std::string device;
   Traffic traffic;
   Error first_error;  // what ended the connection, once it has ended
+  // Of the latest ping, which passes through both pollers. There is at least one in each peer timeout.
+  std::chrono::nanoseconds round_trip{};
+  std::size_t queued_bytes = 0;  // what counts against TransportOptions::send_queue_bytes
 };
 
 // Reliable, ordered messages to and from one peer. Copies share the connection; every call is safe on any thread.
@@ -71,11 +80,12 @@ class Connection {
   std::error_code send_beyond_limit(Message&& message) const;
 
   // One-sided operations on the memory that the peer has exposed under `key`, from `offset` on. `bytes` must lie in
-  // `memory`, and you must not touch them until `done` is called. Operations begin in order with the messages, so a
-  // message that is sent after a write arrives after the written bytes. If the call succeeds, `done` is called exactly
-  // once, on the poller, even if the handlers are no longer called. The call can fail as send() does, with
-  // Errc::access_denied if the key does not allow the operation, or with Errc::invalid_option. The bytes stay in your
-  // memory, so an operation of any size counts as 256 bytes of the send queue.
+  // `memory`, and you must not touch them until `done` is called. Operations take effect in order with the messages: a
+  // message arrives after an earlier write has placed its bytes, and after an earlier read has fetched them. If the
+  // call succeeds, `done` is called exactly once, on the poller, even if the handlers are no longer called. The call
+  // can fail as send() does, with Errc::access_denied if the key does not allow the operation, or with
+  // Errc::invalid_option. The bytes stay in your memory, so an operation of any size counts as 256 bytes of the send
+  // queue.
   using Done = std::function<void(const Error&)>;
   std::error_code read(std::string_view key, std::uint64_t offset, const Memory& memory, std::span<std::byte> bytes,
                        Done done) const;

@@ -25,11 +25,35 @@ class TransportCore;
 
 enum class Backend { automatic, verbs, urma, tcp };
 
+// What the fabric's administrator has settled for RDMA traffic. Each side applies its own values to what it sends.
+struct FabricSettings {
+  unsigned traffic_class = 0;  // the whole byte: four times the DSCP, plus the ECN bits
+  // On URMA, it selects a priority that has this service level. If empty, 0 on verbs, and any on URMA.
+  std::optional<unsigned> service_level;
+  // A partition's key, whose membership bit is ignored. If empty, the first entry of the port's table.
+  std::optional<unsigned> pkey;
+  std::optional<unsigned> mtu;  // for a switch that passes less than the ports do
+  // How long the device waits for an acknowledgement before it sends again. If empty, its tries fill the peer timeout.
+  std::optional<std::chrono::microseconds> ack_timeout;
+  bool relaxed_ordering = true;  // of PCIe writes to the buffer pool
+};
+
+// docs/urma.md says what `automatic` chooses.
+struct UrmaSettings {
+  enum class Path { automatic, rtp, ctp };
+  enum class Mode { automatic, rc, rm };
+
+  Path path = Path::automatic;
+  Mode mode = Mode::automatic;
+  std::optional<unsigned> priority;  // if empty, the first that allows the path
+};
+
 // docs/flags.md gives the range of each option.
 struct TransportOptions {
-  // `automatic` takes the first of verbs, URMA and TCP that both ends have. Any other value is a requirement.
+  // `automatic` takes the first of `backends` that both ends have. Any other value is a requirement.
   Backend backend = Backend::automatic;
-  // "NAME[:PORT[:GID_INDEX]]", a list of those with commas, or "all". If empty, the first device with an active port.
+  // "NAME[:PORT[:GID_INDEX]]", a list of those with commas, or "all". Each peer's connections are spread over these
+  // devices. If empty, a connection takes the device that is nearest to its peer.
   std::string device;
   std::optional<unsigned> port;
   std::optional<unsigned> gid_index;  // on URMA, the index of the EID
@@ -58,6 +82,11 @@ struct TransportOptions {
   std::chrono::milliseconds stall_after{100};
   // How long a stop or exit() goes on sending the messages that the connections had taken.
   std::chrono::milliseconds linger{2000};
+
+  // The back ends that `automatic` may take, the preferred first. If empty, verbs, URMA and TCP.
+  std::vector<Backend> backends{};
+  FabricSettings fabric{};
+  UrmaSettings urma{};
 };
 
 // A connected stream socket, and the bytes that have been read from it. Whoever is given this struct owns the socket.
@@ -78,6 +107,8 @@ struct ConnectOptions {
   // How long start_connect() waits for a host's name to be looked up, so that it can throw for an unknown name. A later
   // failure goes to on_close. In a callback it never waits.
   std::chrono::milliseconds lookup_wait{100};
+  // "NAME[:PORT]" of the only one of the transport's devices that this connection may use. If empty, any of them.
+  std::string device{};
 };
 
 // The hooks run on the runtime's background poller.
@@ -122,6 +153,13 @@ class Listener {
   std::shared_ptr<detail::ListenerCore> core_;
 };
 
+// The error and congestion counters that a port's driver publishes. They count for the whole host.
+struct PortStats {
+  std::string device;
+  unsigned port = 0;
+  std::map<std::string, std::uint64_t> counters;  // under the driver's names
+};
+
 struct TransportStats {
   std::vector<PollerStats> pollers;
   std::vector<ConnectionStats> connections;  // only the open connections
@@ -131,6 +169,9 @@ struct TransportStats {
   Traffic traffic;
   std::map<std::string, std::uint64_t> fallbacks;  // to TCP, by reason; beyond 32 reasons, under "other"
   std::map<std::string, std::uint64_t> failures;   // by the message of their code
+
+  std::map<std::string, std::uint64_t> refusals{};  // of clients, by the message of their code
+  std::vector<PortStats> ports{};                   // empty in a callback, because reading a counter may block
 };
 
 // Opens devices, makes queues for them on a set of pollers, and spreads its connections over those pollers. Copies

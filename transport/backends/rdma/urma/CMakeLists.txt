@@ -1,6 +1,7 @@
 # The module is not linked to the transport. The transport loads the module by name.
 function(cqpoll_add_urma_module target library folder)
-  add_library(${target} MODULE jetty.cc urma_context.cc urma_port.cc urma_queues.cc urma_segments.cc)
+  add_library(${target} MODULE jetty.cc urma_context.cc urma_devices.cc urma_paths.cc urma_port.cc
+              urma_queues.cc urma_segments.cc)
   cqpoll_configure(${target})
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/transport/include ${PROJECT_SOURCE_DIR}/runtime/include)
   target_link_libraries(${target} PRIVATE ${library})

@@ -1,25 +1,23 @@
 #include "transport/backends/rdma/urma/jetty.h"
 
 #include <bit>
+#include <thread>
 
 #include "transport/backends/rdma/urma/urma_address.h"
+#include "transport/backends/rdma/urma/urma_paths.h"
 
 namespace cqpoll::detail {
 namespace {
 
 constexpr std::uint8_t kRetryRnrForEver = 7;
-// udma has only four timeouts, and takes this code to mean 1 s. That is also how long enter_error_state() may wait for
-// a dead peer.
-constexpr std::uint8_t kAckTimeout = 15;
 
-std::uint32_t mode_flags(const UrmaContext& context) {
-  return (context.mode() == URMA_TM_RM ? unsigned{UrmaAddress::rm} : 0U) |
-         (context.path() == URMA_CTP ? unsigned{UrmaAddress::ctp} : 0U);
-}
-
-UrmaAddress parse(const UrmaContext& context, std::string_view bytes) {
-  if (const std::optional<UrmaAddress> address = UrmaAddress::parse(bytes)) return *address;
-  throw context.errors().make(Errc::protocol_error, "the peer's hello has an impossible URMA address");
+// udma has only four timeouts, one for each eight codes: 128 ms, 1 s, 8 s and 64 s. That is also how long
+// enter_error_state() may wait for a dead peer. The shortest is used only if it is asked for.
+std::uint8_t ack_timeout_code(const TransportOptions& options) {
+  using std::chrono::seconds;
+  const std::chrono::nanoseconds timeout = nic::ack_timeout_of(options);
+  if (timeout >= seconds(8)) return timeout >= seconds(64) ? 31 : 23;
+  return timeout < seconds(1) && options.fabric.ack_timeout ? 7 : 15;
 }
 
 // A `limit` of 0 means that the device reports no limit.
@@ -29,35 +27,37 @@ std::uint32_t at_most(std::uint32_t attributes, std::uint64_t limit) {
 
 }  // namespace
 
-int Jetty::affinity(const UrmaContext& context, std::string_view peer_address) {
-  const UrmaAddress peer = parse(context, peer_address);
-  if ((peer.flags & (UrmaAddress::rm | UrmaAddress::ctp)) != mode_flags(context)) return -1;
-  return context.path() == URMA_CTP && std::ranges::equal(peer.eid, context.get()->eid.raw) ? 0 : 1;
+urma_tp_type_t Jetty::path() const { return (kind_ & UrmaAddress::ctp) != 0 ? URMA_CTP : URMA_RTP; }
+urma_transport_mode_t Jetty::mode() const { return (kind_ & UrmaAddress::rm) != 0 ? URMA_TM_RM : URMA_TM_RC; }
+
+// A bonding device refuses while the data poller is converting one of the jetty's records.
+void Jetty::delete_jetty(urma_jetty_t* jetty) noexcept {
+  for (int tries = 1; urma_delete_jetty(jetty) == URMA_EAGAIN && tries < 1000; ++tries) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
 }
 
 Jetty::Jetty(const UrmaContext& context, const Config& config)
-    : context_(context),
-      serial_(config.serial()),
-      own_receives_(config.shared_receives == nullptr ? std::make_unique<Jfr>(context, config.own_receives) : nullptr),
-      receives_(own_receives_ ? *own_receives_ : static_cast<Jfr&>(*config.shared_receives)) {
+    : context_(context), serial_(config.serial()), kind_(config.path), receives_(context, mode(), config.own_receives) {
   const urma_device_cap_t& caps = context.caps();
   limits_.max_inline = std::min(128U, caps.max_jfs_inline_len);
   limits_.max_sges = at_most(config.max_sges, caps.max_jfs_sge);
   limits_.send_depth = config.send_depth;
-  limits_.packet_bytes = at_most(context.path() == URMA_CTP ? 4 * 1024 : 64 * 1024, caps.max_msg_size);
-  if (caps.max_jfs_rsge != 0) {
+  limits_.packet_bytes = at_most(path() == URMA_CTP ? 4 * 1024 : 64 * 1024, caps.max_msg_size);
+  // On a bonding device, importing a segment waits for the peer's kernel, which a data poller must not do.
+  if (caps.max_jfs_rsge != 0 && !context.is_bonding()) {
     limits_.rma_bytes = at_most(at_most(at_most(1U << 20, caps.max_msg_size), caps.max_read_size), caps.max_write_size);
   }
 
   urma_jfc_t* jfc = static_cast<Jfc&>(config.completions).get();
   urma_jetty_cfg_t attributes{.jfs_cfg = {.depth = config.send_depth,
-                                          .trans_mode = context.mode(),
-                                          .priority = context.priority(),
+                                          .trans_mode = mode(),
+                                          .priority = priority_for(context, kind_).value_or(0),
                                           .max_sge = static_cast<std::uint8_t>(limits_.max_sges),
                                           .max_rsge = caps.max_jfs_rsge != 0,
                                           .max_inline_data = limits_.max_inline,
                                           .rnr_retry = kRetryRnrForEver,
-                                          .err_timeout = kAckTimeout,
+                                          .err_timeout = ack_timeout_code(context.options()),
                                           .jfc = jfc},
                               .user_ctx = config.identity};
   attributes.flag.bs.share_jfr = 1;
@@ -74,26 +74,28 @@ Jetty::~Jetty() {
 
 std::string Jetty::address() const {
   const urma_jetty_id_t& id = jetty_->jetty_id;
+  const unsigned flags =
+      kind_ | UrmaAddress::own_receives | (context_.is_bonding() ? unsigned{UrmaAddress::bonding} : 0U);
   return bytes_of(UrmaAddress{std::to_array(id.eid.raw), id.uasid, id.id, receives_.token(),
-                              mode_flags(context_) | (own_receives_ ? unsigned{UrmaAddress::own_receives} : 0U)});
+                              static_cast<std::uint16_t>(flags),
+                              static_cast<std::uint16_t>(context_.get()->eid_index + 1)});
 }
 
 LinkLimits Jetty::connect(std::string_view peer_address) {
   const UrmaErrors& errors = context_.errors();
-  if (affinity(context_, peer_address) < 0) {
+  const UrmaAddress peer = UrmaAddress::parse(errors, peer_address);
+  if (peer.kind() != kind_) {
     throw errors.make(Errc::refused, "the two URMA devices differ in mode (RC or RM) or in path (RTP or CTP)");
   }
-  const UrmaAddress peer = parse(context_, peer_address);
   peer_id_ = {load<urma_eid_t>(peer.eid.data()), peer.uasid, peer.jetty};
   limits_.peer_has_own_receives = (peer.flags & UrmaAddress::own_receives) != 0;
 
-  urma_rjetty_t attributes{
-      .jetty_id = peer_id_, .trans_mode = context_.mode(), .type = URMA_JETTY, .tp_type = context_.path()};
+  urma_rjetty_t attributes{.jetty_id = peer_id_, .trans_mode = mode(), .type = URMA_JETTY, .tp_type = path()};
   attributes.flag.bs.token_policy = URMA_TOKEN_PLAIN_TEXT;
   urma_token_t token{peer.token};
   peer_.reset(
       errors.made_by("urma_import_jetty", [&] { return urma_import_jetty(context_.get(), &attributes, &token); }));
-  if (context_.mode() != URMA_TM_RC) return limits_;
+  if (mode() != URMA_TM_RC) return limits_;
   if (const urma_status_t status = urma_bind_jetty(jetty_.get(), peer_.get()); status != URMA_SUCCESS) {
     throw errors.of_call("urma_bind_jetty", status);
   }

@@ -74,11 +74,11 @@ Jfc::Arming Jfc::arm() noexcept {
   return reader_.is_broken() ? Arming::broken : Arming::poll_first;
 }
 
-Jfr::Jfr(const UrmaContext& context, std::size_t depth)
+Jfr::Jfr(const UrmaContext& context, urma_transport_mode_t mode, std::size_t depth)
     : errors_(context.errors()), token_(static_cast<std::uint32_t>(random_bits())) {
   constexpr std::uint8_t kUsualRnrTimer = 12;
   urma_jfr_cfg_t attributes{.depth = static_cast<std::uint32_t>(depth),
-                            .trans_mode = context.mode(),
+                            .trans_mode = mode,
                             .max_sge = 1,
                             .min_rnr_timer = kUsualRnrTimer,
                             .jfc = context.idle_jfc(),
@@ -87,22 +87,13 @@ Jfr::Jfr(const UrmaContext& context, std::size_t depth)
   jfr_.reset(errors_.made_by("urma_create_jfr", [&] { return urma_create_jfr(context.get(), &attributes); }));
 }
 
-std::size_t Jfr::post(std::span<const nic::Receive> receives, Error& failure) noexcept {
-  // NOLINTBEGIN(cppcoreguidelines-pro-type-member-init): only the entries that are used are filled in
-  std::array<urma_jfr_wr_t, kMaxBatch> requests;
-  std::array<urma_sge_t, kMaxBatch> sges;
-  // NOLINTEND(cppcoreguidelines-pro-type-member-init)
-  for (std::size_t i = 0; i < receives.size(); ++i) {
-    sges[i] = urma_sge_of(receives[i].data, receives[i].length, receives[i].key);
-    requests[i] = {{&sges[i], 1},
-                   std::bit_cast<std::uint64_t>(receives[i].id),
-                   i + 1 < receives.size() ? &requests[i + 1] : nullptr};
-  }
-  urma_jfr_wr_t* bad_request = requests.data();
-  const urma_status_t status = urma_post_jfr_wr(get(), requests.data(), &bad_request);
-  if (status == URMA_SUCCESS) return receives.size();
-  failure = make_error([&] { return errors_.of_call("urma_post_jfr_wr", status); });
-  return static_cast<std::size_t>(bad_request - requests.data());
+bool Jfr::post(const nic::Receive& receive, Error& failure) noexcept {
+  urma_sge_t sge = urma_sge_of(receive.data, receive.length, receive.key);
+  urma_jfr_wr_t request{{&sge, 1}, std::bit_cast<std::uint64_t>(receive.id), nullptr};
+  urma_jfr_wr_t* bad_request = nullptr;
+  const urma_status_t status = urma_post_jfr_wr(get(), &request, &bad_request);
+  if (status != URMA_SUCCESS) failure = make_error([&] { return errors_.of_call("urma_post_jfr_wr", status); });
+  return status == URMA_SUCCESS;
 }
 
 }  // namespace cqpoll::detail

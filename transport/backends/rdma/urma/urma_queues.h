@@ -5,7 +5,7 @@
 #include "runtime/urma_jfc.h"
 #include "transport/backends/rdma/urma/urma_context.h"
 
-// The JFCE, the JFC and the JFR that a poller's jetties share.
+// The JFCE and the JFC that a poller's jetties share, and the JFR of one jetty.
 namespace cqpoll::detail {
 
 // A local key is the address of the segment's urma_target_seg_t.
@@ -53,15 +53,15 @@ class Jfc final : public nic::CompletionQueue {
   std::deque<Marker> markers_;
 };
 
-class Jfr final : public nic::ReceiveQueue {
+class Jfr {
  public:
-  Jfr(const UrmaContext& context, std::size_t depth);
+  Jfr(const UrmaContext& context, urma_transport_mode_t mode, std::size_t depth);
 
   urma_jfr_t* get() const { return jfr_.get(); }
   // A peer needs this token in order to send to the JFR.
   std::uint32_t token() const { return token_; }
-  const void* identity() const noexcept override { return get(); }
-  std::size_t post(std::span<const nic::Receive> receives, Error& failure) noexcept override;
+  // If the device refuses, this returns false and `failure` says why.
+  bool post(const nic::Receive& receive, Error& failure) noexcept;
 
  private:
   const UrmaErrors& errors_;

@@ -55,6 +55,7 @@ std::unique_ptr<nic::MemoryRegion> register_for_peers(const UrmaContext& context
 
 std::unique_ptr<nic::MemoryRegion> register_segment(const UrmaContext& context, std::span<std::byte> bytes,
                                                     std::optional<Access> remote) {
+  if (remote && context.is_bonding()) return nullptr;  // no peer imports segments there
   return remote ? register_for_peers(context, bytes, *remote) : register_for_self(context, bytes);
 }
 

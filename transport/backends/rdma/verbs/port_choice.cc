@@ -1,10 +1,11 @@
 #include "transport/backends/rdma/verbs/port_choice.h"
 
+#include <endian.h>
+
 #include <algorithm>
-#include <cstring>
+#include <mutex>
 
 #include "runtime/log.h"
-#include "transport/backends/rdma/verbs/gid_rank.h"
 
 namespace cqpoll::detail {
 namespace {
@@ -14,29 +15,33 @@ using DeviceList = std::unique_ptr<ibv_device*, Destroy<ibv_free_device_list>>;
 // The caller records the reason, and may then try another port, device or back end.
 [[noreturn]] void throw_unusable(const std::string& reason) { throw Error(Errc::no_device, reason); }
 
-void choose_gid(ChosenPort& port) {
-  std::optional<GidRank> best;
-  for (unsigned index = 0; index < static_cast<unsigned>(port.attributes.gid_tbl_len); ++index) {
-    ibv_gid_entry entry{};
-    if (port.wanted_gid.value_or(index) != index) continue;
-    if (ibv_query_gid_ex(port.context.get(), port.number, index, &entry, 0) != 0) continue;
-    if (const GidRank rank(entry); !best || rank.rank() > best->rank()) {
-      best = rank;
-      port.gid = entry;
-    }
+constexpr unsigned kFullMember = 0x8000;
+
+// As UCX does, this takes an entry of the partition that makes the port a full member, if there is one.
+std::uint16_t find_pkey(const ChosenPort& port, unsigned wanted) {
+  std::optional<std::uint16_t> limited;
+  for (std::uint16_t index = 0; index < port.attributes.pkey_tbl_len; ++index) {
+    __be16 entry = 0;
+    if (ibv_query_pkey(port.context.get(), port.number, index, &entry) != 0) continue;
+    if (be16toh(entry) == (wanted | kFullMember)) return index;
+    if (be16toh(entry) == (wanted & ~kFullMember) && !limited) limited = index;
   }
-  if (!best) {
-    throw_unusable("port " + std::to_string(port.number) +
-                   (port.wanted_gid ? " has no GID " + std::to_string(*port.wanted_gid) : " has no GID"));
-  }
-  const bool is_ethernet = port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
-  if (port.wanted_gid) {
-    port.gid_reason = "as asked";
-  } else if (is_ethernet) {
-    port.gid_reason = "the best in the table: " + best->describe();
-  } else {
-    port.gid_reason = "InfiniBand routes by LID";
-  }
+  if (limited) return *limited;
+  throw_unusable("port " + std::to_string(port.number) + " is not in the partition " + nic::pkey_text(wanted) +
+                 (port.is_ethernet() ? "; RoCE has only 0xffff" : "; ask for it at the subnet manager"));
+}
+
+// Before Linux 5.12, a fork leaves the device with the child's copy of a page that this process writes to. libibverbs
+// protects its queues and the registered memory from that, but only if it is asked before any are made.
+void protect_from_forks() {
+  static std::once_flag once;
+  if (ibv_is_fork_initialized() != IBV_FORK_DISABLED || ibv_fork_init() == 0) return;
+  std::call_once(once, [] {
+    log_warning(
+        "this kernel needs ibv_fork_init(), and other code has used verbs too early for that, so a fork() would "
+        "corrupt "
+        "the connections; set RDMAV_FORK_SAFE=1 in the environment");
+  });
 }
 
 }  // namespace
@@ -45,7 +50,13 @@ ContextHandle open_device(const std::string& name) {
   const DeviceList list(ibv_get_device_list(nullptr));
   for (ibv_device** device = list.get(); device != nullptr && *device != nullptr; ++device) {
     if (name != ibv_get_device_name(*device)) continue;
-    if ((*device)->transport_type != IBV_TRANSPORT_IB) throw_unusable("it is neither InfiniBand nor RoCE");
+    if ((*device)->transport_type != IBV_TRANSPORT_IB) {
+      const bool is_iwarp = (*device)->transport_type == IBV_TRANSPORT_IWARP;
+      throw_unusable(is_iwarp
+                         ? "it is an iWARP device, which cqpoll cannot use; if it has a RoCE v2 mode, switch to that"
+                         : "it is neither InfiniBand nor RoCE, so cqpoll cannot use it; EFA is such a device");
+    }
+    protect_from_forks();
     return ContextHandle(made_by("ibv_open_device", ibv_open_device(*device)));
   }
   throw_unusable("it has been removed");
@@ -57,11 +68,16 @@ void ChosenPort::refresh() {
     throw Error(std::error_code(error, std::generic_category()), name + " cannot be queried");
   }
   if (attributes.state != IBV_PORT_ACTIVE) throw_unusable(name + " is not active");
-  ibv_gid_entry now{};
-  const bool is_unchanged = gid.port_num == number &&
-                            ibv_query_gid_ex(context.get(), number, gid.gid_index, &now, 0) == 0 &&
-                            std::memcmp(now.gid.raw, gid.gid.raw, sizeof(now.gid)) == 0 && now.gid_type == gid.gid_type;
-  if (!is_unchanged) choose_gid(*this);
+  gids = read_gid_table(context.get(), number, gid_capacity(device, attributes), gids);
+  if (wanted_gid) std::erase_if(gids, [this](const Gid& each) { return each.index != *wanted_gid; });
+  if (gids.empty()) throw_unusable(name + (wanted_gid ? " has no GID " + std::to_string(*wanted_gid) : " has no GID"));
+  if (wanted_pkey) pkey_index = find_pkey(*this, *wanted_pkey);
+}
+
+// Another port of the device may have another link layer, and so a longer table.
+std::size_t gid_capacity(const ibv_device_attr& device, const ibv_port_attr& port) {
+  const auto own = static_cast<std::size_t>(port.gid_tbl_len);
+  return own + (device.phys_port_cnt - 1U) * std::max<std::size_t>(own, 256);
 }
 
 std::vector<std::string> verbs_device_names() {
@@ -77,8 +93,8 @@ std::vector<std::string> verbs_device_names() {
   return names;
 }
 
-ChosenPort choose_port(const nic::DeviceSelector& selector) {
-  ChosenPort port{.context = open_device(selector.name), .wanted_gid = selector.address_index};
+ChosenPort choose_port(const nic::DeviceSelector& selector, std::optional<unsigned> pkey) {
+  ChosenPort port{.context = open_device(selector.name), .wanted_gid = selector.address_index, .wanted_pkey = pkey};
   if (const int error = ibv_query_device(port.context.get(), &port.device)) {
     throw verbs_failure("ibv_query_device", error);
   }

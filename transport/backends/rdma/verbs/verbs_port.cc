@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <mutex>
 
+#include "transport/backends/rdma/verbs/driver_faults.h"
+#include "transport/backends/rdma/verbs/gid_paths.h"
 #include "transport/backends/rdma/verbs/verbs_queue_pair.h"
 #include "transport/backends/rdma/verbs/verbs_queues.h"
 
@@ -13,15 +15,17 @@ using nic::AsyncEvent;
 
 class VerbsMemoryRegion final : public nic::MemoryRegion {
  public:
-  VerbsMemoryRegion(ibv_pd* pd, std::span<std::byte> bytes, std::optional<Access> remote)
-      : mr_(made_by("ibv_reg_mr", register_bytes(pd, bytes, remote), bytes.size())), is_remote_(remote.has_value()) {}
+  VerbsMemoryRegion(ibv_pd* pd, std::span<std::byte> bytes, std::optional<Access> remote, unsigned more_flags = 0)
+      : mr_(made_by("ibv_reg_mr", register_bytes(pd, bytes, remote, more_flags), bytes.size())),
+        is_remote_(remote.has_value()) {}
 
   MemoryKey key() const noexcept override { return is_remote_ ? mr_->rkey : mr_->lkey; }
 
  private:
   // Pages that cannot be pinned for writing can still be sent.
-  static ibv_mr* register_bytes(ibv_pd* pd, std::span<std::byte> bytes, std::optional<Access> remote) {
-    ibv_mr* mr = ibv_reg_mr(pd, bytes.data(), bytes.size(), flags_for(remote));
+  static ibv_mr* register_bytes(ibv_pd* pd, std::span<std::byte> bytes, std::optional<Access> remote,
+                                unsigned more_flags) {
+    ibv_mr* mr = ibv_reg_mr(pd, bytes.data(), bytes.size(), flags_for(remote) | more_flags);
     return mr == nullptr && errno == EFAULT && !remote ? ibv_reg_mr(pd, bytes.data(), bytes.size(), 0) : mr;
   }
 
@@ -62,8 +66,9 @@ std::optional<AsyncEvent> translate_event(const ibv_async_event& event, int port
 // Owns the protection domain that all of the port's objects are in.
 class VerbsPort final : public nic::Port {
  public:
-  explicit VerbsPort(const nic::DeviceSelector& selector)
-      : port_(choose_port(selector)),
+  VerbsPort(const nic::DeviceSelector& selector, TransportOptions options)
+      : options_(std::move(options)),
+        port_(choose_port(selector, options_.fabric.pkey)),
         latest_(std::make_shared<ChosenPort>(port_)),
         pd_(made_by("ibv_alloc_pd", ibv_alloc_pd(context()))) {
     make_nonblocking(context()->async_fd);
@@ -79,7 +84,8 @@ class VerbsPort final : public nic::Port {
     return {.completions = size(device.max_cqe),
             .sends = size(device.max_qp_wr - 1),  // one entry is kept for the drain's marker
             .own_receives = size(device.max_qp_wr),
-            .shared_receives = device.max_srq != 0 ? size(device.max_srq_wr) : 0,
+            .shared_receives =
+                device.max_srq != 0 && DriverFaults::of(device).can_share_receives() ? size(device.max_srq_wr) : 0,
             .flushes_receives = true};
   }
 
@@ -87,7 +93,7 @@ class VerbsPort final : public nic::Port {
     const std::string cause = ibv_wc_status_str(static_cast<ibv_wc_status>(status));
     switch (status) {
       case IBV_WC_WR_FLUSH_ERR: return {};
-      case IBV_WC_RETRY_EXC_ERR: return {Errc::peer_lost, cause + "; the peer is dead or unreachable"};
+      case IBV_WC_RETRY_EXC_ERR: return {Errc::peer_lost, cause + nic::kNoAcknowledgement};
       case IBV_WC_REM_ACCESS_ERR: return {Errc::access_denied, cause + "; has the peer revoked that memory?"};
       default: return {Errc::device_failure, cause};
     }
@@ -98,14 +104,33 @@ class VerbsPort final : public nic::Port {
     return std::make_unique<VerbsMemoryRegion>(pd_.get(), bytes, remote);
   }
 
-  // True only before Linux 5.12. Later kernels copy registered pages at the fork.
+  // A driver that has no relaxed ordering ignores the flag.
+  std::unique_ptr<nic::MemoryRegion> register_pool(std::span<std::byte> bytes) override {
+    const unsigned ordering = options_.fabric.relaxed_ordering ? IBV_ACCESS_RELAXED_ORDERING : 0;
+    return std::make_unique<VerbsMemoryRegion>(pd_.get(), bytes, std::nullopt, ordering);
+  }
+
+  std::vector<nic::DeviceSelector> choices(const nic::DeviceSelector& wanted) const override {
+    std::vector<nic::DeviceSelector> ports;
+    for (unsigned each = 1; each <= port_.device.phys_port_cnt; ++each) {
+      if (wanted.port.value_or(each) == each) ports.push_back({wanted.name, each, wanted.address_index});
+    }
+    return ports;
+  }
+  bool is_bound_to_address() const noexcept override { return port_.wanted_gid.has_value(); }
+
+  // True only on an old kernel, if it was too late for ibv_fork_init().
   bool needs_dontfork() const noexcept override { return ibv_is_fork_initialized() == IBV_FORK_DISABLED; }
 
-  unsigned address_index() const override { return latest()->gid.gid_index; }
+  unsigned address_index() const override { return latest()->gids.front().index; }
   std::string explain() const override {
     const std::shared_ptr<const ChosenPort> port = latest();
-    return "GID " + std::to_string(port->gid.gid_index) + " = " + nic::address_text(port->gid.gid.raw) + " (" +
-           port->gid_reason + ")" + (port->skipped_ports.empty() ? "" : "; " + port->skipped_ports);
+    const Gid& gid = port->gids.front();
+    const std::string by_itself =
+        port->is_ethernet() ? "the best in the table: " + gid.describe() : "InfiniBand routes by LID";
+    return "GID " + std::to_string(gid.index) + " = " + nic::address_text(gid.address) + " (" +
+           (port->wanted_gid ? "as asked" : by_itself) + ")" +
+           (port->skipped_ports.empty() ? "" : "; " + port->skipped_ports);
   }
 
   void refresh() override {
@@ -114,8 +139,8 @@ class VerbsPort final : public nic::Port {
     const std::lock_guard lock(mutex_);
     latest_ = std::move(refreshed);
   }
-  int affinity(std::string_view peer_address) const override {
-    return VerbsAddress::parse(peer_address).affinity_with(*latest());
+  std::vector<Path> paths_to(const Destination& destination) const override {
+    return gid_paths(*latest(), destination);
   }
 
   std::unique_ptr<nic::CompletionChannel> make_channel() override { return std::make_unique<VerbsChannel>(context()); }
@@ -125,12 +150,12 @@ class VerbsPort final : public nic::Port {
     return std::make_unique<VerbsCompletionQueue>(static_cast<VerbsChannel&>(channel), size);
   }
 
-  std::unique_ptr<nic::ReceiveQueue> make_receive_queue(nic::CompletionQueue& /*first*/, std::size_t depth) override {
+  std::unique_ptr<nic::ReceiveQueue> make_shared_receive_queue(std::size_t depth) override {
     return std::make_unique<VerbsReceiveQueue>(pd_.get(), depth);
   }
 
   std::unique_ptr<nic::QueuePair> make_queue_pair(const nic::QueuePair::Config& config) override {
-    return std::make_unique<VerbsQueuePair>(latest(), pd_.get(), config);
+    return std::make_unique<VerbsQueuePair>(latest(), pd_.get(), options_, config);
   }
 
   int event_descriptor() const noexcept override { return context()->async_fd; }
@@ -155,6 +180,7 @@ class VerbsPort final : public nic::Port {
     return latest_;
   }
 
+  const TransportOptions options_;
   const ChosenPort port_;  // as it was when it was opened
   // refresh() replaces the whole description, so that a QP which is being set up on another thread keeps its own.
   mutable std::mutex mutex_;
@@ -165,10 +191,11 @@ class VerbsPort final : public nic::Port {
 class VerbsLibrary final : public nic::Library {
  public:
   std::vector<std::string> device_names() override { return verbs_device_names(); }
-  std::unique_ptr<nic::Port> open(const nic::DeviceSelector& selector) override {
-    return std::make_unique<VerbsPort>(selector);
+  std::unique_ptr<nic::Port> open(const nic::DeviceSelector& selector, const TransportOptions& options) override {
+    return std::make_unique<VerbsPort>(selector, options);
   }
   nic::DeviceInfo query(const std::string& name) override { return query_device_info(name); }
+  std::string describe(std::string_view link_address) override { return VerbsAddress::parse(link_address).describe(); }
 };
 
 }  // namespace

@@ -1,12 +1,11 @@
 #include "transport/backends/rdma/verbs/verbs_queue_pair.h"
 
-#include <netinet/in.h>
-
 #include <algorithm>
 #include <bit>
 
 #include "runtime/out_of_memory.h"
 #include "runtime/random.h"
+#include "transport/backends/rdma/verbs/driver_faults.h"
 #include "transport/backends/rdma/verbs/verbs_queues.h"
 #include "transport/wire/packet.h"
 
@@ -15,93 +14,100 @@ namespace {
 
 using nic::WorkId;
 
-constexpr std::uint8_t kRetries = 6;  // Soft-RoCE takes 7 to mean for ever
+constexpr std::uint8_t kRetries = nic::kTries - 1;  // Soft-RoCE takes 7 to mean for ever
 constexpr std::uint8_t kRetryRnrForEver = 7;
 constexpr std::uint8_t kMinRnrTimer = 6;  // 0.08 ms; 0 would mean 655 ms
 constexpr int kMaxOutstandingReads = 16;
-
-// Returns the QP's `timeout` attribute. A request is tried 7 times, 4.096 us * 2^code apart, and all the tries should
-// fit in the peer timeout. The interval is at least 4 ms, so that a busy network does not fail a request, and at most
-// 268 ms, so that a lost packet does not stall the QP for long.
-std::uint8_t ack_timeout_code(std::chrono::nanoseconds peer_timeout) {
-  const auto units = static_cast<std::uint64_t>(peer_timeout.count()) / (kRetries + 1) / 4096;
-  return static_cast<std::uint8_t>(std::clamp(static_cast<int>(std::bit_width(units)) - 1, 10, 16));
-}
 
 std::uint8_t reads_served(const ChosenPort& port) {
   return static_cast<std::uint8_t>(std::min(port.device.max_qp_rd_atom, kMaxOutstandingReads));
 }
 
-bool is_ethernet(const ChosenPort& port) { return port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET; }
+// The peer takes the smaller of the two MTUs, so a limit on one side is enough.
+ibv_mtu mtu_of(const ChosenPort& port, const FabricSettings& fabric) {
+  return std::min(port.attributes.active_mtu, static_cast<ibv_mtu>(std::countr_zero(fabric.mtu.value_or(4096) / 128)));
+}
 
 }  // namespace
 
-VerbsAddress VerbsAddress::parse(std::string_view bytes) {
-  const VerbsAddress address = bytes.size() >= sizeof(VerbsAddress) ? load<VerbsAddress>(bytes.data()) : VerbsAddress{};
-  if (address.mtu < IBV_MTU_256 || address.mtu > IBV_MTU_4096 || (address.qpn | address.psn) >> 24 != 0) {
-    throw Error(Errc::protocol_error, "the peer's hello has an impossible verbs address");
-  }
-  return address;
-}
-
-int VerbsAddress::affinity_with(const ChosenPort& port) const {
-  if (is_ethernet(port) != ((flags & ethernet) != 0)) return -1;
-  const auto own = load<in6_addr>(port.gid.gid.raw);
-  const std::size_t subnet_bytes =
-      IN6_IS_ADDR_V4MAPPED(&own) ? 15 : 8;  // the netmask is not known, so assume /24 or /64
-  return std::equal(gid.begin(), gid.begin() + subnet_bytes, port.gid.gid.raw) ? 1 : 0;
+// A timeout that follows the peer timeout is at least 4 ms, so that a busy network does not fail a request.
+std::uint8_t ack_timeout_code(const TransportOptions& options) {
+  const auto units = static_cast<std::uint64_t>(nic::ack_timeout_of(options).count()) / 4096;
+  const int least = options.fabric.ack_timeout ? 1 : 10;
+  return static_cast<std::uint8_t>(std::clamp(static_cast<int>(std::bit_width(units)) - 1, least, 31));
 }
 
 // The first PSN is random, so that the QP rejects packets that were meant for an earlier QP with the same number.
-VerbsQueuePair::VerbsQueuePair(std::shared_ptr<const ChosenPort> chosen_port, ibv_pd* pd, const Config& config)
+VerbsQueuePair::VerbsQueuePair(std::shared_ptr<const ChosenPort> chosen_port, ibv_pd* pd,
+                               const TransportOptions& options, const Config& config)
     : port_(std::move(chosen_port)),
-      peer_timeout_(config.peer_timeout),
+      options_(options),
+      gid_index_(static_cast<std::uint8_t>(config.path)),
       first_psn_(random_bits() & 0xff'ffff),
       serial_(config.serial()),
-      receives_ended_(config.shared_receives == nullptr) {
+      has_own_receives_(config.shared_receives == nullptr),
+      loses_markers_(DriverFaults::of(port_->device).loses_markers),
+      receives_ended_(has_own_receives_) {
   const ChosenPort& port = *port_;
-  limits_.max_sges = std::min(config.max_sges, static_cast<std::uint32_t>(port.device.max_sge));
+  const auto gid = std::ranges::find(port.gids, config.path, &Gid::index);
+  if (gid == port.gids.end()) throw Error(Errc::no_device, "its GID " + std::to_string(config.path) + " has gone");
+  create(pd, config);
+
+  // These rights give a peer no access by themselves, because only exposed memory has a remote key.
+  modify({.qp_state = IBV_QPS_INIT,
+          .qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
+          .pkey_index = port.pkey_index,
+          .port_num = port.number},
+         IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+
+  const int version = gid->type == IBV_GID_TYPE_ROCE_V2 ? VerbsAddress::roce_v2 : VerbsAddress::roce_v1;
+  const int flags = (port.is_ethernet() ? VerbsAddress::ethernet | version : 0) |
+                    (has_own_receives_ ? VerbsAddress::own_receives : 0);
+  address_ = {qp_->qp_num,
+              first_psn_,
+              port.attributes.lid,
+              static_cast<std::uint8_t>(mtu_of(port, options.fabric)),
+              static_cast<std::uint8_t>(flags),
+              gid->address,
+              reads_served(port)};
+}
+
+// No verb reports the inline limit, so smaller sizes are tried in turn. More than 128 bytes would widen every entry of
+// the send queue for little gain.
+void VerbsQueuePair::create(ibv_pd* pd, const Config& config) {
+  const auto most_sges = static_cast<std::uint32_t>(port_->device.max_sge);
+  limits_.max_sges = std::min(config.max_sges, most_sges);
   limits_.send_depth = config.send_depth;
   ibv_cq* cq = static_cast<VerbsCompletionQueue&>(config.completions).get();
-  ibv_srq* srq =
-      config.shared_receives != nullptr ? static_cast<VerbsReceiveQueue*>(config.shared_receives)->get() : nullptr;
+  ibv_srq* srq = has_own_receives_ ? nullptr : static_cast<VerbsReceiveQueue*>(config.shared_receives)->get();
 
-  // No verb reports the inline limit, so smaller sizes are tried in turn. More than 128 bytes would widen every entry
-  // of the send queue for little gain.
-  for (const std::uint32_t max_inline : {128U, 64U, 0U}) {
+  // Such a driver has 16 bytes for each SGE but two, and at least 32.
+  const bool needs_sges = DriverFaults::of(port_->device).keeps_inline_bytes_in_sges;
+  const std::uint32_t sges = needs_sges ? std::min(128U / 16 + 2, most_sges) : limits_.max_sges;
+  const std::uint32_t most_inline = needs_sges ? 16 * (std::max(sges, 4U) - 2) : 256;
+
+  for (const std::uint32_t max_inline : {128U, 96U, 64U, 32U, 0U}) {
     ibv_qp_init_attr attributes{
         .qp_context = reinterpret_cast<void*>(config.identity),
         .send_cq = cq,
         .recv_cq = cq,
         .srq = srq,
-        .cap = {config.send_depth + 1, config.own_receives, limits_.max_sges, srq == nullptr ? 1U : 0U, max_inline},
+        .cap = {config.send_depth + 1, config.own_receives, sges, has_own_receives_ ? 1U : 0U, max_inline},
         .qp_type = IBV_QPT_RC};
+    errno = 0;  // bnxt_re refuses a size without setting it
     qp_.reset(ibv_create_qp(pd, &attributes));
-    limits_.max_inline = std::min(attributes.cap.max_inline_data, 256U);
-    if (qp_ || errno != EINVAL) break;
+    limits_.max_inline = std::min(attributes.cap.max_inline_data, most_inline);
+    if (qp_ || (errno != 0 && errno != EINVAL)) break;
   }
   made_by("ibv_create_qp", qp_.get());
-
-  // These rights give a peer no access by themselves, because only exposed memory has a remote key.
-  modify({.qp_state = IBV_QPS_INIT,
-          .qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
-          .port_num = port.number},
-         IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
-
-  const int flags =
-      (is_ethernet(port) ? VerbsAddress::ethernet : 0) | (srq == nullptr ? VerbsAddress::own_receives : 0);
-  address_ = {qp_->qp_num,
-              first_psn_,
-              port.attributes.lid,
-              static_cast<std::uint8_t>(port.attributes.active_mtu),
-              static_cast<std::uint8_t>(flags),
-              load<decltype(VerbsAddress::gid)>(port.gid.gid.raw),
-              reads_served(port)};
 }
 
 void VerbsQueuePair::modify(ibv_qp_attr attributes, int mask) {
   if (const int error = ibv_modify_qp(qp_.get(), &attributes, mask | IBV_QP_STATE)) {
-    throw verbs_failure("ibv_modify_qp", error);
+    const bool is_unreachable = error == ETIMEDOUT || error == ENETUNREACH || error == EHOSTUNREACH;
+    throw Error(Errc::device_failure,
+                nic::describe_failure("ibv_modify_qp", error, 0) +
+                    (is_unreachable ? "; the kernel finds no way from this GID to the peer's" : ""));
   }
 }
 
@@ -110,23 +116,28 @@ std::string VerbsQueuePair::address() const { return bytes_of(address_); }
 LinkLimits VerbsQueuePair::connect(std::string_view peer_address) {
   const std::shared_ptr<const ChosenPort> port = std::move(port_);
   const VerbsAddress peer = VerbsAddress::parse(peer_address);
-  if (peer.affinity_with(*port) < 0) throw Error(Errc::refused, "one side is on RoCE, and the other on InfiniBand");
+  if (peer.has(VerbsAddress::ethernet) != port->is_ethernet()) {
+    throw Error(Errc::refused, "one side is on RoCE, and the other on InfiniBand");
+  }
   const auto reads = static_cast<std::uint8_t>(
       std::min<std::int64_t>({peer.reads_served, port->device.max_qp_init_rd_atom, kMaxOutstandingReads}));
   limits_.packet_bytes = port->attributes.max_msg_sz;
-  limits_.peer_has_own_receives = (peer.flags & VerbsAddress::own_receives) != 0;
+  limits_.peer_has_own_receives = peer.has(VerbsAddress::own_receives);
   limits_.rma_bytes = reads != 0 ? std::min(port->attributes.max_msg_sz, 1U << 20) : 0;
 
-  ibv_ah_attr path{.dlid = peer.lid, .port_num = port->number};
-  if (is_ethernet(*port) || (port->attributes.flags & IBV_QPF_GRH_REQUIRED) != 0) {
+  ibv_ah_attr path{.dlid = peer.lid,
+                   .sl = static_cast<std::uint8_t>(options_.fabric.service_level.value_or(0)),
+                   .port_num = port->number};
+  if (port->is_ethernet() || (port->attributes.flags & IBV_QPF_GRH_REQUIRED) != 0) {
     path.is_global = 1;
     path.grh = {.dgid = load<ibv_gid>(peer.gid.data()),
-                .sgid_index = static_cast<std::uint8_t>(port->gid.gid_index),
-                .hop_limit = 64};
+                .sgid_index = gid_index_,
+                .hop_limit = 64,
+                .traffic_class = static_cast<std::uint8_t>(options_.fabric.traffic_class)};
   }
   modify(
       {.qp_state = IBV_QPS_RTR,
-       .path_mtu = std::min(port->attributes.active_mtu, static_cast<ibv_mtu>(peer.mtu)),
+       .path_mtu = static_cast<ibv_mtu>(std::min(address_.mtu, peer.mtu)),
        .rq_psn = peer.psn,
        .dest_qp_num = peer.qpn,
        .ah_attr = path,
@@ -138,7 +149,7 @@ LinkLimits VerbsQueuePair::connect(std::string_view peer_address) {
   modify({.qp_state = IBV_QPS_RTS,
           .sq_psn = first_psn_,
           .max_rd_atomic = reads,
-          .timeout = ack_timeout_code(peer_timeout_),
+          .timeout = ack_timeout_code(options_),
           .retry_cnt = kRetries,
           .rnr_retry = limits_.peer_has_own_receives ? std::uint8_t{0} : kRetryRnrForEver},
          IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC);
@@ -229,28 +240,32 @@ VerbsQueuePair::DrainState VerbsQueuePair::enter_error_state() noexcept {
 // a marker that is posted after that event ends the drain.
 VerbsQueuePair::DrainState VerbsQueuePair::on_error_state() noexcept {
   is_in_error_state_ = true;
-  return post_marker() ? DrainState::not_drained : DrainState::lost;
+  return post_marker(DrainState::not_drained);
 }
 
-bool VerbsQueuePair::post_marker() noexcept {
-  marker_in_flight_ = true;
-  marker_is_final_ = receives_ended_;
+// Not every driver flushes a marker, and erdma refuses it, which is no failure of the link. A QP with its own receive
+// queue can do without: the flush of its last receive also comes after every packet, and the link waits for that.
+VerbsQueuePair::DrainState VerbsQueuePair::post_marker(DrainState meanwhile) noexcept {
   ibv_send_wr marker{.wr_id = work_id(WorkId::Kind::marker), .opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED};
-  return post_requests(&marker);
+  ibv_send_wr* bad_request = nullptr;
+  marker_in_flight_ = !loses_markers_ && ibv_post_send(qp_.get(), &marker, &bad_request) == 0;
+  marker_is_final_ = receives_ended_;
+  if (marker_in_flight_) return meanwhile;
+  return has_own_receives_ ? DrainState::drained : DrainState::lost;
 }
 
 VerbsQueuePair::DrainState VerbsQueuePair::on_marker() noexcept {
   marker_in_flight_ = false;
   if (marker_is_final_) return DrainState::drained;
   if (!receives_ended_) return DrainState::flushed;  // on_last_wqe_reached() will post the final marker
-  return post_marker() ? DrainState::flushed : DrainState::lost;
+  return post_marker(DrainState::flushed);
 }
 
 VerbsQueuePair::DrainState VerbsQueuePair::on_last_wqe_reached() noexcept {
   receives_ended_ = true;
   // In these two cases, on_error_state() or on_marker() will post the final marker.
   if (!is_in_error_state_ || marker_in_flight_) return DrainState::not_drained;
-  return post_marker() ? DrainState::not_drained : DrainState::lost;
+  return post_marker(DrainState::not_drained);
 }
 
 }  // namespace cqpoll::detail

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <array>
+#include <atomic>
 #include <bit>
 
 #include "runtime/out_of_memory.h"
@@ -14,24 +17,35 @@ namespace cqpoll::detail {
 class VerbsChannel final : public nic::CompletionChannel {
  public:
   explicit VerbsChannel(ibv_context* context)
-      : channel_(made_by("ibv_create_comp_channel", ibv_create_comp_channel(context))) {
+      : channel_(made_by("ibv_create_comp_channel", ibv_create_comp_channel(context))), vector_(next_vector(*context)) {
     make_nonblocking(channel_->fd);
   }
 
   ibv_comp_channel* get() const { return channel_.get(); }
+  // The interrupt vector of the channel's CQs.
+  int vector() const { return vector_; }
   int descriptor() const noexcept override { return channel_->fd; }
   bool consume_events() noexcept override { return consume_channel_events(get()); }
 
  private:
+  // Each vector interrupts one CPU. The pollers take the vectors in turn, and each process begins at another.
+  static int next_vector(const ibv_context& context) {
+    static constinit std::atomic<unsigned> channels_made{0};
+    const auto vectors = static_cast<unsigned>(std::max(context.num_comp_vectors, 1));
+    return static_cast<int>((static_cast<unsigned>(::getpid()) + channels_made++) % vectors);
+  }
+
   const ChannelHandle channel_;
+  const int vector_;
 };
 
 class VerbsCompletionQueue final : public nic::CompletionQueue {
  public:
   VerbsCompletionQueue(const VerbsChannel& channel, std::size_t size)
-      : cq_(made_by("ibv_create_cq",
-                    ibv_create_cq(channel.get()->context, static_cast<int>(size), nullptr, channel.get(), 0),
-                    size * 64)) {}
+      : cq_(made_by(
+            "ibv_create_cq",
+            ibv_create_cq(channel.get()->context, static_cast<int>(size), nullptr, channel.get(), channel.vector()),
+            size * 64)) {}
 
   ibv_cq* get() const { return cq_.get(); }
   const void* identity() const noexcept override { return get(); }
