@@ -79,7 +79,7 @@ struct LinkPeer {
   UninheritedFd& socket;          // carried the hellos; only an in-band link may take it
 };
 
-// A reliable, ordered path to one peer. Making, connecting and destroying a link are slow, so blocking threads do
+// A reliable, ordered channel to one peer. Making, connecting and destroying a link are slow, so blocking threads do
 // those.
 class Link {
  public:

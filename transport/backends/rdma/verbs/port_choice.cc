@@ -31,7 +31,7 @@ std::uint16_t find_pkey(const ChosenPort& port, unsigned wanted) {
                  (port.is_ethernet() ? "; RoCE has only 0xffff" : "; ask for it at the subnet manager"));
 }
 
-// Before Linux 5.12, a fork leaves the device with the child's copy of a page that this process writes to. libibverbs
+// On an old kernel, a fork leaves the device with the child's copy of a page that this process writes to. libibverbs
 // protects its queues and the registered memory from that, but only if it is asked before any are made.
 void protect_from_forks() {
   static std::once_flag once;
