@@ -56,6 +56,7 @@ cqpoll_add_library(transport
   setup/name_lookup.cc
   setup/path_history.cc
   setup/path_search.cc
+  setup/server_answer.cc
   setup/server_handshake.cc
   setup/socket.cc
   setup/transport_core.cc

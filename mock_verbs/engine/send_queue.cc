@@ -185,7 +185,7 @@ void SendQueue::resume() {
 }
 
 // A device may execute the SENDs and WRITEs behind a READ before that READ has fetched its bytes, unless they are
-// fenced. Returns true if such a request has failed. The failure is then the oldest READ's, whose connection it broke.
+// fenced. Returns true if the oldest READ has ended meanwhile.
 bool SendQueue::pass_waiting_reads() {
   Deferred& oldest = deferred_.front();
   if (oldest.request.opcode != IBV_WR_RDMA_READ) return false;
@@ -193,6 +193,7 @@ bool SendQueue::pass_waiting_reads() {
     const ibv_send_wr& request = later.request;
     const bool is_faulty = later.injected.status != IBV_WC_SUCCESS || later.injected.receive_status != IBV_WC_SUCCESS;
     if (is_faulty || (&later != &oldest && (request.send_flags & IBV_SEND_FENCE) != 0)) break;
+    if (later.early_outcome && later.early_outcome->status != IBV_WC_SUCCESS) break;
     if (later.early_outcome || request.opcode == IBV_WR_RDMA_READ) continue;
     if (!is_among(request.opcode, kMessages | kWrites)) break;
     if (Clock::now() < later.not_before) {
@@ -204,11 +205,13 @@ bool SendQueue::pass_waiting_reads() {
     is_passing_ = awaits_agent_ = outcome.kind == Outcome::Kind::pending;
     if (is_passing_) resume_at_ = Clock::now() + kAgentCheckInterval;
     if (outcome.kind != Outcome::Kind::finished) break;
-    if (outcome.status != IBV_WC_SUCCESS) {
-      oldest.early_outcome = Outcome{Outcome::Kind::finished, outcome.status};
-      return true;
-    }
     later.early_outcome = outcome;
+    if (outcome.status != IBV_WC_SUCCESS) {
+      // An error at the responder has put it into the error state, so it will not answer the READ either.
+      const bool is_local = outcome.status == IBV_WC_LOC_LEN_ERR || outcome.status == IBV_WC_LOC_PROT_ERR;
+      if (!is_local) oldest.early_outcome = Outcome{Outcome::Kind::finished, outcome.status};
+      return !is_local;
+    }
     resume_at_ = oldest.not_before = std::max(oldest.not_before, Clock::now() + kPassedRead);
     fabric_.launch_state().trace("chaos lets wr_id " + std::to_string(request.wr_id) + " of QP " + hex(qpn_) +
                                  " pass a READ, as it has no fence");

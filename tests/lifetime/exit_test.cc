@@ -126,19 +126,19 @@ TEST_P(Exit, FromAHandlerDuringAClose) {
 TEST_P(Exit, WaitsForAThreadThatIsDestroyingDeviceObjects) {
   static constexpr int kMissedTheCall = 98;
   const auto exit_during_a_slow_destroy = [&](const std::string& delay) {
-    static std::size_t srqs_at_first = 0;
+    static std::size_t cqs_at_first = 0;
     static Signal all_is_destroyed;
     static const AtExit after_our_exit_handler{[&] {
-      require(fabric.live().srqs < srqs_at_first, "exit() did not wait for the destroy call");
+      require(fabric.live().cqs < cqs_at_first, "exit() did not wait for the destroy call");
       all_is_destroyed.wait();  // lets the mock report any device call that the main thread still makes
     }};
     start_traffic().client.runtime.stop();
     traffic->server.runtime.stop();
-    srqs_at_first = fabric.live().srqs;
-    fabric.inject("delay:" + delay + ",call=destroy_srq");
+    cqs_at_first = fabric.live().cqs;
+    fabric.inject("delay:" + delay + ",call=destroy_cq");
     std::thread([&] {
-      require(comes_true([&] { return fabric.calls("destroy_srq") != 0; }), "no queue is being destroyed");
-      if (fabric.live().srqs < srqs_at_first) std::_Exit(kMissedTheCall);
+      require(comes_true([&] { return fabric.calls("destroy_cq") != 0; }), "no queue is being destroyed");
+      if (fabric.live().cqs < cqs_at_first) std::_Exit(kMissedTheCall);
       std::exit(7);
     }).detach();
     traffic.reset();

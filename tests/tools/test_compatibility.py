@@ -86,13 +86,13 @@ class Side:
     the launcher puts today's first on the library path; so the path is set again inside the launch.
     """
 
-    def __init__(self, version, program, *arguments, fabric="shared"):
+    def __init__(self, version, program, *arguments, fabric="shared", options=()):
         self.version = version
         self.loader_logs = pathlib.Path(tempfile.mkdtemp(dir=SCRATCH))
         self.command = on_todays_mock(
             "env", f"LD_LIBRARY_PATH={version.module_folder}:{PREFIX / MOCK_FOLDER}",
             "LD_DEBUG=files", f"LD_DEBUG_OUTPUT={self.loader_logs}/log", version.programs[program], *arguments,
-            options=[f"--fabric=compatibility-{os.getpid()}-{fabric}"])
+            options=[f"--fabric=compatibility-{os.getpid()}-{fabric}", *options])
 
     def folders_loaded_from(self, pattern):
         log = "".join(path.read_text() for path in self.loader_logs.iterdir())
@@ -113,8 +113,8 @@ class TwoVersions(CommandTest):
 
 class Perf(TwoVersions):
     @contextlib.contextmanager
-    def listener(self, version, backend, *flags):
-        side = Side(version, "cqpoll", "perf", "--listen=127.0.0.1:0", *flags)
+    def listener(self, version, backend, *flags, **placement):
+        side = Side(version, "cqpoll", "perf", "--listen=127.0.0.1:0", *flags, **placement)
         with started(side.command) as server:
             said = ""
             while "listening on" not in said:
@@ -155,6 +155,23 @@ class Perf(TwoVersions):
             with self.subTest(client=client.name, client_wants=client_wants, server_wants=server_wants), \
                     self.listener(server, chosen, f"--urma_backend={server_wants}") as address:
                 self.measure(client, address, chosen, f"--urma_backend={client_wants}")
+
+    def test_path_that_the_release_expects_is_kept_although_another_is_nearer(self):
+        # Today's client would rather take b, whose GID the socket uses, and on URMA would rather take CTP.
+        machines = {"verbs": "[device a]\n[port 1]\ngid 0 = 2001:db8::1\n[device b]",
+                    "urma": "[device a]\napi = urma\npath = both"}
+        for (client, server), (backend, text) in itertools.product(ROLES, machines.items()):
+            (SCRATCH / "machine.ini").write_text(text)
+            options, flag = [f"--machine={SCRATCH / 'machine.ini'}"], f"--urma_backend={backend}"
+            with self.subTest(client=client.name, backend=backend), \
+                    self.listener(server, backend, flag, "--listen=127.0.0.2:0", options=options) as address:
+                self.measure(client, address, backend, flag, "--connections=3", options=options)
+
+    def test_doctor_tries_the_paths_to_a_released_listener(self):
+        with self.listener(OLD, "verbs") as address:
+            doctor = Side(NEW, "cqpoll", "doctor", "--json", "--urma_device=mock0:1:1", f"--peer={address}")
+            [path] = json.loads(self.assert_succeeds(run(doctor.command)))["peer"]["paths"]
+        self.assertEqual((path["small"], path["large"]), ("passed", None))
 
     def test_automatic_choice_falls_back_to_tcp_between_two_fabrics(self):
         for client, server in ROLES:

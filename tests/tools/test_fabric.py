@@ -145,8 +145,9 @@ class Peer(CommandTest):
                 for each in report["peer"]["paths"]]
         self.assertEqual(rows, [("c1", "s1", "passed", "passed"), ("c1", "s2", "failed", ""),
                                 ("c2", "s1", "failed", ""), ("c2", "s2", "passed", "failed"), ("c3", "", "failed", "")])
-        errors = [each["remedy"] for each in report["problems"] if each["severity"] == "error"]
-        self.assertEqual((result.returncode, ["--urma_mtu" in each for each in errors]), (1, [True]))
+        of_paths = [(each["severity"], "--urma_mtu" in each["remedy"])
+                    for each in report["problems"] if each["what"].startswith("the path")]
+        self.assertEqual((result.returncode, of_paths), (1, [("warning", False), ("warning", False), ("error", True)]))
         self.assertRegex(self.assert_succeeds(mended), r"c2:1:0 .*10\.0\.2\.1.* 's2:1:0' .*10\.0\.2\.2.* ok +ok +\d+ us")
 
     def test_no_listener_and_a_bad_address(self):

@@ -42,8 +42,8 @@ class Instruments(CommandTest):
         self.assert_ends(launch("--fault=fail:alloc_pd,nth=2", CARELESS), 0, "'fail:alloc_pd,nth=2' never fired")
 
     def test_each_fault_ends_perf_with_its_cause(self):
-        for fault, words in (("status:REM_OP_ERR,nth=50", "remote operation error|died or aborted"),
-                             ("blackhole,nth=50", "retry counter exceeded|died or aborted|confirmed nothing"),
+        for fault, words in (("status:REM_OP_ERR,nth=50", "remote operation error"),
+                             ("blackhole,nth=50", "retry counter exceeded|has been silent|confirmed nothing"),
                              ("flap,nth=50,for=100s", "on this host is down|confirmed nothing"),
                              ("remove,nth=50", "catastrophic|ibv_post|died or aborted|confirmed nothing"),
                              ("memlock:64K", "ulimit -l|Cannot allocate memory")):

@@ -303,15 +303,19 @@ TEST_F(DeviceFaults, RefusedRegistrationNamesTheDeviceAndMayBeTriedAgain) {
   EXPECT_TRUE(register_it());
 }
 
-TEST_F(DeviceFaults, SharedQueueThatTakesNoMoreBuffersFailsItsConnections) {
-  // With larger buffers the server posts fewer of them than the client, so the server runs out first.
+TEST_F(DeviceFaults, ReceiveQueueThatTakesNoMoreBuffersFailsItsConnections) {
+  // With larger buffers the server posts fewer of them than the client, so a shared queue of the server's runs out
+  // first.
   Peers peers(Waiting::event, {}, {.buffer_size = 64 * 1024});
-  fabric.inject("fail:post_srq_recv,times=all");
+  const bool is_shared = fabric.live().srqs != 0 && !path_has("urma");
+  fabric.inject(fabric.live().srqs != 0 ? "fail:post_srq_recv,times=all" : "fail:post_recv,times=all");
   peers.client.send(random_text(2 << 20, 1));
-  const Error error = peers.at_server.closed.take();
-  EXPECT_TRUE(says(error, Errc::device_failure, "_post_"));
-  EXPECT_FALSE(says(error, Errc::device_failure, "ulimit"));
-  EXPECT_TRUE(peers.at_client.closed.take());
+  const Error at_server = peers.at_server.closed.take();
+  const Error at_client = peers.at_client.closed.take();
+  const Error& cause = is_shared || at_server.code() == Errc::device_failure ? at_server : at_client;
+  EXPECT_TRUE(says(cause, Errc::device_failure, "_post_"));
+  EXPECT_FALSE(says(cause, Errc::device_failure, "ulimit"));
+  EXPECT_TRUE(at_server && at_client);
 }
 
 // Returns once the transport has had the time to count a stall twice over. The timers here run on the same poller as

@@ -41,6 +41,12 @@ TEST(Paths, DefaultIsTheGidThatTheSocketUsesOnWhicheverDevice) {
   }
 }
 
+TEST(Paths, InfinibandThatComesFirstIsNotLeftForTheNicOfTheSocket) {
+  const Machine machine(device("a", "link_layer = infiniband") + device("b", ""));
+  const Host host(AsGiven{});
+  EXPECT_EQ(connect(host, host.echo()).device, "a");
+}
+
 TEST(Paths, EveryDeviceAndGidIsConsideredBeforeTcp) {
   const std::string ib = "link_layer = infiniband";
   for (const auto& [machine_text, expected] :
@@ -181,6 +187,17 @@ TEST(Paths, SilentVerbsGivesWayToUrmaAndIsNotTriedFirstAgain) {
   EXPECT_EQ(machine.fabric.calls("create_qp"), 2 * 4U);
 }
 
+TEST(Paths, VerbsIsProbedAgainIfTheServerLacksTheNextBackEnd) {
+  Machine machine("[device a]\n[device u]\napi = urma");
+  const Host client(AsGiven{{.peer_timeout = milliseconds(2000)}});
+  const Host server(AsGiven{{.backends = {Backend::verbs, Backend::tcp}}});
+  const Listener listener = server.echo();
+  machine.fabric.inject("blackhole:a");
+  EXPECT_EQ(connect(client, listener).backend, "tcp");
+  machine.fabric.heal();
+  EXPECT_EQ(connect(client, listener).backend, "verbs");
+}
+
 void expect_both_ends_and_no_death(const std::string& text) {
   for (const char* part : {"c1:1:0", "10.0.0.1", "s1:1:0", "10.0.0.3"}) EXPECT_PRED2(has, text, part);
   for (const char* word : {"dead", "died"}) EXPECT_FALSE(has(text, word)) << text;
@@ -214,6 +231,7 @@ TEST(Paths, PathThatBreaksLaterIsNamedOnBothSidesAndNobodyIsCalledDead) {
   expect_both_ends_and_no_death(peers.at_client.closed.take().what());
   const Error at_server = peers.at_server.closed.take();
   EXPECT_TRUE(says(at_server, Errc::peer_lost, "is running"));
+  EXPECT_PRED2(has, at_server.what(), "retry counter exceeded");
   expect_both_ends_and_no_death(at_server.what());
 }
 

@@ -114,9 +114,9 @@ TEST_F(Protocol, HelloOfALaterVersionWithMoreFieldsIsUnderstood) {
   EXPECT_TRUE(observer.opened.take().is_open());
 }
 
-// The peer checks that the server's hello is that of version 1, and so claims no feature.
+// The peer checks that the server's hello is that of version 1, and so claims none of these features.
 TEST_F(Protocol, HelloWithUnknownFeaturesIsAcceptedButAnUnknownFrameIsNot) {
-  for (const std::string& mask : {std::string(8, '\xff'), std::string(40, '\xff'), "\x01"s, ""s}) {
+  for (const std::string& mask : {std::string(8, '\xfe'), std::string(40, '\xfe'), "\x02"s, ""s}) {
     HandWrittenPeer peer(listener.address(), 1, field(7, mask));
     Blockade until_it_is_acknowledged(observer.opened.take().poller());
     peer.send(packet(2, frame(5, "of a later feature")));

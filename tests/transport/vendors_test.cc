@@ -126,6 +126,7 @@ TEST_P(Vendors, WhatFollowsAReadDoesNotPassIt) {
     ASSERT_TRUE(near.text().starts_with(original)) << round;
   }
   EXPECT_EQ(connection.stats().traffic.emulated_operations, 0U);
+  EXPECT_EQ(connection.stats().traffic.bytes_sent, 40U * 4);
 }
 
 INSTANTIATE_TEST_SUITE_P(Profile, Vendors, testing::Values("mlx5", "bnxt_re", "irdma", "hns", "erdma", "udma"),

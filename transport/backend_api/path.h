@@ -49,9 +49,9 @@ struct Path {
   unsigned number = 0;         // the device's own name for the path
   unsigned address_index = 0;  // of the GID or EID
   Tier tier = Tier::first;
-  // Higher for a path that is more likely to reach the offered link. Connections are spread only over equal paths.
+  // Whether the path gets there: higher if it is more likely to reach the offered link. Spreading respects it.
   int match = 0;
-  // Higher for a path that is nearer to the peer. It decides between devices only if connections are not spread.
+  // Which of the paths that get there is best: higher if it is nearer to the peer. Spreading over devices ignores it.
   int nearness = 0;
   // A release without the path search takes this path of the device, whoever the peer is.
   bool is_default = false;

@@ -26,7 +26,7 @@ class ControlChannel {
   // Closes the socket, which tells the peer at once that the connection has ended.
   virtual void hang_up() noexcept = 0;
   // Call it before hang_up(), so that the peer does not take this side for dead.
-  virtual void say_that_link_failed() noexcept = 0;
+  virtual void say_why(const Error& outcome) noexcept = 0;
   // The probe has succeeded.
   virtual void on_opened() noexcept = 0;
   // On a client: the probe has failed. The endpoint gets another lane, or an error.
@@ -79,6 +79,9 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer {
   void attach_lane(std::shared_ptr<Lane> lane, ConnectionTerms terms);
   // Stops probing the lane, if the handshake can go on to another.
   void give_up_lane(const Error& cause);
+
+  // The peer is about to hang up, and says why. The reason is the peer's text.
+  void on_peer_giving_up(const std::string& reason);
 
   // This group is for the user's calls.
   void on_request(Request request) noexcept;
@@ -156,13 +159,13 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer {
   State state_ = State::connecting;
   bool is_paused_ = false;  // as the user asked; apply_pause() decides whether the pause holds
   bool is_peer_closing_ = false;
-  bool has_peer_given_up_ = false;
   bool is_stopping_ = false;  // the connection was open when its shard began to stop
   Features features_ = 0;
   RxQueue rx_queue_;
   CloseHandshake close_;
   std::shared_ptr<Lane> lane_;  // declared after the sender, so that it is destroyed before the memory that it may use
   std::shared_ptr<ControlChannel> channel_;
+  Error reason_of_peer_;  // for its hang-up, if it has given one
   std::vector<std::shared_ptr<void>> held_until_closed_;
   ShardTimer timer_;  // for the deadline of the opening, and later for the drain
 };

@@ -1,4 +1,5 @@
 // The ways in which an endpoint ends: a graceful close, and a failure. None of this needs memory, except for texts.
+#include "runtime/log.h"
 #include "runtime/poller_access.h"
 #include "transport/connection/endpoint.h"
 #include "transport/lane/lane_reaper.h"
@@ -26,7 +27,6 @@ void Endpoint::on_request(Request request) noexcept {
     switch (request) {
       case Request::close: begin_close(); break;
       case Request::release: close_if_abandoned(); break;
-      case Request::peer_gave_up: has_peer_given_up_ = true; break;
       case Request::hang_up: on_hang_up(); break;
       case Request::abort: discard_input_for_abort(); begin_drain(State::draining);
     }
@@ -77,6 +77,11 @@ void Endpoint::on_message_dropped() noexcept {
   shard_.schedule_transmit(*this);
 }
 
+void Endpoint::on_peer_giving_up(const std::string& reason) {
+  reason_of_peer_ = {Errc::peer_lost, record_.peer_address() +
+                                          " is running, but has given the connection up; it says: " + quoted(reason)};
+}
+
 void Endpoint::on_violation(Violation violation) noexcept {
   fail(make_error(
       [&] { return Error(Errc::protocol_error, record_.peer_address() + " broke the protocol: " + violation); }));
@@ -124,9 +129,7 @@ Error Endpoint::outcome() const {
     return blame_link(
         {outage.code(), std::string(symptom.substr(0, symptom.find(';'))) + ", because " + outage.what()});
   }
-  if (seems_peer_lost && has_peer_given_up_) {
-    return {Errc::peer_lost, peer + " is running, but has given the connection up: its link failed or fell silent"};
-  }
+  if (seems_peer_lost && reason_of_peer_) return reason_of_peer_;
   if (seems_peer_lost && has_hung_up && !record_.has_opened()) {
     return {Errc::peer_lost, peer + " hung up before anything had passed both ways"};
   }
@@ -159,8 +162,9 @@ void Endpoint::hang_up(const Error& outcome) noexcept {
   const std::error_code code = outcome.code();
   const bool blames_link = code == Errc::timed_out || code == Errc::peer_lost || code == Errc::device_failure;
   if (!channel_) return;
-  try_post(context_->background, [channel = std::move(channel_), says_why = blames_link && record_.has_opened()] {
-    if (says_why) channel->say_that_link_failed();
+  const bool says_why = blames_link && record_.has_opened();
+  try_post(context_->background, [channel = std::move(channel_), why = says_why ? outcome : Error()] {
+    if (why) channel->say_why(why);
     channel->hang_up();
   });
 }

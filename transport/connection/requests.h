@@ -9,7 +9,7 @@
 
 namespace cqpoll::detail {
 
-enum class Request : std::uint8_t { close = 1, release = 2, abort = 4, hang_up = 8, peer_gave_up = 16 };
+enum class Request : std::uint8_t { close = 1, release = 2, abort = 4, hang_up = 8 };
 
 // Brings the requests that end a connection to its poller. The task is part of the connection, so a destructor can make
 // a request when there is no memory. `Owner` has share(), poller() and on_request().
@@ -30,8 +30,7 @@ class Requests final : public LingeringTask {
   void run() noexcept override {
     const std::shared_ptr<Owner> owner = std::move(owner_while_posted_);
     const unsigned taken = waiting_.exchange(0);
-    for (const Request request :
-         {Request::abort, Request::close, Request::release, Request::peer_gave_up, Request::hang_up}) {
+    for (const Request request : {Request::abort, Request::close, Request::release, Request::hang_up}) {
       if ((taken & static_cast<unsigned>(request)) != 0) owner->on_request(request);
     }
   }

@@ -121,6 +121,7 @@ void Sender::on_cross_thread_send(Message&& message) noexcept try {
   has_taken_message_ = true;
   if (message.size() > gate_.max_message_size()) fail_for_size();
   if (state_ == State::running && rma_ && rma_->holds_back_messages()) {
+    record_.bytes_sent.add(message.size());
     rma_->add(std::move(message));
     gate_.unreserve(SendTask::kCost);
     return;

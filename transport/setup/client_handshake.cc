@@ -127,7 +127,7 @@ void ClientHandshake::offer_next_link() {
   const bool has_heard_from_server = peer_.window != 0;
   if (!takes_tcp() || (has_heard_from_server && !peer_.takes_tcp)) throw search_->failure();
   hello_.path = {};
-  hello_.path.set(PathNote::has_other, search_->note().has(PathNote::has_other));
+  hello_.path.set_if(PathNote::has_other, search_->note().has(PathNote::has_other));
   hello_.why_no_link = search_->failure().what();
 }
 
@@ -168,7 +168,7 @@ void ClientHandshake::on_hello() {
 
 void ClientHandshake::on_no_link() {
   const Hello sent = std::exchange(hello_, own_hello({}));
-  const bool wants_another = both_search() && peer_.path.has(PathNote::wants_another);
+  const bool wants_another = has_path_search() && peer_.path.has(PathNote::wants_another);
   if (sent.link && !peer_.why_no_link.empty()) {
     const Error reason(Errc::refused, "from " + describe_own_end() + ": the peer says: " + quoted(peer_.why_no_link));
     if (trial_) throw Error(reason);
@@ -178,6 +178,7 @@ void ClientHandshake::on_no_link() {
       search_->on_failure(PathFailure::mismatch, reason);
     }
   }
+  if (peer_.other_backend) search_->on_backend_lacking();
 
   if (wants_another ? sent.link || sent.path.has(PathNote::has_other)
                     : peer_.other_backend && peer_.other_backend == sent.other_backend) {
@@ -203,8 +204,8 @@ void ClientHandshake::on_link_connected(const Error& error) {
     try_another_link(PathFailure::error, error);
     return;
   }
-  use_offered_link({.has_alternative = !trial_ && (both_take_tcp() || both_search()),
-                    .pads_probe = trial_ && trial_->is_large && both_search()});
+  use_offered_link({.has_alternative = !trial_ && (both_take_tcp() || has_path_search()),
+                    .pads_probe = trial_ && trial_->is_large && has_path_search()});
 
   const std::optional<std::chrono::milliseconds> probe_time = search_->start_probe();
   if (!probe_time) return;
@@ -223,7 +224,7 @@ void ClientHandshake::on_probe_failure(const Error& cause) noexcept {
   run([&] {
     timer_ = {};
     const PathFailure failure = cause.code() == Errc::device_failure ? PathFailure::error : PathFailure::silence;
-    end_probe(failure);
+    note_probe_failure(failure);
     try_another_link(failure, cause);
   });
 }
@@ -237,7 +238,7 @@ void ClientHandshake::note_failure(PathFailure failure, const Error& reason) {
 // A server without the search can only be told to fall back.
 void ClientHandshake::try_another_link(PathFailure failure, const Error& cause) {
   note_failure(failure, {cause.code(), "the RDMA path does not work " + path_ + ": " + cause.what()});
-  if (both_search() && !trial_) {
+  if (has_path_search() && !trial_) {
     make_hello();
     return;
   }

@@ -21,6 +21,13 @@ void watch_events(FdWatcher* watcher, const std::shared_ptr<Device>& device) try
   log_warning(device->name() + ": its events will not be read: " + error.what());
 }
 
+// A transport that cannot start says as much in its error.
+void warn_of_unknown_names(const Providers& providers, const TransportOptions& options) {
+  for (const std::string& name : unknown_device_names(providers, options)) {
+    log_warning("there is no RDMA device " + quoted(name) + "; check --urma_device, and see `cqpoll doctor`");
+  }
+}
+
 }  // namespace
 
 Error no_usable_device(const std::vector<std::string>& reasons) {
@@ -47,9 +54,6 @@ DeviceSet::DeviceSet(Providers providers, TransportOptions options, BlockingPool
       blocking_(std::move(blocking)),
       watcher_(std::move(watcher)) {
   for (const Provider* provider : allowed_) scans_.emplace_back(provider);
-  for (const std::string& name : unknown_device_names(providers_, options_)) {
-    log_warning("there is no RDMA device " + quoted(name) + "; check --urma_device, and see `cqpoll doctor`");
-  }
   std::vector<std::string> reasons;
   for (Scan& scan : scans_) {
     rescan(scan);
@@ -62,6 +66,7 @@ DeviceSet::DeviceSet(Providers providers, TransportOptions options, BlockingPool
         device->prepare(0, first_poller);
         first_backend_ = scan.provider->name();
         first_device_ = device->name();
+        warn_of_unknown_names(providers_, options_);
         return;
       } catch (const Error& error) {
         if (scan.provider->is_in_band()) throw;  // the last resort has failed, and not for want of an RDMA device
@@ -102,10 +107,11 @@ DeviceSet::Scan& DeviceSet::scan_of(const Provider& provider) {
 }
 
 void DeviceSet::rescan(Scan& scan) {
+  const std::lock_guard opening(scan.opening);
   std::vector<std::string> passed_over;
   for (const auto& opened : scan.provider->open(options_, blocking_, devices_of(*scan.provider), passed_over))
     add(opened);
-  scan.at = std::chrono::steady_clock::now();
+  scan.at.store(std::chrono::steady_clock::now());
   const std::lock_guard lock(mutex_);
   scan.passed_over = std::move(passed_over);
 }
@@ -160,24 +166,40 @@ Devices DeviceSet::checked_devices(const Provider& provider, std::vector<std::st
   return usable;
 }
 
-// The provider is scanned again if it has no usable device, and otherwise at most once a second, for devices that have
-// appeared or come up.
+// This finds the devices that have appeared or come up. It opens each device whose port is down, so no handshake waits
+// for it.
+void DeviceSet::rescan_later_if_due(Scan& scan) {
+  const auto now = std::chrono::steady_clock::now();
+  if (scan.provider->is_in_band() || now - scan.at.load() < std::chrono::seconds(1)) return;
+  scan.at.store(now);
+  blocking_.post([weak = weak_from_this(), &scan] {
+    try {
+      if (const std::shared_ptr<DeviceSet> self = weak.lock()) self->rescan(scan);
+    } catch (const Error& error) {
+      log_warning(std::string("cannot look for new devices: ") + error.what());
+    }
+  });
+}
+
 Devices DeviceSet::usable_devices(const Provider& provider, std::vector<std::string>& reasons) {
   Scan& scan = scan_of(provider);
-  const std::lock_guard scanning(scan.mutex);
+  const std::lock_guard checking(scan.checking);
   std::vector<std::string> reasons_now;
   Devices usable = checked_devices(provider, reasons_now);
-  if (usable.empty() || std::chrono::steady_clock::now() - scan.at > std::chrono::seconds(1)) {
+  if (usable.empty()) {
     rescan(scan);
     reasons_now.clear();
     usable = checked_devices(provider, reasons_now);
   }
+  rescan_later_if_due(scan);
   reasons.insert(reasons.end(), reasons_now.begin(), reasons_now.end());
+  const std::lock_guard lock(mutex_);
   reasons.insert(reasons.end(), scan.passed_over.begin(), scan.passed_over.end());
   return usable;
 }
 
-bool DeviceSet::can_use(const Provider& provider, std::vector<std::string>& reasons) {
+bool DeviceSet::can_use(const Provider& provider) {
+  std::vector<std::string> reasons;
   return std::ranges::count(allowed_, &provider) != 0 && !usable_devices(provider, reasons).empty();
 }
 

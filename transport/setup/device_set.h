@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <deque>
 #include <mutex>
@@ -18,7 +19,7 @@ std::vector<std::string> unknown_device_names(const Providers& all, const Transp
 
 // The devices of one transport, as they come and go. A provider is not asked for devices while a better provider has a
 // usable one. Any thread may call this class, but a call that says that it blocks is not for a poller.
-class DeviceSet {
+class DeviceSet : public std::enable_shared_from_this<DeviceSet> {
  public:
   struct NewLink {
     std::unique_ptr<Link> link;
@@ -44,6 +45,7 @@ class DeviceSet {
   const std::string& first_device() const { return first_device_; }
   // Whether each peer's connections are spread over the devices.
   bool spreads() const { return !options_.device.empty(); }
+  const BlockingPool& blocking() const { return blocking_; }
   PathHistory& history() { return history_; }
   std::string explain() const;
   // Only the background poller may call this.
@@ -59,8 +61,8 @@ class DeviceSet {
   Candidates candidates(const Provider& provider, const Destination& destination, std::vector<std::string>& reasons);
   // Throws Error, which names the device.
   static NewLink make_link(const Candidate& candidate, std::size_t shard, const PollerHandle& poller);
-  // Whether the options allow the provider, and it has a usable device now. If not, this adds to `reasons`.
-  bool can_use(const Provider& provider, std::vector<std::string>& reasons);
+  // Whether the options allow the provider, and it has a usable device now.
+  bool can_use(const Provider& provider);
 
  private:
   // What is known about one provider that the options allow.
@@ -68,13 +70,15 @@ class DeviceSet {
     explicit Scan(const Provider* scanned) : provider(scanned) {}
 
     const Provider* const provider;
-    std::mutex mutex;  // held while the provider's devices are opened and checked
-    std::chrono::steady_clock::time_point at;
+    std::mutex checking;  // held while the provider's devices are checked
+    std::mutex opening;   // held while they are opened; it may be taken while `checking` is held
+    std::atomic<std::chrono::steady_clock::time_point> at{};
     std::vector<std::string> passed_over;
   };
 
   Scan& scan_of(const Provider& provider);
   void rescan(Scan& scan);
+  void rescan_later_if_due(Scan& scan);
   void add(const std::shared_ptr<Device>& device);
   void drop(const std::shared_ptr<Device>& device);
   Devices devices() const;

@@ -3,11 +3,14 @@
 #include <sys/epoll.h>
 
 #include <algorithm>
+#include <array>
 
 #include "runtime/log.h"
 
 namespace cqpoll::detail {
 namespace {
+
+constexpr std::size_t kLongestWhy = 256;
 
 Error hung_up() { return {Errc::peer_lost, "the peer hung up during the handshake; is it a cqpoll program?"}; }
 
@@ -102,11 +105,11 @@ void Handshake::connect_link(std::string_view peer_address) {
   new_link_.link->connect({peer_address, peer_.buffer_size, socket_});
 }
 
-void Handshake::use_offered_link(Lane::Config probe, std::function<void()> then) {
+void Handshake::use_offered_link(Lane::Config config, std::function<void()> then) {
   run_when(EPOLLIN, [this] { read_after_hello(); });
   path_ = describe_path();
   if (!name_in_history_.empty()) probe_ = {new_link_.candidate.id(), std::chrono::steady_clock::now()};
-  hand_over_link(probe, {}, std::move(then));
+  hand_over_link(config, {}, std::move(then));
 }
 
 void Handshake::use_in_band_link(const std::string& fallback_reason) {
@@ -147,7 +150,7 @@ void Handshake::hand_over_link(Lane::Config config, const std::string& fallback_
     throw Error(Errc::stopped, "the connection's poller has stopped");
 }
 
-void Handshake::end_probe(PathFailure failure) {
+void Handshake::note_probe_failure(PathFailure failure) {
   if (const auto probe = std::exchange(probe_, std::nullopt)) {
     core_->devices().history().note_failure(name_in_history_, probe->path, failure);
   }
@@ -167,21 +170,31 @@ void Handshake::read_after_hello() {
   char byte = 0;
   const ssize_t count = ::recv(socket_.get(), &byte, 1, MSG_DONTWAIT);
   if (count < 0 && errno == EAGAIN) return;
-  const bool has_given_up = count > 0 && byte == kGivesUp && both_search();
+  const bool has_given_up = count > 0 && byte == kGivesUp && has_path_search();
   if (count > 0 && !has_given_up) {
-    const bool is_agreed = (byte == kFallBack && both_take_tcp()) || (byte == kAnotherHello && both_search());
+    const bool is_agreed = (byte == kFallBack && both_take_tcp()) || (byte == kAnotherHello && has_path_search());
     if (!is_agreed) throw stray_bytes();
     on_link_rejected(byte);
     return;
   }
-  hang_up();
   const std::shared_ptr<Endpoint> endpoint = endpoint_.lock();
-  if (endpoint && has_given_up) endpoint->request(Request::peer_gave_up);
+  if (endpoint && has_given_up) {
+    std::string reason(kLongestWhy, '\0');
+    reason.resize(static_cast<std::size_t>(
+        std::max<ssize_t>(::recv(socket_.get(), reason.data(), reason.size(), MSG_DONTWAIT), 0)));
+    endpoint->post_until_stopped([reason](Endpoint& self) { self.on_peer_giving_up(reason); });
+  }
+  hang_up();
   if (endpoint) endpoint->request(Request::hang_up);
 }
 
-void Handshake::say_that_link_failed() noexcept {
-  if (socket_ && uses_device_ && both_search()) ::send(socket_.get(), &kGivesUp, 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+// The peer knows the path, which is at the end of the text. All of it goes in one segment, so one read takes it.
+void Handshake::say_why(const Error& outcome) noexcept {
+  if (!socket_ || !uses_device_ || !has_path_search()) return;
+  const std::string_view text = outcome.what();
+  std::array<char, 1 + kLongestWhy> bytes{kGivesUp};
+  const std::size_t length = text.copy(&bytes[1], std::min(text.find(" [from "), kLongestWhy));
+  ::send(socket_.get(), bytes.data(), 1 + length, MSG_NOSIGNAL | MSG_DONTWAIT);
 }
 
 void Handshake::give_up(const Error& error) noexcept {
@@ -199,7 +212,7 @@ void Handshake::give_up(const Error& error) noexcept {
 void Handshake::hang_up() noexcept {
   constexpr std::chrono::milliseconds kTellingSilence{250};
   if (probe_ && std::chrono::steady_clock::now() - probe_->since > kTellingSilence) {
-    unless_out_of_memory([this] { end_probe(PathFailure::silence); });
+    unless_out_of_memory([this] { note_probe_failure(PathFailure::silence); });
   }
   probe_.reset();
   has_hung_up_.store(true);

@@ -21,7 +21,7 @@ class Handshake : public ControlChannel, public std::enable_shared_from_this<Han
   virtual ~Handshake() { discard_new_link(); }
 
   void hang_up() noexcept override;
-  void say_that_link_failed() noexcept override;
+  void say_why(const Error& outcome) noexcept override;
   void on_opened() noexcept override;
 
  protected:
@@ -67,13 +67,14 @@ class Handshake : public ControlChannel, public std::enable_shared_from_this<Han
   bool takes_tcp() const { return core_->devices().in_band_provider() != nullptr; }
   bool both_take_tcp() const { return takes_tcp() && peer_.takes_tcp; }
   bool prefers_tcp() const { return core_->devices().allowed_providers().front()->is_in_band(); }
-  bool both_search() const { return (peer_.features & kPathSearch) != 0; }
+  bool has_path_search() const { return (peer_.features & kPathSearch) != 0; }
 
-  // One of these two gives the endpoint its lane. `then` runs on the endpoint's poller afterwards.
-  void use_offered_link(Lane::Config probe, std::function<void()> then = {});
+  // One of these two gives the endpoint its lane. `config` needs only what concerns the probe. `then` runs on the
+  // endpoint's poller afterwards.
+  void use_offered_link(Lane::Config config, std::function<void()> then = {});
   void use_in_band_link(const std::string& fallback_reason);
-  // Tells the history how the probe has gone, if there is one.
-  void end_probe(PathFailure failure);
+  // Tells the history, if a probe is under way.
+  void note_probe_failure(PathFailure failure);
 
   virtual void on_hello() = 0;
   // The peer has sent kFallBack or kAnotherHello.

@@ -29,7 +29,7 @@ PathHistory::Peer& PathHistory::peer_named(const std::string& name) {
   return entry->second;
 }
 
-Candidates PathHistory::order(const std::string& peer_name, Candidates candidates) {
+Candidates PathHistory::order(const std::string& peer_name, Candidates candidates, FailedPaths failed_paths) {
   if (candidates.empty()) return candidates;
   const std::lock_guard lock(mutex_);
   Peer& peer = peer_named(peer_name);
@@ -47,8 +47,9 @@ Candidates PathHistory::order(const std::string& peer_name, Candidates candidate
     const Clock::time_point failed_at = each.recent_failure ? peer.failures.at(each.id()).at : Clock::time_point::min();
     const auto silence = silences_.find(each.device->id());
     const bool was_silent = silence != silences_.end() && silence->second.is_recent();
-    return std::tuple(failed_at, each.path.tier, -each.path.match, places_in_device.at(each.id()),
-                      spreads_ ? int{each.device->is_standby()} : -each.path.nearness, was_silent,
+    return std::tuple(failed_paths == FailedPaths::last ? failed_at : Clock::time_point::min(), each.path.tier,
+                      -each.path.match, places_in_device.at(each.id()),
+                      spreads_ ? int{each.device->is_standby()} : -each.path.nearness, failed_at, was_silent,
                       each.device->is_standby());
   };
   std::vector<std::pair<decltype(rank(candidates[0])), std::size_t>> ranked;

@@ -47,8 +47,10 @@ class PathHistory {
   // If `spreads`, each peer's connections take the equally good devices in turn.
   explicit PathHistory(bool spreads) : spreads_(spreads) {}
 
+  enum class FailedPaths : std::uint8_t { last, last_of_equals };
+
   // Takes the candidates in the order of their devices, and returns them in the order in which to try them.
-  Candidates order(const std::string& peer, Candidates candidates);
+  Candidates order(const std::string& peer, Candidates candidates, FailedPaths failed_paths = FailedPaths::last);
   // A path that has failed comes last for 10 s. Each further failure doubles that time, up to 160 s.
   void note_failure(const std::string& peer, PathId path, PathFailure failure);
   void note_success(const std::string& peer, PathId path);

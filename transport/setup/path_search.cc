@@ -28,6 +28,15 @@ PathSearch::PathSearch(DeviceSet& devices, std::string peer, std::string wanted_
   if (tcp != allowed.end()) after_tcp_.assign(tcp + 1, allowed.end());
 }
 
+// Closing a device is slow, and this object may be the last owner of one that has been removed.
+PathSearch::~PathSearch() {
+  const auto release = [this](Candidate& each) {
+    if (each.device->is_dead()) devices_.blocking().destroy(std::move(each.device));
+  };
+  if (current_) release(*current_);
+  for (Candidates* list : {&queue_, &silent_in_history_, &to_probe_again_}) std::ranges::for_each(*list, release);
+}
+
 void PathSearch::restrict_to(const Candidate& candidate) {
   providers_.clear();
   after_tcp_.clear();
@@ -44,8 +53,9 @@ void PathSearch::load(const Provider& provider) {
   }
   listed_.clear();
   for (const Candidate& each : found) listed_.push_back(each.id());
+  const bool may_defer = expects_search();
   for (Candidate& each : devices_.history().order(peer_, std::move(found))) {
-    (each.recent_failure == PathFailure::silence ? silent_before_ : queue_).push_back(std::move(each));
+    (may_defer && each.recent_failure == PathFailure::silence ? silent_in_history_ : queue_).push_back(std::move(each));
   }
 }
 
@@ -56,14 +66,14 @@ bool PathSearch::refill() {
     providers_.erase(providers_.begin());
     load(provider);
   }
-  if (queue_.empty() && !silent_before_.empty()) {
-    queue_ = std::exchange(silent_before_, {});
+  if (queue_.empty() && !silent_in_history_.empty()) {
+    queue_ = std::exchange(silent_in_history_, {});
     if (may_use_tcp()) queue_.erase(queue_.begin() + 1, queue_.end());
   }
-  const bool is_patient = !may_use_tcp() || (end_of_patience_ && Clock::now() + short_probe_ < *end_of_patience_);
-  if (queue_.empty() && !silent_now_.empty() && is_patient) {
-    queue_ = std::exchange(silent_now_, {});
-    round_ = std::min(round_ + 1, 8U);
+  const bool has_time = !may_use_tcp() || (end_of_probing_ && Clock::now() + short_probe_ < *end_of_probing_);
+  if (queue_.empty() && !to_probe_again_.empty() && has_time) {
+    queue_ = std::exchange(to_probe_again_, {});
+    growth_ = std::min(4 * growth_, 1 << 16);
   }
   return !queue_.empty();
 }
@@ -72,7 +82,7 @@ bool PathSearch::refill() {
 Candidates::iterator PathSearch::default_candidate() {
   auto best = queue_.end();
   for (auto each = queue_.begin(); each != queue_.end(); ++each) {
-    if (!each->path.is_default || each->recent_failure) continue;
+    if (!each->path.is_default) continue;
     if (devices_.spreads() && !each->device->is_standby()) return each;
     const auto place = [this](const Candidate& candidate) { return std::ranges::find(listed_, candidate.id()); };
     if (best == queue_.end() || place(*each) < place(*best)) best = each;
@@ -80,13 +90,20 @@ Candidates::iterator PathSearch::default_candidate() {
   return best != queue_.end() ? best : queue_.begin();
 }
 
-// The last quarter of the time is kept for TCP.
+bool PathSearch::expects_search() const {
+  return server_ == Server::unknown ? devices_.history().has_search(peer_) : server_ == Server::has_search;
+}
+
+// The last quarter of the time is kept for TCP. Otherwise the last eighth is kept, so that the search ends with its own
+// reasons, and not with the handshake's timeout.
+PathSearch::Clock::time_point PathSearch::end_of_search() const {
+  return start_ + (may_use_tcp() ? timeout_ * 3 / 4 : timeout_ * 7 / 8);
+}
+
 const Candidate* PathSearch::next() {
-  const bool is_late = Clock::now() + short_probe_ > start_ + (may_use_tcp() ? timeout_ * 3 / 4 : timeout_ * 7 / 8);
-  if ((is_late && !reasons_.empty()) || !refill()) return nullptr;
-  const bool expects_search =
-      server_ == Server::has_search || (server_ == Server::unknown && devices_.history().has_search(peer_));
-  const auto chosen = expects_search ? queue_.begin() : default_candidate();
+  const bool is_late = !reasons_.empty() && Clock::now() + short_probe_ > end_of_search();
+  if (is_late || replies_ + 1 >= Hello::kMostInOneHandshake || !refill()) return nullptr;
+  const auto chosen = expects_search() ? queue_.begin() : default_candidate();
   is_provisional_ = chosen != queue_.begin();
   current_ = *chosen;
   if (!is_provisional_) queue_.erase(chosen);
@@ -97,13 +114,13 @@ bool PathSearch::has_other_path() const {
   const auto is_worth_trying = [this](const Candidate& each) {
     return each.path.tier != Path::Tier::last_resort || !current_ || each.device != current_->device;
   };
-  return std::ranges::any_of(queue_, is_worth_trying) || !silent_before_.empty() || !silent_now_.empty();
+  return std::ranges::any_of(queue_, is_worth_trying) || !silent_in_history_.empty() || !to_probe_again_.empty();
 }
 
 PathNote PathSearch::note() const {
   PathNote note;
-  note.set(PathNote::has_other, has_other_path() || !providers_.empty() || !after_tcp_.empty());
-  note.set(PathNote::provisional, is_provisional_);
+  note.set_if(PathNote::has_other, has_other_path() || !providers_.empty() || !after_tcp_.empty());
+  note.set_if(PathNote::provisional, is_provisional_);
   return note;
 }
 
@@ -120,30 +137,36 @@ void PathSearch::on_reply(const Hello& reply) {
     providers_.insert(providers_.end(), after_tcp_.begin(), after_tcp_.end());
     after_tcp_.clear();
   }
-  if (reply.other_backend) {  // it lacks the back end that was offered
-    queue_.clear();
-    silent_before_.clear();
-  }
+  ++replies_;
 }
 
-// A path that works answers at once. So while there are others, a silent path gets only a short probe, and a longer one
-// if those fail too.
+void PathSearch::on_backend_lacking() {
+  const auto is_lacking = [this](const Candidate& each) {
+    return current_ && &each.device->provider() == &current_->device->provider();
+  };
+  for (Candidates* list : {&queue_, &silent_in_history_, &to_probe_again_}) std::erase_if(*list, is_lacking);
+}
+
+// A path that works answers at once. So while there are others, a path gets only a short probe, which is four times as
+// long in each further round. The only path gets all the time that there is for probing.
 std::optional<milliseconds> PathSearch::start_probe() {
   const Clock::time_point now = Clock::now();
-  if (!end_of_patience_) end_of_patience_ = now + std::min<milliseconds>(timeout_ / 2, std::chrono::seconds(3));
-  const bool is_only_path = !server_has_other_ && (server_ == Server::has_no_search || !has_other_path());
-  const bool has_nothing_else = server_ == Server::has_no_search || (providers_.empty() && reasons_.empty());
-  if (is_only_path && has_nothing_else && !may_use_tcp()) return std::nullopt;
+  if (!end_of_probing_) end_of_probing_ = now + std::min<milliseconds>(timeout_ / 2, std::chrono::seconds(3));
+  const bool can_offer_again = server_ == Server::has_search;
+  const bool has_other_pair = server_has_other_ || (can_offer_again && has_other_path());
+  const bool has_other_backend = may_use_tcp() || (can_offer_again && !providers_.empty());
+  // The handshake's own timeout will do, unless earlier failures have to be reported too.
+  if (!has_other_pair && !has_other_backend && (reasons_.empty() || !can_offer_again)) return std::nullopt;
   if (may_use_tcp() && current_ && current_->recent_failure == PathFailure::silence) return short_probe_;
 
-  const Clock::time_point end = may_use_tcp() || !providers_.empty() ? *end_of_patience_ : start_ + timeout_ * 7 / 8;
+  const Clock::time_point end = has_other_backend ? *end_of_probing_ : end_of_search();
   const milliseconds left = std::max(std::chrono::ceil<milliseconds>(end - now), short_probe_);
-  return is_only_path ? left : std::min(short_probe_ * (1 << 2 * round_), left);
+  return has_other_pair ? std::min(short_probe_ * growth_, left) : left;
 }
 
 void PathSearch::note_reason(const Error& reason) {
   if (!first_code_) first_code_ = reason.code();
-  if (round_ == 0 && std::ranges::count(reasons_, reason.what()) == 0) reasons_.emplace_back(reason.what());
+  if (growth_ == 1 && std::ranges::count(reasons_, reason.what()) == 0) reasons_.emplace_back(reason.what());
 }
 
 void PathSearch::on_failure(PathFailure failure, const Error& reason) {
@@ -159,7 +182,7 @@ void PathSearch::on_failure(PathFailure failure, const Error& reason) {
     const auto is_worse = [&](const Candidate& each) { return each.path.tier > failed.path.tier; };
     queue_.insert(std::ranges::find_if(queue_, is_worse), failed);
   } else if (reason.code() == Errc::timed_out && !(may_use_tcp() && failed.recent_failure == PathFailure::silence)) {
-    silent_now_.push_back(failed);  // this side, and not the device, has given up on it
+    to_probe_again_.push_back(failed);  // this side, and not the device, has given up on it
   }
 }
 

@@ -15,6 +15,7 @@ class PathSearch {
  public:
   // `wanted_device` is ConnectOptions::device. The timeout is that of the whole handshake, which begins now.
   PathSearch(DeviceSet& devices, std::string peer, std::string wanted_device, std::chrono::milliseconds timeout);
+  ~PathSearch();
   void set_destination(const Destination& destination) { destination_ = destination; }
   // Leaves only this candidate.
   void restrict_to(const Candidate& candidate);
@@ -29,6 +30,8 @@ class PathSearch {
 
   // Call it for each hello of the server.
   void on_reply(const Hello& reply);
+  // The server has no device of the current candidate's back end.
+  void on_backend_lacking();
   // Returns nothing if the probe may take until the handshake's deadline.
   std::optional<std::chrono::milliseconds> start_probe();
   // The current candidate has failed.
@@ -44,6 +47,8 @@ class PathSearch {
   enum class Server : std::uint8_t { unknown, has_search, has_no_search };
 
   bool may_use_tcp() const { return devices_.in_band_provider() != nullptr && server_takes_tcp_; }
+  bool expects_search() const;
+  Clock::time_point end_of_search() const;
   bool has_other_path() const;
   bool refill();
   void load(const Provider& provider);
@@ -56,18 +61,19 @@ class PathSearch {
   const std::chrono::milliseconds timeout_;
   const std::chrono::milliseconds short_probe_;
   const Clock::time_point start_ = Clock::now();
-  std::optional<Clock::time_point> end_of_patience_;  // from the first probe on
+  std::optional<Clock::time_point> end_of_probing_;  // if TCP is allowed; it is set at the first probe
   Destination destination_;
 
-  Providers providers_;         // those that have not been looked at
-  Providers after_tcp_;         // they are looked at only if the server takes no TCP
-  Candidates queue_;            // in the order in which they are tried
-  Candidates silent_before_;    // towards earlier connections; they wait until the providers are used up
-  Candidates silent_now_;       // they may get another, longer probe
-  std::vector<PathId> listed_;  // the latest provider's candidates, in the order of their devices
+  Providers providers_;           // those that have not been looked at
+  Providers after_tcp_;           // they are looked at only if the server takes no TCP
+  Candidates queue_;              // in the order in which they are tried
+  Candidates silent_in_history_;  // towards earlier connections; they wait until the providers are used up
+  Candidates to_probe_again_;     // they may get another, longer probe
+  std::vector<PathId> listed_;    // the latest provider's candidates, in the order of their devices
   std::optional<Candidate> current_;
   bool is_provisional_ = false;
-  unsigned round_ = 0;
+  int growth_ = 1;  // of the short probe; it is 1 in the first round
+  unsigned replies_ = 0;
 
   Server server_ = Server::unknown;
   bool server_takes_tcp_ = true;

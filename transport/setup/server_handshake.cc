@@ -1,19 +1,8 @@
 #include "transport/setup/server_handshake.h"
 
-#include <algorithm>
-
 #include "runtime/log.h"
 
 namespace cqpoll::detail {
-namespace {
-
-std::string names_of(const Providers& providers) {
-  std::vector<std::string> names;
-  for (const Provider* provider : providers) names.emplace_back(provider->is_in_band() ? "TCP" : provider->name());
-  return joined(names, " and ");
-}
-
-}  // namespace
 
 ServerHandshake::ServerHandshake(const std::shared_ptr<TransportCore>& core,
                                  std::shared_ptr<const ListenerState> listener, std::function<void()> on_half_open_end)
@@ -47,16 +36,17 @@ void ServerHandshake::refuse(const Error& error) {
 }
 
 void ServerHandshake::on_hello() {
-  constexpr unsigned kMostHellos = 256;
   owes_reply_ = true;
   const bool is_first = ++hellos_read_ == 1;
   if (is_first) screen_client();
-  if (hellos_read_ > kMostHellos) throw Error(Errc::protocol_error, "the client has offered more than 256 links");
+  if (hellos_read_ > Hello::kMostInOneHandshake)
+    throw Error(Errc::protocol_error, "the client has offered more than 256 links");
 
-  reply_ = own_hello(is_first ? listener_->options.data : "");
+  // A client without the search keeps only the latest hello's data, and never sends a hello once it has been accepted.
+  reply_ = own_hello(is_half_open() ? listener_->options.data : "");
+  reply_.features &= peer_.features;
   if (!peer_.link) {
-    const bool can_offer_one = is_first && both_search() && peer_.path.has(PathNote::has_other);
-    reply_.path.set(PathNote::wants_another, can_offer_one && !takes_tcp());
+    reply_.path.set_if(PathNote::wants_another, is_first && client_says(PathNote::has_other) && !takes_tcp());
     reply({});
     return;
   }
@@ -65,96 +55,11 @@ void ServerHandshake::on_hello() {
 }
 
 void ServerHandshake::on_link_rejected(char byte) {
-  end_probe(PathFailure::silence);
+  note_probe_failure(PathFailure::silence);
   if (byte == kAnotherHello) {
     read_hello();
   } else {
     use_in_band_link("the client found that the RDMA path does not work " + path_);
-  }
-}
-
-// Runs on a blocking thread, as do the next two.
-void ServerHandshake::answer_offer(Destination destination, bool is_first) {
-  DeviceSet& devices = core_->devices();
-  const Provider& provider = devices.provider_of(peer_.link->backend);
-  destination.link_address = peer_.link->address;
-  try {
-    make_link(provider, destination);
-  } catch (const Error& error) {
-    new_link_ = {};
-    reply_.link.reset();
-    reply_.why_no_link = error.what();
-    if (error.code() == Errc::protocol_error) throw;
-    if (!reply_.path.has(PathNote::wants_another)) ask_for_other_backend(provider, is_first);
-    throw;
-  }
-}
-
-// Once this side has a device of the offered back end, a failure leaves it to a searching client what to do next.
-void ServerHandshake::make_link(const Provider& provider, const Destination& destination) {
-  DeviceSet& devices = core_->devices();
-  if (std::ranges::count(devices.allowed_providers(), &provider) == 0) {
-    throw Error(Errc::refused, "it is set to use " + names_of(devices.allowed_providers()) + " only");
-  }
-  std::vector<std::string> reasons;
-  Candidates candidates = devices.candidates(provider, destination, reasons);
-  if (candidates.empty()) {
-    std::vector<std::string> repeated;
-    if (!devices.can_use(provider, repeated)) throw no_usable_device(reasons);
-  }
-  PathNote& note = reply_.path;
-  const auto is = [this](PathNote::Flag flag) { return both_search() && peer_.path.has(flag); };
-  note.set(PathNote::wants_another, both_search());
-  if (is(PathNote::provisional)) return;
-  note.set(PathNote::mismatch, candidates.empty());
-  if (candidates.empty()) throw Error(Errc::refused, joined(reasons, "; "));
-
-  if (is(PathNote::is_trial)) {
-    if (peer_.path.trial >= candidates.size()) throw Error(Errc::refused, "it has no further path");
-    note.set(PathNote::has_other, peer_.path.trial + 1U < candidates.size());
-    candidates = {candidates[peer_.path.trial]};
-  } else {
-    name_in_history_ = provider.describe(destination.link_address);
-    candidates = devices.history().order(name_in_history_, std::move(candidates));
-  }
-
-  Error failure;
-  for (auto each = candidates.begin(); each != candidates.end() && !reply_.link;) {
-    const Candidate candidate = *each++;
-    try {
-      offer_link(reply_, candidate);
-      note.set(PathNote::has_other, each != candidates.end() && !each->recent_failure);
-    } catch (const Error& error) {
-      if (!failure) failure = error;
-      each = std::find_if(each, candidates.end(),
-                          [&](const Candidate& other) { return other.device != candidate.device; });
-    }
-  }
-  if (!reply_.link) throw Error(failure);
-  try {
-    connect_link(destination.link_address);
-  } catch (const Error& error) {
-    if (!is(PathNote::is_trial))
-      devices.history().note_failure(name_in_history_, new_link_.candidate.id(), PathFailure::error);
-    throw Error(error.code(), describe_path() + ": " + error.what());
-  }
-  note.flags &= PathNote::has_other;
-}
-
-// The server may ask once for the back end that the client has named. If it would otherwise have to refuse, it lets a
-// searching client go through all that it has.
-void ServerHandshake::ask_for_other_backend(const Provider& lacking, bool is_first) {
-  DeviceSet& devices = core_->devices();
-  const bool may_name = is_first && peer_.other_backend;
-  const bool may_search = both_search() && peer_.path.has(PathNote::has_other) && !both_take_tcp();
-  std::vector<std::string> reasons;
-  for (const Provider* other : devices.allowed_providers()) {
-    const bool is_named = may_name && other->code() == peer_.other_backend;
-    if (other == &lacking || other->is_in_band() || !(is_named || may_search) || !devices.can_use(*other, reasons))
-      continue;
-    if (is_named) reply_.other_backend = peer_.other_backend;
-    if (!is_named) reply_.path.flags = PathNote::wants_another | PathNote::mismatch;
-    return;
   }
 }
 
@@ -209,7 +114,7 @@ void ServerHandshake::accept_offered_link() {
     const auto self = std::static_pointer_cast<ServerHandshake>(weak.lock());
     if (self && self->socket_) self->run([&] { self->write(bytes); });
   };
-  use_offered_link({.has_alternative = both_take_tcp() || (both_search() && has_other)},
+  use_offered_link({.has_alternative = both_take_tcp() || (has_path_search() && has_other)},
                    [background = core_->background, send_reply] { background.post(send_reply); });
 }
 

@@ -19,13 +19,20 @@ class ServerHandshake final : public Handshake {
 
  private:
   bool is_half_open() const { return listener_ != nullptr; }
+  bool client_says(PathNote::Flag flag) const { return has_path_search() && peer_.path.has(flag); }
+
+  // server_answer.cc
+  void answer_offer(Destination destination, bool is_first);
+  Candidates in_order(Candidates candidates, const Provider& provider);
+  void offer_first_link(Candidates candidates);
+  void connect_offered_link();
+  void ask_for_other_backend(bool is_first);
+
+  // server_handshake.cc
   void start_deadline();
   void on_hello() override;
   void on_link_rejected(char byte) override;
   void screen_client();
-  void answer_offer(Destination destination, bool is_first);
-  void make_link(const Provider& provider, const Destination& destination);
-  void ask_for_other_backend(const Provider& lacking, bool is_first);
   void reply(const Error& link_failure);
   void accept_in_band();
   void accept_offered_link();

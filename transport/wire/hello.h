@@ -40,7 +40,8 @@ struct PathNote {
   };
 
   bool has(Flag flag) const { return (flags & flag) != 0; }
-  void set(Flag flag, bool is_set = true) { flags = static_cast<std::uint8_t>(is_set ? flags | flag : flags); }
+  void set_if(Flag flag, bool condition) { flags = static_cast<std::uint8_t>(condition ? flags | flag : flags); }
+  void clear(Flag flag) { flags = static_cast<std::uint8_t>(flags & ~flag); }
 
   std::uint8_t flags = 0;
   std::uint8_t trial = 0;
@@ -50,6 +51,7 @@ struct PathNote {
 struct Hello {
   static constexpr std::size_t kMinBufferSize = 128;
   static constexpr std::size_t kMaxWindow = 4096;
+  static constexpr unsigned kMostInOneHandshake = 256;  // from one side
 
   std::uint16_t window = 0;       // the most credits that the other side will ever hold
   std::uint32_t buffer_size = 0;  // the longest packet that the other side may send through a device
@@ -68,7 +70,8 @@ struct Hello {
 // not work. The last two need kPathSearch.
 inline constexpr char kFallBack = 'T';      // packets follow on the socket
 inline constexpr char kAnotherHello = 'R';  // another hello follows
-inline constexpr char kGivesUp = 'F';       // the sender is alive, and hangs up because its link failed or fell silent
+// The sender is alive, and hangs up because its link has failed or fallen silent. Its reason follows, as text.
+inline constexpr char kGivesUp = 'F';
 
 std::string encode(const Hello& hello);
 std::string encode_refusal(std::string_view reason);

@@ -38,27 +38,31 @@ std::optional<IpAddress> route_source_for(const IpAddress& destination) {
   return has_route ? ip_address_of(reinterpret_cast<const sockaddr*>(&from)) : std::nullopt;
 }
 
-// A client knows only where its socket leads.
+// A client knows only where its socket leads. That says nothing against InfiniBand, which is there only for RDMA.
 void rank_for_socket(const Gid& gid, const Destination& destination, Path& path) {
-  if (destination.own_ip == gid.address) {
+  if (destination.own_ip == gid.address || gid.type == IBV_GID_TYPE_IB) {
     path.nearness = kOnTheRoute;
   } else if (destination.peer_ip && is_on_subnet(gid, *destination.peer_ip)) {
     path.nearness = kOnTheSubnet;
   }
 }
 
-// If no interface has the GID, its subnet is not known, and the length of the common prefix has to do.
+// If no interface has the GID, its subnet is not known, and the whole bytes that it has in common with the peer's stand
+// in for that. Such a GID is most likely another namespace's, so a routed GID of this one is better still.
 void rank_for_offer(const Gid& gid, const IpAddress& peer, Path& path) {
-  path.nearness = common_bits(gid.address, peer);
+  constexpr int kRouted = 17;
+  const int bits = common_bits(gid.address, peer);
+  const bool is_loopback = is_ipv4(gid.address) && gid.address[12] == IN_LOOPBACKNET;
   if (gid.type == IBV_GID_TYPE_IB) {
-    path.match = path.nearness >= 64 ? kOnTheSubnet : 0;
-    path.nearness = 0;
+    path.match = bits >= 64 ? kOnTheSubnet : 0;
   } else if (is_on_subnet(gid, peer)) {
-    path.match = kOnTheSubnet + *gid.prefix_bits;
-  } else if (!gid.is_own()) {
-    path.match = is_link_local(peer) ? 0 : path.nearness / 8 - (is_ipv4(peer) ? 12 : 0);
-  } else if (route_source_for(peer) == gid.address) {
-    path.nearness = kOnTheRoute;
+    path.match = kOnTheSubnet + gid.prefix_bits.value_or(0);
+  } else if (gid.is_own() && !is_loopback) {
+    path.match = kRouted;
+    path.nearness = route_source_for(peer) == gid.address ? kOnTheRoute : bits;
+  } else if (!is_link_local(peer)) {
+    path.match = bits / 8;
+    path.nearness = bits;
   }
 }
 

@@ -74,10 +74,10 @@ void ChosenPort::refresh() {
   if (wanted_pkey) pkey_index = find_pkey(*this, *wanted_pkey);
 }
 
-// Another port of the device may have another link layer, and so a longer table.
+// Another port of the device may have a longer table. The kernel takes at most 64 KiB of entries.
 std::size_t gid_capacity(const ibv_device_attr& device, const ibv_port_attr& port) {
-  const auto own = static_cast<std::size_t>(port.gid_tbl_len);
-  return own + (device.phys_port_cnt - 1U) * std::max<std::size_t>(own, 256);
+  constexpr std::size_t kMost = UINT16_MAX / sizeof(ibv_gid_entry);
+  return device.phys_port_cnt == 1 ? std::min(static_cast<std::size_t>(port.gid_tbl_len), kMost) : kMost;
 }
 
 std::vector<std::string> verbs_device_names() {

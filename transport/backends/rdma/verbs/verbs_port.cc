@@ -113,7 +113,10 @@ class VerbsPort final : public nic::Port {
   std::vector<nic::DeviceSelector> choices(const nic::DeviceSelector& wanted) const override {
     std::vector<nic::DeviceSelector> ports;
     for (unsigned each = 1; each <= port_.device.phys_port_cnt; ++each) {
-      if (wanted.port.value_or(each) == each) ports.push_back({wanted.name, each, wanted.address_index});
+      // A NIC in switchdev mode has a further port for each of its representors.
+      constexpr unsigned kMostCabledPorts = 4;
+      if (wanted.port ? wanted.port == each : each <= kMostCabledPorts || each == number())
+        ports.push_back({wanted.name, each, wanted.address_index});
     }
     return ports;
   }
