@@ -12,19 +12,19 @@ bin=build/release/bin
 # suite PROGRAM FILTER [LAUNCHER OPTION...]
 suite() {
   echo "$vendor: $1"
-  $bin/cqpoll mock --vendor="$vendor" "${@:3}" -- "$bin/$1" --gtest_brief=1 --gtest_filter="$2"
+  $bin/cqpoll mock --vendor="$vendor" "${@:3}" -- "$bin/$1" --gtest_brief=1 --gtest_filter="$2-$left_out"
 }
 
 for vendor; do
-  # Protocol's peer is a verbs program of the test's own, and URMA cannot be used after a fork.
   export CQPOLL_TEST_PATH=verbs
-  fresh_children=
+  left_out='Protocol.*' # its peer is a verbs program of the test's own
   if [[ $vendor == udma ]]; then
     CQPOLL_TEST_PATH=urma
-    fresh_children='*.FreshRuntime*:*.WithForkSafety*:*.LivingChild*'
+    left_out+=':*.FreshRuntime*:*.WithForkSafety*:*.LivingChild*' # URMA cannot be used after a fork
+    left_out+=':*.AfterAFlap*'                                    # udma never reports a port as down
   fi
-  suite transport_test '-Protocol.*' --strict --chaos=12
+  suite transport_test '*' --strict --chaos=12
   suite transport_faults_test 'DeviceFaults*:*/DeviceFaults*:Property.*'
   suite promises_test '*'
-  suite lifetime_test "-$fresh_children"
+  suite lifetime_test '*'
 done

@@ -85,6 +85,8 @@ TEST_P(Fork, InheritedHandlesFailAtOnceAndTheParentGoesOn) {
   int deletions = 0;
   std::optional<ResourceScope> scope(std::in_place);
   scope->adopt(0, [&](int) { ++deletions; });
+  ASSERT_TRUE(comes_true([&] { return fabric.live().qps == 2; }));  // the search may have tried another pair first
+  const std::uint64_t destroyed = fabric.calls("destroy_qp");
   for (int round = 0; round < 5; ++round) {
     in_child({&traffic->server, &traffic->client}, [&] {
       Runtime& runtime = traffic->client.runtime;
@@ -107,7 +109,7 @@ TEST_P(Fork, InheritedHandlesFailAtOnceAndTheParentGoesOn) {
     });
     traffic->expect_progress();
   }
-  EXPECT_EQ(fabric.calls("destroy_qp"), 0U);
+  EXPECT_EQ(fabric.calls("destroy_qp"), destroyed);
 }
 
 TEST_P(Fork, ChildLeavesAloneTheSourceOfAPollerThatHadAlreadyGone) {
@@ -134,8 +136,9 @@ TEST_P(Fork, FreshRuntimeInTheChildTalksToTheParent) {
 TEST_P(Fork, ChildIsToldWhyItCannotUseUrma) {
   const AsGiven on_urma{{.backend = Backend::urma}};
   const Host parent(on_urma);
+  const std::uint64_t opened = fabric.calls("urma_create_context");
   in_child({&parent}, [&] { EXPECT_TRUE(says(error_of([&] { Host{on_urma}; }), Errc::no_device, "fork before")); });
-  EXPECT_EQ(fabric.calls("urma_create_context"), 1U);
+  EXPECT_EQ(fabric.calls("urma_create_context"), opened);
 }
 
 // In a child of its own, as fork safety cannot be turned off again.

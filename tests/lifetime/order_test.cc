@@ -39,6 +39,7 @@ TEST_P(Order, AnyAtAllLeavesNothingBehind) {
 
 TEST_P(Order, StopFlushesEveryQueuePairAndTheLastOwnerFreesIt) {
   std::optional<Peers> peers(GetParam());
+  const std::size_t contexts_of_one_host = fabric.live().contexts / 2;
   fabric.inject("delay:1000s");
   const std::uint64_t posts = fabric.calls("post_send");
   ASSERT_FALSE(peers->client.send(random_text(100'000, 3)));
@@ -52,7 +53,7 @@ TEST_P(Order, StopFlushesEveryQueuePairAndTheLastOwnerFreesIt) {
   peers->server_host.runtime.stop();
   const Connection last = peers->client;
   peers.reset();
-  EXPECT_EQ(fabric.live().contexts, 1U);
+  EXPECT_EQ(fabric.live().contexts, contexts_of_one_host);
 }
 
 TEST_P(Order, StopDoesNotWaitForEverForADeviceThatNeverFlushes) {

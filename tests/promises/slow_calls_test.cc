@@ -100,11 +100,11 @@ TEST_F(SlowDevice, ClientsThatWaitForTheServersDeviceAreNotRefusedAsHalfOpen) {
   const Host server(Waiting::event, {.peer_timeout = milliseconds(5000)});
   const Listener narrow = server.transport.listen(kAnyPort, [](Connection&, Message) {}, {.max_half_open = 1});
   Blockade until_both_have_called(server.runtime.background());
-  const std::uint64_t before = fabric.calls("create_qp");
+  const std::uint64_t before = fabric.live().qps;
   const std::array clients{host.transport.start_connect(narrow.address(), observer.handlers()),
                            host.transport.start_connect(narrow.address(), observer.handlers())};
-  ASSERT_TRUE(comes_true([&] { return fabric.calls("create_qp") == before + 2; }));
-  fabric.inject("delay:1s,call=create_qp");
+  ASSERT_TRUE(comes_true([&] { return fabric.live().qps == before + 2; }));
+  fabric.inject("delay:1s,call=create_qp,times=1");
   until_both_have_called.release();
   ASSERT_TRUE(comes_true([&] {
     return !observer.closed.empty() ||

@@ -136,7 +136,8 @@ TEST_F(DeviceFaults, AbortedSendsKeepTheirBuffersUntilTheDeviceLetsGo) {
     EXPECT_TRUE(comes_true([&] { return released == count && fabric.live().qps == 0; }));
     while (!observer.opened.empty()) observer.opened.take();
   }
-  EXPECT_EQ(pool_usage().in_use, pool_before);
+  // The blocking threads that freed the links' receive buffers give back their caches as they end.
+  EXPECT_TRUE(comes_true([&] { return pool_usage().in_use == pool_before; }));
 }
 
 TEST_F(DeviceFaults, FirstRealErrorIsReportedAndNotAFlush) {

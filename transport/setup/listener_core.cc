@@ -91,20 +91,21 @@ void ListenerCore::start_handshake(UninheritedFd socket, std::string bytes_read)
   const std::uint64_t serial = ++handshakes_started_;
   const auto on_half_open_end = [self = shared_from_this(), serial] { self->half_open_.erase(serial); };
   const auto handshake = std::make_shared<ServerHandshake>(core_, state_, on_half_open_end);
-  half_open_[serial] = {handshake, std::chrono::steady_clock::now()};
+  half_open_[serial] = handshake;
   handshake->start(std::move(socket), std::move(bytes_read));
 }
 
-// At max_half_open, this refuses the client that has been sending its hello for longest. Returns false if that client
-// is younger than `least_age`, or if every client is waiting for this side.
+// At max_half_open, this refuses the oldest client that has owed a hello for `least_age`. Returns false if there is
+// none.
 bool ListenerCore::make_room(std::chrono::nanoseconds least_age) {
   if (half_open_.size() < state_->options.max_half_open) return true;
-  const auto oldest = std::ranges::find_if(half_open_, [](const auto& entry) {
-    const std::shared_ptr<ServerHandshake> handshake = entry.second.handshake.lock();
-    return !handshake || handshake->awaits_hello();
+  const auto latest = std::chrono::steady_clock::now() - least_age;
+  const auto oldest = std::ranges::find_if(half_open_, [&](const auto& entry) {
+    const std::shared_ptr<ServerHandshake> handshake = entry.second.lock();
+    return !handshake || (handshake->awaits_hello() && handshake->awaits_hello_since() <= latest);
   });
-  if (oldest == half_open_.end() || std::chrono::steady_clock::now() - oldest->second.since < least_age) return false;
-  if (const auto handshake = half_open_.extract(oldest).mapped().handshake.lock()) {
+  if (oldest == half_open_.end()) return false;
+  if (const auto handshake = half_open_.extract(oldest).mapped().lock()) {
     handshake->refuse(Error(Errc::refused, "its hello is the slowest of more than max_half_open unfinished ones"));
   }
   return true;

@@ -23,11 +23,6 @@ class ListenerCore final : public Resource, public std::enable_shared_from_this<
   bool is_open() const;
 
  private:
-  struct HalfOpen {
-    std::weak_ptr<ServerHandshake> handshake;
-    std::chrono::steady_clock::time_point since;
-  };
-
   // Only the background poller makes the private calls.
   void watch_socket();
   void accept_next();
@@ -46,7 +41,7 @@ class ListenerCore final : public Resource, public std::enable_shared_from_this<
   std::function<void()> on_close_;
   TimerHandle resume_timer_;
   bool has_warned_of_shortage_ = false;
-  std::map<std::uint64_t, HalfOpen> half_open_;  // by serial number, and so the oldest first
+  std::map<std::uint64_t, std::weak_ptr<ServerHandshake>> half_open_;  // by serial number, and so the oldest first
   std::uint64_t handshakes_started_ = 0;
 };
 

@@ -76,6 +76,7 @@ void ServerHandshake::reply(const Error& link_failure) {
   } else if (reply_.other_backend || reply_.path.has(PathNote::wants_another)) {
     write(encode(reply_));
     owes_reply_ = false;
+    awaits_hello_since_ = std::chrono::steady_clock::now();
     read_hello();
   } else if (both_take_tcp()) {
     accept_in_band();

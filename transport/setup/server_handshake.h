@@ -14,6 +14,7 @@ class ServerHandshake final : public Handshake {
   void start(UninheritedFd socket, std::string bytes_read) noexcept;
   // False while the client waits for this side.
   bool awaits_hello() const { return is_half_open() && !owes_reply_; }
+  std::chrono::steady_clock::time_point awaits_hello_since() const { return awaits_hello_since_; }
   // Refuses the client if the connection is still half-open.
   void refuse(const Error& error);
 
@@ -43,6 +44,7 @@ class ServerHandshake final : public Handshake {
 
   unsigned hellos_read_ = 0;
   bool owes_reply_ = false;
+  std::chrono::steady_clock::time_point awaits_hello_since_ = std::chrono::steady_clock::now();
   Hello reply_;
   Error link_failure_;  // the latest, until the connection stops being half-open
   // These two are empty once the client has been accepted or refused.

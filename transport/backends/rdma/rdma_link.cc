@@ -176,7 +176,7 @@ Error RdmaLink::outage() const {
 // only sends can still complete, and their work ids tell them from those of a later link.
 bool RdmaLink::may_be_destroyed() const noexcept {
   const bool has_flushed_own_receives = is_in_error_state_ && has_own_receives() && posted_buffers_.empty();
-  return drain_ > DrainState::not_drained || has_flushed_own_receives;
+  return drain_ == DrainState::flushed || is_drained() || has_flushed_own_receives;
 }
 
 bool RdmaLink::may_use_memory() const noexcept {
