@@ -92,7 +92,7 @@ std::vector<int> parse_cpu_list(std::string_view text) {
     int last = first;
     if (separator == '-') input >> last >> separator;
     if (!input || separator != ',' || first < 0 || last < first || last >= kMaxCpus || cpus.size() > kMaxCpus) {
-      throw Error(Errc::invalid_option, quoted(text) + " is not a CPU list; write it like 0-3,8");
+      throw Error(Errc::invalid_option, in_quotes(text) + " is not a CPU list; write it like 0-3,8");
     }
     for (int cpu = first; cpu <= last; ++cpu) cpus.push_back(cpu);
   } while (input.peek() != std::istringstream::traits_type::eof());

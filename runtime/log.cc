@@ -62,7 +62,7 @@ void log_traffic_warning(const std::string& line) { traffic_warnings.log(line); 
 void log_detail(const std::string& line) { details.log(line); }
 bool wants_details() { return FLAGS_v >= 1; }
 
-std::string quoted(std::string_view text) {
+std::string in_quotes(std::string_view text) {
   constexpr std::size_t kLongest = 300;
   constexpr std::string_view kDigits = "0123456789abcdef";
   std::string out = "'";

@@ -24,7 +24,7 @@ void log_detail(const std::string& line);
 std::mutex& log_mutex();
 
 // Quotes and escapes text from a user or a peer, so that it stays one line of plain text. Very long text is cut short.
-std::string quoted(std::string_view text);
+std::string in_quotes(std::string_view text);
 
 inline std::string joined(const std::vector<std::string>& items, std::string_view separator) {
   std::string line;

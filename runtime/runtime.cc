@@ -16,7 +16,8 @@ Runtime::Runtime(const RuntimeOptions& options)
   std::set<std::string> tags;
   for (const PollerGroupOptions& group : options.groups) {
     if (tags.insert(group.tag).second) continue;
-    throw Error(Errc::invalid_option, "two poller groups have the tag " + detail::quoted(group.tag) + "; rename one");
+    throw Error(Errc::invalid_option,
+                "two poller groups have the tag " + detail::in_quotes(group.tag) + "; rename one");
   }
   for (const PollerGroupOptions& group : options.groups) groups_.push_back(std::make_unique<PollerGroup>(group));
 
@@ -36,10 +37,10 @@ PollerGroup& Runtime::group(std::string_view tag) const {
   std::string known;
   for (const auto& group : named) {
     if (group->tag() == tag) return *group;
-    known += (known.empty() ? "; the tags are " : ", ") + detail::quoted(group->tag());
+    known += (known.empty() ? "; the tags are " : ", ") + detail::in_quotes(group->tag());
   }
   if (tag.empty() && !named.empty()) return *named.front();
-  throw Error(Errc::invalid_option, "no poller group has the tag " + detail::quoted(tag) + known);
+  throw Error(Errc::invalid_option, "no poller group has the tag " + detail::in_quotes(tag) + known);
 }
 
 PollerHandle Runtime::background() const { return groups_.back()->pollers().front(); }

@@ -26,7 +26,7 @@ void release_and_log(Resource& resource) noexcept {
   try {
     resource.release({});
   } catch (const std::exception& error) {
-    log_warning("a resource could not be released: " + quoted(error.what()));
+    log_warning("a resource could not be released: " + in_quotes(error.what()));
   } catch (...) {
     log_warning("a resource could not be released");
   }

@@ -47,7 +47,7 @@ int run_body(const std::function<int()>& body) noexcept {
   try {
     return body();
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "cqpoll: worker %d failed: %s\n", ::getpid(), detail::quoted(error.what()).c_str());
+    std::fprintf(stderr, "cqpoll: worker %d failed: %s\n", ::getpid(), detail::in_quotes(error.what()).c_str());
     return 1;
   }
 }

@@ -75,7 +75,11 @@ class Server final : public LaneOwner, RxQueue::Observer {
   bool take(std::span<const std::uint8_t> bytes, std::uint8_t options) {
     const BlockRef block = make_exact_block(bytes.size());
     std::ranges::copy(std::as_bytes(bytes), block->data);
-    if (bytes.size() > sizeof(PacketHeader)) --peer_credits_;
+    is_open_ = is_open_ || peer_credits_ > 0;
+    if (bytes.size() > sizeof(PacketHeader)) {
+      const bool is_padding = !is_open_ && (load<PacketHeader>(block->data).flags & PacketHeader::padded) != 0;
+      if (!is_padding) --peer_credits_;
+    }
     rx_queue_.set_paused((options & 2) != 0);
     if ((options & 4) != 0) slice_.expire();
     const auto size = static_cast<std::uint32_t>(bytes.size());
@@ -121,6 +125,7 @@ class Server final : public LaneOwner, RxQueue::Observer {
     require(message.to_string().size() <= kLargestMessage && !has_peer_ended_);
   }
 
+  bool is_open_ = false;
   bool has_failed_ = false;
   bool has_peer_ended_ = false;
   std::int64_t peer_credits_ = 0;

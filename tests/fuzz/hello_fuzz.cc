@@ -29,8 +29,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   second.feed(again.substr(0, 8));
   if (encode(second.feed(again.substr(8)).value()) != again) std::abort();
   if (!hello->link) return 0;
-  UrmaAddress::parse(hello->link->address);
-  VerbsAddress::parse(hello->link->address);
+  UrmaAddress::parse(UrmaErrors(cqpoll::error_category()), hello->link->address).describe();
+  VerbsAddress::parse(hello->link->address).describe();
   return 0;
 } catch (const cqpoll::Error&) {
   return 0;

@@ -148,7 +148,8 @@ class Peer(CommandTest):
         of_paths = [(each["severity"], "--urma_mtu" in each["remedy"])
                     for each in report["problems"] if each["what"].startswith("the path")]
         self.assertEqual((result.returncode, of_paths), (1, [("warning", False), ("warning", False), ("error", True)]))
-        self.assertRegex(self.assert_succeeds(mended), r"c2:1:0 .*10\.0\.2\.1.* 's2:1:0' .*10\.0\.2\.2.* ok +ok +\d+ us")
+        self.assertRegex(self.assert_succeeds(mended),
+                         r"c2:1:0 .*10\.0\.2\.1.* 's2:1:0' .*10\.0\.2\.2.* ok +ok +\d+ us")
 
     def test_no_listener_and_a_bad_address(self):
         with machine_of("[device a]") as machine:

@@ -20,7 +20,7 @@ DEFINE_bool(json, false, "Print one JSON object in place of the text");
 namespace cqpoll::tool {
 namespace {
 
-using detail::quoted;
+using detail::in_quotes;
 
 [[noreturn]] void misused(const std::string& problem) { throw Error(Errc::invalid_option, problem); }
 
@@ -51,7 +51,7 @@ class Parser {
 
   // `next` is the following word, if there is one. Returns whether that was taken as the value.
   bool take(std::string_view word, const char* next, int depth = 0) {
-    if (!word.starts_with('-')) misused(quoted(word) + " is not an option; write options as --name=value");
+    if (!word.starts_with('-')) misused(in_quotes(word) + " is not an option; write options as --name=value");
     word.remove_prefix(word.starts_with("--") ? 2 : 1);
     const std::size_t end = word.find_first_of("= \t");
     std::string name(word.substr(0, end));
@@ -67,8 +67,8 @@ class Parser {
     const bool is_ours = name.find("urma") != std::string::npos || name == "flagfile" || name == "v" || name == "json";
     if (depth > 0 && misreadings_ != nullptr && !is_ours) return false;  // a service may have its own --peer
     if (std::ranges::count(names_, name) == 0) {
-      misused(quoted("--" + name) + " is not an option" + suggestion(name, names_, "--") + " (see `cqpoll " + command_ +
-              " --help`)");
+      misused(in_quotes("--" + name) + " is not an option" + suggestion(name, names_, "--") + " (see `cqpoll " +
+              command_ + " --help`)");
     }
     const bool takes_next = !value && !is_switch(name);
     if (takes_next && next == nullptr) misused("--" + name + " needs a value");
@@ -101,13 +101,13 @@ class Parser {
             (type == "bool"     ? "true or false"
              : type == "double" ? "a number"
                                 : "a whole number") +
-            ", not " + quoted(value));
+            ", not " + in_quotes(value));
   }
 
   void take_file(const std::string& path, int depth) {
     if (misreadings_ == nullptr || depth > 1) return take_lines(path, depth);
     for (const std::string& line : compare_with_gflags(path, [&] { take_lines(path, depth); })) {
-      misreadings_->push_back("in the flag file " + quoted(path) + ", " + line);
+      misreadings_->push_back("in the flag file " + in_quotes(path) + ", " + line);
     }
   }
 
@@ -118,7 +118,7 @@ class Parser {
       try {
         take(line.text, nullptr, depth);
       } catch (const Error& error) {
-        misused(quoted(path) + ", line " + std::to_string(line.number) + ": " + error.what());
+        misused(in_quotes(path) + ", line " + std::to_string(line.number) + ": " + error.what());
       }
     }
   }
@@ -155,7 +155,7 @@ std::int64_t parse_size(std::string_view flag, std::string_view text) {
   const bool is_unit =
       power <= 4 && (unit.size() <= 1 || (power != 0 && (unit.substr(1) == "B" || unit.substr(1) == "IB")));
   if (error != std::errc() || count < 0 || !is_unit || count > INT64_MAX >> 10 * power)
-    misused("--" + std::string(flag) + " must be a whole number, such as 64 or 4K, not " + quoted(text));
+    misused("--" + std::string(flag) + " must be a whole number, such as 64 or 4K, not " + in_quotes(text));
   return count << 10 * power;
 }
 

@@ -30,7 +30,7 @@ std::string without_comment_and_quotes(std::string_view line) {
 std::string read_flag_file_as_saved(const std::string& path) {
   constexpr std::size_t kLargest = 1 << 20;
   const auto refusal = [&](const std::string& why) {
-    return Error(Errc::invalid_option, "the flag file " + detail::quoted(path) + why);
+    return Error(Errc::invalid_option, "the flag file " + detail::in_quotes(path) + why);
   };
   std::string text(kLargest + 1, '\0');
   std::ifstream file(path, std::ios::binary);

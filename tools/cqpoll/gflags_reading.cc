@@ -11,7 +11,7 @@
 namespace cqpoll::tool {
 namespace {
 
-using detail::quoted;
+using detail::in_quotes;
 using Values = std::map<std::string, std::string>;
 
 Values urma_values() {
@@ -35,7 +35,7 @@ std::vector<std::string> rejected_lines(const std::string& text) {
   for (std::string line; std::getline(lines, line);) {
     ++number;
     if (read_with_gflags(line)) continue;
-    problems.push_back("gflags rejects line " + std::to_string(number) + ", " + quoted(line) +
+    problems.push_back("gflags rejects line " + std::to_string(number) + ", " + in_quotes(line) +
                        ", and the service exits");
   }
   return problems;
@@ -56,8 +56,8 @@ std::vector<std::string> compare_with_gflags(const std::string& path, const std:
   if (!problems.empty() || !read_with_gflags(text)) return problems;
   for (const auto& [name, value] : urma_values()) {
     if (value == intended.at(name)) continue;
-    problems.push_back("gflags gives the service --" + name + "=" + quoted(value) + ", not " +
-                       quoted(intended.at(name)));
+    problems.push_back("gflags gives the service --" + name + "=" + in_quotes(value) + ", not " +
+                       in_quotes(intended.at(name)));
   }
   return problems;
 }

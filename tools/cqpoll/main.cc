@@ -60,7 +60,7 @@ int dispatch(int argc, char** argv) {
   std::vector<std::string> names(kCommands.size());
   std::ranges::transform(kCommands, names.begin(), &Command::name);
   const std::string hint = suggestion(word, names);
-  std::cerr << "cqpoll: " << detail::quoted(word) << " is not a command"
+  std::cerr << "cqpoll: " << detail::in_quotes(word) << " is not a command"
             << (hint.empty() ? "; choose from " + detail::joined(names, ", ") : hint) << '\n';
   return kMisused;
 }

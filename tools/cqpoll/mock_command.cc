@@ -55,27 +55,27 @@ constexpr std::array<option, 12> kOptions{{{"strict", no_argument, nullptr, stri
   std::vector<std::string> names(kOptions.size() - 1);
   std::transform(kOptions.begin(), kOptions.end() - 1, names.begin(),
                  [](const option& each) { return std::string("--") + each.name; });
-  refuse_with_hint(detail::quoted(word) + " is not an option" + suggestion(word.substr(0, word.find('=')), names));
+  refuse_with_hint(detail::in_quotes(word) + " is not an option" + suggestion(word.substr(0, word.find('=')), names));
 }
 
 std::uint64_t parse_seed(std::string_view text) {
   std::uint64_t seed = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), seed);
   if (error != std::errc() || end != text.end())
-    refuse_with_hint("--chaos takes a whole number, not " + detail::quoted(text));
+    refuse_with_hint("--chaos takes a whole number, not " + detail::in_quotes(text));
   return seed;
 }
 
 mock::CopyPath parse_copy_path(std::string_view text) {
   if (text == "kernel") return mock::CopyPath::kernel;
   if (text == "agent") return mock::CopyPath::agent;
-  if (text != "auto") refuse_with_hint("--copy takes auto, kernel or agent, not " + detail::quoted(text));
+  if (text != "auto") refuse_with_hint("--copy takes auto, kernel or agent, not " + detail::in_quotes(text));
   return mock::CopyPath::automatic;
 }
 
 void apply(int letter, const char* word, mock::Launch& launch) {
   if (letter == ':' || (optarg != nullptr && *optarg == '\0'))
-    refuse_with_hint(detail::quoted(word) + " needs a value");
+    refuse_with_hint(detail::in_quotes(word) + " needs a value");
   const std::string value = optarg != nullptr ? optarg : "";
   switch (letter) {
     case strict: launch.settings.strict = true; break;

@@ -29,7 +29,7 @@ struct TrialResult {
 };
 
 Reply reply_in(const Hello& hello, const Provider& provider, const std::string& own_end) {
-  Reply reply{own_end, hello.path.name.empty() ? "" : quoted(hello.path.name)};
+  Reply reply{own_end, hello.path.name.empty() ? "" : in_quotes(hello.path.name)};
   if (hello.link && hello.link->backend == provider.code()) {
     reply.peer_end += (reply.peer_end.empty() ? "(" : " (") + provider.describe(hello.link->address) + ")";
   }

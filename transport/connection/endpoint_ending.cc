@@ -78,8 +78,9 @@ void Endpoint::on_message_dropped() noexcept {
 }
 
 void Endpoint::on_peer_giving_up(const std::string& reason) {
-  reason_of_peer_ = {Errc::peer_lost, record_.peer_address() +
-                                          " is running, but has given the connection up; it says: " + quoted(reason)};
+  reason_of_peer_ = {
+      Errc::peer_lost,
+      record_.peer_address() + " is running, but has given the connection up; it says: " + in_quotes(reason)};
 }
 
 void Endpoint::on_violation(Violation violation) noexcept {

@@ -64,7 +64,7 @@ std::size_t read_word(const char* flag, const std::string& word, const std::vect
   if (found != words.end()) return static_cast<std::size_t>(found - words.begin());
   throw Error(Errc::invalid_option, std::string(flag) + " must be " +
                                         detail::joined({words.begin(), words.end() - 1}, ", ") + " or " + words.back() +
-                                        ", not " + detail::quoted(word) + or_else);
+                                        ", not " + detail::in_quotes(word) + or_else);
 }
 
 void read_backends(TransportOptions& options) {

@@ -170,7 +170,8 @@ void ClientHandshake::on_no_link() {
   const Hello sent = std::exchange(hello_, own_hello({}));
   const bool wants_another = has_path_search() && peer_.path.has(PathNote::wants_another);
   if (sent.link && !peer_.why_no_link.empty()) {
-    const Error reason(Errc::refused, "from " + describe_own_end() + ": the peer says: " + quoted(peer_.why_no_link));
+    const Error reason(Errc::refused,
+                       "from " + describe_own_end() + ": the peer says: " + in_quotes(peer_.why_no_link));
     if (trial_) throw Error(reason);
     if (wants_another) {
       note_failure(peer_.path.has(PathNote::mismatch) ? PathFailure::mismatch : PathFailure::error, reason);

@@ -24,7 +24,7 @@ void watch_events(FdWatcher* watcher, const std::shared_ptr<Device>& device) try
 // A transport that cannot start says as much in its error.
 void warn_of_unknown_names(const Providers& providers, const TransportOptions& options) {
   for (const std::string& name : unknown_device_names(providers, options)) {
-    log_warning("there is no RDMA device " + quoted(name) + "; check --urma_device, and see `cqpoll doctor`");
+    log_warning("there is no RDMA device " + in_quotes(name) + "; check --urma_device, and see `cqpoll doctor`");
   }
 }
 

@@ -97,7 +97,7 @@ std::string Handshake::describe_own_end() const {
 }
 
 std::string Handshake::describe_path() const {
-  return "from " + describe_own_end() + " to " + (peer_.path.name.empty() ? "the peer" : quoted(peer_.path.name)) +
+  return "from " + describe_own_end() + " to " + (peer_.path.name.empty() ? "the peer" : in_quotes(peer_.path.name)) +
          " (" + new_link_.candidate.device->provider().describe(peer_.link->address) + ")";
 }
 

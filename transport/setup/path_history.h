@@ -23,7 +23,7 @@ struct PathId {
   std::uint64_t device = 0;
   unsigned number = 0;
 
-  auto operator<=>(const PathId&) const = default;
+  auto operator<=>(const PathId&) const = default;  // NOLINT(modernize-use-nullptr): it misreads the implicit `!= 0`
 };
 
 // A path of one of this side's devices, which a connection may try.

@@ -49,7 +49,7 @@ void PathSearch::load(const Provider& provider) {
   if (!wanted_device_.empty() && !found.empty()) {
     std::erase_if(found, [this](const Candidate& each) { return !is_named(*each.device, wanted_device_); });
     if (found.empty())
-      passed_over_.push_back(std::string(provider.name()) + " has no usable " + quoted(wanted_device_));
+      passed_over_.push_back(std::string(provider.name()) + " has no usable " + in_quotes(wanted_device_));
   }
   listed_.clear();
   for (const Candidate& each : found) listed_.push_back(each.id());

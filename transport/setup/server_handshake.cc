@@ -85,7 +85,8 @@ void ServerHandshake::reply(const Error& link_failure) {
   } else if (peer_.link) {
     throw Error(Errc::refused, "the client requires RDMA of a kind that the server cannot use: " + reply_.why_no_link);
   } else {
-    throw Error(Errc::refused, "the server requires RDMA, which the client cannot use: " + quoted(peer_.why_no_link));
+    throw Error(Errc::refused,
+                "the server requires RDMA, which the client cannot use: " + in_quotes(peer_.why_no_link));
   }
 }
 
@@ -99,7 +100,7 @@ void ServerHandshake::screen_client() {
 
 void ServerHandshake::accept_in_band() {
   const Hello hello = std::exchange(reply_, {});
-  std::string reason = peer_.link ? hello.why_no_link : "the peer says: " + quoted(peer_.why_no_link);
+  std::string reason = peer_.link ? hello.why_no_link : "the peer says: " + in_quotes(peer_.why_no_link);
   if (!peer_.link && link_failure_) reason = link_failure_.what();
   if (!peer_.link && !path_.empty()) reason = "the client found that the RDMA path does not work " + path_;
   write(encode(hello));

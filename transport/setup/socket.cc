@@ -31,7 +31,7 @@ HostAndPort split(std::string_view text) {
   if (!has_port || host.empty() || host.find('\0') != std::string_view::npos ||
       (!bracketed && host.find(':') != std::string_view::npos)) {
     throw Error(Errc::invalid_option,
-                quoted(text) + " is not an address; write HOST:PORT or [IPV6]:PORT, with a port up to 65535");
+                in_quotes(text) + " is not an address; write HOST:PORT or [IPV6]:PORT, with a port up to 65535");
   }
   return {std::string(host), std::string(port)};
 }
@@ -65,7 +65,7 @@ std::vector<SocketAddress> resolve(std::string_view text) {
   std::vector<SocketAddress> addresses;
   reserve_standard_descriptors();
   if (const int error = find_addresses(parts, 0, addresses)) {
-    throw Error(Errc::invalid_option, "cannot find the host " + quoted(parts.host) + ": " + ::gai_strerror(error));
+    throw Error(Errc::invalid_option, "cannot find the host " + in_quotes(parts.host) + ": " + ::gai_strerror(error));
   }
   return addresses;
 }

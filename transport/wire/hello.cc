@@ -132,7 +132,7 @@ std::size_t HelloReader::bytes_wanted() const {
 std::optional<Hello> HelloReader::feed(std::string_view bytes) {
   received_ += bytes;
   const std::string_view start = std::string_view(received_).substr(0, kMagic.size());
-  require(kMagic.starts_with(start), "the peer does not speak cqpoll: its first bytes are " + quoted(received_));
+  require(kMagic.starts_with(start), "the peer does not speak cqpoll: its first bytes are " + in_quotes(received_));
   if (received_.size() < sizeof(Preamble)) return std::nullopt;
 
   // A later version must understand this version, so only version 0 is refused.
@@ -142,7 +142,7 @@ std::optional<Hello> HelloReader::feed(std::string_view bytes) {
   if (bytes_wanted() != 0) return std::nullopt;
 
   const std::string_view body = std::string_view(received_).substr(sizeof(Preamble));
-  if (preamble.refused != 0) throw Error(Errc::refused, "the peer refused the connection: " + quoted(body));
+  if (preamble.refused != 0) throw Error(Errc::refused, "the peer refused the connection: " + in_quotes(body));
   return decode(body, known_backends_);
 }
 

@@ -143,7 +143,7 @@ std::vector<Problem> diagnose(const Findings& findings, const PollerGroupOptions
     std::vector<std::string> known;
     for (const DeviceFindings& device : findings.devices) known.push_back(device.name);
     problems.push_back(
-        {true, "--urma_device names " + detail::quoted(name) + ", and the allowed back ends have no such device",
+        {true, "--urma_device names " + detail::in_quotes(name) + ", and the allowed back ends have no such device",
          known.empty() ? "leave the name out, or install the device's driver"
                        : "correct the name; the devices are " + detail::joined(known, ", ")});
   }

@@ -28,7 +28,7 @@ std::shared_ptr<void> serve_metrics(const std::string& address, const Transport&
   const std::size_t colon = address.rfind(':');
   if (colon == 0 || colon == std::string::npos || address.find(',') != std::string::npos)
     throw Error(Errc::invalid_option,
-                "--metrics must be HOST:PORT, such as 127.0.0.1:9100, not " + detail::quoted(address));
+                "--metrics must be HOST:PORT, such as 127.0.0.1:9100, not " + detail::in_quotes(address));
   try {
     const auto service = std::make_shared<Service>(address, transport);
     std::cerr << "metrics on http://" + address.substr(0, colon + 1) +
@@ -37,7 +37,7 @@ std::shared_ptr<void> serve_metrics(const std::string& address, const Transport&
   } catch (const std::exception&) {
     throw Error(
         std::make_error_code(std::errc::address_not_available),
-        "cannot serve metrics on " + detail::quoted(address) + "; is the port free, and the host this machine?");
+        "cannot serve metrics on " + detail::in_quotes(address) + "; is the port free, and the host this machine?");
   }
 }
 

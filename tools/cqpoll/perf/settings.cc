@@ -71,7 +71,7 @@ std::vector<PerfSettings> parse_perf_settings(int argc, char** argv) {
   if (!parse_command_line(argc, argv, usage)) return {};
   require(FLAGS_listen.empty() || FLAGS_connect.empty(), "give --listen or --connect, not both");
   require(FLAGS_pattern == "echo" || FLAGS_pattern == "stream",
-          "--pattern must be echo or stream, not " + detail::quoted(FLAGS_pattern));
+          "--pattern must be echo or stream, not " + detail::in_quotes(FLAGS_pattern));
   require(FLAGS_seconds > 0 && FLAGS_seconds <= 1e7, "--seconds must be above 0 and at most 10000000");
 
   require(FLAGS_rate == 0 || (FLAGS_rate >= static_cast<double>(FLAGS_connections) && FLAGS_rate <= 1e9),

@@ -36,7 +36,7 @@ std::vector<DeviceSelector> parse_selectors(const TransportOptions& options) {
     const std::optional<DeviceSelector> selector = parse_selector(item, options);
     if (!selector) {
       throw Error(Errc::invalid_option,
-                  quoted(options.device) + " is not a list of devices; write NAME[:PORT[:GID_INDEX]],... or all");
+                  in_quotes(options.device) + " is not a list of devices; write NAME[:PORT[:GID_INDEX]],... or all");
     }
     selectors.push_back(*selector);
   }
@@ -111,7 +111,7 @@ std::vector<OpenedPort> RdmaProvider::open_ports(const TransportOptions& options
   for (const DeviceSelector& wanted : selectors) {
     const bool is_named = !wanted.name.empty();
     if (is_named && std::ranges::count(names, wanted.name) == 0) {
-      passed_over.push_back("there is no " + quoted(wanted.name) + "; choose from " + joined(names, ", "));
+      passed_over.push_back("there is no " + in_quotes(wanted.name) + "; choose from " + joined(names, ", "));
     }
     for (const std::string& name : names) {
       const DeviceSelector selector{name, wanted.port, wanted.address_index};
