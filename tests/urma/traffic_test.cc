@@ -7,10 +7,10 @@ namespace {
 
 using UrmaTraffic = OnUrma;
 
-int events_on(const Side& side, int milliseconds = 0) {
+int events_on(const Side& side, int timeout_ms = 0) {
   urma_jfc_t* jfc = nullptr;
   int count = -1;
-  while (count < 0) count = urma_wait_jfc(side.jfce, 1, milliseconds, &jfc);
+  while (count < 0) count = urma_wait_jfc(side.jfce, 1, timeout_ms, &jfc);
   return count;
 }
 
