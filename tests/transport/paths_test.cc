@@ -223,6 +223,22 @@ TEST(Paths, ReasonForAFallbackOrAFailedConnectNamesBothEndsOnBothSides) {
   }
 }
 
+TEST(Paths, ReasonComesFromTheCompletionEvenIfTheDevicesEventIsFirst) {
+  Machine machine(kFlat);
+  Observer observer;
+  const Host client({{.backend = Backend::automatic, .device = "c1", .fabric = {.ack_timeout = milliseconds(1)}}});
+  const Host server(on("s1"));
+  const Listener listener = server.echo();
+  machine.fabric.inject("blackhole:s1");
+  machine.fabric.hold(mock::Completions::all);
+  const Connection connection = client.transport.start_connect(listener.address(), observer.handlers());
+  ASSERT_TRUE(comes_true([&] { return machine.fabric.calls("ack_async_event") != 0; }));
+  client.runtime.background().synchronize();
+  for (int i = 0; i < 4; ++i) connection.poller().synchronize();
+  machine.fabric.release();
+  EXPECT_PRED2(has, observer.opened.take().info().fallback_reason, "retry counter exceeded");
+}
+
 TEST(Paths, PathThatBreaksLaterIsNamedOnBothSidesAndNobodyIsCalledDead) {
   Machine machine(kFlat);
   Peers peers(Waiting::event, {.device = "c1", .fabric = {.ack_timeout = milliseconds(1)}}, {.device = "s1"});

@@ -78,8 +78,8 @@ void Endpoint::on_link_failure() noexcept try {
       self.begin_drain(State::draining);
       return;
     }
-    const Error failure = failed->failure();
-    self.give_up_lane(failure ? failure : Error(Errc::device_failure, "the link failed"));
+    // The device's event may come before the completion that names the cause, and that completion leads here again.
+    if (const Error failure = failed->failure()) self.give_up_lane(failure);
   });
 } catch (const std::bad_alloc&) {
   on_out_of_memory();
