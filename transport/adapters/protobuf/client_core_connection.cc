@@ -93,10 +93,11 @@ void ClientCore::on_close(const Error& error, std::uint64_t attempt) noexcept {
   connect_after_backoff();
 }
 
+// The connection has its info a moment before on_open(), until which calls are only queued.
 ConnectionInfo ClientCore::info() const {
   if (generation_.is_inherited()) return {};
   const std::lock_guard lock(mutex_);
-  return connection_.info();
+  return state_ == State::open ? connection_.info() : ConnectionInfo();
 }
 
 }  // namespace cqpoll::detail
