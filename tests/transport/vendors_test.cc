@@ -132,6 +132,20 @@ TEST_P(Vendors, WhatFollowsAReadDoesNotPassIt) {
 INSTANTIATE_TEST_SUITE_P(Profile, Vendors, testing::Values("mlx5", "bnxt_re", "irdma", "hns", "erdma", "udma"),
                          [](const auto& each) { return std::string(each.param); });
 
+// A close that waited for a marker which irdma has lost would end only at its timeout.
+TEST(Irdma, DrainPostsNoMarker) {
+  for (const std::string vendor : {"mlx5", "irdma"}) {
+    Machine machine("[device a]\nvendor = " + vendor);
+    const Peers peers(Waiting::event, {.peer_timeout = std::chrono::minutes(10)},
+                      {.peer_timeout = std::chrono::minutes(10)});
+    for (int i = 0; i < 2; ++i) peers.server.poller().synchronize();  // until the server has granted its credits
+    const std::uint64_t posts = machine.fabric.calls("post_send");
+    peers.client.abort();
+    ASSERT_TRUE(comes_true([&] { return machine.fabric.live().qps == 0; }));
+    EXPECT_EQ(machine.fabric.calls("post_send") == posts, vendor == "irdma");
+  }
+}
+
 // Ends the process, with the number of misuses that a fork makes strict mode report.
 [[noreturn]] void fork_on_an_old_kernel(bool is_too_late) {
   mock::TestFabric fabric;
