@@ -98,16 +98,30 @@ TEST_P(Exit, FromAnotherThreadDuringAClose) {
   });
 }
 
+bool is_asleep(pid_t thread) {
+  std::string line;
+  std::getline(std::ifstream("/proc/self/task/" + std::to_string(thread) + "/stat"), line);
+  return line.find(") S") != std::string::npos;
+}
+
+// A callback keeps the first exit() in cqpoll's handler until both calls wait. Otherwise the second thread could be
+// descheduled until the first runs the other handlers, a race in glibc that docs/lifetimes.md excludes.
 TEST_P(Exit, OnTwoThreadsAtOnceStopsThePollersBeforeTheProvidersHook) {
   for (int run = 0; run < (is_exhaustive() ? 200 : 10); ++run) {
     expect_exit(0, [&] {
-      start_traffic();
       static std::atomic<int> ready{0};
-      const auto exit_together = [] {
-        for (++ready; ready < 2;) continue;
+      static std::array<std::atomic<pid_t>, 2> threads{};
+      start_traffic().connection.poller().post([] {
+        ++ready;
+        comes_true([] { return threads[0] != 0 && threads[1] != 0 && std::ranges::all_of(threads, is_asleep); });
+      });
+      const auto exit_together = [](std::atomic<pid_t>* id) {
+        const pid_t own_id = ::gettid();
+        for (++ready; ready < 3;) continue;
+        *id = own_id;
         std::exit(0);
       };
-      for (int i = 0; i < 2; ++i) std::thread(exit_together).detach();
+      for (std::atomic<pid_t>& id : threads) std::thread(exit_together, &id).detach();
       wait_for_the_end();
     });
   }
