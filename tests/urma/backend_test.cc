@@ -1,4 +1,7 @@
 // The transport on URMA devices of each kind, and beside verbs.
+#include <latch>
+#include <thread>
+
 #include "tests/urma/urma_fixture.h"
 
 namespace cqpoll::test {
@@ -53,6 +56,24 @@ TEST_F(UrmaBackEnd, LeavesTheLibraryToWhoeverInitialisedIt) {
   const Side hosts_own;
   EXPECT_EQ(Host(on_urma()).transport.backend(), "urma");
   EXPECT_EQ(fabric.calls("urma_uninit"), 0U);
+}
+
+// A process loads the module once, so this needs a new one. Under ASan, a leak would change its exit status.
+TEST_F(UrmaBackEnd, ThreadsThatLoadTheModuleTogetherLeaveNoLeak) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto load_together = [] {
+    constexpr std::size_t kThreads = 8;
+    const Runtime runtime;
+    std::latch ready(kThreads);
+    std::array<std::jthread, kThreads> threads;
+    for (std::jthread& thread : threads) {
+      thread = std::jthread([&] {
+        ready.arrive_and_wait();
+        const Transport transport(runtime, {.backend = Backend::urma});
+      });
+    }
+  };
+  EXPECT_EXIT((load_together(), std::exit(0)), testing::ExitedWithCode(0), "");
 }
 
 TEST_F(UrmaBackEnd, PollerLeavesTheSlowShutDownToAnotherThread) {

@@ -6,6 +6,8 @@
 #include <atomic>
 #include <filesystem>
 
+#include "runtime/process.h"
+
 namespace cqpoll::detail {
 namespace {
 
@@ -41,14 +43,16 @@ void* load_module() {
 
 nic::Library& load_urma_library() {
   // A lock here could deadlock: a plug-in's constructor may call this while it holds the dynamic loader's lock. If two
-  // threads race, the module is loaded twice, which does no harm.
+  // threads race, each makes a Library and only one stays in `loaded`. So leak() keeps them all reachable.
   static std::atomic<nic::Library*> loaded{nullptr};
   if (loaded.load() == nullptr) {
     auto* entry = reinterpret_cast<nic::ModuleEntry*>(::dlsym(load_module(), "cqpoll_urma_driver"));
     if (entry == nullptr) {
       throw Error(Errc::no_device, CQPOLL_URMA_MODULE " is not cqpoll's URMA module; install it again");
     }
-    loaded.store(entry(error_category()));
+    nic::Library* const library = entry(error_category());
+    leak({std::shared_ptr<void>(), library});
+    loaded.store(library);
   }
   return *loaded.load();
 }
