@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cqpoll/poller.h"
+#include "runtime/processor.h"
 
 namespace cqpoll::detail {
 
@@ -100,8 +101,8 @@ class Inbox {
   static Task* head_of(std::uintptr_t word) noexcept { return reinterpret_cast<Task*>(word & ~kFlags); }
   bool try_change(std::uintptr_t from, std::uintptr_t to) noexcept { return word_.compare_exchange_strong(from, to); }
 
-  alignas(64) std::atomic<std::uintptr_t> word_{0};
-  alignas(64) Task* oldest_ = nullptr;
+  alignas(kFalseSharingBytes) std::atomic<std::uintptr_t> word_{0};
+  alignas(kFalseSharingBytes) Task* oldest_ = nullptr;
 };
 
 }  // namespace cqpoll::detail

@@ -13,6 +13,8 @@
 #include <span>
 #include <utility>
 
+#include "runtime/processor.h"
+
 namespace cqpoll::detail {
 namespace {
 
@@ -103,6 +105,8 @@ void run_poller_loop(PollerCore& poller, const PollerGroupOptions& options, std:
       }
     } else if (yield) {
       ::sched_yield();
+    } else {
+      spin_hint();
     }
   }
 }

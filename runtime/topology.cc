@@ -100,13 +100,15 @@ bool discover(hwloc_topology_t topology) {
   const std::string folder = "/sys/devices/system/cpu/cpu" + std::to_string(main_thread_cpus().front()) + "/topology";
   if (::access(folder.c_str(), F_OK) != 0) return false;
 
-  // INCLUDE_DISALLOWED keeps the result true when the cpuset changes. DONT_CHANGE_BINDING turns off the x86 back end,
-  // which would move this thread to each CPU in turn. The other flags only save time.
-  constexpr unsigned long kFlags = HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED | HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING |
-                                   HWLOC_TOPOLOGY_FLAG_NO_DISTANCES | HWLOC_TOPOLOGY_FLAG_NO_MEMATTRS |
-                                   HWLOC_TOPOLOGY_FLAG_NO_CPUKINDS;
+  // The x86 back end would move this thread to each CPU in turn. The call fails where there is no such back end.
+  hwloc_topology_set_components(topology, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, "x86");
+  unsigned long flags = HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED;  // so the result stays true when the cpuset changes
+#if HWLOC_API_VERSION >= 0x00020800
+  // These only save time.
+  flags |= HWLOC_TOPOLOGY_FLAG_NO_DISTANCES | HWLOC_TOPOLOGY_FLAG_NO_MEMATTRS | HWLOC_TOPOLOGY_FLAG_NO_CPUKINDS;
+#endif
   // hwloc always keeps hardware threads and NUMA nodes. Cores are added; caches and I/O devices are not looked for.
-  return hwloc_topology_set_flags(topology, kFlags) == 0 &&
+  return hwloc_topology_set_flags(topology, flags) == 0 &&
          hwloc_topology_set_all_types_filter(topology, HWLOC_TYPE_FILTER_KEEP_NONE) == 0 &&
          hwloc_topology_set_type_filter(topology, HWLOC_OBJ_CORE, HWLOC_TYPE_FILTER_KEEP_ALL) == 0 &&
          hwloc_topology_load(topology) == 0;

@@ -22,6 +22,9 @@ using std::chrono::milliseconds;
 // How often a process is polled if there is no pidfd for it.
 constexpr milliseconds kPollInterval{50};
 
+// P_PIDFD, which glibc names only from 2.36.
+constexpr auto kWaitForPidfd = static_cast<idtype_t>(3);
+
 UniqueFd open_pidfd(pid_t pid) {
   reserve_standard_descriptors();
   return UniqueFd(static_cast<int>(::syscall(SYS_pidfd_open, pid, 0)));
@@ -117,7 +120,7 @@ std::optional<WorkerEnd> ProcessWatch::poll_end() {
 
   siginfo_t status{};
   const int options = WEXITED | WNOHANG | (is_own_child_ ? 0 : WNOWAIT);
-  bool has_status = pidfd_ && ::waitid(P_PIDFD, static_cast<id_t>(pidfd_.get()), &status, options) == 0;
+  bool has_status = pidfd_ && ::waitid(kWaitForPidfd, static_cast<id_t>(pidfd_.get()), &status, options) == 0;
   if (!has_status && (!pidfd_ || errno == EINVAL)) {  // Linux 5.3 has pidfds, but not P_PIDFD
     has_status = ::waitid(P_PID, static_cast<id_t>(pid_), &status, options) == 0;
   }
