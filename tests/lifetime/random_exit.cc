@@ -1,6 +1,7 @@
 // Makes, uses and destroys objects in a random order on several threads, under traffic, and exits at a random point.
 //
 //   random_exit SEED     exits with SEED % 100
+#include <mutex>
 #include <random>
 #include <thread>
 

@@ -33,7 +33,7 @@ std::optional<Error> read_reply(const Message& message, const Envelope& envelope
     return Error(code_of(envelope), std::string(read_text(message, envelope, storage)));
   }
   if (read_body(message, envelope, response)) return std::nullopt;
-  return Error(Errc::protocol_error, "the reply is no " + response.GetTypeName());
+  return Error(Errc::protocol_error, "the reply is no " + std::string(response.GetTypeName()));
 }
 
 // A short text needs no memory.
@@ -142,7 +142,7 @@ bool ClientCore::bind_controller(const Call& call) {
   return !controller->state_.is_cancelled;
 }
 
-void ClientCore::start_call(const std::string& method, const google::protobuf::Message& request,
+void ClientCore::start_call(std::string_view method, const google::protobuf::Message& request,
                             const CallCompletion& completion) try {
   if (generation_.is_inherited()) throw Error(Errc::forked, "the channel was made by the parent of this process");
   const std::chrono::milliseconds timeout = timeout_of(completion);

@@ -26,8 +26,7 @@ class ClientCore : public std::enable_shared_from_this<ClientCore> {
   // Starts an attempt to connect. If the attempt cannot start, this fails the waiting calls and throws Error.
   void connect();
   // The completion's `done` runs exactly once, possibly inside this call.
-  void start_call(const std::string& method, const google::protobuf::Message& request,
-                  const CallCompletion& completion);
+  void start_call(std::string_view method, const google::protobuf::Message& request, const CallCompletion& completion);
   // Does nothing if the call has ended.
   void cancel(std::uint64_t id);
   // Cancels all calls and drops the connection for good.

@@ -22,7 +22,8 @@ Dispatcher::Dispatcher(const std::vector<google::protobuf::Service*>& services, 
     for (int index = 0; index < descriptor.method_count(); ++index) {
       const google::protobuf::MethodDescriptor* method = descriptor.method(index);
       const bool is_new = methods_.emplace(method->full_name(), Method{service, method}).second;
-      if (!is_new) throw Error(Errc::invalid_option, "a server can have only one " + descriptor.full_name());
+      if (!is_new)
+        throw Error(Errc::invalid_option, "a server can have only one " + std::string(descriptor.full_name()));
     }
   }
 }

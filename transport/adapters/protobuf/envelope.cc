@@ -83,7 +83,7 @@ Message encode_message(Envelope envelope, std::string_view text, const google::p
   envelope.text_size = static_cast<std::uint16_t>(text.size());
   if (body != nullptr && !body->IsInitialized()) {
     throw Error(Errc::invalid_option,
-                body->GetTypeName() + " lacks required fields: " + body->InitializationErrorString());
+                std::string(body->GetTypeName()) + " lacks required fields: " + body->InitializationErrorString());
   }
   const std::size_t size = sizeof(envelope) + text.size() + (body != nullptr ? body->ByteSizeLong() : 0);
   if (size > INT_MAX) throw Error(Errc::message_too_large, "a protobuf is at most 2 GiB");
@@ -94,7 +94,7 @@ Message encode_message(Envelope envelope, std::string_view text, const google::p
     std::memcpy(first.data(), &envelope, sizeof(envelope));
     auto* rest = reinterpret_cast<char*>(first.data() + sizeof(envelope));
     rest += text.copy(rest, text.size());
-    if (body != nullptr) body->SerializeWithCachedSizesToArray(reinterpret_cast<std::uint8_t*>(rest));
+    if (body != nullptr) std::ignore = body->SerializeWithCachedSizesToArray(reinterpret_cast<std::uint8_t*>(rest));
   } else {
     MessageOutput pieces(message, first, size);
     io::CodedOutputStream output(&pieces);

@@ -242,7 +242,7 @@ void Session::run_handler(Call& call) {
       call.request.reset(service->GetRequestPrototype(descriptor).New());
     }
     if (!read_body(call.encoded_request, call.envelope, *call.request)) {
-      refuse(call, Errc::protocol_error, "the request is no " + call.request->GetTypeName());
+      refuse(call, Errc::protocol_error, "the request is no " + std::string(call.request->GetTypeName()));
       return;
     }
   } catch (const std::bad_alloc&) {
