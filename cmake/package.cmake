@@ -1,11 +1,12 @@
-# `cpack` in the build folder makes one .deb, for Debian 12.
+# `cpack` in the build folder makes one .deb, for the system that it was built on.
+find_package(Boost CONFIG QUIET)
 set(CPACK_GENERATOR DEB)
 set(CPACK_PACKAGE_CONTACT "The cqpoll project")
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION libdevel)
-set(CPACK_DEBIAN_PACKAGE_DEPENDS "libstdc++6 (>= 12), libboost-json1.81.0, libgflags-dev, libgoogle-glog-dev, libhwloc-dev, libibverbs-dev, pkg-config")
+set(CPACK_DEBIAN_PACKAGE_DEPENDS "libstdc++6 (>= 12), libboost-json${Boost_VERSION}, libgflags-dev, libgoogle-glog-dev, libhwloc-dev, libibverbs-dev, pkg-config")
 if(TARGET cqpoll::prometheus)
   string(APPEND CPACK_DEBIAN_PACKAGE_DEPENDS ", libprometheus-cpp-pull1.0")
 endif()
-set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libboost1.81-dev, libprotobuf-dev, libthrift-dev, prometheus-cpp-dev")
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libboost${Boost_VERSION_MAJOR}.${Boost_VERSION_MINOR}-dev, libprotobuf-dev, libthrift-dev, prometheus-cpp-dev")
 include(CPack)

@@ -18,6 +18,9 @@ function(cqpoll_unite_folders target)
   endforeach()
 endfunction()
 
+# No source is a C++ module, so CMake need not scan for them.
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
 # What every target of this project is built with. None of it reaches a parent project's targets.
 function(cqpoll_configure target)
   target_compile_features(${target} PUBLIC cxx_std_20)
@@ -25,6 +28,7 @@ function(cqpoll_configure target)
   target_compile_definitions(${target} PRIVATE CQPOLL_VERSION="${PROJECT_VERSION}")
   target_compile_options(${target} PRIVATE
     -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-missing-field-initializers
+    $<$<CXX_COMPILER_ID:Clang>:-Wno-sign-conversion> # GCC leaves that out of -Wconversion
     $<$<BOOL:${CQPOLL_WERROR}>:-Werror>)
   set_target_properties(${target} PROPERTIES
     CXX_EXTENSIONS OFF

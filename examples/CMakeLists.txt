@@ -5,10 +5,15 @@ cqpoll_add_program(example_echo SOURCES echo.cc LIBRARIES cqpoll::flags)
 cqpoll_add_program(example_lifetimes SOURCES lifetimes.cc LIBRARIES cqpoll::transport)
 cqpoll_add_program(example_one_sided SOURCES one_sided.cc LIBRARIES cqpoll::transport)
 cqpoll_add_program(example_own_cq SOURCES own_cq.cc LIBRARIES cqpoll::verbs_source)
-cqpoll_add_program(example_own_jfc SOURCES own_jfc.cc LIBRARIES cqpoll::urma_source_on_mock)
+if(TARGET cqpoll::mock)
+  cqpoll_add_program(example_own_jfc SOURCES own_jfc.cc LIBRARIES cqpoll::urma_source_on_mock)
+endif()
 
-cqpoll_add_program(example_asio_echo SOURCES asio_echo.cc LIBRARIES cqpoll::asio cqpoll::flags)
-
+if(TARGET cqpoll::asio)
+  cqpoll_add_program(example_asio_echo SOURCES asio_echo.cc LIBRARIES cqpoll::asio cqpoll::flags)
+  cqpoll_add_program(example_asio_rollout SOURCES asio_rollout.cc LIBRARIES cqpoll::asio cqpoll::flags)
+  target_compile_options(example_asio_rollout PRIVATE -O0) # for a shorter build
+endif()
 if(TARGET cqpoll::prometheus)
   cqpoll_add_program(example_metrics SOURCES metrics.cc LIBRARIES cqpoll::prometheus)
 endif()
@@ -25,7 +30,7 @@ endif()
 
 add_subdirectory(tutorial)
 
-if(GTest_FOUND)
+if(GTest_FOUND AND TARGET cqpoll::mock)
   cqpoll_add_program(example_echo_test SOURCES echo_test.cc
                      LIBRARIES cqpoll::mock_control cqpoll::transport GTest::gtest_main)
   target_compile_options(example_echo_test PRIVATE -O0) # for a shorter build

@@ -2,6 +2,7 @@
 #   cm, verbs, front, engine, fabric
 #   urma, front, engine, fabric
 #   control or launcher, fabric
+#   preload
 
 # The launcher, the device library and the control API all contain the fabric's code. None of them links any other part
 # of this project.
@@ -16,12 +17,14 @@ add_library(cqpoll_mock_fabric OBJECT
   fabric/process_slot.cc
   fabric/reach.cc
   fabric/shared_file.cc
+  fabric/sysfs.cc
   fabric/text.cc
   fabric/vendor.cc
   fabric/verb.cc)
 cqpoll_configure(cqpoll_mock_fabric)
 
-add_library(cqpoll_mock_launcher STATIC launcher/launch.cc launcher/shared_name.cc)
+add_library(cqpoll_mock_launcher STATIC
+  launcher/environment.cc launcher/launch.cc launcher/shared_name.cc launcher/temporary_folder.cc)
 cqpoll_configure(cqpoll_mock_launcher)
 target_link_libraries(cqpoll_mock_launcher PRIVATE cqpoll_mock_fabric)
 
@@ -65,6 +68,7 @@ add_library(cqpoll_mock SHARED
   engine/transitions.cc
   front/call.cc
   front/registry.cc
+  front/sysfs_root.cc
   front/tracked.cc
   urma/device.cc
   urma/jetty.cc
@@ -73,7 +77,9 @@ add_library(cqpoll_mock SHARED
   urma/posting.cc
   urma/queues.cc
   urma/segment.cc
+  urma/unsupported.cc
   verbs/address_handle.cc
+  verbs/buffers.cc
   verbs/completion.cc
   verbs/data_path.cc
   verbs/device.cc
@@ -110,7 +116,8 @@ target_include_directories(cqpoll_mock PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/gener
 
 # The library is linked with nodelete, because the agent thread and the fork handlers must survive a dlclose().
 set(symbols ${CMAKE_CURRENT_BINARY_DIR}/generated/symbols.map)
-target_link_options(cqpoll_mock PRIVATE LINKER:--version-script=${symbols} LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
+set(aliases ${CMAKE_CURRENT_BINARY_DIR}/generated/aliases.ld)
+target_link_options(cqpoll_mock PRIVATE ${aliases} LINKER:--version-script=${symbols} LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
 
 # The library has a folder of its own, so that no program loads it in place of the system's library by accident.
 set_target_properties(cqpoll_mock PROPERTIES
@@ -118,23 +125,27 @@ set_target_properties(cqpoll_mock PROPERTIES
   OUTPUT_NAME ibverbs
   SOVERSION 1
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CQPOLL_MOCK_DIRECTORY}
-  LINK_DEPENDS ${symbols})
+  LINK_DEPENDS "${symbols};${aliases}")
 cqpoll_optimise_across_files(cqpoll_mock)
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/${CQPOLL_MOCK_DIRECTORY})
-foreach(name librdmacm.so librdmacm.so.1)
+foreach(name librdmacm.so liburma.so)
   file(CREATE_LINK libibverbs.so.1 ${PROJECT_BINARY_DIR}/${CQPOLL_MOCK_DIRECTORY}/${name} SYMBOLIC)
 endforeach()
 
-# Every program of a launch loads this module, so the module is never sanitized and needs only the C library.
-add_library(cqpoll_device_nodes MODULE launcher/device_nodes.cc)
-block()
-  set(CQPOLL_SANITIZE "")
-  cqpoll_configure(cqpoll_device_nodes)
-endblock()
-target_link_options(cqpoll_device_nodes PRIVATE LINKER:--as-needed)
-set_target_properties(cqpoll_device_nodes PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CQPOLL_MOCK_DIRECTORY})
-add_dependencies(cqpoll_mock cqpoll_device_nodes)
+# Every program of a launch loads the mock, and may bring an older or a newer libstdc++. So the mock has its own copy.
+if(CQPOLL_SANITIZE OR CMAKE_CXX_FLAGS MATCHES "-fsanitize=")
+  target_compile_definitions(cqpoll_mock_launcher PRIVATE CQPOLL_MOCK_IS_SANITIZED)
+else()
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX -static-libstdc++ CQPOLL_HAS_STATIC_LIBSTDCXX)
+  if(CQPOLL_HAS_STATIC_LIBSTDCXX)
+    target_link_options(cqpoll_mock PRIVATE -static-libstdc++ LINKER:--exclude-libs,ALL)
+  endif()
+endif()
+
+add_subdirectory(preload)
 
 # A test that links this library also loads the mock in place of libibverbs, and needs no launcher.
 cqpoll_add_library(mock_control STATIC control/test_fabric.cc $<TARGET_OBJECTS:cqpoll_mock_fabric>)
 target_link_libraries(cqpoll_mock_control PUBLIC cqpoll_mock PRIVATE ${CMAKE_DL_LIBS})
+add_dependencies(cqpoll_mock_control cqpoll_preloaded_libraries)

@@ -21,16 +21,19 @@ cqpoll_add_library(runtime
   uninherited_fd.cc
   worker/process_watch.cc
   worker/worker.cc)
-target_link_libraries(cqpoll_runtime PRIVATE PkgConfig::cqpoll_glog PkgConfig::cqpoll_hwloc Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(cqpoll_runtime PRIVATE cqpoll_needs::glog PkgConfig::cqpoll_hwloc Threads::Threads ${CMAKE_DL_LIBS})
 cqpoll_optimise_across_files(cqpoll_runtime)
 
 # The ready-made sources are separate libraries, so that the runtime itself needs no RDMA library.
-cqpoll_add_library(verbs_source verbs_source.cc)
-target_link_libraries(cqpoll_verbs_source PUBLIC cqpoll::runtime PkgConfig::cqpoll_verbs)
-
+if(cqpoll_builds_verbs_source)
+  cqpoll_add_library(verbs_source verbs_source.cc)
+  target_link_libraries(cqpoll_verbs_source PUBLIC cqpoll::runtime PkgConfig::cqpoll_verbs)
+endif()
 if(TARGET umdk::urma)
   cqpoll_add_library(urma_source urma_source.cc)
   target_link_libraries(cqpoll_urma_source PUBLIC cqpoll::runtime umdk::urma)
 endif()
-cqpoll_add_library(urma_source_on_mock STATIC EXCLUDE_FROM_ALL urma_source.cc)
-target_link_libraries(cqpoll_urma_source_on_mock PUBLIC cqpoll::runtime cqpoll_mock_urma)
+if(cqpoll_builds_mock)
+  cqpoll_add_library(urma_source_on_mock STATIC EXCLUDE_FROM_ALL urma_source.cc)
+  target_link_libraries(cqpoll_urma_source_on_mock PUBLIC cqpoll::runtime cqpoll_mock_urma)
+endif()

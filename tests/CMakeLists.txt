@@ -20,6 +20,23 @@ cqpoll_configure(verbs_fixture)
 target_compile_options(verbs_fixture PRIVATE -O1)
 target_link_libraries(verbs_fixture PUBLIC GTest::gtest)
 
+cqpoll_add_test_program(runtime_test
+  SOURCES runtime/poller_group_test.cc runtime/poller_test.cc runtime/scope_test.cc runtime/stats_test.cc
+          runtime/verbs_source_test.cc runtime/worker_test.cc
+  LIBRARIES verbs_fixture cqpoll::verbs_source)
+cqpoll_add_test_program(transport_test
+  SOURCES transport/ending_test.cc transport/hello_test.cc transport/joining_test.cc transport/memory_test.cc
+          transport/message_test.cc transport/notices_test.cc transport/property_test.cc transport/protocol_test.cc
+          transport/stats_test.cc transport/traffic_test.cc
+  LIBRARIES verbs_fixture cqpoll::transport PkgConfig::cqpoll_verbs rapidcheck)
+
+# The two programs above run on any device. The other tests need the mock and its launcher.
+if(NOT TARGET cqpoll::command)
+  add_test(NAME runtime COMMAND runtime_test)
+  add_test(NAME transport COMMAND transport_test)
+  return()
+endif()
+
 cqpoll_add_test_program(conformance_test
   SOURCES
     conformance/cm_test.cc
@@ -36,19 +53,9 @@ cqpoll_add_test_program(conformance_test
     conformance/windows_test.cc
     conformance/work_queue_test.cc
   LIBRARIES verbs_fixture PkgConfig::cqpoll_rdmacm PkgConfig::cqpoll_verbs)
-cqpoll_add_test_program(runtime_test
-  SOURCES runtime/poller_group_test.cc runtime/poller_test.cc runtime/scope_test.cc runtime/stats_test.cc
-          runtime/verbs_source_test.cc runtime/worker_test.cc
-  LIBRARIES verbs_fixture cqpoll::verbs_source)
-cqpoll_add_test_program(transport_test
-  SOURCES transport/ending_test.cc transport/hello_test.cc transport/joining_test.cc transport/memory_test.cc
-          transport/message_test.cc transport/notices_test.cc transport/property_test.cc transport/protocol_test.cc
-          transport/stats_test.cc transport/traffic_test.cc
-  LIBRARIES verbs_fixture cqpoll::transport PkgConfig::cqpoll_verbs rapidcheck)
-
 cqpoll_add_test_program(mock_test
   SOURCES mock/chaos_test.cc mock/control_test.cc mock/diagnosis_test.cc mock/fault_test.cc mock/machine_test.cc
-          mock/vendor_test.cc
+          mock/reply_test.cc mock/sysfs_test.cc mock/vendor_test.cc
   LIBRARIES verbs_fixture cqpoll::mock_control)
 cqpoll_add_test_program(cm_faults_test SOURCES mock/cm_faults_test.cc LIBRARIES verbs_fixture cqpoll::mock_control)
 add_test(NAME cm_faults COMMAND cm_faults_test)
@@ -75,7 +82,7 @@ add_custom_command(TARGET twin_plugin POST_BUILD
                    COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:twin_plugin> $<TARGET_FILE:twin_plugin>.copy)
 cqpoll_add_test_program(lifetime_test
   SOURCES lifetime/exit_test.cc lifetime/fork_test.cc lifetime/guest_test.cc lifetime/order_test.cc
-  LIBRARIES verbs_fixture cqpoll::mock_control cqpoll::flags cqpoll::verbs_source PkgConfig::cqpoll_glog
+  LIBRARIES verbs_fixture cqpoll::mock_control cqpoll::flags cqpoll::verbs_source cqpoll_needs::glog
             PkgConfig::cqpoll_gflags)
 target_compile_definitions(lifetime_test PRIVATE
   CQPOLL_PLUGIN="$<TARGET_FILE:plugin>" CQPOLL_TWIN_PLUGIN="$<TARGET_FILE:twin_plugin>")
@@ -152,6 +159,11 @@ if(NOT CQPOLL_SANITIZE)
   cqpoll_test_on_mock(urma.hot_path ON urma COMMAND hot_path_test)
 endif()
 
+if(NOT CQPOLL_SANITIZE) # too slow there
+  cqpoll_add_test_program(limits_test SOURCES mock/limits_test.cc LIBRARIES verbs_fixture cqpoll::mock_control)
+  cqpoll_test_on_mock(limits COMMAND limits_test)
+endif()
+
 include(adapters/adapters.cmake)
 
 cqpoll_test_on_mock(example.echo COMMAND example_echo)
@@ -168,14 +180,14 @@ cqpoll_test_on_mock(bench.echo_one_thread COMMAND echo_one_thread 100)
 add_test(NAME example.lost_wakeup COMMAND lost_wakeup_test)
 
 if(NOT CQPOLL_SANITIZE) # they cannot load a sanitized mock
-  set(topics_of_others other_programs pyverbs)
-  set(topics_of_source layers) # no build changes these
+  set(topics_of_others loading other_programs pyverbs sysfs)
+  set(topics_of_source layers scripts) # no build changes these
 endif()
 foreach(topic ${adapter_topics} ${topics_of_others} ${topics_of_source} command_line docs doctor fabric instruments mock_command model perf_command random_exits urma_module)
   add_test(NAME ${topic} COMMAND Python3::Interpreter -B -m unittest test_${topic}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/tools)
   set_tests_properties(${topic} PROPERTIES
-    ENVIRONMENT "CQPOLL_BIN=${PROJECT_BINARY_DIR}/bin;CQPOLL_SANITIZE=${CQPOLL_SANITIZE}")
+    ENVIRONMENT "CQPOLL_BIN=${PROJECT_BINARY_DIR}/bin;CQPOLL_SANITIZE=${CQPOLL_SANITIZE};CQPOLL_SYSTEM_VERBS=${CQPOLL_SYSTEM_VERBS}")
 endforeach()
 
 add_subdirectory(fuzz)

@@ -20,7 +20,7 @@ cqpoll_add_program(cqpoll
     cqpoll/perf/server.cc
     cqpoll/perf/settings.cc
     cqpoll/perf/workload.cc
-  LIBRARIES cqpoll::flags cqpoll_mock_launcher Boost::json PkgConfig::cqpoll_glog ${CMAKE_DL_LIBS})
+  LIBRARIES cqpoll::flags cqpoll_mock_launcher Boost::json cqpoll_needs::glog ${CMAKE_DL_LIBS})
 cqpoll_find_module(exposer prometheus-cpp-pull)
 if(TARGET cqpoll::prometheus AND TARGET PkgConfig::cqpoll_exposer)
   target_sources(cqpoll PRIVATE cqpoll/perf/metrics.cc)
@@ -29,7 +29,7 @@ else()
   target_sources(cqpoll PRIVATE cqpoll/perf/without_metrics.cc)
 endif()
 target_compile_definitions(cqpoll PRIVATE CQPOLL_MOCK_DIRECTORY="${CQPOLL_MOCK_DIRECTORY}")
-add_dependencies(cqpoll cqpoll_mock cqpoll_urma_on_mock)
+add_dependencies(cqpoll cqpoll_preloaded_libraries cqpoll_urma_on_mock)
 add_executable(cqpoll::command ALIAS cqpoll)
 set_target_properties(cqpoll PROPERTIES EXPORT_NAME command)
 if(BUILD_SHARED_LIBS)

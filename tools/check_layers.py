@@ -42,6 +42,7 @@ LAYERS: dict[str, list[str]] = {
     "mock_verbs/urma": MOCK,
     "mock_verbs/control": ["mock_verbs/include", "mock_verbs/fabric"],
     "mock_verbs/launcher": ["mock_verbs/fabric"],
+    "mock_verbs/preload": [],
 }
 # The transport reaches these through runtime/poller_access.h.
 PRIVATE_TO_RUNTIME = {"runtime/poller_core.h", "runtime/poller_threads.h", "runtime/inbox.h"}

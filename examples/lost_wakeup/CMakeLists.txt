@@ -1,5 +1,5 @@
 # Also a project of its own, built against an installed cqpoll.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.22)
 project(lost_wakeup CXX)
 set(CMAKE_CXX_STANDARD 20)
 if(PROJECT_IS_TOP_LEVEL)

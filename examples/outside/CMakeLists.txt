@@ -1,5 +1,5 @@
 # A project of its own. It takes cqpoll from an installed package or, with -DCQPOLL_URL=..., from git.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.22)
 project(outside CXX)
 
 if(CQPOLL_URL)

@@ -1,8 +1,11 @@
-// librdmacm exports multicast, enhanced connection establishment and rsockets, but the mock supports none of them.
+// librdmacm exports multicast, enhanced connection establishment, name resolution on an id, events that the program
+// writes, and rsockets. The mock supports none of them.
 #include <rdma/rdma_cma.h>
 #include <rdma/rsocket.h>
 
 #include <cerrno>
+
+#include "mock_verbs/front/unsupported.h"
 
 namespace {
 
@@ -18,6 +21,9 @@ int rdma_join_multicast_ex(rdma_cm_id*, rdma_cm_join_mc_attr_ex*, void*) { retur
 int rdma_leave_multicast(rdma_cm_id*, sockaddr*) { return unsupported(); }
 int rdma_set_local_ece(rdma_cm_id*, ibv_ece*) { return unsupported(); }
 int rdma_get_remote_ece(rdma_cm_id*, ibv_ece*) { return unsupported(); }
+CQPOLL_RETURNS_MINUS_ONE(rdma_resolve_addrinfo)
+CQPOLL_RETURNS_MINUS_ONE(rdma_query_addrinfo)
+CQPOLL_RETURNS_MINUS_ONE(rdma_write_cm_event)
 
 // rpoll() and rselect() also accept ordinary descriptors. No rsocket can exist here, so every descriptor is ordinary.
 int rpoll(pollfd* fds, nfds_t nfds, int timeout) { return ::poll(fds, nfds, timeout); }
@@ -25,6 +31,9 @@ int rselect(int nfds, fd_set* readfds, fd_set* writefds, fd_set* exceptfds, time
   return ::select(nfds, readfds, writefds, exceptfds, timeout);
 }
 
+CQPOLL_RETURNS_MINUS_ONE(repoll_create)
+CQPOLL_RETURNS_MINUS_ONE(repoll_ctl)
+CQPOLL_RETURNS_MINUS_ONE(repoll_wait)
 int rsocket(int, int, int) { return unsupported(); }
 int rbind(int, const sockaddr*, socklen_t) { return unsupported(); }
 int rlisten(int, int) { return unsupported(); }

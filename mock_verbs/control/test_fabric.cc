@@ -8,6 +8,7 @@
 #include "mock_verbs/fabric/fabric.h"
 #include "mock_verbs/fabric/fault_injection.h"
 #include "mock_verbs/fabric/machine_file.h"
+#include "mock_verbs/fabric/sysfs.h"
 
 namespace cqpoll::mock {
 namespace {
@@ -45,7 +46,12 @@ std::string require_mock_library() {
 
 Settings settings_for(const FabricOptions& options) {
   const char* outer = std::getenv(kFabricVariable);
-  Settings settings = outer != nullptr ? Fabric::open(outer)->settings() : Settings{};
+  Settings settings;
+  if (outer != nullptr) {
+    const std::shared_ptr<Fabric> launch = Fabric::open(outer);
+    settings = launch->settings();
+    launch->launch_state().has_opened_device.store(true);  // The launcher cannot see the devices of this fabric.
+  }
   settings.instrumented = true;
   settings.strict = options.strict;
   settings.trace = settings.trace || options.trace;
@@ -114,7 +120,11 @@ TestFabric::TestFabric(const FabricOptions& options) : state_(std::make_unique<S
   ibv_free_device_list(ibv_get_device_list(nullptr));
 }
 
-TestFabric::~TestFabric() { before_arm({}); }
+TestFabric::~TestFabric() {
+  before_arm({});
+  std::error_code left_to_the_launcher;
+  std::filesystem::remove_all(sysfs_root(*state_->fabric), left_to_the_launcher);
+}
 
 void TestFabric::inject(std::string_view spec) {
   const Fabric& fabric = *state_->fabric;

@@ -64,6 +64,14 @@ struct QpRecord {
   std::atomic<std::uint32_t> connect_reply{0};
 };
 
+// Counts what has reached a process, for the SendAudit of that process and of its peers. Only strict mode counts.
+struct Arrivals {
+  std::atomic<bool> are_counted;
+  std::atomic<std::uint64_t> messages;  // Requests that take a receive, which the program learns of when it polls.
+  std::atomic<std::uint64_t> writes;    // WRITEs and atomics, which the program may see in its memory at once.
+  std::atomic<std::uint64_t> polled_receives;
+};
+
 // One process's share of the fabric's memory. An Arena is never constructed: the memory starts as zeros, and a page
 // costs nothing until it is touched. The process's Heap hands out the memory that follows this structure.
 struct Arena {
@@ -72,11 +80,7 @@ struct Arena {
   alignas(kCacheLine) std::atomic<std::uint64_t> atomics_holder;
   Mailboxes<Datagram> datagrams;
   Mailboxes<CmMessage> cm_messages;
-
-  template <class T>
-  T* at(Offset offset) {
-    return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(this) + offset);
-  }
+  alignas(kCacheLine) Arrivals arrivals;
 };
 
 }  // namespace cqpoll::mock

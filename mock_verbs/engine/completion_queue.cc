@@ -34,14 +34,15 @@ CompletionQueue::CompletionQueue(Context& context, QueueTable& queues, std::uint
       channel_(channel),
       subject_(subject),
       instrumented_(node_.fabric().settings().instrumented),
+      counter_stripe_(node_.fabric().port_counters().next_stripe()),
       name_(std::move(name)),
       record_block_(node_.heap().allocate(sizeof(CqRecord))),
-      record_(*node_.arena().at<CqRecord>(record_block_.offset())),
+      record_(*node_.mapping().at<CqRecord>(record_block_.offset())),
       capacity_(capacity),
       pending_(node_.fabric().launch_state(), node_.new_chaos()) {
   publish_ticket_limit();
   own_sub_cq_ =
-      SubCqWriter(node_.arena(), open_sub_cq(node_.slot(), node_.fabric().slot(node_.slot()).incarnation.load()));
+      SubCqWriter(node_.mapping(), open_sub_cq(node_.slot(), node_.fabric().slot(node_.slot()).incarnation.load()));
   queues_.completion_queues().insert(this);
   node_.agent().subscribe(Topic::completion_queues, *this);
 }
@@ -123,8 +124,9 @@ bool CompletionQueue::resolve(const Cell& cell, const std::byte* payload, Comple
 
 void CompletionQueue::retire(const Completion& completion) {
   const ibv_wc& wc = completion.wc;
-  queues_.find_queue_pair(wc.qp_num)->send_slots.retire(wc.qp_num, completion.sends_retired,
-                                                        wc.status == IBV_WC_SUCCESS);
+  if (SendAudit* audit = node_.send_audit())
+    audit->on_retire(wc.qp_num, completion.sends_retired, wc.status == IBV_WC_SUCCESS);
+  queues_.find_queue_pair(wc.qp_num)->send_slots.retire(completion.sends_retired);
 }
 
 void CompletionQueue::publish_ticket_limit() {
@@ -252,8 +254,8 @@ std::vector<CompletionQueue::OpenSubCq>::iterator CompletionQueue::find_sub_cq(O
 
 CellRing CompletionQueue::add_ring(OpenSubCq& sub_cq, std::uint32_t cell_count) {
   const Offset cells = sub_cq.blocks.emplace_back(node_.heap().allocate(cell_count * sizeof(Cell))).offset();
-  const CellRing ring{static_cast<std::uint32_t>(cells), cell_count};
-  node_.arena().at<SubCqRecord>(sub_cq.record.offset())->newest_ring.store(ring);
+  const CellRing ring{static_cast<std::uint32_t>(cells / sizeof(Cell)), cell_count};
+  node_.mapping().at<SubCqRecord>(sub_cq.record.offset())->newest_ring.store(ring);
   return ring;
 }
 
@@ -279,15 +281,16 @@ Offset CompletionQueue::open_sub_cq(std::uint32_t slot, std::uint32_t incarnatio
 
   // Make the spill ring larger than a core's private cache where possible. Writes are slowest to the cache lines that
   // the reader still holds.
-  const std::uint32_t spill_bytes = std::bit_ceil(std::clamp(capacity_ * 2048, 64U << 10, 4U << 20));
+  const std::uint32_t spill_bytes =
+      std::bit_ceil(std::clamp(capacity_, 32U, node_.heap().is_crowded() ? 32U : 2048U) * 2048);
   OpenSubCq sub_cq{
       .slot = slot, .incarnation = incarnation, .users = 1, .record = node_.heap().allocate(sizeof(SubCqRecord))};
   const Offset offset = sub_cq.record.offset();
   const Offset spill = sub_cq.blocks.emplace_back(node_.heap().allocate(spill_bytes)).offset();
-  auto& record = *node_.arena().at<SubCqRecord>(offset);
+  auto& record = *node_.mapping().at<SubCqRecord>(offset);
   record.shape = {record_block_.offset(), spill, spill_bytes};
   record.ring = add_ring(sub_cq, cells_for(capacity_));
-  sub_cq.reader = SubCqReader(node_.arena(), offset);
+  sub_cq.reader = SubCqReader(node_.mapping(), offset);
   sub_cq.reader.move_to(record.ring);
   sub_cqs_.push_back(std::move(sub_cq));
   return offset;

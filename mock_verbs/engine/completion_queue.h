@@ -98,7 +98,11 @@ class CompletionQueue final : Agent::Client {
     };
     if (instrumented_ || !pending_.empty()) [[unlikely]] {
       drain_sub_cqs_locked();
-      pending_.poll(most, deliver);
+      pending_.poll(most, [&](const Completion& completion) {
+        SendAudit* const audit = node_.send_audit();
+        if (audit != nullptr && completion.is_receive) audit->on_receive_polled(completion.wc.qp_num);
+        deliver(completion);
+      });
     } else {
       Completion completion;
       while (count < most && this->take(completion)) deliver(completion);
@@ -106,6 +110,8 @@ class CompletionQueue final : Agent::Client {
     if (count != 0) publish_ticket_limit();
   }
 
+  // The queue pairs that send on this queue count their traffic in this stripe of the PortCounters.
+  std::uint32_t counter_stripe() const { return counter_stripe_; }
   void expect_datagrams() { takes_datagrams_.store(true); }
   bool takes_datagrams() const { return takes_datagrams_.load(); }
   bool is_empty();
@@ -167,6 +173,7 @@ class CompletionQueue final : Agent::Client {
   EventQueue* const channel_;
   void* const subject_;
   const bool instrumented_;  // If this is set, every completion passes through `pending_`.
+  const std::uint32_t counter_stripe_;
   const std::string name_;
   Heap::Block record_block_;
   CqRecord& record_;

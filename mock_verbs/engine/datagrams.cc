@@ -105,6 +105,11 @@ void Datagrams::deliver(Datagram& datagram) {
   ResponderGate& gate = node_.arena().queue_pairs[index_of(qp.qpn)].gate;
   if (!gate.state().is_open() || !is_up(qp) || datagram.qkey != qp.qkey) return;
   if (port.ethernet != datagram.is_ethernet || !answers_to(port, datagram.address)) return;
+  node_.fabric()
+      .port_counters()
+      .traffic(queue_pair->receive_completions.counter_stripe(), PortCounters::kNoPort,
+               PortCounters::index_of(qp.context->device(), qp.port))
+      .add(datagram.length - sizeof(ibv_grh), bytes_of(IBV_MTU_4096));
 
   std::optional<Cqe> entry = queue_pair->receives.fill_next(qp.qpn, {datagram.bytes.data(), datagram.length});
   if (!entry) return;

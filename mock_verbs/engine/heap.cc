@@ -25,7 +25,10 @@ Heap::Block Heap::allocate(std::size_t bytes) {
   } else {
     const std::size_t alignment = std::min(size, kLargeBlock);
     block.offset_ = (unused_from_ + alignment - 1) & ~(alignment - 1);
-    if (block.offset_ + size > kArenaBytes) refuse(ENOMEM, "this process's queues fill the mock's 4 GiB");
+    const std::size_t left_in_extent = kExtentBytes - block.offset_ % kExtentBytes;
+    if (size > left_in_extent) block.offset_ += left_in_extent;
+    if (block.offset_ + size > kArenaBytes) refuse(ENOMEM, "this process's queues fill the mock's 512 GiB");
+    arena_.at<std::byte>(block.offset_);  // If the extent cannot be mapped, let this call fail and no later one.
     unused_from_ = block.offset_ + size;
   }
   block.heap_ = this;

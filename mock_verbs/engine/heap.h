@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "mock_verbs/engine/arena.h"
+#include "mock_verbs/engine/arena_mapping.h"
 
 namespace cqpoll::mock {
 
@@ -45,15 +45,17 @@ class Heap {
     unsigned order_ = 0;
   };
 
-  explicit Heap(Arena& arena) : arena_(arena) {}
+  explicit Heap(ArenaMapping& arena) : arena_(arena) {}
 
   // Throws ENOMEM when the arena is used up.
   Block allocate(std::size_t bytes);
+  // Whether the process has so many queues that a new one should take no more than it needs.
+  bool is_crowded() const { return unused_from_ > kExtentBytes / 2; }
 
  private:
   void release(Offset offset, unsigned order);
 
-  Arena& arena_;
+  ArenaMapping& arena_;
   Offset unused_from_ = sizeof(Arena);
   std::array<std::vector<Offset>, 64> free_by_order_;
 };

@@ -13,16 +13,19 @@ NodeCore::NodeCore(std::shared_ptr<Fabric> fabric)
       pid_(::getpid()),
       agent_(std::make_unique<Agent>(*fabric_, control_)),
       slot_(agent_->slot()),
-      arena_(arena_of(slot_)),
-      heap_(arena_),
-      regions_(arena_.regions) {}
+      mapping_(mapping_of(slot_)),
+      arena_(mapping_.arena()),
+      heap_(mapping_),
+      regions_(arena_.regions),
+      send_audit_(fabric_->settings().strict ? std::make_unique<SendAudit>(arena_, fabric_->launch_state()) : nullptr) {
+}
 
 bool NodeCore::is_inherited() const { return ::getpid() != pid_; }
 
-Arena& NodeCore::arena_of(std::uint32_t slot) {
+ArenaMapping& NodeCore::mapping_of(std::uint32_t slot) {
   const std::lock_guard lock(arenas_mutex_);
-  if (!arenas_[slot]) arenas_[slot] = fabric_->map_arena(slot);
-  return *static_cast<Arena*>(arenas_[slot].get());
+  if (!arenas_[slot]) arenas_[slot] = std::make_unique<ArenaMapping>(*fabric_, slot);
+  return *arenas_[slot];
 }
 
 std::optional<Chaos> NodeCore::new_chaos() {

@@ -9,10 +9,11 @@
 #include <optional>
 
 #include "mock_verbs/engine/agent.h"
-#include "mock_verbs/engine/arena.h"
+#include "mock_verbs/engine/arena_mapping.h"
 #include "mock_verbs/engine/chaos.h"
 #include "mock_verbs/engine/heap.h"
 #include "mock_verbs/engine/region_table.h"
+#include "mock_verbs/engine/send_audit.h"
 #include "mock_verbs/fabric/fabric.h"
 
 namespace cqpoll::mock {
@@ -33,10 +34,14 @@ class NodeCore {
   Fabric& fabric() const { return *fabric_; }
   std::uint32_t slot() const { return slot_; }
   Arena& arena() const { return arena_; }
+  ArenaMapping& mapping() const { return mapping_; }
   Agent& agent() { return *agent_; }
   std::mutex& control_mutex() { return control_; }
   // Maps the arena of the process in `slot` on first use. The mapping lasts as long as the node.
-  Arena& arena_of(std::uint32_t slot);
+  ArenaMapping& mapping_of(std::uint32_t slot);
+  Arena& arena_of(std::uint32_t slot) { return mapping_of(slot).arena(); }
+  // Returns null unless the launch is in strict mode.
+  SendAudit* send_audit() const { return send_audit_.get(); }
   // Returns once every peer has finished with the memory that it was reading or writing at the time of the call.
   void wait_for_requesters();
   // True in a forked child, where the arena still belongs to the parent and the agent thread does not exist.
@@ -69,10 +74,12 @@ class NodeCore {
   std::unique_ptr<Agent> agent_;
   const std::uint32_t slot_;
   std::mutex arenas_mutex_;
-  std::array<Mapping, kProcessSlots> arenas_;
+  std::array<std::unique_ptr<ArenaMapping>, kProcessSlots> arenas_;
+  ArenaMapping& mapping_;
   Arena& arena_;
   Heap heap_;
   RegionTable regions_;
+  const std::unique_ptr<SendAudit> send_audit_;
   std::uint32_t numbers_used_ = 0;
   std::uint64_t chaotic_objects_ = 0;
   std::uint64_t locked_bytes_ = 0;

@@ -194,7 +194,7 @@ void QueuePair::on_device_removed() {
 
 std::optional<std::uint64_t> QueuePair::forget_sends_using(std::uint32_t key) {
   const std::lock_guard lock(lock_);
-  const std::optional<std::uint64_t> wr_id = sends_.slots().audit()->forget_users_of(key);
+  const std::optional<std::uint64_t> wr_id = node_.send_audit()->forget_users_of(qpn_, key);
   return state() != IBV_QPS_ERR ? wr_id : std::nullopt;
 }
 

@@ -14,16 +14,18 @@ ReceiveQueue::ReceiveQueue(Context& context, Registry& registry, std::uint32_t p
   NodeCore& node = context.node();
   const ReceiveRing::Shape shape{std::bit_ceil(std::max(max_wr, 8U)), max_wr, max_sge, pd};
   block_ = node.heap().allocate(ReceiveRing::bytes_for(shape));
-  auto* header = node.arena().at<ReceiveRing::Header>(block_.offset());
+  auto* header = node.mapping().at<ReceiveRing::Header>(block_.offset());
   header->shape = shape;
   ring_ = ReceiveRing(header);
   registry_.insert(this);
+  if (SendAudit* audit = node.send_audit()) audit->add(ring_);
   if (subject_ != nullptr) node.agent().subscribe(Topic::shared_receive_queues, *this);
 }
 
 ReceiveQueue::~ReceiveQueue() {
   context_.node().agent().unsubscribe(Topic::shared_receive_queues, *this);
   registry_.erase(this);
+  if (SendAudit* audit = context_.node().send_audit()) audit->remove(ring_);
   if (subject_ != nullptr) context_.forget(subject_);
 }
 

@@ -45,7 +45,8 @@ struct RegionRecord {
 };
 
 struct RegionRecords {
-  static constexpr std::uint32_t kCount = Limits{}.max_mr;
+  // A region with distinct keys takes two records, and a window takes one.
+  static constexpr std::uint32_t kCount = 4 * Limits{}.max_mr;
 
   RegionRecord& place_of(std::uint32_t key) { return records[(key >> kKeyGenerationBits) % kCount]; }
 

@@ -28,12 +28,14 @@ std::uint32_t rights_of(const Region& region) {
 }  // namespace
 
 bool has_pages(void* address, std::uint64_t length, bool writable) {
-  // The kernel has had MADV_POPULATE_READ since Linux 5.14.
-  static const bool can_populate = ::madvise(nullptr, 0, MADV_POPULATE_READ) == 0;
+  // MADV_POPULATE_READ and MADV_POPULATE_WRITE. Linux has them from 5.14, and glibc names them from 2.35.
+  constexpr int kPopulateRead = 22;
+  constexpr int kPopulateWrite = 23;
+  static const bool can_populate = ::madvise(nullptr, 0, kPopulateRead) == 0;
   const auto start = reinterpret_cast<std::uintptr_t>(address);
   if (start + length < start) refuse(EINVAL, "the range wraps around the address space");
   const std::uintptr_t slack = start % static_cast<std::uintptr_t>(::getpagesize());
-  const int populate = writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
+  const int populate = writable ? kPopulateWrite : kPopulateRead;
   const int advice = can_populate ? populate : MADV_NORMAL;
   return length == 0 || ::madvise(reinterpret_cast<void*>(start - slack), length + slack, advice) == 0;
 }

@@ -50,7 +50,7 @@ bool serve_copy_request(Node& node, RemoteCopyRequest& copy_request, Heap::Block
   [[maybe_unused]] const AsDma unseen;
   std::byte* memory = region->translate(copy_request.iova);
   SgList bounce;
-  bounce.add(node.arena().at<std::byte>(buffer.offset()), copy_request.length);
+  bounce.add(node.mapping().at<std::byte>(buffer.offset()), copy_request.length);
   if (copy_request.kind == RemoteCopyRequest::Kind::write) {
     place_in_order(memory, bounce);
   } else if (copy_request.kind == RemoteCopyRequest::Kind::read) {

@@ -10,10 +10,10 @@ constexpr std::size_t kLargestKernelCopy = 16 << 20;
 
 }  // namespace
 
-void RemoteMemory::connect(NodeCore& node, Arena& arena, std::uint32_t qpn) {
+void RemoteMemory::connect(NodeCore& node, ArenaMapping& mapping, std::uint32_t qpn) {
   node_ = &node;
-  arena_ = &arena;
-  record_ = &arena.queue_pairs[index_of(qpn)];
+  mapping_ = &mapping;
+  record_ = &mapping.arena().queue_pairs[index_of(qpn)];
   process_ = &node.fabric().slot(slot_of(qpn));
   qpn_ = qpn;
   path_ = slot_of(qpn) == node.slot() ? Path::same_process : Path::kernel;
@@ -103,7 +103,7 @@ RemoteMemory::Result RemoteMemory::copy_through_agent(RemoteCopyRequest::Kind ki
   if (was_posted && state != RemoteCopyRequest::State::idle) {
     if (state == RemoteCopyRequest::State::failed) return Result::fault;
     if (copy_request.kind != RemoteCopyRequest::Kind::make_buffer) {
-      if (kind != RemoteCopyRequest::Kind::write) local.fill_from(arena_->at<std::byte>(copy_request.buffer));
+      if (kind != RemoteCopyRequest::Kind::write) local.fill_from(mapping_->at<std::byte>(copy_request.buffer));
       return Result::done;
     }
   }
@@ -112,7 +112,7 @@ RemoteMemory::Result RemoteMemory::copy_through_agent(RemoteCopyRequest::Kind ki
   copy_request.key = range.key;
   copy_request.iova = range.iova;
   copy_request.length = static_cast<std::uint32_t>(range.length);
-  if (copy_request.kind == RemoteCopyRequest::Kind::write) local.copy_to(arena_->at<std::byte>(copy_request.buffer));
+  if (copy_request.kind == RemoteCopyRequest::Kind::write) local.copy_to(mapping_->at<std::byte>(copy_request.buffer));
   copy_request.state.store(RemoteCopyRequest::State::posted);
   request_posted_ = true;
   process_->notify(Topic::queue_pairs);
@@ -122,7 +122,8 @@ RemoteMemory::Result RemoteMemory::copy_through_agent(RemoteCopyRequest::Kind ki
 RemoteMemory::Result RemoteMemory::apply(RemoteCopyRequest::Kind kind, const Range& word, std::uint64_t operand,
                                          std::uint64_t swap, const SgList& result) {
   if (path_ != Path::agent) {
-    const AtomicsLock atomics_lock(*node_, *arena_, AtomicsLock::id_of_requester(qpn_, record_->gate.state()));
+    const AtomicsLock atomics_lock(*node_, mapping_->arena(),
+                                   AtomicsLock::id_of_requester(qpn_, record_->gate.state()));
     if (!atomics_lock.is_held()) return Result::pending;
     std::uint64_t value = 0;
     SgList pieces;

@@ -29,7 +29,7 @@ class RemoteMemory {
     std::size_t length;
   };
 
-  void connect(NodeCore& node, Arena& arena, std::uint32_t qpn);
+  void connect(NodeCore& node, ArenaMapping& mapping, std::uint32_t qpn);
   // Forgets how many bytes of the last request were copied, so that the next call starts from the beginning.
   void reset_progress();
   bool is_idle() const { return moved_ == 0 && !request_posted_; }
@@ -48,7 +48,7 @@ class RemoteMemory {
   void fall_back_to_agent(const char* reason);
 
   NodeCore* node_ = nullptr;
-  Arena* arena_ = nullptr;
+  ArenaMapping* mapping_ = nullptr;
   QpRecord* record_ = nullptr;
   ProcessSlot* process_ = nullptr;
   std::uint32_t qpn_ = 0;

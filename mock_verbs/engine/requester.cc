@@ -28,9 +28,10 @@ void Requester::connect(std::uint32_t own_qpn, const ibv_qp_attr& attributes) {
   route_ = {};
   arena_ = slot_of(peer_qpn_) != 0 ? &node_.arena_of(slot_of(peer_qpn_)) : nullptr;
   if (arena_ == nullptr) return;
+  mapping_ = &node_.mapping_of(slot_of(peer_qpn_));
   process_ = &node_.fabric().slot(slot_of(peer_qpn_));
   record_ = &arena_->queue_pairs[index_of(peer_qpn_)];
-  memory_.connect(node_, *arena_, peer_qpn_);
+  memory_.connect(node_, *mapping_, peer_qpn_);
 }
 
 Outcome Requester::execute(const ibv_send_wr& request, std::uint8_t receive_status) {
@@ -50,7 +51,12 @@ Outcome Requester::execute(const ibv_send_wr& request, std::uint8_t receive_stat
 Outcome Requester::send_datagram(const ibv_send_wr& request, const SgList& local, std::uint8_t receive_status) {
   if (request.wr.ud.ah->handle != pd_) return failure(IBV_WC_LOC_QP_OP_ERR);
   const bool is_sent = node_.datagrams().send({&context_, own_qpn_, port_, qkey_}, request, local, receive_status);
-  return {is_sent ? Kind::finished : Kind::pending};
+  if (!is_sent) return {Kind::pending};
+  node_.fabric()
+      .port_counters()
+      .traffic(counter_stripe_, port_index(), PortCounters::kNoPort)
+      .add(local.size(), max_message_);
+  return {};
 }
 
 Outcome Requester::execute_connected(const ibv_send_wr& request, const SgList& local, std::uint8_t receive_status) {
@@ -59,6 +65,9 @@ Outcome Requester::execute_connected(const ibv_send_wr& request, const SgList& l
     Outcome outcome = execute_at_responder(request, local, receive_status);
     if (!record_->gate.leave()) return {Kind::no_response};
     outcome.length = static_cast<std::uint32_t>(local.size());
+    if (outcome.kind == Kind::finished && outcome.status == IBV_WC_SUCCESS) {
+      (is_among(request.opcode, kFetches) ? route_.inbound : route_.outbound)->add(local.size(), mtu_bytes_);
+    }
     if (outcome.kind != Kind::evicted) return outcome;
   }
 }
@@ -137,8 +146,10 @@ bool Requester::refresh_route(ResponderGate::State gate, std::uint32_t incarnati
   const std::uint32_t largest = responder.mtu_bytes == mtu_bytes_ ? ~0U : std::min(responder.mtu_bytes, mtu_bytes_);
   const std::uint32_t switch_mtu = bytes_of(std::min(near->switch_mtu, far->switch_mtu));
   const bool is_limited_by_switch = switch_mtu < std::min(mtu_bytes_, largest);
-  const ReceiveRing receives(arena_->at<ReceiveRing::Header>(responder.receive_ring));
+  const ReceiveRing receives(mapping_->at<ReceiveRing::Header>(responder.receive_ring));
   if (gate.identity() != route_.identity || incarnation != route_.incarnation) memory_.reset_progress();
+  PortCounters& counters = node_.fabric().port_counters();
+  const std::uint32_t far_index = PortCounters::index_of(responder.device, responder.port);
   route_ = {gate.identity(),
             incarnation,
             link_epoch,
@@ -147,7 +158,9 @@ bool Requester::refresh_route(ResponderGate::State gate, std::uint32_t incarnati
             is_limited_by_switch,
             responder.serves_fetches,
             receives,
-            SubCqWriter(*arena_, responder.sub_cq)};
+            SubCqWriter(*mapping_, responder.sub_cq),
+            &counters.traffic(counter_stripe_, port_index(), far_index),
+            &counters.traffic(counter_stripe_, far_index, port_index())};
   return true;
 }
 

@@ -32,18 +32,24 @@ struct Outcome {
 // how often to call it. The queue pair's lock guards it.
 class Requester {
  public:
-  Requester(Node& node, Context& context, std::uint32_t pd, ibv_qp_type type)
+  Requester(Node& node, Context& context, std::uint32_t pd, ibv_qp_type type, std::uint32_t counter_stripe)
       : context_(context),
         node_(node),
         link_state_(node_.fabric().link_state()),
         pd_(pd),
         type_(type),
+        counter_stripe_(counter_stripe),
         may_stage_(node_.fabric().settings().copy_path == CopyPath::automatic) {}
 
   // The caller also holds the control lock.
   void connect(std::uint32_t own_qpn, const ibv_qp_attr& attributes);
 
   void set_qkey(std::uint32_t qkey) { qkey_ = qkey; }
+  // The queue pair that `request` is for, and this queue pair's port as the PortCounters number it.
+  std::uint32_t target_of(const ibv_send_wr& request) const {
+    return type_ == IBV_QPT_UD ? request.wr.ud.remote_qpn : peer_qpn_;
+  }
+  std::uint32_t port_index() const { return PortCounters::index_of(context_.device(), port_); }
 
   // If `receive_status` is an error, a SEND fails the receive that it claims with that status. Fault injection uses
   // this.
@@ -62,6 +68,8 @@ class Requester {
     bool serves_fetches = false;
     ReceiveRing receives;
     SubCqWriter sub_cq;
+    PortCounters::Traffic* outbound = nullptr;
+    PortCounters::Traffic* inbound = nullptr;  // The bytes of a READ or an atomic travel towards the requester.
   };
 
   ibv_wc_status gather(const ibv_send_wr& request, SgList& local) const;
@@ -93,6 +101,7 @@ class Requester {
   const LinkState& link_state_;
   const std::uint32_t pd_;
   const ibv_qp_type type_;
+  const std::uint32_t counter_stripe_;
   const bool may_stage_;
 
   std::uint32_t own_qpn_ = 0;
@@ -107,6 +116,7 @@ class Requester {
   ibv_ah_attr address_{};
   ProcessSlot* process_ = nullptr;
   Arena* arena_ = nullptr;  // This is null if the peer's QP number names no process slot.
+  ArenaMapping* mapping_ = nullptr;
   QpRecord* record_ = nullptr;
   Route route_;
   RemoteMemory memory_;

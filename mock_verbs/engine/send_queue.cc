@@ -1,5 +1,6 @@
 #include "mock_verbs/engine/send_queue.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "mock_verbs/engine/opcodes.h"
@@ -38,10 +39,13 @@ ibv_qp_cap usable_part_of(ibv_qp_cap capacity, const Quirks& quirks) {
 
 SendQueue::SendQueue(Node& node, Context& context, std::uint32_t pd, ibv_qp_type type, CompletionQueue& completions,
                      const ibv_qp_cap& capacity, bool signal_all, bool continues_after_error)
-    : fabric_(node.fabric()),
+    : node_(node),
+      fabric_(node.fabric()),
+      audit_(node.send_audit()),
+      api_(context.api()),
       instrumented_(fabric_.settings().instrumented),
       chaos_(node.new_chaos()),
-      slots_(context, capacity.max_send_wr),
+      slots_(capacity.max_send_wr),
       completions_(completions),
       type_(type),
       opcodes_(opcodes_of(type)),
@@ -49,7 +53,7 @@ SendQueue::SendQueue(Node& node, Context& context, std::uint32_t pd, ibv_qp_type
       max_read_sges_(context.limits().max_sge_rd),
       forced_flags_(signal_all ? IBV_SEND_SIGNALED : 0),
       continues_after_error_(continues_after_error),
-      requester_(node, context, pd, type) {}
+      requester_(node, context, pd, type, completions.counter_stripe()) {}
 
 void SendQueue::start(std::uint32_t qpn, const ibv_qp_attr& attributes) {
   requester_.connect(qpn, attributes);
@@ -62,7 +66,8 @@ void SendQueue::start(std::uint32_t qpn, const ibv_qp_attr& attributes) {
 void SendQueue::reset() {
   deferred_.clear();
   slots_.reset();
-  failed_ = has_reported_failure_ = is_passing_ = false;
+  if (audit_ != nullptr) audit_->clear(std::exchange(qpn_, 0));
+  failed_ = has_reported_failure_ = is_passing_ = awaits_agent_ = false;
   timeouts_ = rnr_retries_ = 0;
   finished_ = 0;
 }
@@ -101,7 +106,11 @@ int SendQueue::check(ibv_send_wr* request, ibv_send_wr** bad_wr) const {
 }
 
 void SendQueue::post_instrumented(const ibv_send_wr& request) {
-  if (SendAudit* audit = slots_.audit()) audit->on_post(request, slots_.posted());
+  if (audit_ != nullptr && !failed_) {
+    const auto has_fence = [](const Deferred& each) { return (each.request.send_flags & IBV_SEND_FENCE) != 0; };
+    audit_->on_post(qpn_, slots_.posted(), request,
+                    {api_, forced_flags_ != 0, type_ == IBV_QPT_UD, std::ranges::any_of(deferred_, has_fence)});
+  }
   InjectedFault injected =
       failed_ ? InjectedFault{} : inject_into_request(fabric_, is_among(request.opcode, kMessages));
   auto delay = chaos_ ? chaos_->delay() : std::chrono::microseconds();
@@ -113,10 +122,12 @@ void SendQueue::post_instrumented(const ibv_send_wr& request) {
   }
   Deferred& deferred = defer(request);
   deferred.injected = injected;
+  deferred.count = slots_.posted();
   deferred.not_before = Clock::now() + injected.delay;
   const bool may_pass = chaos_ && Clock::now() < deferred_.front().not_before;
   if (deferred_.size() == 1 || may_pass) resume_at_ = {};
   resume();
+  if (!deferred_.empty()) deferred_.back().has_waited = true;
 }
 
 int SendQueue::validate(const ibv_send_wr& request) const {
@@ -177,8 +188,12 @@ void SendQueue::resume() {
       awaits_agent_ = false;
       if (!chaos_ || !pass_waiting_reads()) return;
       continue;
-    } else if (!attempt(oldest.request, oldest.injected)) {
-      return;
+    } else {
+      audit_attempt(oldest);
+      if (!attempt(oldest.request, oldest.injected)) {
+        audit_retry(oldest);
+        return;
+      }
     }
     deferred_.pop_front();
   }
@@ -201,10 +216,14 @@ bool SendQueue::pass_waiting_reads() {
       break;
     }
 
+    if (!is_passing_) audit_attempt(later);
     const Outcome outcome = requester_.execute(request, IBV_WC_SUCCESS);
     is_passing_ = awaits_agent_ = outcome.kind == Outcome::Kind::pending;
     if (is_passing_) resume_at_ = Clock::now() + kAgentCheckInterval;
-    if (outcome.kind != Outcome::Kind::finished) break;
+    if (outcome.kind != Outcome::Kind::finished) {
+      audit_retry(later);
+      break;
+    }
     later.early_outcome = outcome;
     if (outcome.status != IBV_WC_SUCCESS) {
       // An error at the responder has put it into the error state, so it will not answer the READ either.
@@ -222,7 +241,20 @@ bool SendQueue::pass_waiting_reads() {
 void SendQueue::flush(std::uint32_t qpn) {
   qpn_ = qpn;
   failed_ = true;
+  if (audit_ != nullptr) audit_->clear(qpn);  // The device reads no buffer from now on.
   resume();
+}
+
+// An attempt that waits for the peer's agent is still under way, so these two do nothing for it.
+void SendQueue::audit_attempt(const Deferred& deferred) {
+  if (audit_ == nullptr || failed_ || awaits_agent_) return;
+  const std::uint32_t slot = slot_of(requester_.target_of(deferred.request)) % kProcessSlots;
+  Arrivals* const target = slot != 0 ? &node_.arena_of(slot).arrivals : nullptr;
+  audit_->on_attempt(qpn_, deferred.count, deferred.request.opcode, target, deferred.has_waited);
+}
+
+void SendQueue::audit_retry(const Deferred& deferred) {
+  if (audit_ != nullptr && !awaits_agent_) audit_->on_retry(qpn_, deferred.count);
 }
 
 // Returns true if the request has finished, whether it succeeded or failed.
@@ -245,6 +277,8 @@ bool SendQueue::retry_later(const ibv_send_wr& request, Outcome outcome) {
     resume_at_ = now + kAgentCheckInterval;
     return true;
   }
+  PortCounters::Retries& retries = fabric_.port_counters().retries(requester_.port_index());
+  ++(outcome.kind == Outcome::Kind::receiver_not_ready ? retries.rnr_naks : retries.ack_timeouts);
   if (outcome.kind == Outcome::Kind::receiver_not_ready) {
     timeouts_ = 0;
     resume_at_ = now + rnr_delay(outcome.rnr_timer);
@@ -269,6 +303,7 @@ bool SendQueue::retry_later(const ibv_send_wr& request, Outcome outcome) {
 void SendQueue::complete(const ibv_send_wr& request, std::uint8_t status, std::uint32_t length) {
   ++finished_;
   timeouts_ = rnr_retries_ = 0;
+  awaits_agent_ = false;
   if (status == IBV_WC_SUCCESS && ((request.send_flags | forced_flags_) & IBV_SEND_SIGNALED) == 0) return;
   if (status != IBV_WC_SUCCESS) [[unlikely]] {
     has_reported_failure_ = true;

@@ -62,6 +62,8 @@ class SendQueue {
     std::vector<std::byte> inline_bytes;
     Handles handles;
     InjectedFault injected;
+    std::uint32_t count = 0;  // The request's ordinal, as the SendAudit knows it.
+    bool has_waited = false;  // The call that posted the request has returned.
     Clock::time_point not_before;
     std::optional<Outcome> early_outcome;  // Set once the request has passed a READ. It still completes in order.
   };
@@ -70,11 +72,16 @@ class SendQueue {
   void post_instrumented(const ibv_send_wr& request);
   Deferred& defer(const ibv_send_wr& request);
   bool pass_waiting_reads();
+  void audit_attempt(const Deferred& deferred);
+  void audit_retry(const Deferred& deferred);
   bool attempt(const ibv_send_wr& request, const InjectedFault& injected);
   bool retry_later(const ibv_send_wr& request, Outcome outcome);
   void complete(const ibv_send_wr& request, std::uint8_t status, std::uint32_t length);
 
+  NodeCore& node_;
   const Fabric& fabric_;
+  SendAudit* const audit_;  // This is null unless the launch is in strict mode.
+  const Api api_;
   const bool instrumented_;
   std::optional<Chaos> chaos_;
   SendSlots slots_;

@@ -2,10 +2,6 @@
 
 #include <atomic>
 #include <cstdint>
-#include <memory>
-
-#include "mock_verbs/engine/context.h"
-#include "mock_verbs/engine/send_audit.h"
 
 namespace cqpoll::mock {
 
@@ -16,9 +12,7 @@ namespace cqpoll::mock {
 // completion queue calls it on whichever thread polls.
 class SendSlots {
  public:
-  SendSlots(const Context& context, std::uint32_t capacity)
-      : audit_(context.node().fabric().settings().strict ? std::make_unique<SendAudit>(context) : nullptr),
-        capacity_(capacity) {}
+  explicit SendSlots(std::uint32_t capacity) : capacity_(capacity) {}
 
   std::uint32_t free_count() const { return capacity_ - (posted_ - retired_.load()); }
   bool is_empty() const { return free_count() == capacity_; }
@@ -27,22 +21,14 @@ class SendSlots {
   void take() { ++posted_; }
 
   // Frees the slots of the first `count` requests since the last reset.
-  void retire(std::uint32_t qpn, std::uint32_t count, bool succeeded) {
-    if (audit_) audit_->on_retire(qpn, count, succeeded);
-    retired_.store(count);
-  }
+  void retire(std::uint32_t count) { retired_.store(count); }
 
   void reset() {
-    if (audit_) audit_->clear();
     posted_ = 0;
     retired_.store(0);
   }
 
-  // Returns null unless the launch is in strict mode.
-  SendAudit* audit() const { return audit_.get(); }
-
  private:
-  const std::unique_ptr<SendAudit> audit_;
   const std::uint32_t capacity_;
   std::uint32_t posted_ = 0;
   std::atomic<std::uint32_t> retired_{0};

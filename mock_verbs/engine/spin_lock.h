@@ -16,6 +16,12 @@ class Backoff {
       std::this_thread::sleep_for(std::chrono::microseconds(100));
     } else if (rounds_ >= kSpins) {
       std::this_thread::yield();
+    } else {
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#elif defined(__aarch64__)
+      asm volatile("isb");
+#endif
     }
   }
   bool is_sleeping() const { return rounds_ >= 2 * kSpins; }

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <mutex>
 
-#include "mock_verbs/engine/arena.h"
+#include "mock_verbs/engine/arena_mapping.h"
 #include "mock_verbs/engine/sg_list.h"
 #include "mock_verbs/engine/spin_lock.h"
 
@@ -42,7 +42,7 @@ struct Cqe {
 // One element of a sub-CQ's ring. A small SEND is staged: its bytes travel with the completion, and reach the receive
 // buffer when the completion is polled. A receive buffer is undefined until then, so staging is as legal here as on
 // NICs that scatter from the completion entry.
-struct alignas(2 * kCacheLine) Cell {
+struct alignas(128) Cell {
   static constexpr std::size_t kPayloadBytes = 96;
 
   std::atomic<std::uint32_t> sequence;  // The writer stores this field last, which publishes the cell.
@@ -51,7 +51,7 @@ struct alignas(2 * kCacheLine) Cell {
   // This holds the wr_id of a send, a staged message, or the position of a staged message in the spill ring.
   std::array<std::byte, kPayloadBytes> payload;
 };
-static_assert(sizeof(Cell) == 2 * kCacheLine);
+static_assert(sizeof(Cell) == 128);
 
 // The state that all the sub-CQs of one completion queue share.
 struct CqRecord {
@@ -77,12 +77,13 @@ struct CqRecord {
 };
 
 struct alignas(8) CellRing {
-  std::uint32_t offset;
+  std::uint32_t start;  // The ring's offset, counted in cells, so that the whole structure fits in one atomic word.
   std::uint32_t count;
 
+  Offset offset() const { return Offset{start} * sizeof(Cell); }
   std::uint32_t after(std::uint32_t cell) const { return cell + 1 < count ? cell + 1 : 0; }
 };
-static_assert(kArenaBytes - 1 <= ~std::uint32_t{0});
+static_assert(kArenaBytes / sizeof(Cell) - 1 <= ~std::uint32_t{0});
 
 struct SubCqShape {
   Offset queue = 0;
@@ -111,7 +112,7 @@ struct SubCqRecord {
 class SubCq {
  public:
   SubCq() = default;
-  SubCq(Arena& arena, Offset sub_cq)
+  SubCq(ArenaMapping& arena, Offset sub_cq)
       : arena_(&arena),
         record_(arena.at<SubCqRecord>(sub_cq)),
         shape_(record_->shape),
@@ -123,7 +124,7 @@ class SubCq {
   static std::uint64_t spill_size(std::size_t bytes) { return (bytes + kCacheLine - 1) & ~(kCacheLine - 1); }
   std::byte* spill_at(std::uint64_t position) const { return spill_ + (position & (shape_.spill_bytes - 1)); }
 
-  Arena* arena_ = nullptr;
+  ArenaMapping* arena_ = nullptr;
   SubCqRecord* record_ = nullptr;
   SubCqShape shape_;
   CqRecord* queue_ = nullptr;
@@ -148,7 +149,7 @@ class SubCqWriter : SubCq {
       return Result::notify_owner;
     }
 
-    Cell* const cells = arena_->at<Cell>(record_->ring.offset);
+    Cell* const cells = arena_->at<Cell>(record_->ring.offset());
     Cell& cell = cells[record_->next_cell];
     if (spills) {
       std::memcpy(cell.payload.data(), &position, sizeof(position));
@@ -206,7 +207,7 @@ class SubCqReader : SubCq {
   // Switches to `ring` if the sub-CQ's next entry is the first cell there, or if the reader has no ring yet. Returns
   // whether the reader switched.
   bool move_to(CellRing ring) {
-    Cell* const cells = arena_->at<Cell>(ring.offset);
+    Cell* const cells = arena_->at<Cell>(ring.offset());
     if (cells_ != nullptr && cells->sequence.load() != read_ + 1) return false;
     ring_ = ring;
     cells_ = cells;

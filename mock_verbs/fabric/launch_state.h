@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "mock_verbs/fabric/fault.h"
@@ -25,8 +26,10 @@ struct Settings {
   bool trace = false;
   std::optional<std::uint64_t> chaos_seed;
   CopyPath copy_path = CopyPath::automatic;
-  std::array<char, 16> vendor{};  // The profile that a TestFabric of this launch gives its devices, if any.
+  std::array<char, 16> vendor{};              // The profile that a TestFabric of this launch gives its devices, if any.
+  std::array<char, 1024> temporary_folder{};  // This holds the sysfs trees. The launcher removes it when it ends.
 };
+inline constexpr std::string_view kTemporaryFolderPrefix = "cqpoll-mock.";
 
 struct ArmedFault {
   Fault fault;
@@ -64,6 +67,7 @@ class LaunchState {
   const Settings settings;
   std::array<std::atomic<std::uint64_t>, kVerbNames.size()> calls{};
   std::atomic<std::uint32_t> held{0};
+  std::atomic<bool> has_opened_device{false};
 
   // The process `hook_pid` calls `hook` before it arms a completion queue. The pointers are valid only in that process.
   std::int32_t hook_pid = 0;

@@ -4,6 +4,7 @@
 #include <endian.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 
 namespace cqpoll::mock {
@@ -27,6 +28,11 @@ std::string text_of(const Gid& gid) {
 
 // The leading 02 marks a locally administered identifier, so the GUID cannot be mistaken for a real vendor's.
 std::uint64_t guid_of_device(std::uint32_t index) { return 0x0263'71ff'fe00'0000 + (std::uint64_t{index} << 8); }
+
+void fill_default_pci_path(DeviceSpec& device, std::uint32_t index) {
+  const std::uint32_t bus = index + 1;
+  std::snprintf(device.pci_path.data(), device.pci_path.size(), "pci6371:00/6371:00:%02x.0/6371:%02x:00.0", bus, bus);
+}
 
 void fill_default_gids(DeviceSpec& device, std::uint32_t port_number) {
   PortSpec& port = device.ports[port_number - 1];

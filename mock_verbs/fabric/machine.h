@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "mock_verbs/fabric/verb.h"
 
@@ -40,6 +41,16 @@ struct GidEntry {
 
 constexpr std::uint32_t bytes_of(ibv_mtu mtu) { return 128U << mtu; }
 
+struct LinkRate {
+  std::uint32_t gbps;
+  std::uint8_t lanes;
+  std::uint8_t speed;  // The code of a lane's speed, as in ibv_port_attr::active_speed.
+  std::array<char, 4> speed_name;
+
+  bool operator==(const LinkRate&) const = default;
+};
+inline constexpr LinkRate kDefaultRate{100, 4, 32, {"EDR"}};
+
 struct PortSpec {
   bool active = true;
   bool ethernet = true;
@@ -50,6 +61,8 @@ struct PortSpec {
   std::uint32_t pkey_count = 1;
   std::uint32_t network = 0;          // A port reaches only the ports of its own network.
   ibv_mtu switch_mtu = IBV_MTU_4096;  // The port's switch drops longer packets.
+  LinkRate rate = kDefaultRate;       // The rate is only reported. It does not pace the traffic.
+  std::array<char, 16> netdev{"lo"};
 
   bool operator==(const PortSpec&) const = default;
 };
@@ -63,7 +76,7 @@ struct Limits {
   std::uint32_t max_mr = 262144;
   std::uint32_t max_qp_wr = 32768;
   std::uint32_t max_srq_wr = 65536;
-  std::uint32_t max_cqe = 262143;
+  std::uint32_t max_cqe = 4194303;
   std::uint32_t max_sge = kMaxSge;
   std::uint32_t max_sge_rd = kMaxSge;
   std::uint32_t max_inline = 512;
@@ -100,6 +113,8 @@ enum class Transport : std::uint8_t { infiniband, iwarp, efa };
 struct DeviceSpec {
   std::array<char, 32> name{};
   std::array<char, 200> sysfs_path{};
+  std::array<char, 200> pci_path{};  // The device's folder in /sys/devices.
+  std::int32_t numa_node = 0;
   std::uint64_t guid = 0;
   std::uint32_t vendor_id = 0x026371;
   std::uint32_t part_id = 1;
@@ -132,6 +147,9 @@ struct Machine {
 };
 
 std::uint64_t guid_of_device(std::uint32_t index);
+
+// Puts the device behind a root port of its own, in a PCI domain that no real host is likely to have.
+void fill_default_pci_path(DeviceSpec& device, std::uint32_t index);
 
 // Fills in the GID table of a port that the machine file gave no GIDs: a link-local GID, then 127.0.0.1 if the port is
 // RoCE. A URMA port gets a single EID, which is not at index 0, because programs must not assume index 0. If its driver

@@ -67,6 +67,7 @@ class Parser {
         refuse(EINVAL, title + " is for URMA, so give it one port and no link_layer");
       }
       if (device.is_bonding()) device.has_ctp = true;
+      if (device.pci_path[0] == '\0') fill_default_pci_path(device, index);
       for (std::uint32_t number = 1; number <= device.port_count; ++number) {
         PortSpec& port = device.ports[number - 1];
         if (!ports_with_gids_.contains(&port)) fill_default_gids(device, number);

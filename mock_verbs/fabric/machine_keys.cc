@@ -1,10 +1,12 @@
 #include "mock_verbs/fabric/machine_keys.h"
 
 #include <arpa/inet.h>
+#include <regex.h>
 
 #include <algorithm>
 #include <bit>
 #include <charconv>
+#include <memory>
 #include <vector>
 
 #include "mock_verbs/fabric/descriptor.h"
@@ -50,12 +52,52 @@ std::size_t parse_one_of(std::string_view value, std::initializer_list<const cha
   return static_cast<std::size_t>(found - words.begin());
 }
 
+// Returns whether the whole of `text` matches the extended regular expression.
+bool matches(const std::string& pattern, std::string_view text) {
+  regex_t compiled;
+  if (::regcomp(&compiled, ("^" + pattern + "$").c_str(), REG_EXTENDED | REG_NOSUB) != 0) throw std::bad_alloc();
+  const std::unique_ptr<regex_t, void (*)(regex_t*)> owner(&compiled, ::regfree);
+  return ::regexec(&compiled, std::string(text).c_str(), 0, nullptr, 0) == 0;
+}
+
 ibv_mtu parse_mtu(std::string_view value) {
   const std::uint64_t bytes = parse_number(value, 256, 4096);
   if (!std::has_single_bit(bytes)) {
     refuse(EINVAL, "an RDMA MTU is 256, 512, 1024, 2048 or 4096, not " + in_quotes(value));
   }
   return static_cast<ibv_mtu>(std::countr_zero(bytes / 128));
+}
+
+LinkRate parse_rate(std::string_view value) {
+  constexpr std::array<LinkRate, 8> kRates{{{10, 1, 4, {"QDR"}},
+                                            {25, 1, 32, {"EDR"}},
+                                            {40, 4, 4, {"QDR"}},
+                                            {50, 1, 64, {"HDR"}},
+                                            {56, 4, 16, {"FDR"}},
+                                            kDefaultRate,
+                                            {200, 4, 64, {"HDR"}},
+                                            {400, 4, 128, {"NDR"}}}};
+  std::vector<std::string> known;
+  for (const LinkRate& rate : kRates) {
+    if (known.emplace_back(std::to_string(rate.gbps)) == value) return rate;
+  }
+  refuse(EINVAL, in_quotes(value) + " is not a rate in Gb/s; choose from " + listed(known));
+}
+
+void set_netdev(PortSpec& port, std::string_view name) {
+  if (name.size() >= port.netdev.size() || !matches("[[:alnum:]_][[:alnum:]_.-]*", name)) {
+    refuse(EINVAL, "a netdev's name is 1 to 15 letters, digits, _, . or -, which " + in_quotes(name) + " is not");
+  }
+  port.netdev = {};
+  name.copy(port.netdev.data(), name.size());
+}
+
+void set_pci_path(DeviceSpec& device, std::string_view path) {
+  const std::string bus = "[0-9a-f]{4}:[0-9a-f]{2}";
+  if (path.size() >= device.pci_path.size() || !matches("pci" + bus + "(/" + bus + ":[01][0-9a-f]\\.[0-7])+", path)) {
+    refuse(EINVAL, in_quotes(path) + " is not a folder of /sys/devices, such as pci0000:3a/0000:3a:00.0/0000:3b:00.0");
+  }
+  path.copy(device.pci_path.data(), path.size());
 }
 
 }  // namespace
@@ -70,8 +112,8 @@ std::string take_word(std::string_view& text) {
 Api parse_api(std::string_view value) { return parse_choice(value, {"verbs"}, {"urma"}) ? Api::verbs : Api::urma; }
 
 void set_device_key(DeviceSpec& device, const std::string& key, std::string_view value) {
-  std::vector<const char*> known{"vendor",   "api",     "transport",  "jetties",      "path",
-                                 "openable", "part_id", "sysfs_path", "comp_vectors", "distinct_keys"};
+  std::vector<const char*> known{"vendor",  "api",        "transport",    "jetties",       "path",     "openable",
+                                 "part_id", "sysfs_path", "comp_vectors", "distinct_keys", "pci_path", "numa_node"};
   for (const LimitKey& limit : kLimitKeys) {
     known.push_back(limit.name);
     if (key != limit.name) continue;
@@ -95,6 +137,10 @@ void set_device_key(DeviceSpec& device, const std::string& key, std::string_view
   } else if (key == "sysfs_path") {
     if (value.size() >= device.sysfs_path.size()) refuse(EINVAL, "sysfs_path is at most 199 bytes");
     value.copy(device.sysfs_path.data(), value.size());
+  } else if (key == "pci_path") {
+    set_pci_path(device, lowered(value));
+  } else if (key == "numa_node") {
+    device.numa_node = value == "-1" ? -1 : static_cast<std::int32_t>(parse_number(value, 0, 1023));
   } else if (key == "part_id") {
     device.part_id = static_cast<std::uint32_t>(parse_number(value, 0, 0xffff));
   } else if (key == "comp_vectors") {
@@ -116,11 +162,16 @@ void set_port_key(PortSpec& port, const std::string& key, std::string_view value
     port.mtu = parse_mtu(value);
   } else if (key == "switch_mtu") {
     port.switch_mtu = parse_mtu(value);
+  } else if (key == "rate") {
+    port.rate = parse_rate(value);
+  } else if (key == "netdev") {
+    set_netdev(port, value);
   } else if (key == "network") {
     port.network = static_cast<std::uint32_t>(parse_number(value, 0, 0xffff));
   } else {
     refuse(EINVAL, "a port has no key " + in_quotes(key) +
-                       "; its keys are state, link_layer, mtu, switch_mtu, network, lid, gid INDEX and pkey INDEX; a "
+                       "; its keys are state, link_layer, mtu, switch_mtu, network, lid, rate, netdev, gid INDEX and "
+                       "pkey INDEX; a "
                        "device's go before its ports");
   }
 }

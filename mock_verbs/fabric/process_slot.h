@@ -12,7 +12,11 @@
 
 namespace cqpoll::mock {
 
+#if defined(__aarch64__)
+inline constexpr std::size_t kCacheLine = 128;  // as in Kunpeng's last-level cache
+#else
 inline constexpr std::size_t kCacheLine = 64;
+#endif
 
 // The kinds of object that a process's agent can be notified to service.
 enum class Topic : std::uint8_t { completion_queues, shared_receive_queues, queue_pairs, contexts, mailboxes };

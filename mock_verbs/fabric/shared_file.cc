@@ -35,10 +35,14 @@ SharedFile SharedFile::open(const std::string& locator, off_t bytes) {
   return SharedFile(Descriptor(::open(path.c_str(), O_RDWR | O_CLOEXEC), "cannot open the mock fabric"));
 }
 
-std::string SharedFile::locator() const {
+ino_t SharedFile::inode() const {
   struct stat status {};
   if (::fstat(file_.get(), &status) != 0) refuse_for_errno("fstat");
-  return std::to_string(::getpid()) + ":" + std::to_string(file_.get()) + ":" + std::to_string(status.st_ino);
+  return status.st_ino;
+}
+
+std::string SharedFile::locator() const {
+  return std::to_string(::getpid()) + ":" + std::to_string(file_.get()) + ":" + std::to_string(inode());
 }
 
 Mapping SharedFile::map(off_t offset, std::size_t bytes) const {

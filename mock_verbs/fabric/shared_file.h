@@ -25,6 +25,7 @@ class SharedFile {
   explicit SharedFile(Descriptor file) : file_(std::move(file)) {}
 
   int descriptor() const { return file_.get(); }
+  ino_t inode() const;
   // Returns the text that a descendant of this process passes to open().
   std::string locator() const;
 

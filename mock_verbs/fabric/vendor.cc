@@ -49,6 +49,7 @@ constexpr std::array kProfiles{
                         .max_cq = 8189,
                         .max_srq = 0,
                         .max_qp_wr = 4063,
+                        .max_cqe = 1048575,
                         .max_sge = 6,
                         .max_sge_rd = 6,
                         .max_inline = 101,

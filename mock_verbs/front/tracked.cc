@@ -19,6 +19,7 @@ void OpenDevice::open(const ListedDevice& device, const char* device_name) {
   api = engine->api();
   instrumented = node().fabric().settings().instrumented;
   ++open_contexts(node());
+  node().fabric().launch_state().has_opened_device.store(true);
 }
 
 void OpenDevice::close() {

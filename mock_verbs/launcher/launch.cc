@@ -7,16 +7,21 @@
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <future>
 
 #include "mock_verbs/fabric/fabric.h"
 #include "mock_verbs/fabric/machine_file.h"
+#include "mock_verbs/fabric/sysfs.h"
 #include "mock_verbs/fabric/text.h"
 #include "mock_verbs/fabric/vendor.h"
+#include "mock_verbs/launcher/environment.h"
 #include "mock_verbs/launcher/shared_name.h"
+#include "mock_verbs/launcher/temporary_folder.h"
 
 namespace cqpoll::mock {
 namespace {
@@ -32,24 +37,14 @@ sigset_t signals_to_take() {
   return signals;
 }
 
-void put_in_front(const char* variable, const std::string& value) {
-  const char* before = std::getenv(variable);
-  ::setenv(variable, (before != nullptr && *before != '\0' ? value + ":" + before : value).c_str(), 1);
-}
-
-void set_environment(const Launch& launch, const Fabric& fabric) {
-  const std::string path = launch.library_directory.string();
-  if (path.find_first_of(":;") != std::string::npos) {
-    refuse(EINVAL, "LD_LIBRARY_PATH cannot hold " + path + "; move cqpoll to a path without ':' or ';'");
-  }
-  put_in_front("LD_LIBRARY_PATH", path);
-  if (launch.shows_device_nodes) {
-    // A path in LD_PRELOAD cannot contain a space. For such a path, give only the file name and let the loader search.
-    put_in_front("LD_PRELOAD", (path.find(' ') == std::string::npos ? path + "/" : "") + "libcqpoll_device_nodes.so");
-    // Without this option, AddressSanitizer refuses to run after any preloaded library.
-    put_in_front("ASAN_OPTIONS", "verify_asan_link_order=0");
-  }
-  ::setenv(kFabricVariable, fabric.locator().c_str(), 1);
+// The command can run without the folder, as it must on a read-only file system. Another thread makes it, because that
+// forks, and scripts take the first child in /proc/PID/task/PID/children for the command.
+std::unique_ptr<TemporaryFolder> make_temporary_folder() try {
+  return std::async(std::launch::async, [] { return std::make_unique<TemporaryFolder>(); }).get();
+} catch (const std::system_error& error) {
+  print_line("/sys/class/infiniband will not show the mock, for lack of a temporary folder (" + error.code().message() +
+             "); set TMPDIR to one");
+  return nullptr;
 }
 
 [[noreturn]] void exec_command(std::vector<std::string> command, const Fabric& fabric, pid_t launcher) {
@@ -80,14 +75,29 @@ int wait_for(pid_t child, const Descriptor& signals, const SharedName* name) {
   }
 }
 
-int final_status(LaunchState& launch_state, int status) {
+// A command that could not be run has been reported, and cqpoll's own commands name the cause of a failure in one line.
+bool is_explained(const Launch& launch, int status) {
+  const auto is_cqpoll = [](const std::filesystem::path& word) { return word.filename() == "cqpoll"; };
+  return status == W_EXITCODE(kCannotRun, 0) || status == W_EXITCODE(kNotFound, 0) ||
+         (status != 0 && std::ranges::any_of(launch.command, is_cqpoll));
+}
+
+int final_status(const Launch& launch, LaunchState& launch_state, int status) {
+  const int failure = status != 0 ? status : W_EXITCODE(1, 0);
   for (const std::string& spec : launch_state.unfired_faults()) {
     print_line("the fault " + in_quotes(spec) + " never fired");
+  }
+  if (!launch_state.has_opened_device.load() && !is_explained(launch, status)) {
+    print_line(
+        "no process opened a mock device; if one should have, see that it is not static or setuid, and that it keeps "
+        "LD_PRELOAD and " +
+        std::string(kFabricVariable));
+    if (launch.requires_device) status = failure;
   }
   if (launch_state.misuse_count() == 0) return status;
   print_line("strict mode found " + std::to_string(launch_state.misuse_count()) +
              " misuse(s); the first: " + launch_state.misuse(0));
-  return status != 0 ? status : W_EXITCODE(1, 0);
+  return failure;
 }
 
 Machine machine_of(const Launch& launch) {
@@ -103,18 +113,26 @@ int run(const Launch& launch) {
     refuse(ENOENT, "the mock's libibverbs.so.1 is not in " + launch.library_directory.string() + "; build it first");
   }
   const Machine machine = machine_of(launch);
+  // This comes first, so that the process which removes the folder inherits none of the fabric's descriptors.
+  const std::unique_ptr<TemporaryFolder> temporary = launch.preloads ? make_temporary_folder() : nullptr;
   SharedFile file = Fabric::create_file(machine);
   std::unique_ptr<SharedName> name;
   if (!launch.fabric_name.empty()) name = std::make_unique<SharedName>(launch.fabric_name, file);
   Settings settings = launch.settings;
   settings.instrumented = settings.strict || settings.trace || settings.chaos_seed || !launch.faults.empty();
   trimmed(launch.vendor).copy(settings.vendor.data(), settings.vendor.size() - 1);
+  if (temporary)
+    temporary->path().string().copy(settings.temporary_folder.data(), settings.temporary_folder.size() - 1);
   const std::shared_ptr<Fabric> fabric = Fabric::begin(std::move(file), settings);
   if ((launch.machine_file || !launch.vendor.empty()) && fabric->machine() != machine) {
     refuse(EINVAL, "that fabric is running with another machine; give each launch the same --machine and --vendor");
   }
   for (const std::string& spec : launch.faults) fabric->launch_state().add(parse_fault(spec, fabric->machine()));
-  set_environment(launch, *fabric);
+  // The tree is otherwise made on first use, which a process cannot do once it has given up root.
+  if (temporary && ::geteuid() == 0) update_sysfs(*fabric);
+  put_on_library_path(launch.library_directory);
+  if (launch.preloads) preload_from(launch.library_directory, settings.temporary_folder.data());
+  ::setenv(kFabricVariable, fabric->locator().c_str(), 1);
 
   const sigset_t taken = signals_to_take();
   sigset_t mask_before;
@@ -125,7 +143,7 @@ int run(const Launch& launch) {
   const pid_t launcher = ::getpid();
   const pid_t child = ::fork();
   if (child < 0) refuse_for_errno("fork");
-  if (child != 0) return final_status(fabric->launch_state(), wait_for(child, signals, name.get()));
+  if (child != 0) return final_status(launch, fabric->launch_state(), wait_for(child, signals, name.get()));
   std::signal(SIGCHLD, sigchld_before);
   ::sigprocmask(SIG_SETMASK, &mask_before, nullptr);
   exec_command(launch.command, *fabric, launcher);

@@ -15,14 +15,15 @@ struct Launch {
   std::string fabric_name;                  // If the name is empty, the fabric is private.
   std::optional<std::string> machine_file;
   std::string vendor;  // If this is not empty, it names the profile of the machine's devices.
-  bool shows_device_nodes = true;
+  bool preloads = true;
+  bool requires_device = false;  // The launch fails unless some process opens a device.
   Settings settings;
   std::vector<std::string> faults;
 };
 
 // Runs the command on a mock fabric, forwards signals to the command, and returns its wait status. If the command
-// succeeded but strict mode found a misuse, returns the wait status of exit(1) instead. The calling process must have
-// only one thread. Throws std::system_error if the launch cannot be set up.
+// succeeded but strict mode found a misuse, or no required device was opened, returns the wait status of exit(1)
+// instead. The calling process must have only one thread. Throws std::system_error if the launch cannot be set up.
 int run(const Launch& launch);
 
 // Ends this process in the way that `wait_status` describes, so that the parent sees the same result as if it had run

@@ -1,10 +1,13 @@
 // Initialising the library, listing its devices, and creating contexts on them.
+#include <arpa/inet.h>
 #include <unistd.h>
 #include <urma_ubagg.h>
 
 #include <cstdio>
 #include <cstring>
+#include <span>
 
+#include "mock_verbs/fabric/machine_keys.h"
 #include "mock_verbs/urma/objects.h"
 
 using namespace cqpoll::mock;
@@ -54,14 +57,14 @@ urma_eid_t eid_at(const DeviceSpec& spec, std::uint32_t index) {
 
 }  // namespace
 
-urma_status_t cqpoll_mock::urma_init(urma_init_attr_t* /*attributes*/) {
+urma_status_t urma_init(urma_init_attr_t* /*attributes*/) {
   return status_of(on_library(Verb::init, [](Call&) {
     const bool was_initialised = is_initialised.exchange(true);
     require(!was_initialised, EEXIST, "it has been initialised already");
   }));
 }
 
-urma_status_t cqpoll_mock::urma_uninit() {
+urma_status_t urma_uninit() {
   return status_of(on_library(Verb::uninit, [](Call& call) {
     call.require_or_misuse(contexts.load() == 0, EAGAIN,
                            "contexts are open, maybe another part of the program's; urma_init keeps no count");
@@ -69,7 +72,7 @@ urma_status_t cqpoll_mock::urma_uninit() {
   }));
 }
 
-urma_device_t** cqpoll_mock::urma_get_device_list(int* count) {
+urma_device_t** urma_get_device_list(int* count) {
   urma_device_t** list = nullptr;
   on_library(Verb::get_device_list, [&](Call& call) {
     call.require_or_misuse(count != nullptr, EINVAL, "the count may not be null");
@@ -83,9 +86,21 @@ urma_device_t** cqpoll_mock::urma_get_device_list(int* count) {
   return list;
 }
 
-void cqpoll_mock::urma_free_device_list(urma_device_t** list) { delete[] list; }
+void urma_free_device_list(urma_device_t** list) { delete[] list; }
 
-urma_status_t cqpoll_mock::urma_query_device(urma_device_t* device, urma_device_attr_t* attributes) {
+urma_device_t* urma_get_device_by_name(char* name) {
+  int count = 0;
+  urma_device_t** const list = urma_get_device_list(&count);
+  urma_device_t* found = nullptr;
+  for (urma_device_t* device : std::span(list, static_cast<std::size_t>(count))) {
+    if (std::strcmp(device->name, name) == 0) found = device;
+  }
+  urma_free_device_list(list);
+  if (found == nullptr) errno = ENODEV;
+  return found;
+}
+
+urma_status_t urma_query_device(urma_device_t* device, urma_device_attr_t* attributes) {
   return status_of(on_device(Verb::query_device, device, [&](const DeviceSpec& spec, Call&) {
     *attributes = {};
     urma_device_cap_t& caps = attributes->dev_cap;
@@ -111,7 +126,7 @@ urma_status_t cqpoll_mock::urma_query_device(urma_device_t* device, urma_device_
   }));
 }
 
-urma_eid_info_t* cqpoll_mock::urma_get_eid_list(urma_device_t* device, std::uint32_t* count) {
+urma_eid_info_t* urma_get_eid_list(urma_device_t* device, std::uint32_t* count) {
   urma_eid_info_t* list = nullptr;
   on_device(Verb::query_gid, device, [&](const DeviceSpec& spec, Call&) {
     list = new urma_eid_info_t[kMaxGids]();
@@ -123,9 +138,20 @@ urma_eid_info_t* cqpoll_mock::urma_get_eid_list(urma_device_t* device, std::uint
   return list;
 }
 
-void cqpoll_mock::urma_free_eid_list(urma_eid_info_t* list) { delete[] list; }
+void urma_free_eid_list(urma_eid_info_t* list) { delete[] list; }
 
-urma_context_t* cqpoll_mock::urma_create_context(urma_device_t* device, std::uint32_t eid_index) {
+void urma_u32_to_eid(std::uint32_t ipv4, urma_eid_t* eid) {
+  *eid = std::bit_cast<urma_eid_t>(gid_of_ipv4(htonl(ipv4)));
+}
+
+int urma_str_to_eid(const char* text, urma_eid_t* eid) try {
+  *eid = std::bit_cast<urma_eid_t>(parse_gid(text).gid);
+  return 0;
+} catch (const std::system_error&) {
+  return -EINVAL;
+}
+
+urma_context_t* urma_create_context(urma_device_t* device, std::uint32_t eid_index) {
   urma_context_t* context = nullptr;
   on_device(Verb::open_device, device, [&](const DeviceSpec& spec, Call& call) {
     call.require_or_misuse(is_initialised.load(), EINVAL, "urma_uninit has been called");
@@ -150,7 +176,7 @@ urma_context_t* cqpoll_mock::urma_create_context(urma_device_t* device, std::uin
   return context;
 }
 
-urma_status_t cqpoll_mock::urma_user_ctl(urma_context_t* context, urma_user_ctl_in_t* in, urma_user_ctl_out_t* out) {
+urma_status_t urma_user_ctl(urma_context_t* context, urma_user_ctl_in_t* in, urma_user_ctl_out_t* out) {
   const urma_status_t status = control(Verb::user_ctl, to_mock(context), [&](Opened& opened, Call& call) {
     call.require_or_misuse(in != nullptr && out != nullptr, EINVAL, "no argument may be null");
     require(in->opcode == BONDP_USER_CTL_SET_BONDING_MODE, EOPNOTSUPP, "the mock only sets the bonding mode");
@@ -165,7 +191,7 @@ urma_status_t cqpoll_mock::urma_user_ctl(urma_context_t* context, urma_user_ctl_
   return status == URMA_SUCCESS ? URMA_SUCCESS : URMA_FAIL;
 }
 
-urma_status_t cqpoll_mock::urma_delete_context(urma_context_t* context) {
+urma_status_t urma_delete_context(urma_context_t* context) {
   std::unique_ptr<Opened> closed;  // The Call refers to the context, so the context must be freed after the Call.
   return teardown(Verb::close_device, to_mock(context), [&](Opened& opened, Call& call, auto& lock) {
     if (const std::size_t left = opened.object_count(); left != 0) {

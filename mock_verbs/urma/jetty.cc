@@ -64,7 +64,7 @@ bool fails_at_import(const Opened& opened, const urma_rjetty_t& peer) {
 
 }  // namespace
 
-urma_jetty_t* cqpoll_mock::urma_create_jetty(urma_context_t* context, urma_jetty_cfg_t* wanted) {
+urma_jetty_t* urma_create_jetty(urma_context_t* context, urma_jetty_cfg_t* wanted) {
   return create<Opened>(Verb::create_qp, to_mock(context), [&](Opened& opened, Call& call) {
     check_init_attributes(opened, call, *wanted);
     urma_jetty_cfg_t kept = *wanted;
@@ -93,7 +93,7 @@ urma_jetty_t* cqpoll_mock::urma_create_jetty(urma_context_t* context, urma_jetty
   });
 }
 
-urma_status_t cqpoll_mock::urma_modify_jetty(urma_jetty_t* jetty, urma_jetty_attr_t* change) {
+urma_status_t urma_modify_jetty(urma_jetty_t* jetty, urma_jetty_attr_t* change) {
   return control(Verb::modify_qp, to_mock(jetty), [&](Opened&, Call& call) {
     call.require_or_misuse((change->mask & JETTY_STATE) != 0, EINVAL, "the mask needs JETTY_STATE");
     require(change->state == URMA_JETTY_STATE_ERROR, EOPNOTSUPP, "the mock's jetties only go to the error state");
@@ -101,7 +101,7 @@ urma_status_t cqpoll_mock::urma_modify_jetty(urma_jetty_t* jetty, urma_jetty_att
   });
 }
 
-int cqpoll_mock::urma_flush_jetty(urma_jetty_t* jetty, int most, urma_cr_t* records) {
+int urma_flush_jetty(urma_jetty_t* jetty, int most, urma_cr_t* records) {
   std::size_t count = 0;
   Call call(Verb::flush_jetty, to_mock(jetty));
   const int error = call.run([&] {
@@ -113,7 +113,7 @@ int cqpoll_mock::urma_flush_jetty(urma_jetty_t* jetty, int most, urma_cr_t* reco
   return error != 0 ? -error : static_cast<int>(count);
 }
 
-urma_status_t cqpoll_mock::urma_delete_jetty(urma_jetty_t* jetty) {
+urma_status_t urma_delete_jetty(urma_jetty_t* jetty) {
   return teardown(Verb::destroy_qp, to_mock(jetty), [&](Opened& opened, Call& call, auto& lock) {
     call.require_or_misuse(jetty->remote_jetty == nullptr, EPERM, "it is still bound; call urma_unbind_jetty first");
     const bool may_be_in_use = opened.engine->spec().is_bonding() && opened.node().fabric().settings().chaos_seed;
@@ -131,7 +131,7 @@ urma_status_t cqpoll_mock::urma_delete_jetty(urma_jetty_t* jetty) {
   });
 }
 
-urma_target_jetty_t* cqpoll_mock::urma_import_jetty(urma_context_t* context, urma_rjetty_t* peer, urma_token_t* token) {
+urma_target_jetty_t* urma_import_jetty(urma_context_t* context, urma_rjetty_t* peer, urma_token_t* token) {
   return create<Opened>(Verb::import_jetty, to_mock(context), [&](Opened& opened, Call& call) {
     call.note(std::string("path=") + (peer->tp_type == URMA_CTP ? "CTP" : "RTP") +
               " eid=" + text_of(std::bit_cast<Gid>(peer->jetty_id.eid)));
@@ -154,14 +154,14 @@ urma_target_jetty_t* cqpoll_mock::urma_import_jetty(urma_context_t* context, urm
   });
 }
 
-urma_status_t cqpoll_mock::urma_unimport_jetty(urma_target_jetty_t* target) {
+urma_status_t urma_unimport_jetty(urma_target_jetty_t* target) {
   return teardown(Verb::unimport_jetty, to_mock(target), [&](Opened& opened, Call&, auto&) {
     require(to_mock(target).users == 0, EBUSY, "a jetty is still bound to it");
     opened.targets.remove(opened.node(), to_mock(target));
   });
 }
 
-urma_status_t cqpoll_mock::urma_bind_jetty(urma_jetty_t* jetty, urma_target_jetty_t* target) {
+urma_status_t urma_bind_jetty(urma_jetty_t* jetty, urma_target_jetty_t* target) {
   return control(Verb::bind_jetty, to_mock(jetty), [&](Opened&, Call& call) {
     call.require_alive(to_mock(target));
     call.require_or_misuse(jetty->jetty_cfg.jfs_cfg.trans_mode == URMA_TM_RC && to_mock(target).mode == URMA_TM_RC,
@@ -177,7 +177,7 @@ urma_status_t cqpoll_mock::urma_bind_jetty(urma_jetty_t* jetty, urma_target_jett
   });
 }
 
-urma_status_t cqpoll_mock::urma_unbind_jetty(urma_jetty_t* jetty) {
+urma_status_t urma_unbind_jetty(urma_jetty_t* jetty) {
   return teardown(Verb::unbind_jetty, to_mock(jetty), [&](Opened&, Call& call, auto&) {
     call.require_or_misuse(jetty->remote_jetty != nullptr, EINVAL, "it is not bound");
     to_mock(jetty).engine->unbind();

@@ -77,12 +77,12 @@ void acknowledge(Call& call, EventQueue* events, void* subject, unsigned count) 
 
 }  // namespace
 
-int cqpoll_mock::urma_poll_jfc(urma_jfc_t* jfc, int most, urma_cr_t* records) {
+int urma_poll_jfc(urma_jfc_t* jfc, int most, urma_cr_t* records) {
   if (to_mock(jfc).open_device->instrumented) return poll_instrumented(to_mock(jfc), most, records);
   return poll_records(to_mock(jfc), most, records);
 }
 
-urma_status_t cqpoll_mock::urma_rearm_jfc(urma_jfc_t* jfc, bool solicited_only) {
+urma_status_t urma_rearm_jfc(urma_jfc_t* jfc, bool solicited_only) {
   Jfc& queue = to_mock(jfc);
   Call call(Verb::req_notify_cq, queue);
   return status_of(call.run([&] {
@@ -102,7 +102,7 @@ urma_status_t cqpoll_mock::urma_rearm_jfc(urma_jfc_t* jfc, bool solicited_only) 
   }));
 }
 
-int cqpoll_mock::urma_wait_jfc(urma_jfce_t* jfce, std::uint32_t most, int milliseconds, urma_jfc_t** jfcs) {
+int urma_wait_jfc(urma_jfce_t* jfce, std::uint32_t most, int milliseconds, urma_jfc_t** jfcs) {
   static std::atomic<std::uint32_t> waits{0};
   std::size_t count = 0;
   Call call(Verb::get_cq_event, to_mock(jfce));
@@ -126,7 +126,7 @@ int cqpoll_mock::urma_wait_jfc(urma_jfce_t* jfce, std::uint32_t most, int millis
   return error != 0 ? -1 : static_cast<int>(count);
 }
 
-void cqpoll_mock::urma_ack_jfc(urma_jfc_t** jfcs, std::uint32_t* events, std::uint32_t count) {
+void urma_ack_jfc(urma_jfc_t** jfcs, std::uint32_t* events, std::uint32_t count) {
   for (std::uint32_t index = 0; index < count; ++index) {
     urma_jfc_t* jfc = jfcs[index];
     if (events[index] == 0) continue;
@@ -139,7 +139,7 @@ void cqpoll_mock::urma_ack_jfc(urma_jfc_t** jfcs, std::uint32_t* events, std::ui
   }
 }
 
-urma_status_t cqpoll_mock::urma_get_async_event(urma_context_t* context, urma_async_event_t* event) {
+urma_status_t urma_get_async_event(urma_context_t* context, urma_async_event_t* event) {
   Opened& opened = to_mock(context);
   const int errno_before = errno;
   bool is_reset = false;
@@ -165,7 +165,7 @@ urma_status_t cqpoll_mock::urma_get_async_event(urma_context_t* context, urma_as
   return error != 0 || is_reset ? URMA_FAIL : URMA_SUCCESS;
 }
 
-void cqpoll_mock::urma_ack_async_event(urma_async_event_t* event) {
+void urma_ack_async_event(urma_async_event_t* event) {
   Opened& opened = to_mock(const_cast<urma_context_t*>(event->urma_ctx));
   Call call(Verb::ack_async_event, opened);
   call.run([&] {

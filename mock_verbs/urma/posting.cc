@@ -195,11 +195,14 @@ urma_status_t post(Verb verb, Queue& queue, Request* next, Request** bad_wr) {
 
 }  // namespace
 
-urma_status_t cqpoll_mock::urma_post_jetty_send_wr(urma_jetty_t* jetty, urma_jfs_wr_t* request,
-                                                   urma_jfs_wr_t** bad_wr) {
+urma_status_t urma_post_jetty_send_wr(urma_jetty_t* jetty, urma_jfs_wr_t* request, urma_jfs_wr_t** bad_wr) {
   return post(Verb::post_send, to_mock(jetty), request, bad_wr);
 }
 
-urma_status_t cqpoll_mock::urma_post_jfr_wr(urma_jfr_t* jfr, urma_jfr_wr_t* request, urma_jfr_wr_t** bad_wr) {
+urma_status_t urma_post_jfr_wr(urma_jfr_t* jfr, urma_jfr_wr_t* request, urma_jfr_wr_t** bad_wr) {
   return post(Verb::post_srq_recv, to_mock(jfr), request, bad_wr);
+}
+
+urma_status_t urma_post_jetty_recv_wr(urma_jetty_t* jetty, urma_jfr_wr_t* request, urma_jfr_wr_t** bad_wr) {
+  return urma_post_jfr_wr(jetty->jetty_cfg.shared.jfr, request, bad_wr);
 }

@@ -6,7 +6,7 @@
 using namespace cqpoll::mock;
 using namespace cqpoll::mock::urma;
 
-urma_jfce_t* cqpoll_mock::urma_create_jfce(urma_context_t* context) {
+urma_jfce_t* urma_create_jfce(urma_context_t* context) {
   return create<Opened>(Verb::create_comp_channel, to_mock(context), [&](Opened& opened, Call&) {
     return opened.jfces.add(opened, 0, [&](Jfce& jfce) {
       jfce.urma_ctx = context;
@@ -16,7 +16,7 @@ urma_jfce_t* cqpoll_mock::urma_create_jfce(urma_context_t* context) {
   });
 }
 
-urma_status_t cqpoll_mock::urma_delete_jfce(urma_jfce_t* jfce) {
+urma_status_t urma_delete_jfce(urma_jfce_t* jfce) {
   return teardown(Verb::destroy_comp_channel, to_mock(jfce), [&](Opened& opened, Call&, auto&) {
     require(to_mock(jfce).users == 0, EBUSY, "JFCs still use it");
     to_mock(jfce).engine.reset();
@@ -24,7 +24,7 @@ urma_status_t cqpoll_mock::urma_delete_jfce(urma_jfce_t* jfce) {
   });
 }
 
-urma_jfc_t* cqpoll_mock::urma_create_jfc(urma_context_t* context, urma_jfc_cfg_t* wanted) {
+urma_jfc_t* urma_create_jfc(urma_context_t* context, urma_jfc_cfg_t* wanted) {
   return create<Opened>(Verb::create_cq, to_mock(context), [&](Opened& opened, Call& call) {
     Jfce* jfce = wanted->jfce != nullptr ? &to_mock(wanted->jfce) : nullptr;
     if (jfce != nullptr) call.require_alive(*jfce);
@@ -45,7 +45,7 @@ urma_jfc_t* cqpoll_mock::urma_create_jfc(urma_context_t* context, urma_jfc_cfg_t
   });
 }
 
-urma_status_t cqpoll_mock::urma_delete_jfc(urma_jfc_t* jfc) {
+urma_status_t urma_delete_jfc(urma_jfc_t* jfc) {
   return teardown(Verb::destroy_cq, to_mock(jfc), [&](Opened& opened, Call& call, auto& lock) {
     require(to_mock(jfc).users == 0, EBUSY, "jetties or JFRs still use it");
     urma_jfce_t* jfce = jfc->jfc_cfg.jfce;
@@ -59,7 +59,7 @@ urma_status_t cqpoll_mock::urma_delete_jfc(urma_jfc_t* jfc) {
   });
 }
 
-urma_jfr_t* cqpoll_mock::urma_create_jfr(urma_context_t* context, urma_jfr_cfg_t* wanted) {
+urma_jfr_t* urma_create_jfr(urma_context_t* context, urma_jfr_cfg_t* wanted) {
   return create<Opened>(Verb::create_srq, to_mock(context), [&](Opened& opened, Call& call) {
     const Limits& limits = opened.engine->limits();
     require_mode(opened, wanted->trans_mode);
@@ -84,7 +84,7 @@ urma_jfr_t* cqpoll_mock::urma_create_jfr(urma_context_t* context, urma_jfr_cfg_t
   });
 }
 
-urma_status_t cqpoll_mock::urma_modify_jfr(urma_jfr_t* jfr, urma_jfr_attr_t* change) {
+urma_status_t urma_modify_jfr(urma_jfr_t* jfr, urma_jfr_attr_t* change) {
   return control(Verb::modify_srq, to_mock(jfr), [&](Opened&, Call& call) {
     ReceiveQueue& queue = *to_mock(jfr).engine;
     call.require_or_misuse((change->mask & (JFR_RX_THRESHOLD | JFR_STATE)) != 0, EINVAL, "the mask is empty");
@@ -99,7 +99,7 @@ urma_status_t cqpoll_mock::urma_modify_jfr(urma_jfr_t* jfr, urma_jfr_attr_t* cha
   });
 }
 
-urma_status_t cqpoll_mock::urma_delete_jfr(urma_jfr_t* jfr) {
+urma_status_t urma_delete_jfr(urma_jfr_t* jfr) {
   return teardown(Verb::destroy_srq, to_mock(jfr), [&](Opened& opened, Call& call, auto& lock) {
     require(to_mock(jfr).users == 0, EBUSY, "jetties still use it");
     to_mock(jfr).engine.reset();

@@ -1,4 +1,6 @@
 // Registering memory, and importing a peer's memory.
+#include <unistd.h>
+
 #include "mock_verbs/fabric/text.h"
 #include "mock_verbs/urma/objects.h"
 
@@ -15,12 +17,13 @@ std::uint32_t mask_of(unsigned policy, std::uint32_t token) {
 
 }  // namespace
 
-urma_target_seg_t* cqpoll_mock::urma_register_seg(urma_context_t* context, urma_seg_cfg_t* wanted) {
+urma_target_seg_t* urma_register_seg(urma_context_t* context, urma_seg_cfg_t* wanted) {
   return create<Opened>(Verb::reg_mr, to_mock(context), [&](Opened& opened, Call& call) {
     const auto flags = wanted->flag.bs;
     const auto has = [&](unsigned right) { return (flags.access & right) != 0; };
     call.note("for " + std::to_string(wanted->len) + " bytes at " + hex(wanted->va));
-    call.require_or_misuse(wanted->va != 0 && wanted->va % 4096 == 0, EINVAL, "va must be the start of a page");
+    const auto page_bytes = static_cast<std::uint64_t>(::getpagesize());
+    call.require_or_misuse(wanted->va != 0 && wanted->va % page_bytes == 0, EINVAL, "va must be the start of a page");
     call.require_or_misuse(!has(URMA_ACCESS_LOCAL_ONLY) || flags.access == URMA_ACCESS_LOCAL_ONLY, EINVAL,
                            "LOCAL_ONLY excludes the other rights");
     call.require_or_misuse(!has(URMA_ACCESS_WRITE) || has(URMA_ACCESS_READ), EINVAL, "WRITE needs READ");
@@ -53,7 +56,7 @@ urma_target_seg_t* cqpoll_mock::urma_register_seg(urma_context_t* context, urma_
   });
 }
 
-urma_status_t cqpoll_mock::urma_unregister_seg(urma_target_seg_t* segment) {
+urma_status_t urma_unregister_seg(urma_target_seg_t* segment) {
   return teardown(Verb::dereg_mr, to_mock(segment), [&](Opened& opened, Call& call, auto&) {
     call.require_or_misuse(!to_mock(segment).is_imported, EINVAL, "it was imported, so it needs urma_unimport_seg");
     opened.node().deregister(to_mock(segment).local_key, Api::urma);
@@ -61,8 +64,8 @@ urma_status_t cqpoll_mock::urma_unregister_seg(urma_target_seg_t* segment) {
   });
 }
 
-urma_target_seg_t* cqpoll_mock::urma_import_seg(urma_context_t* context, urma_seg_t* remote, urma_token_t* token,
-                                                std::uint64_t /*address*/, urma_import_seg_flag_t flags) {
+urma_target_seg_t* urma_import_seg(urma_context_t* context, urma_seg_t* remote, urma_token_t* token,
+                                   std::uint64_t /*address*/, urma_import_seg_flag_t flags) {
   return create<Opened>(Verb::import_seg, to_mock(context), [&](Opened& opened, Call& call) {
     const unsigned policy = remote->attr.bs.token_policy;
     call.require_or_misuse(policy == URMA_TOKEN_NONE || token != nullptr, EINVAL, "the segment's policy needs a token");
@@ -75,7 +78,7 @@ urma_target_seg_t* cqpoll_mock::urma_import_seg(urma_context_t* context, urma_se
   });
 }
 
-urma_status_t cqpoll_mock::urma_unimport_seg(urma_target_seg_t* segment) {
+urma_status_t urma_unimport_seg(urma_target_seg_t* segment) {
   return teardown(Verb::unimport_seg, to_mock(segment), [&](Opened& opened, Call& call, auto&) {
     call.require_or_misuse(to_mock(segment).is_imported, EINVAL, "it was registered, so it needs urma_unregister_seg");
     opened.imported_segments.remove(opened.node(), static_cast<ImportedSegment&>(to_mock(segment)));

@@ -22,7 +22,10 @@ std::shared_ptr<ListedDevice> make_device(const DeviceSpec& spec, std::uint32_t 
                               std::pair{IBV_NODE_UNSPECIFIED, IBV_TRANSPORT_UNSPECIFIED}};
   std::tie(device->node_type, device->transport_type) = kTypes.at(static_cast<std::size_t>(spec.transport));
   std::snprintf(device->name, sizeof(device->name), "%s", spec.name.data());
-  std::snprintf(device->ibdev_path, sizeof(device->ibdev_path), "%s", spec.sysfs_path.data());
+  const std::string own_folder = std::string("/sys/class/infiniband/") + spec.name.data();
+  std::snprintf(device->ibdev_path, sizeof(device->ibdev_path), "%s",
+                spec.sysfs_path[0] != '\0' ? spec.sysfs_path.data() : own_folder.c_str());
+  std::snprintf(device->dev_path, sizeof(device->dev_path), "/sys/class/infiniband_verbs/uverbs%u", index);
   std::snprintf(device->dev_name, sizeof(device->dev_name), "uverbs%u", index);
   return device;
 }
@@ -68,7 +71,9 @@ void ibv_free_device_list(ibv_device** list) { delete[] list; }
 
 const char* ibv_get_device_name(ibv_device* device) { return device->name; }
 
-int ibv_get_device_index(ibv_device* device) { return static_cast<int>(to_mock(device).index); }
+// Programs use the index to ask the kernel about the device by netlink, and the kernel knows no mock device. The real
+// library also returns -1 where the kernel gives no index.
+int ibv_get_device_index(ibv_device* /*device*/) { return -1; }
 
 __be64 ibv_get_device_guid(ibv_device* device) { return htobe64(guid_of_device(to_mock(device).index)); }
 
@@ -114,8 +119,7 @@ int ibv_close_device(ibv_context* context) {
 
 extern "C" const char* ibv_get_sysfs_path() { return "/sys"; }
 
-// Reads the file without its final newline, and returns the length of the text. A mock device has a sysfs folder only
-// if the machine file gives it a sysfs_path.
+// Reads the file without its final newline, and returns the length of the text.
 extern "C" int ibv_read_sysfs_file(const char* directory, const char* file, char* buffer, size_t size) {
   const Descriptor folder(::open(directory, O_PATH | O_CLOEXEC));
   const Descriptor source(folder ? ::openat(folder.get(), file, O_RDONLY | O_CLOEXEC) : -1);

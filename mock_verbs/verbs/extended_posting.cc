@@ -96,15 +96,22 @@ void install_operations(ibv_qp_ex& ops) {
   ops.wr_bind_mw = [](ibv_qp_ex* qp, ibv_mw* mw, Key key, const ibv_mw_bind_info* info) {
     begin(qp, IBV_WR_BIND_MW).bind_mw = {mw, key, *info};
   };
-  // No queue pair can be created with these two operations, so calling them only makes the batch fail.
-  ops.wr_send_tso = [](ibv_qp_ex* qp, void*, std::uint16_t, std::uint16_t) { begin(qp, IBV_WR_TSO); };
-  ops.wr_atomic_write = [](ibv_qp_ex* qp, Key, Word, const void*) { begin(qp, IBV_WR_ATOMIC_WRITE); };
+}
+
+// No queue pair can be created with these operations, so calling one only makes the batch fail. This is a template
+// because the headers of rdma-core before 44 have no atomic write.
+template <class Operations>
+void install_failing_operations(Operations& ops) {
+  const auto fail = [](ibv_qp_ex* qp, auto...) { begin(qp, IBV_WR_TSO); };
+  ops.wr_send_tso = fail;
+  if constexpr (requires { ops.wr_atomic_write; }) ops.wr_atomic_write = fail;
 }
 
 }  // namespace
 
 void install_builders(ibv_qp_ex& ops) {
   install_operations(ops);
+  install_failing_operations(ops);
   ops.wr_start = start;
   ops.wr_complete = complete;
   ops.wr_abort = [](ibv_qp_ex* qp) { batch_of(qp).building.unlock(); };

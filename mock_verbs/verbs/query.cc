@@ -2,8 +2,10 @@
 #include "mock_verbs/verbs/query.h"
 
 #include <endian.h>
+#include <net/if.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdio>
 #include <cstring>
 #include <limits>
@@ -26,12 +28,14 @@ const GidEntry& gid_of(Opened& opened, std::uint32_t port, std::uint32_t index) 
   return port_of(opened, port).gids[index];
 }
 
-ibv_gid_entry describe(const GidEntry& gid, std::uint32_t port, std::uint32_t index) {
+ibv_gid_entry describe(Opened& opened, std::uint32_t port, std::uint32_t index) {
+  const GidEntry& gid = gid_of(opened, port, index);
   ibv_gid_entry entry{};
   std::memcpy(entry.gid.raw, gid.gid.data(), sizeof(entry.gid));
   entry.gid_index = index;
   entry.port_num = port;
   entry.gid_type = gid.type;
+  if (gid.type != IBV_GID_TYPE_IB) entry.ndev_ifindex = ::if_nametoindex(port_of(opened, port).netdev.data());
   return entry;
 }
 
@@ -100,8 +104,8 @@ int ibv_query_port(ibv_context* context, std::uint8_t port_num, _compat_ibv_port
     out.pkey_tbl_len = static_cast<std::uint16_t>(port.pkey_count);
     out.lid = port.lid;
     out.max_vl_num = 1;
-    out.active_width = 2;   // The link width is 4X.
-    out.active_speed = 32;  // The link speed is EDR, which is 25 Gb/s for each physical lane.
+    out.active_width = port.rate.lanes == 4 ? 2 : 1;
+    out.active_speed = port.rate.speed;
     out.link_layer = port.ethernet ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND;
     out.flags = port.ethernet ? IBV_QPF_GRH_REQUIRED : 0;
     // Copy only the older fields. A caller of this symbol may have been built when the structure ended at that offset.
@@ -109,19 +113,26 @@ int ibv_query_port(ibv_context* context, std::uint8_t port_num, _compat_ibv_port
   });
 }
 
+// The installed headers may be too old to declare this function. The speed is in units of 100 Mb/s.
+int query_port_speed(ibv_context* context, std::uint32_t port_num, std::uint64_t* speed) asm("ibv_query_port_speed");
+int query_port_speed(ibv_context* context, std::uint32_t port_num, std::uint64_t* speed) {
+  return control(Verb::query_port, context,
+                 [&](Opened& opened) { *speed = std::uint64_t{10} * port_of(opened, port_num).rate.gbps; });
+}
+
 int ibv_query_gid(ibv_context* context, std::uint8_t port_num, int index, ibv_gid* gid) {
   const auto position = static_cast<std::uint32_t>(index);
-  return minus_one_if(control(Verb::query_gid, context,
-                              [&](Opened& opened) { *gid = describe(gid_of(opened, port_num, position), 0, 0).gid; }));
+  return minus_one_if(control(Verb::query_gid, context, [&](Opened& opened) {
+    *gid = std::bit_cast<ibv_gid>(gid_of(opened, port_num, position).gid);
+  }));
 }
 
 int _ibv_query_gid_ex(ibv_context* context, std::uint32_t port_num, std::uint32_t gid_index, ibv_gid_entry* entry,
                       std::uint32_t flags, std::size_t entry_size) {
   return control(Verb::query_gid, context, [&](Opened& opened) {
     require(flags == 0 && entry_size >= sizeof(*entry), EINVAL, "flags must be 0");
-    const GidEntry& gid = gid_of(opened, port_num, gid_index);
-    require(gid.present(), ENODATA, "that entry of the GID table is empty");
-    *entry = describe(gid, port_num, gid_index);
+    require(gid_of(opened, port_num, gid_index).present(), ENODATA, "that entry of the GID table is empty");
+    *entry = describe(opened, port_num, gid_index);
   });
 }
 
@@ -132,10 +143,9 @@ ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries, std::
     require(flags == 0 && entry_size == sizeof(*entries), EINVAL, "flags must be 0");
     for (std::uint32_t port = 1; port <= opened.engine->spec().port_count; ++port) {
       for (std::uint32_t index = 0; index < kMaxGids; ++index) {
-        const GidEntry& gid = gid_of(opened, port, index);
-        if (!gid.present()) continue;
+        if (!gid_of(opened, port, index).present()) continue;
         require(count < max_entries, EINVAL, "the array is too short for the GID tables");
-        entries[count++] = describe(gid, port, index);
+        entries[count++] = describe(opened, port, index);
       }
     }
   });

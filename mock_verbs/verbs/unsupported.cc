@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "mock_verbs/front/unsupported.h"
+
 namespace {
 
 int unsupported() {
@@ -37,15 +39,27 @@ void ibv_unimport_pd(ibv_pd*) {}
 void ibv_unimport_mr(ibv_mr*) {}
 void ibv_unimport_dm(ibv_dm*) {}
 
-// Vendor libraries bind to these private symbols when they are loaded, and call some of them to register their drivers.
-// No mock device belongs to a vendor's driver, so those libraries never get any further. The list of symbols is
-// generated from the installed libibverbs.
-using AnyObject = void*;
-#define CQPOLL_PRIVATE_CALL(name) \
-  int name() { return unsupported(); }
-#define CQPOLL_PRIVATE_MAKER(name) \
-  AnyObject name() { return nothing(); }
-#define CQPOLL_PRIVATE_DATA(name) long name = 0;
-extern "C" {
+// DMA handles, the export of memory as a dma-buf, and completion counters.
+CQPOLL_RETURNS_NULL(ibv_alloc_dmah)
+CQPOLL_RETURNS_ERRNO(ibv_dealloc_dmah)
+CQPOLL_RETURNS_MINUS_ONE(ibv_dm_export_dmabuf_fd)
+CQPOLL_RETURNS_MINUS_ONE(ibv_export_buf_dmabuf_fd)
+CQPOLL_RETURNS_NULL(ibv_create_comp_cntr)
+CQPOLL_RETURNS_ERRNO(_ibv_query_comp_cntr_caps)
+CQPOLL_RETURNS_ERRNO(ibv_destroy_comp_cntr)
+CQPOLL_RETURNS_ERRNO(ibv_inc_comp_cntr)
+CQPOLL_RETURNS_ERRNO(ibv_inc_err_comp_cntr)
+CQPOLL_RETURNS_ERRNO(ibv_qp_attach_comp_cntr)
+CQPOLL_RETURNS_ERRNO(ibv_read_comp_cntr)
+CQPOLL_RETURNS_ERRNO(ibv_read_err_comp_cntr)
+CQPOLL_RETURNS_ERRNO(ibv_set_comp_cntr)
+CQPOLL_RETURNS_ERRNO(ibv_set_err_comp_cntr)
+
+// Vendor libraries bind to libibverbs' private symbols when they are loaded, and call one of them to register their
+// drivers. No mock device belongs to a vendor's driver, so those libraries never get any further. symbols.cmake writes
+// the list.
 #include "provider_symbols.inc"
+
+extern "C" {
+bool verbs_allow_disassociate_destroy = false;
 }

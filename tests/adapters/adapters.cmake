@@ -1,7 +1,11 @@
-cqpoll_add_test_program(asio_test SOURCES adapters/asio_test.cc adapters/stream_test.cc LIBRARIES cqpoll::mock_control cqpoll::asio)
+cqpoll_add_test_program(asio_test SOURCES adapters/asio_test.cc adapters/asio_tokens_test.cc adapters/stream_test.cc
+                        LIBRARIES cqpoll::mock_control cqpoll::asio)
 cqpoll_test_on_mock(asio COMMAND asio_test)
 cqpoll_test_on_mock(example.asio_echo COMMAND example_asio_echo)
 cqpoll_test_on_mock(example.asio_echo.driven COMMAND example_asio_echo --driven)
+cqpoll_test_on_mock(example.asio_rollout COMMAND example_asio_rollout)
+set_tests_properties(example.asio_rollout PROPERTIES PASS_REGULAR_EXPRESSION
+  "old server: old client over plain TCP, new client over plain TCP\nnew server: old client over plain TCP, new client over verbs\n")
 set(adapter_suites asio)
 
 if(TARGET echo_proto)

@@ -64,7 +64,7 @@ TEST(Machine, ShowsWhatWasDescribed) {
   EXPECT_EQ(seen_on(kMachine),
             "locked\n"
             "roce0 cqe 256 srq 0; down mtu 4096; active mtu 1024 0=fe80::1/1 3=::ffff:10.0.0.7/2\n"
-            "ib0 cqe 262143 srq 65536; active mtu 4096 lid 9 0=fe80::263:71ff:fe00:201/0\n");
+            "ib0 cqe 4194303 srq 65536; active mtu 4096 lid 9 0=fe80::263:71ff:fe00:201/0\n");
 }
 
 TEST(Machine, ReadsTheSameHoweverItWasSaved) {

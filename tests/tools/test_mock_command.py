@@ -41,15 +41,29 @@ class Launcher(CommandTest):
                 [server] = wait_until(lambda: children_of(client))
                 wait_until(lambda: "cqpoll-mock-fabric" in pathlib.Path(f"/proc/{server}/maps").read_text())
                 self.assertIn(name, pathlib.Path("/proc/net/unix").read_text())
+                self.assertNotEqual(os.listdir(scratch), [])
                 launcher.kill()
                 wait_until(lambda: is_gone(client) and is_gone(server))
-            self.assertEqual(os.listdir(scratch), [])
+            wait_until(lambda: os.listdir(scratch) == [])  # another process removes the sysfs tree
         self.assertNotIn(name, pathlib.Path("/proc/net/unix").read_text())
         self.assertEqual(list(pathlib.Path("/dev/shm").glob("*cqpoll*")), [])
 
     def test_reaches_a_grandchild_whose_parent_closed_all_descriptors(self):
         script = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:], close_fds=True))"
         self.assert_succeeds(run(on_mock(sys.executable, "-c", script, CQPOLL, "perf", "--seconds=0.05")))
+
+    def test_says_when_no_device_was_opened_and_can_fail_for_it(self):
+        for options, status in [([], 0), (["--require-device"], 1)]:
+            result = run(on_mock(CQPOLL, "perf", "--seconds=0.05", "--urma_backend=tcp", options=options))
+            self.assertEqual(result.returncode, status)
+            self.assertIn("no process opened a mock device", result.stderr)
+        failed = run(on_mock("sh", "-c", "exit 7", options=["--require-device"]))
+        self.assert_fails_in_one_line(failed, "no process opened a mock device")
+        self.assertEqual(failed.returncode, 7)
+        for backend in ("verbs", "urma"):
+            command = f"{CQPOLL} perf --seconds=0.05 --urma_backend={backend}; true"
+            result = run(on_mock("sh", "-c", command, options=["--require-device"]))
+            self.assertEqual((result.returncode, result.stderr), (0, ""))
 
     def test_misuse_gets_one_line(self):
         self.assert_fails_in_one_line(run([CQPOLL, "mock"]), "no command")

@@ -32,12 +32,12 @@ class Outside(CommandTest):
         (folder / "CMakeLists.txt").write_text(f"cmake_minimum_required(VERSION 3.25)\nproject(p CXX)\n{lines}\n")
         return run(["cmake", "-GNinja", "-S", folder, "-B", folder / "build", *options], **more)
 
-    def without_thrift(self):
+    def without(self, *names):
         """An environment in which pkg-config finds all else."""
         folder = pathlib.Path(tempfile.mkdtemp(dir=self.scratch))
         for place in self.do("pkg-config", "--variable=pc_path", "pkg-config").strip().split(":"):
             for module in pathlib.Path(place).glob("*.pc"):
-                if not module.name.startswith("thrift"):
+                if not module.name.startswith(names):
                     shutil.copy(module, folder)
         return {**os.environ, "PKG_CONFIG_LIBDIR": str(folder)}
 
@@ -77,9 +77,18 @@ class Package(Outside):
         self.do("clang++", "-std=c++20", SOURCE / "examples/echo.cc", "-o", self.scratch / "echo", *flags.split())
         self.do(self.prefix / "bin/cqpoll", "mock", "--", self.scratch / "echo", "--urma_backend=verbs")
 
+    def test_pkg_config_for_the_control_api_of_the_mock(self):
+        link = self.scratch / "prefix"
+        link.symlink_to(self.prefix)
+        flags = self.do("pkg-config", "--cflags", "--libs", "libibverbs", "cqpoll-mock_control", "gtest_main",
+                        env={**os.environ, "PKG_CONFIG_PATH": f"{link}/lib/pkgconfig"})
+        self.do("g++", "-std=c++20", SOURCE / "examples/lost_wakeup/wait_test.cc", "-o", self.scratch / "test",
+                *flags.split())
+        self.assertIn("PASSED  ] 2 tests", self.do(self.scratch / "test"))
+
     def test_component_whose_library_is_missing_takes_no_other_with_it(self):
         wanted = "find_package(cqpoll REQUIRED COMPONENTS protobuf {} thrift)"
-        environment = self.without_thrift()
+        environment = self.without("thrift")
         self.assert_succeeds(self.configure(wanted.format("OPTIONAL_COMPONENTS"), self.found, env=environment))
         refused = self.configure(wanted.format(""), self.found, env=environment)
         self.assertIn("component thrift needs thrift", " ".join(refused.stderr.split()))
@@ -128,5 +137,16 @@ class Subproject(Outside):
             if(TARGET cqpoll::thrift OR NOT TARGET cqpoll::protobuf)
               message(FATAL_ERROR "the wrong adapters")
             endif()"""
-        said = self.assert_succeeds(self.configure(lines, env=self.without_thrift()))
+        said = self.assert_succeeds(self.configure(lines, env=self.without("thrift")))
         self.assertIn("Leaving out cqpoll::thrift", said)
+
+    def test_runtime_needs_neither_rdma_core_nor_boost(self):
+        lines = f"""add_subdirectory({SOURCE} cqpoll)
+            if(TARGET cqpoll::transport OR NOT TARGET cqpoll::runtime)
+              message(FATAL_ERROR "the wrong parts")
+            endif()"""
+        environment = self.without("libibverbs", "librdmacm")
+        self.assert_succeeds(self.configure(lines, "-DCMAKE_DISABLE_FIND_PACKAGE_Boost=ON", "-DCQPOLL_INSTALL=ON",
+                                            env=environment))
+        refused = self.configure(lines, "-DCQPOLL_REQUIRE=transport", env=environment)
+        self.assertIn("cqpoll::transport needs libibverbs", " ".join(refused.stderr.split()))

@@ -16,10 +16,11 @@ namespace {
 
 constexpr std::string_view kMockUsage = R"(usage: cqpoll mock [OPTIONS] -- COMMAND...
 
-Runs COMMAND, and its children, with a mock RDMA device in place of libibverbs and librdmacm.
+Runs COMMAND, and its children, with a mock RDMA device in place of libibverbs, librdmacm and liburma.
 Signals are passed on to it, and its exit status is passed back.
 
   --strict         explain each misuse of verbs, and fail if there was any
+  --require-device fail unless some process opens a mock device
   --trace          print the calls and completions
   --chaos=SEED     do all that hardware may do and a fast loopback never does
   --fault=SPEC     inject a fault; may be repeated
@@ -27,14 +28,27 @@ Signals are passed on to it, and its exit status is passed back.
   --machine=FILE   take the devices, ports and limits from this file
   --copy=PATH      auto, kernel or agent: how bytes reach another process
   --fabric=NAME    share the fabric with other launches of that name
-  --no-preload     leave LD_PRELOAD alone; /dev/infiniband then seems empty
+  --no-preload     leave LD_PRELOAD alone; an RPATH then beats the mock, and /sys does not show it
 
 A SPEC is one of:
 )";
 
-enum Letter : int { strict = 1, trace, chaos, fault, vendor, machine, copy, fabric, no_preload, version, help = 'h' };
+enum Letter : int {
+  strict = 1,
+  trace,
+  chaos,
+  fault,
+  vendor,
+  machine,
+  copy,
+  fabric,
+  no_preload,
+  require_device,
+  version,
+  help = 'h'
+};
 
-constexpr std::array<option, 12> kOptions{{{"strict", no_argument, nullptr, strict},
+constexpr std::array<option, 13> kOptions{{{"strict", no_argument, nullptr, strict},
                                            {"trace", no_argument, nullptr, trace},
                                            {"chaos", required_argument, nullptr, chaos},
                                            {"fault", required_argument, nullptr, fault},
@@ -43,6 +57,7 @@ constexpr std::array<option, 12> kOptions{{{"strict", no_argument, nullptr, stri
                                            {"copy", required_argument, nullptr, copy},
                                            {"fabric", required_argument, nullptr, fabric},
                                            {"no-preload", no_argument, nullptr, no_preload},
+                                           {"require-device", no_argument, nullptr, require_device},
                                            {"version", no_argument, nullptr, version},
                                            {"help", no_argument, nullptr, help},
                                            {}}};
@@ -86,7 +101,8 @@ void apply(int letter, const char* word, mock::Launch& launch) {
     case machine: launch.machine_file = value; break;
     case copy: launch.settings.copy_path = parse_copy_path(value); break;
     case fabric: launch.fabric_name = value; break;
-    case no_preload: launch.shows_device_nodes = false; break;
+    case no_preload: launch.preloads = false; break;
+    case require_device: launch.requires_device = true; break;
     default: refuse_unknown(word);
   }
 }

@@ -6,9 +6,7 @@
 #include <cstdint>
 
 // The part of liburma's interface that the mock implements, with the layouts of UMDK 26.06. tests/urma/layout_test.cc
-// holds the sizes and offsets. This header is only for building against the mock, and is never installed. Its functions
-// have C++ linkage, so that code built with this header cannot bind to the real library, whose layouts change without
-// notice.
+// holds the sizes and offsets. This header is only for building against the mock, and is never installed.
 
 using urma_status_t = int;
 inline constexpr urma_status_t URMA_SUCCESS = 0, URMA_EAGAIN = EAGAIN, URMA_ENOMEM = ENOMEM, URMA_ENOPERM = EPERM,
@@ -381,15 +379,18 @@ struct urma_user_ctl_out_t {
   std::uint32_t len, reserved;
 };
 
-inline namespace cqpoll_mock {
+extern "C" {
 
 urma_status_t urma_init(urma_init_attr_t* attributes);
 urma_status_t urma_uninit();
 urma_device_t** urma_get_device_list(int* count);
 void urma_free_device_list(urma_device_t** list);
+urma_device_t* urma_get_device_by_name(char* name);
 urma_status_t urma_query_device(urma_device_t* device, urma_device_attr_t* attributes);
 urma_eid_info_t* urma_get_eid_list(urma_device_t* device, std::uint32_t* count);
 void urma_free_eid_list(urma_eid_info_t* list);
+void urma_u32_to_eid(std::uint32_t ipv4, urma_eid_t* eid);
+int urma_str_to_eid(const char* text, urma_eid_t* eid);
 urma_context_t* urma_create_context(urma_device_t* device, std::uint32_t eid_index);
 urma_status_t urma_delete_context(urma_context_t* context);
 urma_status_t urma_user_ctl(urma_context_t* context, urma_user_ctl_in_t* in, urma_user_ctl_out_t* out);
@@ -415,6 +416,7 @@ urma_status_t urma_modify_jetty(urma_jetty_t* jetty, urma_jetty_attr_t* change);
 int urma_flush_jetty(urma_jetty_t* jetty, int most, urma_cr_t* records);
 urma_status_t urma_delete_jetty(urma_jetty_t* jetty);
 urma_status_t urma_post_jetty_send_wr(urma_jetty_t* jetty, urma_jfs_wr_t* request, urma_jfs_wr_t** refused);
+urma_status_t urma_post_jetty_recv_wr(urma_jetty_t* jetty, urma_jfr_wr_t* request, urma_jfr_wr_t** refused);
 urma_target_jetty_t* urma_import_jetty(urma_context_t* context, urma_rjetty_t* peer, urma_token_t* token);
 urma_status_t urma_unimport_jetty(urma_target_jetty_t* target);
 urma_status_t urma_bind_jetty(urma_jetty_t* jetty, urma_target_jetty_t* target);
@@ -426,4 +428,4 @@ urma_target_seg_t* urma_import_seg(urma_context_t* context, urma_seg_t* remote, 
                                    std::uint64_t address, urma_import_seg_flag_t flags);
 urma_status_t urma_unimport_seg(urma_target_seg_t* segment);
 
-}  // namespace cqpoll_mock
+}  // extern "C"

@@ -1,4 +1,4 @@
-#include "cqpoll/asio.h"
+#include "cqpoll/detail/asio_blocking.h"
 #include "transport/adapters/asio/error_codes.h"
 #include "transport/adapters/stream/accept_queue.h"
 
@@ -72,7 +72,7 @@ bool WaitAction::attempt(Monitor& monitor) {
 
 // A stream whose last connect failed may connect again. The new pipe replaces the old pipe.
 void ConnectAction::begin(IoObject& object) {
-  auto& stream = static_cast<asio::Stream&>(object);
+  auto& stream = static_cast<StreamBase&>(object);
   if (Pipe* pipe = stream.pipe()) {
     const Monitor::Lock lock = pipe->lock();
     if (pipe->has_opened()) error = boost::asio::error::already_connected;

@@ -1,5 +1,6 @@
 #include "transport/adapters/asio/pending_operations.h"
 
+#include <boost/beast/core/error.hpp>
 #include <new>
 #include <utility>
 
@@ -99,8 +100,16 @@ bool PendingOperations::attempt_first(Action& action, Monitor::Lock& lock) {
   return attempt_if_first();
 }
 
-void PendingOperations::start(OperationPtr operation, const net::any_io_executor& executor) {
+void PendingOperations::start(OperationPtr operation, const net::any_io_executor& executor,
+                              Monitor::Deadline deadline) {
   Action& action = operation->action();
+  const bool has_deadline = deadline != Monitor::Deadline::max();
+  if (has_deadline && Monitor::Deadline::clock::now() >= deadline) {
+    action.error = boost::beast::error::timeout;
+    close_after_timeout();
+    post(std::move(operation), executor);
+    return;
+  }
   Monitor::Lock lock;
   if (attempt_first(action, lock)) {
     if (poller_) poller_->skip_next_spin();
@@ -108,6 +117,13 @@ void PendingOperations::start(OperationPtr operation, const net::any_io_executor
     return;
   }
   if (service_.is_shut_down()) return;
+  if (has_deadline) {
+    operation->timer = std::make_unique<net::steady_timer>(executor, deadline);
+    operation->timer->async_wait([weak = weak_from_this()](const boost::system::error_code& cancelled) {
+      if (cancelled) return;
+      if (const auto self = weak.lock()) self->end_if_overdue();
+    });
+  }
   count_as_work(*operation, executor);
   queue_of(action).push(std::move(operation));
 }
@@ -122,27 +138,47 @@ void PendingOperations::perform(Action& action) {
   if (poller_) poller_->poll();
 }
 
-void PendingOperations::cancel(const void* key) noexcept {  // NOLINT(bugprone-exception-escape)
-  OperationQueue cancelled;
+template <class ErrorOf>
+void PendingOperations::end_operations(ErrorOf error_of) {
+  OperationQueue ended;
   // In a forked child, a lock that is held means that the fork copied the queues in mid-change.
   Monitor::Lock lock = monitor_->is_inherited() ? monitor_->try_lock() : monitor_->lock();
   if (!lock) return;
   for (OperationQueue& queue : queues_) {
     OperationQueue kept;
     while (!queue.empty()) {
-      if (key == nullptr || queue.front().cancellation_key == key) {
-        cancelled.push(queue.pop());
-      } else {
-        kept.push(queue.pop());
-      }
+      const boost::system::error_code error = error_of(queue.front());
+      queue.front().action().error = error;
+      (error ? ended : kept).push(queue.pop());
     }
     while (!kept.empty()) queue.push(kept.pop());
   }
   lock.unlock();
-  while (!cancelled.empty()) {
-    cancelled.front().action().error = net::error::operation_aborted;
-    post_completion(cancelled.pop());
-  }
+  while (!ended.empty()) post_completion(ended.pop());
+}
+
+void PendingOperations::cancel(const void* key) noexcept {  // NOLINT(bugprone-exception-escape)
+  end_operations([key](const AsyncOperation& operation) {
+    const bool is_meant = key == nullptr || operation.cancellation_key == key;
+    return is_meant ? make_error_code(net::error::operation_aborted) : boost::system::error_code();
+  });
+}
+
+void PendingOperations::end_if_overdue() {
+  end_operations([this, now = Monitor::Deadline::clock::now()](const AsyncOperation& operation) {
+    if (!operation.timer || operation.timer->expiry() > now) return boost::system::error_code();
+    has_timed_out_.store(true);
+    return make_error_code(boost::beast::error::timeout);
+  });
+  if (has_timed_out()) close_after_timeout();
+}
+
+void PendingOperations::close_after_timeout() {
+  has_timed_out_.store(true);
+  cancel(nullptr);
+  if (monitor_->is_inherited()) return;
+  monitor_->close(monitor_->lock());
+  if (poller_) poller_->skip_next_spin();
 }
 
 void PendingOperations::move_all_to(OperationQueue& abandoned) {

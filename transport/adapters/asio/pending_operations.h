@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <memory>
 
@@ -17,7 +18,9 @@ class ContextPoller;
 // the completions to the I/O object's executor.
 //
 // The public calls are for the thread that is using the I/O object.
-class PendingOperations final : Monitor::Observer, ContextService::OperationOwner {
+class PendingOperations final : public std::enable_shared_from_this<PendingOperations>,
+                                Monitor::Observer,
+                                ContextService::OperationOwner {
  public:
   PendingOperations(std::shared_ptr<Monitor> monitor, const boost::asio::any_io_executor& executor);
   PendingOperations(const PendingOperations&) = delete;
@@ -27,11 +30,13 @@ class PendingOperations final : Monitor::Observer, ContextService::OperationOwne
   ~PendingOperations();  // NOLINT(bugprone-exception-escape)
 
   Monitor& monitor() const { return *monitor_; }
+  // An operation has missed its deadline, which has closed the monitor.
+  bool has_timed_out() const { return has_timed_out_.load(); }
 
   // Posts the completion of an operation that has ended without ever waiting.
   static void post(OperationPtr operation, const boost::asio::any_io_executor& executor);
   // Attempts the operation, and queues it if it has to wait. The handler never runs inside this call.
-  void start(OperationPtr operation, const boost::asio::any_io_executor& executor);
+  void start(OperationPtr operation, const boost::asio::any_io_executor& executor, Monitor::Deadline deadline);
   // Blocks until the action has ended.
   void perform(Action& action);
   // Ends the operations whose cancellation_key is `key` with operation_aborted. A null key cancels all operations.
@@ -42,6 +47,13 @@ class PendingOperations final : Monitor::Observer, ContextService::OperationOwne
   void move_all_to(OperationQueue& abandoned) override;
   void on_change(Monitor::Lock lock) override;
 
+  // The timers call this on the I/O object's executor. The operation whose timer has fired may have ended meanwhile.
+  void end_if_overdue();
+  // Ends each operation for which `error_of` returns an error.
+  template <class ErrorOf>
+  void end_operations(ErrorOf error_of);
+  void close_after_timeout();
+
   // Attempts a new action, unless earlier operations wait in its direction. Returns true if the action has ended.
   // Otherwise it returns with the monitor's lock in `lock`, so that the caller can wait without missing a change.
   bool attempt_first(Action& action, Monitor::Lock& lock);
@@ -51,6 +63,7 @@ class PendingOperations final : Monitor::Observer, ContextService::OperationOwne
   ContextService& service_;
   const std::shared_ptr<ContextPoller> poller_;  // null if the context has no driver
   std::array<OperationQueue, 2> queues_;         // one for each direction, guarded by the monitor's lock
+  std::atomic<bool> has_timed_out_{false};
 };
 
 }  // namespace cqpoll::detail

@@ -17,7 +17,9 @@ function(cqpoll_add_urma_module target library folder)
 endfunction()
 
 # This build goes in the mock's folder, which the loader searches only under `cqpoll mock`.
-cqpoll_add_urma_module(cqpoll_urma_on_mock cqpoll_mock_urma ${CQPOLL_MOCK_DIRECTORY})
+if(cqpoll_builds_mock)
+  cqpoll_add_urma_module(cqpoll_urma_on_mock cqpoll_mock_urma ${CQPOLL_MOCK_DIRECTORY})
+endif()
 if(TARGET umdk::urma)
   cqpoll_add_urma_module(cqpoll_urma umdk::urma lib)
 endif()

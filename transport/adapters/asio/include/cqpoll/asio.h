@@ -2,188 +2,186 @@
 
 // Boost.Asio on cqpoll. The rules are those of Asio's own I/O objects: different threads may use different objects at
 // once, only one thread at a time may use each object, and no object may outlive its execution context.
-#include <boost/asio/ip/tcp.hpp>
+#include <concepts>
+#include <type_traits>
 
-#include "cqpoll/detail/asio_operation.h"
+#include "cqpoll/detail/asio_blocking.h"
+
+namespace cqpoll::asio {
+class Acceptor;
+class Stream;
+template <class Executor>
+class BasicAcceptor;
+template <class Executor>
+class BasicStream;
+}  // namespace cqpoll::asio
 
 namespace cqpoll::detail {
+
 class ContextPoller;
-}
+
+template <class Executor>
+using StreamFor =
+    std::conditional_t<std::same_as<Executor, boost::asio::any_io_executor>, asio::Stream, asio::BasicStream<Executor>>;
+template <class Executor>
+using AcceptorFor = std::conditional_t<std::same_as<Executor, boost::asio::any_io_executor>, asio::Acceptor,
+                                       asio::BasicAcceptor<Executor>>;
+
+// Tells a completion token from an argument that may stand in its place when the token is left out.
+template <class Token, class Argument>
+concept TokenAndNot = !std::is_convertible_v<Token, Argument>;
+
+}  // namespace cqpoll::detail
 
 namespace cqpoll::asio {
 
-// A replacement for tcp::socket.
-class Stream : public detail::IoObject {
+// A Stream with another type of executor, as rebind_executor gives it. The blocking calls, the deadlines and the
+// getters are in detail/asio_blocking.h.
+template <class Executor>
+class BasicStream : public detail::StreamBase {
+  using DefaultToken = boost::asio::default_completion_token_t<Executor>;
+
  public:
-  using lowest_layer_type = Stream;
-  using endpoint_type = boost::asio::ip::tcp::endpoint;
-  using ErrorCode = boost::system::error_code;
-  // NOLINTBEGIN(readability-identifier-naming): Asio's names
-  static constexpr auto shutdown_receive = boost::asio::socket_base::shutdown_receive;
-  static constexpr auto shutdown_send = boost::asio::socket_base::shutdown_send;
-  static constexpr auto shutdown_both = boost::asio::socket_base::shutdown_both;
-  // NOLINTEND(readability-identifier-naming)
-
-  // An endpoint, or "HOST:PORT". An Acceptor's constructor blocks while it looks up a name.
-  struct Address {
-    Address(std::string host_and_port) : text(std::move(host_and_port)) {}
-    Address(const char* host_and_port) : text(host_and_port) {}
-    Address(const endpoint_type& endpoint);
-
-    std::string text;
+  using executor_type = Executor;
+  using lowest_layer_type = detail::StreamFor<Executor>;
+  template <class Other>
+  struct rebind_executor {  // NOLINT(readability-identifier-naming): Asio's name
+    using other = detail::StreamFor<Other>;
   };
 
-  Stream(executor_type executor, const Transport& transport) : IoObject(std::move(executor), transport) {}
-  Stream(boost::asio::io_context& context, const Transport& transport) : Stream(context.get_executor(), transport) {}
+  BasicStream(executor_type executor, const Transport& transport) : StreamBase(std::move(executor), transport) {}
+  BasicStream(boost::asio::io_context& context, const Transport& transport)
+      : BasicStream(context.get_executor(), transport) {}
+  template <std::convertible_to<Executor> Other>
+  BasicStream(BasicStream<Other>&& other) : StreamBase(Executor(other.get_executor()), std::move(other)) {}
 
-  Stream& lowest_layer() noexcept { return *this; }
-  const Stream& lowest_layer() const noexcept { return *this; }
+  executor_type get_executor() const noexcept { return executor_as<Executor>(); }
+  lowest_layer_type& lowest_layer() noexcept { return static_cast<lowest_layer_type&>(*this); }
+  const lowest_layer_type& lowest_layer() const noexcept { return static_cast<const lowest_layer_type&>(*this); }
 
-  void connect(Address address) { run(detail::ConnectAction(std::move(address.text), {}), nullptr); }
-  void connect(Address address, ErrorCode& error) { run(detail::ConnectAction(std::move(address.text), {}), &error); }
-  template <class Token>
-  auto async_connect(Address address, Token&& token) {
-    return async_connect(std::move(address), {}, std::forward<Token>(token));
+  template <detail::TokenAndNot<ConnectOptions> Token = DefaultToken>
+  auto async_connect(Address address, Token&& token = Token()) {
+    return async_connect(std::move(address), ConnectOptions(), std::forward<Token>(token));
   }
-  template <class Token>
-  auto async_connect(Address address, ConnectOptions options, Token&& token) {
+  template <class Token = DefaultToken>
+  auto async_connect(Address address, ConnectOptions options, Token&& token = Token()) {
     return launch<void(ErrorCode)>(detail::ConnectAction(std::move(address.text), std::move(options)),
                                    std::forward<Token>(token));
   }
 
-  template <class Buffers>
-  std::size_t read_some(const Buffers& buffers) {
-    return run(detail::ReadAction<Buffers>(buffers), nullptr).transferred;
+  template <class Buffers, class Token = DefaultToken>
+  auto async_read_some(const Buffers& buffers, Token&& token = Token()) {
+    return async_receive(buffers, 0, std::forward<Token>(token));
   }
-  template <class Buffers>
-  std::size_t read_some(const Buffers& buffers, ErrorCode& error) {
-    return run(detail::ReadAction<Buffers>(buffers), &error).transferred;
+  template <class Buffers, detail::TokenAndNot<message_flags> Token = DefaultToken>
+  auto async_receive(const Buffers& buffers, Token&& token = Token()) {
+    return async_receive(buffers, 0, std::forward<Token>(token));
   }
-  template <class Buffers, class Token>
-  auto async_read_some(const Buffers& buffers, Token&& token) {
-    return launch<void(ErrorCode, std::size_t)>(detail::ReadAction<Buffers>(buffers), std::forward<Token>(token));
-  }
-
-  template <class Buffers>
-  std::size_t write_some(const Buffers& buffers) {
-    return run(detail::WriteAction<Buffers>(buffers), nullptr).transferred;
-  }
-  template <class Buffers>
-  std::size_t write_some(const Buffers& buffers, ErrorCode& error) {
-    return run(detail::WriteAction<Buffers>(buffers), &error).transferred;
-  }
-  template <class Buffers, class Token>
-  auto async_write_some(const Buffers& buffers, Token&& token) {
-    return launch<void(ErrorCode, std::size_t)>(detail::WriteAction<Buffers>(buffers), std::forward<Token>(token));
+  template <class Buffers, class Token = DefaultToken>
+  auto async_receive(const Buffers& buffers, message_flags flags, Token&& token = Token()) {
+    return launch<void(ErrorCode, std::size_t)>(detail::ReadAction<Buffers>(buffers, flags),
+                                                std::forward<Token>(token));
   }
 
-  // These send and receive whole messages without copying them. They mix with the calls for bytes: each write is one
-  // message, and shutting down the sending side sends an empty message.
-  void send_message(Message message) { run(detail::SendAction(std::move(message)), nullptr); }
-  void send_message(Message message, ErrorCode& error) { run(detail::SendAction(std::move(message)), &error); }
-  template <class Token>
-  auto async_send_message(Message message, Token&& token) {
+  template <class Buffers, class Token = DefaultToken>
+  auto async_write_some(const Buffers& buffers, Token&& token = Token()) {
+    return async_send(buffers, 0, std::forward<Token>(token));
+  }
+  template <class Buffers, detail::TokenAndNot<message_flags> Token = DefaultToken>
+  auto async_send(const Buffers& buffers, Token&& token = Token()) {
+    return async_send(buffers, 0, std::forward<Token>(token));
+  }
+  template <class Buffers, class Token = DefaultToken>
+  auto async_send(const Buffers& buffers, message_flags flags, Token&& token = Token()) {
+    return launch<void(ErrorCode, std::size_t)>(detail::WriteAction<Buffers>(buffers, flags),
+                                                std::forward<Token>(token));
+  }
+
+  template <class Token = DefaultToken>
+  auto async_send_message(Message message, Token&& token = Token()) {
     return launch<void(ErrorCode)>(detail::SendAction(std::move(message)), std::forward<Token>(token));
   }
-  Message receive_message() { return run(detail::ReceiveAction(), nullptr).message; }
-  Message receive_message(ErrorCode& error) { return run(detail::ReceiveAction(), &error).message; }
-  template <class Token>
-  auto async_receive_message(Token&& token) {
+  template <class Token = DefaultToken>
+  auto async_receive_message(Token&& token = Token()) {
     return launch<void(ErrorCode, Message)>(detail::ReceiveAction(), std::forward<Token>(token));
   }
 
-  // There is no urgent data, so wait_error fails with operation_not_supported.
-  template <class Token>
-  auto async_wait(boost::asio::socket_base::wait_type type, Token&& token) {
+  template <class Token = DefaultToken>
+  auto async_wait(wait_type type, Token&& token = Token()) {
     return launch<void(ErrorCode)>(make_wait_action(type), std::forward<Token>(token));
   }
-
-  void shutdown(boost::asio::socket_base::shutdown_type what);
-  void shutdown(boost::asio::socket_base::shutdown_type what, ErrorCode& error);
-
-  // The number of bytes that can be read without waiting.
-  std::size_t available() const;
-  // The peer's endpoint on the socket that carried the handshake. The endpoint is empty before the stream has
-  // connected, and if the stream connected to a host name.
-  endpoint_type remote_endpoint() const;
-  ConnectionInfo info() const;
-  // After the connection has failed, this gives the cause behind the error code that the operations report.
-  Error failure() const;
-
- private:
-  friend class Acceptor;
-  friend detail::ConnectAction;
-
-  template <class SomeAction>
-  SomeAction run(SomeAction action, ErrorCode* error) {
-    perform(action, error);
-    return action;
-  }
-  static detail::WaitAction make_wait_action(boost::asio::socket_base::wait_type type);
-  detail::Pipe* pipe() const;
-  void adopt(detail::AcceptedPipe accepted);
 };
 
-// A replacement for tcp::acceptor.
-class Acceptor : public detail::IoObject {
+// A replacement for tcp::socket, and for Beast's tcp_stream.
+class Stream : public BasicStream<boost::asio::any_io_executor> {
  public:
-  using ErrorCode = boost::system::error_code;
+  using BasicStream::BasicStream;
+};
 
-  // Both constructors start to listen, and throw boost::system::system_error if they cannot.
-  Acceptor(executor_type executor, const Transport& transport, const Stream::Address& address,
-           ListenOptions options = {});
-  Acceptor(boost::asio::io_context& context, const Transport& transport, const Stream::Address& address,
-           ListenOptions options = {})
-      : Acceptor(context.get_executor(), transport, address, std::move(options)) {}
+// An Acceptor with another type of executor, as rebind_executor gives it. Its streams have that type too.
+template <class Executor>
+class BasicAcceptor : public detail::AcceptorBase {
+  using DefaultToken = boost::asio::default_completion_token_t<Executor>;
+  using Address = detail::StreamBase::Address;
+  using Peer = detail::StreamFor<Executor>;
 
-  // If you asked for port 0, the endpoint has the port that the system chose.
-  Stream::endpoint_type local_endpoint() const;
+ public:
+  using executor_type = Executor;
+  template <class Other>
+  struct rebind_executor {  // NOLINT(readability-identifier-naming): Asio's name
+    using other = detail::AcceptorFor<Other>;
+  };
 
-  Stream accept() { return accept_new(nullptr); }
-  Stream accept(ErrorCode& error) { return accept_new(&error); }
-  void accept(Stream& peer) { accept_into(peer, nullptr); }
-  void accept(Stream& peer, ErrorCode& error) { accept_into(peer, &error); }
+  // These start to listen. If they cannot, they throw boost::system::system_error, or set `error` and leave the
+  // acceptor closed.
+  BasicAcceptor(executor_type executor, const Transport& transport, const Address& address, ListenOptions options = {})
+      : AcceptorBase(std::move(executor), transport, address, std::move(options), nullptr) {}
+  BasicAcceptor(executor_type executor, const Transport& transport, const Address& address, ListenOptions options,
+                ErrorCode& error)
+      : AcceptorBase(std::move(executor), transport, address, std::move(options), &error) {}
+  BasicAcceptor(boost::asio::io_context& context, const Transport& transport, const Address& address,
+                ListenOptions options = {})
+      : BasicAcceptor(context.get_executor(), transport, address, std::move(options)) {}
+  BasicAcceptor(boost::asio::io_context& context, const Transport& transport, const Address& address,
+                ListenOptions options, ErrorCode& error)
+      : BasicAcceptor(context.get_executor(), transport, address, std::move(options), error) {}
+  template <std::convertible_to<Executor> Other>
+  BasicAcceptor(BasicAcceptor<Other>&& other) : AcceptorBase(Executor(other.get_executor()), std::move(other)) {}
 
-  template <class Token>
-  auto async_accept(Token&& token) {
-    return async_accept(get_executor(), std::forward<Token>(token));
+  executor_type get_executor() const noexcept { return executor_as<Executor>(); }
+
+  // The accepted stream uses `executor`, if one is given, and otherwise the acceptor's.
+  Peer accept() { return accept_new(get_executor(), nullptr); }
+  Peer accept(ErrorCode& error) { return accept_new(get_executor(), &error); }
+  Peer accept(const executor_type& executor) { return accept_new(executor, nullptr); }
+  Peer accept(const executor_type& executor, ErrorCode& error) { return accept_new(executor, &error); }
+  void accept(detail::StreamBase& peer) { accept_into(peer, nullptr); }
+  void accept(detail::StreamBase& peer, ErrorCode& error) { accept_into(peer, &error); }
+
+  template <detail::TokenAndNot<executor_type> Token = DefaultToken>
+  requires detail::TokenAndNot<Token, detail::StreamBase&>
+  auto async_accept(Token&& token = Token()) { return async_accept(get_executor(), std::forward<Token>(token)); }
+  template <class Token = DefaultToken>
+  auto async_accept(const executor_type& executor, Token&& token = Token()) {
+    return launch<void(ErrorCode, Peer)>(AcceptNew<Peer>(Peer(executor, transport())), std::forward<Token>(token));
   }
-  // The accepted stream uses `executor`.
-  template <class Token>
-  auto async_accept(const executor_type& executor, Token&& token) {
-    return launch<void(ErrorCode, Stream)>(AcceptNew(Stream(executor, transport())), std::forward<Token>(token));
-  }
-  template <class Token>
-  auto async_accept(Stream& peer, Token&& token) {
+  template <class Token = DefaultToken>
+  auto async_accept(detail::StreamBase& peer, Token&& token = Token()) {
     return launch<void(ErrorCode)>(AcceptInto(peer), std::forward<Token>(token));
   }
 
  private:
-  struct AcceptNew final : detail::AcceptAction {
-    explicit AcceptNew(Stream&& closed) : stream(std::move(closed)) {}
-    auto outcome() {
-      stream.adopt(std::move(accepted));
-      return std::tuple(error, std::move(stream));
-    }
+  Peer accept_new(const executor_type& executor, ErrorCode* error) {
+    Peer peer(executor, transport());
+    accept_into(peer, error);
+    return peer;
+  }
+};
 
-    Stream stream;
-  };
-
-  struct AcceptInto final : detail::AcceptAction {
-    explicit AcceptInto(Stream& closed) : stream(closed) {}
-    void begin(IoObject& /*object*/) override {
-      if (stream.is_open()) error = boost::asio::error::already_open;
-    }
-    auto outcome() {
-      if (accepted) stream.adopt(std::move(accepted));
-      return std::tuple(error);
-    }
-
-    Stream& stream;
-  };
-
-  Stream accept_new(ErrorCode* error);
-  void accept_into(Stream& peer, ErrorCode* error);
+// A replacement for tcp::acceptor.
+class Acceptor : public BasicAcceptor<boost::asio::any_io_executor> {
+ public:
+  using BasicAcceptor::BasicAcceptor;
 };
 
 // A poller that an io_context drives, so that data reaches the context's handlers without passing through another

@@ -9,16 +9,17 @@
 
 namespace cqpoll::asio {
 
-inline void beast_close_socket(Stream& stream) { stream.close(); }
+inline void beast_close_socket(detail::StreamBase& stream) { stream.close(); }
 
 // Closing a TCP socket that has unread data can lose what was sent. Closing a Stream cannot, so neither side has to
 // wait for the other side.
-inline void teardown(boost::beast::role_type /*role*/, Stream& stream, boost::system::error_code& error) {
+template <std::derived_from<detail::StreamBase> Socket>
+void teardown(boost::beast::role_type /*role*/, Socket& stream, boost::system::error_code& error) {
   stream.close(error);
 }
 
-template <class Handler>
-void async_teardown(boost::beast::role_type /*role*/, Stream& stream, Handler&& handler) {
+template <std::derived_from<detail::StreamBase> Socket, class Handler>
+void async_teardown(boost::beast::role_type /*role*/, Socket& stream, Handler&& handler) {
   stream.close();
   boost::asio::post(stream.get_executor(),
                     boost::asio::append(std::forward<Handler>(handler), boost::system::error_code()));

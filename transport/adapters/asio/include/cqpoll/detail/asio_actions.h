@@ -2,8 +2,11 @@
 
 // This header is private. An action is the work of one call on a stream or an acceptor. The blocking form and the
 // asynchronous form of a call use the same action.
+#include <sys/socket.h>
+
 #include <array>
 #include <boost/asio/buffer.hpp>
+#include <boost/asio/error.hpp>
 #include <boost/system/error_code.hpp>
 #include <tuple>
 
@@ -47,8 +50,9 @@ bool attempt_transfer(Monitor& monitor, std::span<const boost::asio::const_buffe
 template <class Buffer, class Sequence>
 class TransferAction final : public Action {
  public:
-  explicit TransferAction(const Sequence& sequence)
+  TransferAction(const Sequence& sequence, int flags)
       : Action(std::is_same_v<Buffer, boost::asio::const_buffer> ? Direction::out : Direction::in) {
+    if ((flags & ~MSG_NOSIGNAL) != 0) error = boost::asio::error::operation_not_supported;
     const auto end = boost::asio::buffer_sequence_end(sequence);
     for (auto next = boost::asio::buffer_sequence_begin(sequence); next != end && count_ < buffers_.size(); ++next) {
       if (const Buffer buffer(*next); buffer.size() != 0) buffers_[count_++] = buffer;

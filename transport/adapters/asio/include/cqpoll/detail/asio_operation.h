@@ -11,6 +11,9 @@
 #include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/recycling_allocator.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <chrono>
+#include <memory>
 #include <optional>
 
 #include "cqpoll/detail/asio_actions.h"
@@ -34,6 +37,8 @@ class AsyncOperation {
   // executor of an io_context, and `other_work` for any other executor.
   std::optional<boost::asio::executor_work_guard<boost::asio::io_context::executor_type>> context_work;
   boost::asio::any_io_executor other_work;
+  // Only an operation that waits with a deadline has a timer. Freeing the operation cancels the timer's wait.
+  std::unique_ptr<boost::asio::steady_timer> timer;
   // Storage for the operation's node in an io_context's queue, so that a poller can post the completion without an
   // allocation.
   alignas(std::max_align_t) std::array<std::byte, 64> queue_node{};
@@ -74,7 +79,8 @@ class HandlerOperation final : public AsyncOperation {
 
  private:
   using Executor = boost::asio::associated_executor_t<Handler>;
-  static constexpr bool kHasExecutor = !std::is_same_v<Executor, boost::asio::system_executor>;
+  // Which executor a plain function has depends on Boost's version.
+  static constexpr bool kHasExecutor = !std::is_same_v<Executor, boost::asio::associated_executor_t<void (*)()>>;
   using Work = std::conditional_t<kHasExecutor, boost::asio::executor_work_guard<Executor>, Executor>;
   using Associated = boost::asio::associated_allocator_t<Handler>;
   static constexpr bool kHasAllocator = !std::is_same_v<Associated, std::allocator<void>>;
@@ -113,9 +119,9 @@ class HandlerOperation final : public AsyncOperation {
 class IoObject {
  public:
   using executor_type = boost::asio::any_io_executor;
+  using Deadline = std::chrono::steady_clock::time_point;
 
-  executor_type get_executor() const noexcept { return executor_; }
-  bool is_open() const noexcept { return pending_ != nullptr; }
+  bool is_open() const noexcept;
   // Pending operations end with operation_aborted.
   void cancel() noexcept;                                  // NOLINT(bugprone-exception-escape)
   void cancel(boost::system::error_code& error) noexcept;  // NOLINT(bugprone-exception-escape)
@@ -126,10 +132,21 @@ class IoObject {
  protected:
   IoObject(executor_type executor, const Transport& transport)
       : executor_(std::move(executor)), transport_(transport) {}
-  IoObject(IoObject&& other) noexcept;
+  IoObject(IoObject&& other) noexcept : IoObject(other.executor_, std::move(other)) {}
+  IoObject(executor_type executor, IoObject&& other) noexcept;
   IoObject& operator=(IoObject&& other) noexcept;
   ~IoObject() { close(); }  // NOLINT(bugprone-exception-escape)
 
+  // `Executor` must be the type with which the object was made.
+  template <class Executor>
+  Executor executor_as() const noexcept {
+    if constexpr (std::is_base_of_v<executor_type, Executor>) {
+      return executor_;
+    } else {
+      return *executor_.target<Executor>();
+    }
+  }
+  void set_deadline(Deadline deadline) noexcept { deadline_ = deadline; }
   const Transport& transport() const { return transport_; }
   // Returns the stream's Pipe or the acceptor's AcceptQueue, or null if refusal() has an error.
   Monitor* monitor() const;
@@ -147,6 +164,10 @@ class IoObject {
 
  private:
   struct Initiation {
+    // Tokens such as cancel_after make their timers with this executor.
+    using executor_type = IoObject::executor_type;
+    executor_type get_executor() const noexcept { return object->executor_; }
+
     template <class Handler, class SomeAction>
     void operator()(Handler handler, SomeAction action) const {
       action.begin(*object);
@@ -175,7 +196,8 @@ class IoObject {
 
   executor_type executor_;
   Transport transport_;
-  std::shared_ptr<PendingOperations> pending_;  // null while the object is closed
+  std::shared_ptr<PendingOperations> pending_;  // null after close()
+  Deadline deadline_ = Deadline::max();
 };
 
 }  // namespace cqpoll::detail
