@@ -74,6 +74,7 @@ TEST(AdvertisedToAPeer, QueueBeyondTheFirstGigabytesTakesItsMessages) {
   std::array<int, 2> ends{};
   ASSERT_EQ(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()), 0);
   const pid_t child = ::fork();
+  ::close(ends[child != 0]);  // So one side does not wait for ever if the other fails.
   Device device;
   Buffer& buffer = device.add_buffer(4096, {.access = IBV_ACCESS_LOCAL_WRITE});
   std::vector<Cq> ballast;
