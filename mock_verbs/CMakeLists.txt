@@ -116,7 +116,7 @@ target_include_directories(cqpoll_mock PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/gener
 
 # The library is linked with nodelete, because the agent thread and the fork handlers must survive a dlclose().
 set(symbols ${CMAKE_CURRENT_BINARY_DIR}/generated/symbols.map)
-set(aliases ${CMAKE_CURRENT_BINARY_DIR}/generated/aliases.ld)
+set(aliases ${CMAKE_CURRENT_BINARY_DIR}/generated/aliases.ld ${CMAKE_CURRENT_SOURCE_DIR}/urma/released_names.ld)
 target_link_options(cqpoll_mock PRIVATE ${aliases} LINKER:--version-script=${symbols} LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
 
 # The library has a folder of its own, so that no program loads it in place of the system's library by accident.
