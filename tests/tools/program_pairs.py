@@ -67,8 +67,10 @@ class PairTest(CommandTest):
             with self.subTest(test):
                 port = free_port()
                 command = [program, "-p", port]
+                # That benchmark writes sequence numbers into a buffer that its earlier puts still use.
+                options = [] if test == "ucp_put_bw" else ["--strict"]
                 report = self.run_pair(command, [*command, "127.0.0.1", "-t", test, "-s", size, "-n", 200, "-w", 10],
-                                       ["--strict"], tcp_port=port, env=environment)
+                                       options, tcp_port=port, env=environment)
                 self.assertRegex(report, r"Final: +200 ")
                 self.assertNotIn("ERROR", report)
 
