@@ -4,7 +4,7 @@ cqpoll_add_program(idle_connections SOURCES idle_connections.cc LIBRARIES cqpoll
 
 # The rest are built only for this target, which bench/compare asks for.
 add_custom_target(benchmarks)
-add_dependencies(benchmarks raw_verbs_echo echo_one_thread)
+add_dependencies(benchmarks raw_verbs_echo echo_one_thread idle_connections)
 function(cqpoll_add_benchmark name)
   cqpoll_add_program(${name} SOURCES ${name}.cc LIBRARIES cqpoll::transport ${ARGN})
   set_target_properties(${name} PROPERTIES EXCLUDE_FROM_ALL ON)
@@ -12,6 +12,10 @@ function(cqpoll_add_benchmark name)
 endfunction()
 
 cqpoll_add_benchmark(floors)
+if(TARGET cqpoll::flags)
+  cqpoll_add_benchmark(sending_threads cqpoll::flags PkgConfig::cqpoll_gflags)
+  cqpoll_add_benchmark(streams cqpoll::flags PkgConfig::cqpoll_gflags)
+endif()
 cqpoll_find_module(benchmark benchmark)
 if(TARGET PkgConfig::cqpoll_benchmark)
   cqpoll_add_benchmark(parts PkgConfig::cqpoll_benchmark)

@@ -1,7 +1,7 @@
 #pragma once
 
-// What the benchmarks of the adapters share: PROGRAM VARIANT SECONDS forks a server, pins both sides, and prints one
-// JSON object for 64-byte round trips.
+// What the benchmarks with two processes share: PROGRAM VARIANT SECONDS forks a server, pins both sides, and prints one
+// JSON object with the round trips and the bytes that the client has counted.
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -52,10 +52,12 @@ class Side {
     before == Clock::time_point() ? static_cast<void>(end_ = now_ + length_) : round_trips_.add(now_ - before);
     return now_ < end_;
   }
+  void count_bytes(std::size_t bytes) { bytes_ += static_cast<double>(bytes); }
   void report() const {
-    std::printf(R"({"rtt_p50_us":%.3f,"rtt_p99_us":%.3f})"
+    std::printf(R"({"rtt_p50_us":%.3f,"rtt_p99_us":%.3f,"bytes_per_s":%.0f})"
                 "\n",
-                round_trips_.quantile_us(0.5), round_trips_.quantile_us(0.99));
+                round_trips_.quantile_us(0.5), round_trips_.quantile_us(0.99),
+                bytes_ / std::chrono::duration<double>(now_ - end_ + length_).count());
   }
 
  private:
@@ -66,6 +68,7 @@ class Side {
   Clock::time_point now_;
   Clock::time_point end_;
   tool::Latencies round_trips_;
+  double bytes_ = 0;
 };
 
 struct Variant {

@@ -9,7 +9,9 @@ namespace cqpoll::detail {
 class Counter {
  public:
   // Every access is relaxed, because the value is only displayed and orders no other memory.
-  void add(std::uint64_t amount) noexcept { value_.store(get() + amount, std::memory_order_relaxed); }
+  [[gnu::always_inline]] void add(std::uint64_t amount) noexcept {
+    value_.store(get() + amount, std::memory_order_relaxed);
+  }
   std::uint64_t get() const noexcept { return value_.load(std::memory_order_relaxed); }
 
  private:

@@ -25,7 +25,7 @@ cqpoll_add_test_program(runtime_test
           runtime/verbs_source_test.cc runtime/worker_test.cc
   LIBRARIES verbs_fixture cqpoll::verbs_source)
 cqpoll_add_test_program(transport_test
-  SOURCES transport/ending_test.cc transport/hello_test.cc transport/joining_test.cc transport/memory_test.cc
+  SOURCES transport/bundle_test.cc transport/ending_test.cc transport/hello_test.cc transport/joining_test.cc transport/memory_test.cc
           transport/message_test.cc transport/notices_test.cc transport/property_test.cc transport/protocol_test.cc
           transport/stats_test.cc transport/traffic_test.cc
   LIBRARIES verbs_fixture cqpoll::transport PkgConfig::cqpoll_verbs rapidcheck)
@@ -68,6 +68,8 @@ cqpoll_add_test_program(transport_faults_test
   SOURCES transport/device_faults_test.cc transport/fault_property_test.cc transport/machines_test.cc
           transport/pool_test.cc transport/tcp_test.cc transport/turns_test.cc
   LIBRARIES cqpoll::mock_control cqpoll::transport rapidcheck)
+cqpoll_add_test_program(shm_test
+  SOURCES shm/bad_peer_test.cc shm/in_place_test.cc shm/setup_test.cc LIBRARIES cqpoll::mock_control cqpoll::transport)
 cqpoll_add_test_program(fabric_test
   SOURCES transport/on_call_test.cc transport/paths_test.cc transport/vendors_test.cc
   LIBRARIES cqpoll::mock_control cqpoll::transport)
@@ -119,6 +121,7 @@ foreach(suite conformance lifetime mock runtime transport)
 endforeach()
 
 cqpoll_test_on_mock(transport_faults COMMAND transport_faults_test)
+cqpoll_test_on_mock(shm ON shm COMMAND shm_test)
 cqpoll_test_on_mock(paths COMMAND fabric_test --gtest_filter=-Profile/*)
 cqpoll_test_on_mock(vendors COMMAND fabric_test --gtest_filter=Profile/*)
 cqpoll_test_on_mock(promises COMMAND promises_test)
@@ -126,6 +129,8 @@ cqpoll_test_on_mock(promises.tcp ON tcp COMMAND promises_test)
 cqpoll_test_on_mock(transport.own ON own OPTIONS --strict --chaos=5 COMMAND transport_test --gtest_filter=-Protocol.*)
 add_test(NAME transport.tcp COMMAND transport_test --gtest_filter=-Protocol.*)
 set_tests_properties(transport.tcp PROPERTIES ENVIRONMENT CQPOLL_TEST_PATH=tcp)
+add_test(NAME transport.shm COMMAND transport_test --gtest_filter=-Protocol.*)
+set_tests_properties(transport.shm PROPERTIES ENVIRONMENT CQPOLL_TEST_PATH=shm)
 
 # Left out on URMA: Protocol, whose peer is written in verbs, and children that use the device after a fork.
 set(fresh_children "*.FreshRuntime*:*.WithForkSafety*:*.LivingChild*")
@@ -136,7 +141,10 @@ cqpoll_test_on_mock(urma.transport.rm ON urma OPTIONS --strict --chaos=7 --machi
 cqpoll_test_on_mock(urma.lifetime.chaos ON urma OPTIONS --strict --chaos=8 COMMAND lifetime_test --gtest_filter=-${fresh_children})
 cqpoll_test_on_mock(urma.faults ON urma COMMAND transport_faults_test --gtest_filter=DeviceFaults*:Property.*)
 if(NOT CQPOLL_SANITIZE)
+  set(need_device_calls "*.*DestroyingDeviceObjects*:*.StopFlushesEveryQueuePair*")
   cqpoll_test_on_mock(promises.own ON own OPTIONS --chaos=10 COMMAND promises_test)
+  cqpoll_test_on_mock(promises.shm ON shm COMMAND promises_test)
+  cqpoll_test_on_mock(lifetime.shm ON shm COMMAND lifetime_test --gtest_filter=-${need_device_calls})
   cqpoll_test_on_mock(urma.promises ON urma OPTIONS --chaos=11 COMMAND promises_test)
   cqpoll_test_on_mock(urma.transport ON urma COMMAND transport_test --gtest_filter=-Protocol.*)
   # One waiting mode of the transport's tests under each profile. tools/test-vendors.sh runs all the suites there.
@@ -156,6 +164,7 @@ cqpoll_test_on_mock(conformance.agent OPTIONS --copy=agent COMMAND conformance_t
 if(NOT CQPOLL_SANITIZE)
   cqpoll_add_test_program(hot_path_test SOURCES transport/hot_path_test.cc LIBRARIES cqpoll::transport)
   cqpoll_test_on_mock(hot_path COMMAND hot_path_test)
+  cqpoll_test_on_mock(hot_path.shm ON shm COMMAND hot_path_test)
   cqpoll_test_on_mock(urma.hot_path ON urma COMMAND hot_path_test)
 endif()
 

@@ -5,9 +5,10 @@ cd "$(dirname "$0")/.."
 source tools/packages.sh
 
 need_packages "${build_packages[@]}" "${test_packages[@]}" clang libclang-rt-dev
-build fuzz hello_fuzz frames_fuzz
+targets=(hello_fuzz frames_fuzz ring_fuzz)
+build fuzz "${targets[@]}"
 cd build/fuzz
-for target in hello_fuzz frames_fuzz; do
+for target in "${targets[@]}"; do
   mkdir -p "corpus/$target"
   echo "bin/$target -max_total_time=${1:-600} -verbosity=0 -print_final_stats=1 corpus/$target"
 done | xargs -P 2 -L 1 env

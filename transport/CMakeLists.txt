@@ -20,6 +20,11 @@ cqpoll_add_library(transport
   backends/rdma/verbs/verbs_address.cc
   backends/rdma/verbs/verbs_port.cc
   backends/rdma/verbs/verbs_queue_pair.cc
+  backends/shm/doorbell.cc
+  backends/shm/rendezvous.cc
+  backends/shm/shm_link.cc
+  backends/shm/shm_poller.cc
+  backends/shm/shm_provider.cc
   backends/tcp/tcp_link.cc
   backends/tcp/tcp_poller.cc
   backends/tcp/tcp_provider.cc
@@ -32,6 +37,7 @@ cqpoll_add_library(transport
   connection/rma.cc
   connection/rx_queue.cc
   connection/sender.cc
+  connection/sender_tasks.cc
   connection/tx_queue.cc
   lane/lane.cc
   lane/lane_reaper.cc
@@ -44,10 +50,12 @@ cqpoll_add_library(transport
   lane/watchdog.cc
   memory/arena.cc
   memory/exposure.cc
+  memory/in_place_blocks.cc
   memory/message.cc
   memory/pool.cc
   memory/region.cc
   memory/registered_memory.cc
+  memory/shared_memory.cc
   setup/client_handshake.cc
   setup/device_set.cc
   setup/dialer.cc

@@ -1,5 +1,5 @@
 # Without libFuzzer they are only compiled, so that the linters see them.
-foreach(name hello_fuzz frames_fuzz)
+foreach(name hello_fuzz frames_fuzz ring_fuzz)
   if(CQPOLL_SANITIZE MATCHES "fuzzer")
     cqpoll_add_program(${name} SOURCES ${name}.cc)
     target_link_options(${name} PRIVATE -fsanitize=fuzzer)

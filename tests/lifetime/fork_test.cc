@@ -85,7 +85,8 @@ TEST_P(Fork, InheritedHandlesFailAtOnceAndTheParentGoesOn) {
   int deletions = 0;
   std::optional<ResourceScope> scope(std::in_place);
   scope->adopt(0, [&](int) { ++deletions; });
-  ASSERT_TRUE(comes_true([&] { return fabric.live().qps == 2; }));  // the search may have tried another pair first
+  // The search may have tried another pair first.
+  ASSERT_TRUE(comes_true([&] { return fabric.live().qps == (is_on_device() ? 2U : 0U); }));
   const std::uint64_t destroyed = fabric.calls("destroy_qp");
   for (int round = 0; round < 5; ++round) {
     in_child({&traffic->server, &traffic->client}, [&] {

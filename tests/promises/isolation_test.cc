@@ -68,7 +68,10 @@ class TricklingPeer {
 struct Reassembly : OnMock {
   // The budget has room for one message, which the trickling peer can reach because the server takes TCP too.
   static AsGiven server_options(milliseconds peer_timeout) {
-    return {{.max_message_size = kLargest, .peer_timeout = peer_timeout, .reassembly_bytes = kLargest}};
+    return {{.max_message_size = kLargest,
+             .peer_timeout = peer_timeout,
+             .reassembly_bytes = kLargest,
+             .backends = {backend_under_test(), Backend::tcp}}};
   }
 
   Observer at_server;

@@ -74,7 +74,7 @@ struct SlowDevice : SlowCalls {
   static constexpr std::uint64_t kCalls = 4;
 
   void SetUp() override {
-    if (path_has("tcp")) GTEST_SKIP() << "TCP makes no such call";
+    if (!is_on_device()) GTEST_SKIP() << "only a device makes such calls";
   }
   void slow_down(const std::string& verb, const std::function<void()>& provoke) {
     const std::uint64_t before = fabric.calls(verb);

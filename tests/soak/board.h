@@ -13,7 +13,7 @@
 namespace cqpoll::soak {
 
 inline constexpr std::size_t kPeers = 6;
-inline constexpr std::array kBackends{"verbs", "urma", "tcp"};
+inline constexpr std::array kBackends{"verbs", "urma", "shm", "tcp"};
 
 struct Seat {
   std::atomic<Backend> backend{};

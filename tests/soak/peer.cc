@@ -182,8 +182,9 @@ volatile std::sig_atomic_t is_to_end = 0;
 }  // namespace
 
 void run_peer(Board& board, std::size_t seat, std::uint64_t life, std::uint64_t seed) {
-  constexpr std::array kByLife{Backend::automatic, Backend::automatic, Backend::urma,     Backend::tcp,
-                               Backend::verbs,     Backend::urma,      Backend::automatic};
+  constexpr std::array kByLife{Backend::automatic, Backend::automatic, Backend::urma,      Backend::tcp,
+                               Backend::verbs,     Backend::shm,       Backend::automatic, Backend::urma,
+                               Backend::shm,       Backend::automatic, Backend::verbs};
   std::signal(SIGTERM, [](int) { is_to_end = 1; });
   std::mt19937_64 random(mixed(seed) + life);
   set_pool_limit(32 << 20);
@@ -198,7 +199,8 @@ void run_peer(Board& board, std::size_t seat, std::uint64_t life, std::uint64_t 
                                  .send_queue_bytes = 256 * kLargest,
                                  .peer_timeout = milliseconds(1500),
                                  .shared_receives = life % 5 != 4,
-                                 .reassembly_bytes = (1 + life % 3) * kLargest};
+                                 .reassembly_bytes = (1 + life % 3) * kLargest,
+                                 .backends = {Backend::verbs, Backend::urma, Backend::shm, Backend::tcp}};
   std::optional<Transport> transport;
   for (int tries = 0; !transport; ++tries) try {
       transport.emplace(runtime, options);

@@ -156,6 +156,20 @@ class Perf(TwoVersions):
                     self.listener(server, chosen, f"--urma_backend={server_wants}") as address:
                 self.measure(client, address, chosen, f"--urma_backend={client_wants}")
 
+    def test_list_with_shm_takes_the_next_back_end_with_a_released_peer(self):
+        cases = (("shm,verbs,tcp", "auto", "verbs"), ("shm,verbs", "verbs", "verbs"), ("shm,verbs,urma", "urma", "urma"),
+                 ("shm,tcp", "auto", "tcp"))
+        for (client, server), (new_wants, old_wants, chosen) in itertools.product(ROLES, cases):
+            flags = {version.name: f"--urma_backend={wants}" for version, wants in ((NEW, new_wants), (OLD, old_wants))}
+            with self.subTest(client=client.name, new_wants=new_wants), \
+                    self.listener(server, chosen, flags[server.name]) as address:
+                self.measure(client, address, chosen, flags[client.name], "--connections=2")
+
+    def test_shm_alone_is_refused_with_the_reason_by_a_released_server(self):
+        with self.listener(OLD, "verbs") as address:
+            client = Side(NEW, "cqpoll", "perf", f"--connect={address}", "--urma_backend=shm")
+            self.assert_fails_in_one_line(run(client.command), "does not have")
+
     def test_path_that_the_release_expects_is_kept_although_another_is_nearer(self):
         # Today's client would rather take b, whose GID the socket uses, and on URMA would rather take CTP.
         machines = {"verbs": "[device a]\n[port 1]\ngid 0 = 2001:db8::1\n[device b]",

@@ -28,6 +28,7 @@ class Doctor(CommandTest):
         self.assertEqual([(each["name"], each["ports"][0]["self_test"], each["ports"][0]["address_index"])
                           for each in report["devices"]], [("mock0", "passed", 1), ("mockub0", "passed", 2)])
         self.assertEqual((report["choice"]["device"], report["tcp_self_test"]), ("mock0", "passed"))
+        self.assertEqual(report["shm_self_test"], "passed")
         self.assertEqual(report["host"]["cpus"], sorted(os.sched_getaffinity(0)))
         self.assertTrue(report["host"]["mock"])
         self.assertEqual([each for each in report["problems"] if "locked memory" not in each["what"]], [])

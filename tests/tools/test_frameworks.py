@@ -40,6 +40,6 @@ class Frameworks(CommandTest):
 
     def test_client_carries_on_after_its_server_is_killed_and_started_again(self):
         for name in ("http", "websocket", "ssl", "protobuf", "thrift"):
-            for backend in ("verbs", "urma", "tcp"):
+            for backend in ("verbs", "urma", "shm", "tcp"):
                 with self.subTest(name=name, backend=backend):
                     self.check(name, backend)

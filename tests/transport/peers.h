@@ -35,16 +35,19 @@ struct Observer {
   Mailbox<Connection> opened;  // last, so that the handlers are silenced before the rest goes
 };
 
-// CQPOLL_TEST_PATH chooses what the suite runs on: verbs, urma or tcp. With "own" in it, each connection has a receive
-// queue of its own.
+// CQPOLL_TEST_PATH chooses what the suite runs on: verbs, urma, shm or tcp. With "own" in it, each connection has a
+// receive queue of its own.
 inline bool path_has(std::string_view word) {
   const char* path = std::getenv("CQPOLL_TEST_PATH");
   return path != nullptr && std::string_view(path).find(word) != std::string_view::npos;
 }
 
 inline Backend backend_under_test() {
+  if (path_has("shm")) return Backend::shm;
   return path_has("tcp") ? Backend::tcp : path_has("urma") ? Backend::urma : Backend::verbs;
 }
+
+inline bool is_on_device() { return !path_has("tcp") && !path_has("shm"); }
 
 inline TransportOptions on_path_under_test(TransportOptions options) {
   options.backend = backend_under_test();

@@ -42,6 +42,28 @@ struct Turns : OnMock {
   Listener listener = server.transport.listen(kAnyPort, [this](Connection&) { return server.heard.handlers(); });
 };
 
+TEST_F(Turns, StreamLetsAnotherConnectionGoFirstAfterAShortShare) {
+  const Ends stream = connect();
+  const Ends calls = connect();
+  for (int round = 0; round < 3; ++round) {  // the window grows meanwhile
+    stream.near.send(std::string(4 << 20, 'x'));
+    while (server.heard.messages.empty()) settle();
+    server.heard.messages.take();
+  }
+  stream.near.send(std::string(4 << 20, 'x'));
+  for (int turn = 0; turn < 20; ++turn) {
+    calls.near.send("call");
+    do {
+      client.poller.poll_once();
+      const std::uint64_t before = server.poller.handle().stats().completions;
+      server.turn_until_idle();
+      // The stream has been alone until the first call, and so may post a whole batch of 16 packets.
+      EXPECT_LE(server.poller.handle().stats().completions - before, turn == 0 ? 18U : 6U);
+    } while (server.heard.messages.empty());
+    EXPECT_EQ(server.heard.next_text(), "call");
+  }
+}
+
 TEST_F(Turns, MessageOnAnyCompletionQueueKeepsThePollerAwake) {
   const std::vector all{connect(), connect(), connect(), connect(), connect()};
   ASSERT_GT(fabric.live().cqs, 4U);

@@ -84,7 +84,7 @@ std::vector<PathReport> survey_paths(const Runtime& runtime, TransportOptions op
   for (const Provider* provider : allowed) {
     if (!provider->is_in_band()) options.backends.push_back(provider->backend());
   }
-  if (options.backends.empty()) throw Error(Errc::invalid_option, "TCP has no paths to try; allow verbs or urma");
+  if (options.backends.empty()) throw Error(Errc::invalid_option, "TCP has no paths to try; allow verbs, urma or shm");
   options.backend = Backend::automatic;
   const auto core = make_guarded<TransportCore>(all_providers(), runtime, runtime.group().pollers(), options);
 

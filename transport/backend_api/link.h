@@ -12,6 +12,7 @@
 #include "runtime/uninherited_fd.h"
 #include "transport/backend_api/work_request.h"
 #include "transport/memory/block.h"
+#include "transport/memory/in_place_blocks.h"
 
 // The data path of a back end: links that move packets, and the pollers on which the links complete.
 namespace cqpoll::detail {
@@ -95,20 +96,27 @@ class Link {
   virtual void connect(const LinkPeer& peer) = 0;
   virtual LinkLimits limits() const = 0;
   virtual std::shared_ptr<LinkPoller> poller() const = 0;
+  // Null unless the two sides have agreed to read in place.
+  virtual std::shared_ptr<InPlaceBlocks> in_place_blocks() const { return nullptr; }
 
   // The remaining calls are for the data poller. The link has events, which carry `context`, from attach() to detach().
-  // attach() throws std::bad_alloc, and the link is then not attached.
+  // attach() throws Error and std::bad_alloc, and the link is then not attached.
   virtual void attach(void* context) = 0;
   virtual void detach() noexcept = 0;
 
   // Makes room to receive up to `packets` more packets at once. Returns how many more there is room for.
   virtual std::uint32_t add_receives(std::uint32_t packets) noexcept = 0;
 
+  // See LinkLimits::has_own_buffers. The space may be shorter than `wanted`, but holds at least an inline packet.
+  virtual std::span<std::byte> send_buffer(std::size_t /*wanted*/) noexcept { return {}; }
   // Each returns false if the link has failed. A batch has at most Packet::kMaxBatch packets.
   virtual bool post(std::span<const Packet> packets) noexcept = 0;
   virtual bool post_inline(const InlinePacket& packet) noexcept = 0;
   virtual bool post_rma(const RmaRequest& /*request*/) noexcept { return false; }
 
+  // The peer has finished with every packet that was posted before the previous call. This comes at least once in each
+  // peer timeout, and at different times for different links, so it is the moment to free what an idle link keeps.
+  virtual void on_ping_answered() noexcept {}
   // Whether bytes of requests that have had their `sent` event may still be lost if the link ends now.
   virtual bool has_unacknowledged_bytes() const noexcept { return false; }
 

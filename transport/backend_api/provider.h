@@ -86,18 +86,23 @@ using Devices = std::vector<std::shared_ptr<Device>>;
 // A back end. Providers are constants that live as long as the process, and any thread may call them.
 class Provider {
  public:
+  enum class Reach : std::uint8_t { any_host, this_host };
+
   struct Identity {
     Backend backend;
     std::string_view name;
     // Empty for the in-band back end. Its links run on the socket of the hellos, so a hello has no link to offer for
     // it.
     std::optional<BackendCode> code;
+    Reach reach = Reach::any_host;
   };
 
   Backend backend() const { return identity_.backend; }
   std::string_view name() const { return identity_.name; }
   std::optional<BackendCode> code() const { return identity_.code; }
   bool is_in_band() const { return !identity_.code; }
+  bool is_local() const { return identity_.reach == Reach::this_host; }
+  bool is_rdma() const { return !is_in_band() && !is_local(); }
 
   // Opens the devices that the options allow, apart from `open_already`, and adds a line to `passed_over` for each
   // device that cannot be used. Throws Error if the options make no sense.
@@ -124,8 +129,11 @@ using Providers = std::vector<const Provider*>;
 
 // Those of `all` that the options allow, the preferred first.
 inline Providers allowed_providers(const Providers& all, const TransportOptions& options) {
-  if (options.backend == Backend::automatic && options.backends.empty()) return all;
   Providers allowed;
+  if (options.backend == Backend::automatic && options.backends.empty()) {
+    std::ranges::remove_copy_if(all, std::back_inserter(allowed), &Provider::is_local);
+    return allowed;
+  }
   for (const Backend backend :
        options.backend == Backend::automatic ? options.backends : std::vector{options.backend}) {
     const auto found = std::ranges::find(all, backend, &Provider::backend);

@@ -65,6 +65,11 @@ struct LinkLimits {
   // While the peer posts no receive, the device retries a packet for ever and keeps the packet's blocks.
   bool may_retry_for_ever = false;
   std::uint32_t rma_bytes = 0;  // the longest RmaRequest; 0 if the link takes none
+  // About how much the link is given in one turn while other links of its poller are sending, so that they wait little.
+  std::uint32_t short_turn_bytes = 256 * 1024;
+  // The link's packets lie outside the pool. Each is assembled in Link::send_buffer() as a single SGE, and is posted by
+  // itself. No message can keep a received packet.
+  bool has_own_buffers = false;
 };
 
 }  // namespace cqpoll::detail

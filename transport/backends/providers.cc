@@ -4,6 +4,7 @@
 #include "transport/backends/rdma/rdma_provider.h"
 #include "transport/backends/rdma/urma/urma_loader.h"
 #include "transport/backends/rdma/verbs/verbs_port.h"
+#include "transport/backends/shm/shm_provider.h"
 #include "transport/backends/tcp/tcp_provider.h"
 
 namespace cqpoll::detail {
@@ -12,8 +13,9 @@ namespace cqpoll::detail {
 Providers all_providers() {
   static constexpr RdmaProvider kVerbs({Backend::verbs, "verbs", BackendCode{1}}, verbs_library);
   static constexpr RdmaProvider kUrma({Backend::urma, "urma", BackendCode{2}}, load_urma_library);
+  static constexpr ShmProvider kShm({Backend::shm, "shm", BackendCode{3}, Provider::Reach::this_host});
   static constexpr TcpProvider kTcp({Backend::tcp, "tcp", std::nullopt});
-  return {&kVerbs, &kUrma, &kTcp};
+  return {&kVerbs, &kUrma, &kShm, &kTcp};
 }
 
 }  // namespace cqpoll::detail

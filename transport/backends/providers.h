@@ -4,7 +4,7 @@
 
 namespace cqpoll::detail {
 
-// Every back end, in the order in which Backend::automatic tries them. Any thread.
+// Every back end. Backend::automatic tries those that reach other hosts, in this order. Any thread.
 Providers all_providers();
 
 }  // namespace cqpoll::detail

@@ -61,6 +61,10 @@ std::error_code Connection::send_beyond_limit(Message&& message) const {
   return endpoint_ != nullptr ? endpoint_->sender().send_beyond_limit(std::move(message)) : Errc::closed;
 }
 
+std::span<std::byte> Connection::extend(Message& message, std::size_t wanted) const {
+  return endpoint_ != nullptr ? endpoint_->sender().extend(message, wanted) : message.extend(wanted);
+}
+
 std::error_code Connection::read(std::string_view key, std::uint64_t offset, const Memory& memory,
                                  std::span<std::byte> bytes, Done done) const {
   return start_operation(Access::read, key, offset, memory, bytes, std::move(done));
@@ -90,6 +94,7 @@ void Connection::cancel_waiting(std::function<void(std::size_t)> done) const {
     const std::size_t dropped = self.sender().cancel_waiting();
     if (done) done(dropped);
   });
+  endpoint_->sender().end_bundle();
 }
 
 void Connection::pause() const { set_paused(endpoint_, true); }

@@ -27,6 +27,7 @@ void Endpoint::transmit() noexcept try {
   } while (sender_.advance_operations());
   if (state_ > State::open) return;
   sender_.finish_transmit();
+  if (lane_->has_packet_ready()) shard_.schedule_next_turn(*this);
 
   if (close_.is_graceful() && lane_->has_sent_end_seen()) {
     begin_drain(State::draining);

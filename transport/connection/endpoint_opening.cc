@@ -46,6 +46,7 @@ void Endpoint::attach_lane(std::shared_ptr<Lane> lane, ConnectionTerms terms) {
   lane_ = std::move(lane);
   features_ = terms.features;
   sender_.set_lane(lane_.get());
+  rx_queue_.set_lane(*lane_);
   sender_.limit_message_size(terms.info.max_message_size);
   record_.set_info(std::move(terms.info));
   shard_.schedule_transmit(*this);
@@ -91,6 +92,7 @@ void Endpoint::on_lane_up() {
     state_ = State::open;
     timer_ = {};
   }
+  sender_.on_lane_up();
   record_.mark_opened();
   if (channel_ && !lane_->config().is_in_band) {
     try_post(context_->background, [channel = channel_] { channel->on_opened(); });

@@ -53,8 +53,14 @@ class HandlerSet {
     }
     call(handlers_.on_open);
   }
-  // Returns false if the connection has been abandoned.
-  bool on_message(Message&& message) { return call(handlers_.on_message, std::move(message)); }
+  // Returns false if the connection has been abandoned. `make` returns the message, which thus needs no move.
+  template <class Make>
+  [[gnu::always_inline]] bool on_message(Make make) {
+    if (is_abandoned()) return false;
+    Connection borrowed(Connection::Borrowed(), endpoint_);
+    if (handlers_.on_message) handlers_.on_message(borrowed, make());
+    return true;
+  }
   void on_writable() { call(handlers_.on_writable); }
   // If one of the calls above runs out of memory, the connection fails. For these two it has ended already.
   void on_close(const Error& error) noexcept {
@@ -70,11 +76,10 @@ class HandlerSet {
 
  private:
   template <class Handler, class... Arguments>
-  [[gnu::always_inline]] bool call(const Handler& handler, Arguments&&... arguments) {
-    if (is_abandoned()) return false;
+  void call(const Handler& handler, Arguments&&... arguments) {
+    if (is_abandoned()) return;
     Connection borrowed(Connection::Borrowed(), endpoint_);
     if (handler) handler(borrowed, std::forward<Arguments>(arguments)...);
-    return true;
   }
 
   Endpoint* const endpoint_;

@@ -119,8 +119,9 @@ std::size_t Rma::drop_waiting(std::size_t first, const Error& error) {
     if (const auto* operation = std::get_if<std::shared_ptr<Operation>>(&each)) {
       finish(**operation, error);
     } else {
-      gate_.unreserve(TxQueue::cost_of(*std::get_if<Message>(&each)));
-      ++messages;
+      const Message& entry = *std::get_if<Message>(&each);
+      gate_.unreserve(TxQueue::cost_of(entry));
+      messages += count_user_messages(entry);
     }
   }
   return messages;

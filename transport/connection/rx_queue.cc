@@ -8,25 +8,38 @@ RxQueue::RxQueue(const TransportOptions& options, ReassemblyBudget& budget, cons
                  HandlerSet& handlers, Observer& observer, Counter& bytes_received)
     : max_message_size_(options.max_message_size),
       zero_copy_from_(zero_copy_threshold(options)),
-      small_message_below_(std::min({zero_copy_from_, max_message_size_ + 1, kLargestBlock})),
-      deliver_directly_below_(small_message_below_),
       budget_(budget),
       slice_(slice),
       handlers_(handlers),
       observer_(observer),
       bytes_received_(bytes_received) {}
 
+void RxQueue::set_lane(const Lane& lane) {
+  const std::size_t copied_below = lane.limits().has_own_buffers ? SIZE_MAX : zero_copy_from_;
+  small_message_below_ = std::min({copied_below, max_message_size_ + 1, kLargestBlock});
+  in_place_ = lane.in_place_blocks().get();
+  enter(state_);
+}
+
+template <class Make>
+[[gnu::always_inline]] inline void RxQueue::deliver(std::size_t size, Make make) {
+  bytes_received_.add(size);
+  if (!handlers_.on_message(make)) [[unlikely]] {
+    observer_.on_message_dropped();
+  }
+}
+
 Violation RxQueue::on_frames(Piece& frames) {
   std::byte* next = frames.data;
   std::byte* const end = next + frames.size;
   do {
     if (static_cast<std::size_t>(end - next) < sizeof(FrameHeader)) return "a frame's header is cut short";
-    const auto frame = load<FrameHeader>(next);
+    const auto frame = load_once<FrameHeader>(next);
     std::byte* const data = next + sizeof(frame);
     if (frame.length() > static_cast<std::size_t>(end - data)) return "a frame is longer than its packet";
 
     if (frame.kind() == FrameKind::last && frame.length() < deliver_directly_below_) [[likely]] {
-      deliver(MessageBlocks::copy_of({data, frame.length()}));
+      deliver(frame.length(), [&] { return MessageBlocks::copy_of({data, frame.length()}); });
     } else {
       if (const Violation violation = take_frame(frame.kind(), {frames.block, data, frame.length()})) return violation;
       if (refusal_ != Refusal::none) break;
@@ -53,16 +66,10 @@ FrameSink::Status RxQueue::status() const noexcept {
   return state_ == State::inside_message ? Status::inside_message : Status::between_messages;
 }
 
-[[gnu::always_inline]] inline void RxQueue::deliver(Message&& message) {
-  bytes_received_.add(message.size());
-  if (!handlers_.on_message(std::move(message))) [[unlikely]] {
-    observer_.on_message_dropped();
-  }
-}
-
 // A message that has begun is finished even during a pause, because it may hold room that other connections need.
 Violation RxQueue::take_frame(FrameKind kind, const Piece& bytes) {
   if (state_ == State::discarding || refusal_ != Refusal::none) return nullptr;
+  if (kind == FrameKind::loan && in_place_ != nullptr) return take_loan(bytes);
   if (kind < FrameKind::last || kind > FrameKind::operation) return "a frame is of an unknown kind";
   if (state_ == State::after_end && (kind == FrameKind::last || kind == FrameKind::end)) {
     return "a frame follows the end of the stream";
@@ -83,9 +90,19 @@ Violation RxQueue::take_frame(FrameKind kind, const Piece& bytes) {
   if (drops_messages_) {
     observer_.on_message_dropped();
   } else {
-    deliver(std::move(message));
+    deliver(message.size(), [&] { return std::move(message); });
   }
   return nullptr;
+}
+
+Violation RxQueue::take_loan(const Piece& bytes) {
+  if (bytes.size != sizeof(Loan)) return "a loan has the wrong length";
+  const auto loan = load_once<Loan>(bytes.data);
+  const std::optional<Piece> lent = in_place_->piece_of(loan);
+  if (!lent) return "it lends bytes that it does not have";
+  const Violation violation = take_frame(FrameKind::part, *lent);
+  if (refusal_ == Refusal::none) in_place_->note_borrowed(loan);
+  return violation;
 }
 
 Violation RxQueue::take_end(const Piece& bytes) {

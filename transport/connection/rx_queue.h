@@ -6,7 +6,7 @@
 #include "runtime/counter.h"
 #include "transport/connection/handler_set.h"
 #include "transport/lane/keepalive.h"
-#include "transport/lane/lane_owner.h"
+#include "transport/lane/lane.h"
 #include "transport/lane/reassembly_budget.h"
 #include "transport/lane/time_slice.h"
 
@@ -39,6 +39,9 @@ class RxQueue final : public FrameSink, ReassemblyBudget::Claim {
   RxQueue(const TransportOptions& options, ReassemblyBudget& budget, const TimeSlice& slice, HandlerSet& handlers,
           Observer& observer, Counter& bytes_received);
 
+  // Call it for each new lane, before its first packet.
+  void set_lane(const Lane& lane);
+
   Violation on_frames(Piece& frames) override;
   void on_frames_deferred(const Piece& frames) noexcept override;
   Status status() const noexcept override;
@@ -58,8 +61,10 @@ class RxQueue final : public FrameSink, ReassemblyBudget::Claim {
   enum class State : std::uint8_t { between_messages, inside_message, after_end, discarding };
   enum class Refusal : std::uint8_t { none, for_room, for_pause };
 
-  void deliver(Message&& message);
+  template <class Make>
+  void deliver(std::size_t size, Make make);
   [[gnu::noinline]] Violation take_frame(FrameKind kind, const Piece& bytes);
+  Violation take_loan(const Piece& bytes);
   Violation take_end(const Piece& bytes);
   Violation reassemble(FrameKind kind, const Piece& bytes);
   Message take_reassembled() noexcept;
@@ -69,13 +74,14 @@ class RxQueue final : public FrameSink, ReassemblyBudget::Claim {
 
   const std::size_t max_message_size_;
   const std::size_t zero_copy_from_;
-  const std::size_t small_message_below_;  // such a message is copied to one block, with no reassembly
-  std::size_t deliver_directly_below_;     // the same, or 0 while the state or a pause rules that out
+  std::size_t small_message_below_ = 0;     // such a message is copied to one block, with no reassembly
+  std::size_t deliver_directly_below_ = 0;  // the same, or 0 while the state or a pause rules that out
   ReassemblyBudget& budget_;
   const TimeSlice& slice_;
   HandlerSet& handlers_;
   Observer& observer_;
   Counter& bytes_received_;
+  InPlaceBlocks* in_place_ = nullptr;  // the lane owns them
   State state_ = State::between_messages;
   Refusal refusal_ = Refusal::none;
   bool is_paused_ = false;

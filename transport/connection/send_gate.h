@@ -51,6 +51,7 @@ class SendGate {
   bool is_closed_and_empty() const { return word_.load() == kClosed; }
   // Why a closed gate refuses.
   std::error_code reason() const { return has_failure_.load() ? failure_ : Errc::closed; }
+  std::size_t queue_limit() const { return queue_limit_; }
   std::size_t max_message_size() const { return max_message_size_.load(); }
 
   // For a sender that was told Errc::would_block. Returns true if the caller must have the poller call
@@ -75,8 +76,11 @@ class SendGate {
   }
 
   void limit_message_size(std::size_t size) { max_message_size_.store(std::min(size, max_message_size_.load())); }
-  // Relaxed: a stale figure only moves the limit by one message.
-  void note_queued_bytes(std::size_t bytes) { queued_bytes_.store(bytes, std::memory_order_relaxed); }
+  // Relaxed: a stale figure only moves the limit by one message. A store of the same figure would still take the cache
+  // line from the threads that send.
+  void note_queued_bytes(std::size_t bytes) {
+    if (queued_bytes_.load() != bytes) queued_bytes_.store(bytes, std::memory_order_relaxed);
+  }
   // Closes the gate, and makes `failure` its reason(). It may be called only once.
   void close_with(std::error_code failure) {
     failure_ = failure;

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <chrono>
 #include <memory>
 
 #include "runtime/process.h"
+#include "runtime/processor.h"
 #include "transport/connection/connection_record.h"
 #include "transport/connection/rma.h"
 #include "transport/connection/send_gate.h"
@@ -18,16 +20,21 @@ class Sender {
   // This object must be a part of `owner`, which its tasks keep alive.
   Sender(LaneOwner& owner, Shard& shard, ConnectionRecord& record, const TransportOptions& options);
 
-  // Any thread may call this group. The first three are behind the calls of Connection, and throw std::bad_alloc.
+  // Any thread may call this group. The first four are behind the calls of Connection, and throw std::bad_alloc.
   std::error_code send(Message&& message);
   std::error_code send_beyond_limit(Message&& message) { return send_via_task(std::move(message), Limit::ignored); }
   std::error_code start_operation(Operation operation);
+  std::span<std::byte> extend(Message& message, std::size_t wanted);
   SendGate& gate() { return gate_; }
+  // Call it after posting a task that later messages must not overtake by joining an earlier bundle.
+  void end_bundle() { is_bundle_last_.store(false); }
 
   // Only the connection's poller may make the remaining calls.
 
   // Gives the sender its lane, or takes the lane away. Messages wait while there is none.
   void set_lane(Lane* lane) { lane_ = lane; }
+  // The lane will not be replaced any more.
+  void on_lane_up();
   // Messages may have been taken before the peer's limit was known. If one is above the limit, the connection fails.
   void limit_message_size(std::size_t peer_limit);
   // Queues the end of stream if the gate is closed and everything that it took is in the queue.
@@ -35,7 +42,7 @@ class Sender {
     if (gate_.is_closed_and_empty()) tx_queue_.push_end();
   }
   bool has_written_end() const { return tx_queue_.has_written_end(); }
-  bool has_unsent_messages() const { return !tx_queue_.empty() || (rma_ && rma_->has_waiting()); }
+  bool has_unsent_messages() const { return !tx_queue_.empty() || growing_bundle_ || (rma_ && rma_->has_waiting()); }
   // For a sender that is draining. Whether it has ever taken a message, or one is still on its way here.
   bool has_taken_any() const {
     return has_taken_message_ || record_.bytes_sent.get() != 0 || !gate_.is_closed_and_empty();
@@ -45,8 +52,8 @@ class Sender {
   // Returns how many messages were dropped.
   std::size_t cancel_waiting();
 
-  // These two need a lane, and throw std::bad_alloc. The first returns false if it could not post all that was ready.
-  // The second returns whether it has added frames to the queue.
+  // These two need a lane, and throw std::bad_alloc. The first returns false if the lane has failed or has no scratch
+  // block. The second returns whether it has added frames to the queue.
   bool post_packets();
   bool advance_operations();
   // Brings the gate and the statistics up to date, after those two.
@@ -67,33 +74,62 @@ class Sender {
   std::shared_ptr<void> take_buffers(std::shared_ptr<Lane> lane);
 
  private:
+  using Clock = std::chrono::steady_clock;
   class SendTask;
+  class BundleTask;
+  class BundleLock;
   class OperationTask;
   enum class State : std::uint8_t { running, draining, closed };
   enum class Limit : std::uint8_t { applies, ignored };
 
   std::shared_ptr<Sender> share() { return {owner_.shared_from_this(), this}; }
+
+  // sender_tasks.cc
   std::error_code refusal_for(std::size_t size, Limit limit);
   [[gnu::noinline]] std::error_code send_via_task(Message&& message, Limit limit);
-  void on_cross_thread_send(Message&& message) noexcept;
+  std::error_code send_in_bundle(Message&& message);
+  [[gnu::noinline]] std::error_code post_bundle(const Piece& first_message);
+  void release_posted_bundle();
+  void on_bundle_posted(BlockRef bundle) noexcept;
+  void take_bundle_if_grown() noexcept;
+  void take_growing_bundle() noexcept;
+  [[gnu::noinline]] std::error_code send_in_own_task(Message&& message);
+  void on_cross_thread_send(Message&& entry, std::size_t user_bytes) noexcept;
   void on_operation_posted(const std::shared_ptr<Operation>& operation) noexcept;
-  void send_inline(Message&& message);
-  void enqueue(Message&& message);
+
+  // sender.cc
+  bool try_copy(const Piece& message);
+  [[gnu::noinline]] std::error_code send_via_queue(Message&& message);
+  void note_queued();
   bool fills_a_packet() const;
-  [[gnu::noinline]] void post_early();
+  void post_early();
   [[gnu::cold]] void fail_for_size();
 
-  const ForkGeneration generation_;
+  // Each of the four groups of members has other writers, and so has cache lines of its own.
+  alignas(kFalseSharingBytes) const ForkGeneration generation_;
   const PollerHandle poller_;
   LaneOwner& owner_;
   Shard& shard_;
   ConnectionRecord& record_;
-  SendGate gate_;
+  const std::error_code no_error_;  // making one is a call into the standard library
+  std::atomic<bool> is_lane_up_{false};
+  BundleLimits bundle_limits_;  // other threads read this and the next only once the lane is up
+  std::shared_ptr<InPlaceBlocks> in_place_;
 
-  State state_ = State::running;
-  bool has_taken_message_ = false;  // other than by send_inline()
+  alignas(kFalseSharingBytes) std::atomic<bool> is_bundle_locked_{false};
+  std::atomic<bool> is_bundle_last_{false};  // no other task of this connection has been posted after `posted_bundle_`
+  BlockRef posted_bundle_;                   // the block of the latest BundleTask
+  std::size_t recent_bundle_size_ = 0;
+
+  alignas(kFalseSharingBytes) SendGate gate_;
+
+  alignas(kFalseSharingBytes) State state_ = State::running;
+  bool has_taken_message_ = false;  // other than by sending it inline
+  bool is_in_burst_ = false;        // the latest bundle from another thread had many messages
   Lane* lane_ = nullptr;
   TxQueue tx_queue_;
+  BlockRef growing_bundle_;  // of a BundleTask that has run; it is still open, and comes before any later task
+  Clock::time_point bundle_grows_until_;
   std::unique_ptr<Rma> rma_;
   IdleCounter idleness_;
 };

@@ -4,39 +4,47 @@
 #include <cstdint>
 
 #include "cqpoll/message.h"
+#include "transport/connection/bundle.h"
 #include "transport/lane/lane_owner.h"
 #include "transport/memory/ring.h"
 
 namespace cqpoll::detail {
 
-// The messages that wait for a lane, in order. The queue cuts them into frames as the lane asks for them. Only the
-// connection's poller may call it.
+// The messages and bundles that wait for a lane, in order. The queue cuts them into frames as the lane asks for them.
+// Only the connection's poller may call it.
 class TxQueue final : public FrameSource {
  public:
-  // What a message counts against TransportOptions::send_queue_bytes. Empty messages fill the queue too.
+  // What an entry counts against TransportOptions::send_queue_bytes. Empty messages fill the queue too.
   static std::size_t cost_of(const Message& message) { return MessageBlocks::footprint(message) + sizeof(Message); }
 
-  bool empty() const { return messages_.empty(); }
-  std::size_t size() const { return messages_.size(); }
-  // The sum of the messages' costs.
+  // From now on, pieces in these blocks are lent to the peer. The blocks must outlive the calls of write_frames().
+  void lend_from(InPlaceBlocks* blocks) { in_place_ = blocks; }
+
+  bool empty() const { return entries_.empty(); }
+  std::size_t size() const { return entries_.size(); }
+  // The sum of the entries' costs.
   std::size_t bytes() const { return bytes_; }
-  // The bytes that the messages would take as frames, if none had to be split.
-  std::size_t frame_bytes() const { return payload_bytes_ + size() * sizeof(FrameHeader); }
+  // There must be no bundle.
   bool has_message_above(std::size_t size) const;
 
   // Throws std::bad_alloc, and the message is then left as it was.
-  void push(Message&& message) {
-    const std::size_t cost = cost_of(message);
-    const std::size_t size = message.size();
-    messages_.push(std::move(message));
-    bytes_ += cost;
-    payload_bytes_ += size;
-  }
-  // Frees the space of an empty queue, if there is room for more than that many messages.
-  void shrink_above(std::size_t messages) { messages_.shrink_above(messages); }
+  void push(Message&& message);
   // For the request or the reply of a one-sided operation that the peer's poller carries out.
   void push_operation(Message&& message);
   std::size_t operations() const { return operations_; }
+
+  // Whether the last entry is a bundle that still takes messages, and has room for one of that size.
+  bool has_room_in_bundle(std::size_t size) const { return sizeof(FrameHeader) + size <= bundle_room_; }
+  void add_to_bundle(const Piece& message) {
+    const std::size_t frame_size = sizeof(FrameHeader) + message.size;
+    bundle_room_ -= frame_size;
+    write_frame(std::exchange(bundle_end_, bundle_end_ + frame_size), message);
+  }
+  // Begins a bundle that has room for a message of that size, which must be added next. Throws std::bad_alloc.
+  void open_bundle(std::size_t size, const BundleLimits& limits);
+
+  // Frees the space of an empty queue, if there is room for more than that many entries.
+  void shrink_above(std::size_t entries) { entries_.shrink_above(entries); }
   // Drops the user's messages that have not begun to go out. Returns how many.
   std::size_t cancel_waiting();
 
@@ -46,28 +54,44 @@ class TxQueue final : public FrameSource {
   }
   bool has_written_end() const { return end_ == End::written; }
 
-  bool has_frames() const override { return !messages_.empty() || end_ == End::queued; }
+  bool has_frames() const override { return !entries_.empty() || end_ == End::queued; }
+  std::size_t frame_bytes() const override {
+    return payload_bytes_ + size() * sizeof(FrameHeader) + static_cast<std::size_t>(bundle_end_ - bundle_start_);
+  }
   void write_frames(PacketBuilder& builder) override;
 
  private:
   enum class End : std::uint8_t { none, queued, written };
 
-  // How far the first message has been written, if it did not fit in one frame.
+  // How far the first entry has been written, if it did not fit in one packet.
   struct Progress {
-    bool has_begun = false;
+    bool is_inside_message = false;
     std::size_t piece = 0;
     std::size_t offset = 0;  // in that piece
   };
 
-  bool write_small_message(const Message& message, PacketBuilder& builder) const;
+  void close_bundle();
+  void pop(std::size_t count);
+  bool write_entry(std::size_t index, PacketBuilder& builder);
+  bool write_bundle(const Piece& frames, PacketBuilder& builder, bool is_first_in_packet);
+  void split_frame(std::byte* frame, PacketBuilder& builder);
+  bool write_message(const Message& message, PacketBuilder& builder);
   bool write_next_frame(const Message& message, PacketBuilder& builder);
+  std::optional<Loan> next_loan(const Message& message) const;
 
-  Ring<Message> messages_;
+  Ring<Message> entries_;
+  // The open bundle. Its entry has a size of 0 until it is closed.
+  std::byte* bundle_start_ = nullptr;
+  std::byte* bundle_end_ = nullptr;
+  std::size_t bundle_room_ = 0;
+  std::size_t recent_bundle_size_ = 0;
+
   std::size_t bytes_ = 0;
   std::size_t payload_bytes_ = 0;
   std::size_t operations_ = 0;
   Progress progress_;
   End end_ = End::none;
+  InPlaceBlocks* in_place_ = nullptr;
 };
 
 }  // namespace cqpoll::detail

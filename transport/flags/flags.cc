@@ -3,6 +3,7 @@
 #include <gflags/gflags.h>
 
 #include <algorithm>
+#include <charconv>
 #include <sstream>
 
 #include "runtime/cpus.h"
@@ -17,7 +18,7 @@ DEFINE_string(urma_poller_cpus, "", "CPUs to pin pollers to, like 2-3,8, or none
 DEFINE_bool(urma_poller_yield, false, "Give up the CPU after each poll that finds no work");
 DEFINE_int64(urma_cqe_poll_once, 32, "Completions that one queue may handle before the others have their turn");
 
-DEFINE_string(urma_backend, "auto", "auto, verbs, urma or tcp; or several with commas, the preferred first");
+DEFINE_string(urma_backend, "auto", "auto, verbs, urma, shm or tcp; or several with commas, the preferred first");
 DEFINE_string(urma_device, "",
               "NAME[:PORT[:GID_INDEX]], several with commas, or all; by default the nearest to the peer");
 DEFINE_int64(urma_port, 0, "The device's port; 0 is the first active one");
@@ -31,6 +32,9 @@ DEFINE_bool(urma_relaxed_ordering, true, "Register the buffer pool with relaxed 
 DEFINE_string(urma_path, "auto", "On URMA: rtp, ctp, or auto for CTP between hosts and RTP on one host");
 DEFINE_string(urma_jetty_mode, "auto", "On URMA: rc, rm, or auto for RC over RTP and RM over CTP");
 DEFINE_int64(urma_priority, -1, "On URMA: the jetties' priority; -1 is the first that allows the path");
+DEFINE_string(urma_shm_directory, "", "On shm: a directory that both sides have, if they are in different containers");
+DEFINE_string(urma_shm_users, "", "On shm: the ids of other users with whom memory may be shared, with commas");
+DEFINE_int64(urma_shm_in_place_mb, 0, "On shm: MiB of each connection that a trusted peer reads in place");
 DEFINE_int64(urma_sq_size, 128, "Work requests in flight on one connection");
 DEFINE_int64(urma_rq_size, 128, "Buffers that one peer may fill before it hears back");
 DEFINE_int64(urma_buffer_size, 8192, "Bytes in a receive buffer");
@@ -67,14 +71,22 @@ std::size_t read_word(const char* flag, const std::string& word, const std::vect
                                         ", not " + detail::in_quotes(word) + or_else);
 }
 
+// The items of a list with commas, without the spaces around them.
+std::vector<std::string> items_of(const std::string& text) {
+  std::vector<std::string> items;
+  std::istringstream list(text + ",");
+  for (std::string item; std::getline(list >> std::ws, item, ',');) {
+    items.push_back(item.erase(item.find_last_not_of(" \t\r") + 1));
+  }
+  return items;
+}
+
 void read_backends(TransportOptions& options) {
   const detail::Providers providers = detail::all_providers();
   std::vector<std::string> names{"auto"};
   for (const detail::Provider* provider : providers) names.emplace_back(provider->name());
   const bool is_list = FLAGS_urma_backend.find(',') != std::string::npos;
-  std::istringstream list(FLAGS_urma_backend + ",");
-  for (std::string name; std::getline(list >> std::ws, name, ',');) {
-    name.erase(name.find_last_not_of(" \t\r") + 1);
+  for (const std::string& name : items_of(FLAGS_urma_backend)) {
     const std::size_t place = read_word("--urma_backend", name, names, "; a list has commas between its names");
     if (place == 0 && is_list)
       throw Error(Errc::invalid_option, "--urma_backend: a list cannot hold auto; name each back end");
@@ -100,6 +112,20 @@ UrmaSettings read_urma_settings() {
   return urma;
 }
 
+ShmSettings read_shm_settings() {
+  ShmSettings shm{.directory = FLAGS_urma_shm_directory,
+                  .in_place_bytes = CHECKED(urma_shm_in_place_mb, 0, detail::kInPlaceSizes.most >> 20) << 20};
+  if (FLAGS_urma_shm_users.empty()) return shm;
+  for (const std::string& item : items_of(FLAGS_urma_shm_users)) {
+    const char* end = item.data() + item.size();
+    const std::from_chars_result read = std::from_chars(item.data(), end, shm.users.emplace_back());
+    if (read.ec == std::errc() && read.ptr == end) continue;
+    throw Error(Errc::invalid_option, "--urma_shm_users must list numeric user ids, as `id -u NAME` prints them, not " +
+                                          detail::in_quotes(item));
+  }
+  return shm;
+}
+
 }  // namespace
 
 RuntimeOptions options_from_flags() {
@@ -122,6 +148,7 @@ TransportOptions transport_options_from_flags() {
   read_backends(options);
   options.fabric = read_fabric_settings();
   options.urma = read_urma_settings();
+  options.shm = read_shm_settings();
   options.device = FLAGS_urma_device;
   if (FLAGS_urma_port != 0) options.port = CHECKED(urma_port, 0, 255);
   if (FLAGS_urma_gid_index != -1) options.gid_index = CHECKED(urma_gid_index, -1, 255);

@@ -29,6 +29,7 @@ class Lane {
   enum class Role : std::uint8_t { client, server };
   enum class Health : std::uint8_t { good, peer_is_silent, peer_has_no_room };
   enum class PostResult : std::uint8_t { done, no_scratch, link_failed };
+  enum class Turn : std::uint8_t { is_full, is_short };  // see LinkLimits::short_turn_bytes
 
   struct Config {
     Role role = Role::client;
@@ -49,6 +50,7 @@ class Lane {
   const LinkLimits& limits() const { return limits_; }
   LaneOwner& owner() const { return *owner_; }
   std::shared_ptr<LinkPoller> link_poller() const { return link_->poller(); }
+  std::shared_ptr<InPlaceBlocks> in_place_blocks() const { return link_->in_place_blocks(); }
 
   // lane.cc: the lane's life.
 
@@ -103,15 +105,16 @@ class Lane {
   // Returns true once for each time that the credits have run out.
   bool note_credit_wait();
 
-  // Whether send_inline() may take the message.
-  bool can_send_inline(const Message& message) const {
-    return message.size() <= largest_inline_message_ && message.piece_count() == 1 && can_post_frames();
+  // Whether send_inline() may take a message that is this one piece.
+  bool can_send_inline(const Piece& message) const {
+    return message.size <= largest_inline_message_ && can_post_frames();
   }
   // Posts the message as a packet of its own, with no copy to the scratch block. Returns false if the link has failed.
-  bool send_inline(const Message& message);
-  // These two throw std::bad_alloc. The first posts all that credits and slots allow; the second, at most one packet.
-  PostResult post_packets(FrameSource& source);
-  PostResult post_one_packet(FrameSource& source) { return post_batch(source, 1); }
+  bool send_inline(const Piece& message);
+  // These two throw std::bad_alloc. The first posts one batch, as far as credits and slots allow; the second, one
+  // packet.
+  PostResult post_packets(FrameSource& source, Turn turn = Turn::is_full);
+  PostResult post_one_packet(FrameSource& source) { return post_batch(source, limits_.packet_bytes); }
   // There must be a free slot. Sets the request's number, and returns false if the link has failed.
   bool post_rma(RmaRequest& request);
 
@@ -139,7 +142,8 @@ class Lane {
     return ((has_frames && has_credit()) || rx_credits_.is_grant_due() || flags_ != 0) && has_free_slot();
   }
   PacketHeader next_header(std::uint8_t flags);
-  PostResult post_batch(FrameSource& source, std::size_t max_packets);
+  PostResult post_batch(FrameSource& source, std::size_t max_bytes);
+  PostResult post_from_send_buffer(FrameSource& source, std::size_t max_bytes);
   std::size_t make_batch(FrameSource& source, std::size_t max_packets);
   void make_packet(FrameSource& source, Packet& packet);
   std::size_t make_packet_without_scratch(FrameSource& source);

@@ -17,6 +17,8 @@ namespace cqpoll::detail {
 class FrameSource {
  public:
   virtual bool has_frames() const = 0;
+  // About how many bytes the frames would take, if they were all written at once.
+  virtual std::size_t frame_bytes() const = 0;
   // Writes as many frames as fit. Throws std::bad_alloc.
   virtual void write_frames(PacketBuilder& builder) = 0;
 

@@ -1,5 +1,4 @@
 // How a lane checks the packets that it receives, and delivers their frames at once or from its backlog.
-#include <cstring>
 #include <new>
 
 #include "transport/lane/lane.h"
@@ -20,9 +19,8 @@ bool Lane::on_packet(const LinkEvent& packet) noexcept try {
 
 // Nothing in a packet is trusted. Its header takes effect at once, whatever waits in the backlog.
 Violation Lane::receive(const LinkEvent& packet) {
-  PacketHeader header;
-  if (packet.value < sizeof(header)) return "a packet is shorter than its header";
-  std::memcpy(&header, packet.data, sizeof(header));
+  if (packet.value < sizeof(PacketHeader)) return "a packet is shorter than its header";
+  const auto header = load_once<PacketHeader>(packet.data);
   if (header.version != kWireVersion) return "a packet has an unknown version";
   if (header.sequence != packets_received_++) return "a packet is out of sequence";
   tx_credits_.granted += header.credits;
@@ -69,7 +67,10 @@ Violation Lane::take_control(const PacketHeader& header, bool has_frames) {
     raise_for_keepalive(PacketHeader::pong);
     if (has(PacketHeader::padded) && state_ == State::probing) raise(PacketHeader::padded);
   }
-  if (is_awaited_pong) keepalive_.on_pong();
+  if (is_awaited_pong) {
+    keepalive_.on_pong();
+    link_->on_ping_answered();
+  }
   const bool ends_probe =
       has(config_.role == Role::client ? PacketHeader::pong : PacketHeader::open) && !rx_credits_.is_open();
   if (is_awaited_pong || ends_probe) owner_->on_round_trip(keepalive_.time_taken());

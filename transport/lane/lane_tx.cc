@@ -11,14 +11,14 @@ PacketHeader Lane::next_header(std::uint8_t flags) {
           .sequence = packets_made_++};
 }
 
-bool Lane::send_inline(const Message& message) {
+bool Lane::send_inline(const Piece& message) {
   struct Headers {
     PacketHeader packet;
     FrameHeader frame;
   };
   ++tx_credits_.spent;
-  const Headers headers{next_header(0), FrameHeader(FrameKind::last, message.size())};
-  InlinePacket packet{std::as_bytes(std::span(&headers, 1)), message.piece(0)};
+  const Headers headers{next_header(0), FrameHeader(FrameKind::last, message.size)};
+  InlinePacket packet{std::as_bytes(std::span(&headers, 1)), {message.data, message.size}};
   slots_.take_slot(packet);
   return link_->post_inline(packet);
 }
@@ -39,15 +39,15 @@ bool Lane::note_credit_wait() {
   return true;
 }
 
-Lane::PostResult Lane::post_packets(FrameSource& source) {
+Lane::PostResult Lane::post_packets(FrameSource& source, Turn turn) {
   has_waiting_frames_ = source.has_frames();
-  while (has_packet_ready()) {
-    if (const PostResult result = post_batch(source, Packet::kMaxBatch); result != PostResult::done) return result;
-  }
-  return PostResult::done;
+  if (!has_packet_ready()) return PostResult::done;
+  return post_batch(source, turn == Turn::is_short ? limits_.short_turn_bytes : SIZE_MAX);
 }
 
-Lane::PostResult Lane::post_batch(FrameSource& source, std::size_t max_packets) {
+Lane::PostResult Lane::post_batch(FrameSource& source, std::size_t max_bytes) {
+  if (limits_.has_own_buffers) return post_from_send_buffer(source, max_bytes);
+  const std::size_t max_packets = std::clamp<std::size_t>(max_bytes / limits_.packet_bytes, 1, Packet::kMaxBatch);
   if (!batch_->has_scratch_for(limits_.packet_bytes)) [[unlikely]] {
     batch_->scratch = {};  // first, because the LinkPoller may hand out the same block if nothing else holds it
     batch_->scratch = batch_->link_poller->take_scratch();
@@ -85,6 +85,15 @@ std::size_t Lane::make_batch(FrameSource& source, std::size_t max_packets) {
   ++tx_credits_.spent;
   source->write_frames(builder);
   has_waiting_frames_ = source->has_frames();
+}
+
+Lane::PostResult Lane::post_from_send_buffer(FrameSource& source, std::size_t max_bytes) {
+  Packet& packet = batch_->packets[0];
+  const std::span space = link_->send_buffer(sizeof(PacketHeader) + (has_credit() ? source.frame_bytes() : 0));
+  PacketBuilder builder(packet, *batch_, slots_, space.first(std::min(space.size(), max_bytes)), 1);
+  write_packet(builder, &source);
+  finish_packet(packet);
+  return link_->post({&packet, 1}) ? PostResult::done : PostResult::link_failed;
 }
 
 void Lane::make_packet(FrameSource& source, Packet& packet) {

@@ -31,6 +31,9 @@ struct TxBatch {
 // Assembles one packet from runs of bytes that are written to the scratch block, and references to other blocks.
 class PacketBuilder {
  public:
+  // Copying fewer bytes than this costs less than another DMA read and a reference to their block.
+  static constexpr std::size_t kCopyBelow = 512;
+
   // Written bytes go to `space`, whose size is also the most that the packet may hold.
   PacketBuilder(Packet& packet, TxBatch& batch, SendSlots& slots, std::span<std::byte> space, std::uint32_t max_sges)
       : packet_(packet), batch_(batch), slots_(slots), cursor_(space.data()), room_(space.size()), max_sges_(max_sges) {

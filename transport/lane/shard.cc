@@ -54,6 +54,7 @@ void Shard::transmit_scheduled() noexcept {
 // idle turn.
 std::size_t Shard::do_deferred_work() noexcept {
   const std::size_t deliveries = serve_backlogs();
+  scheduled_.splice(scheduled_.end(), waiting_for_turn_);
   const bool was_any_scheduled = !scheduled_.empty();
   const std::size_t waiting_before = waiting_for_scratch_.size();
   step_busy_mark();
@@ -61,7 +62,8 @@ std::size_t Shard::do_deferred_work() noexcept {
   const bool is_stopping = phase_ != Phase::running && advance_stop();
   step_busy_mark();
   drop_what_has_left();
-  has_deferred_work_ = is_stopping || !waiting_for_scratch_.empty() || !with_backlog_.empty();
+  has_deferred_work_ =
+      is_stopping || !waiting_for_turn_.empty() || !waiting_for_scratch_.empty() || !with_backlog_.empty();
   return deliveries != 0 || was_any_scheduled || waiting_for_scratch_.size() < waiting_before ? 1 : 0;
 }
 
@@ -80,14 +82,20 @@ void Shard::drop_what_has_left() noexcept {
   }
 }
 
-// The blocks may come back on another thread, which wakes nobody. So a timer has the owners try again.
-void Shard::wait_for_scratch(LaneOwner& owner) noexcept {
-  constexpr std::chrono::milliseconds kCheckInterval{5};
+void Shard::put_off_transmit(LaneOwner& owner, OwnerList<&LaneOwner::transmit_hook_>& list) noexcept {
   if (owner.scheduling_ == LaneOwner::Scheduling::not_in_shard) return;
   owner.scheduling_ = LaneOwner::Scheduling::scheduled;
   owner.transmit_hook_.unlink();
-  waiting_for_scratch_.push_back(owner);
+  list.push_back(owner);
   has_deferred_work_ = true;
+}
+
+void Shard::schedule_next_turn(LaneOwner& owner) noexcept { put_off_transmit(owner, waiting_for_turn_); }
+
+// The blocks may come back on another thread, which wakes nobody. So a timer has the owners try again.
+void Shard::wait_for_scratch(LaneOwner& owner) noexcept {
+  constexpr std::chrono::milliseconds kCheckInterval{5};
+  put_off_transmit(owner, waiting_for_scratch_);
   if (scratch_timer_.action) return;
   unless_out_of_memory([&] { scratch_timer_ = start_timer(kCheckInterval, [this] { check_scratch(); }); });
 }
@@ -101,7 +109,8 @@ void Shard::check_scratch() noexcept {
 
 // A shard that is stopping has no timers to wake it, and so does not sleep.
 bool Shard::arm() noexcept {
-  if (phase_ == Phase::lingering || phase_ == Phase::flushing || !with_backlog_.empty()) return false;
+  if (phase_ == Phase::lingering || phase_ == Phase::flushing) return false;
+  if (!with_backlog_.empty() || !waiting_for_turn_.empty()) return false;
   return std::ranges::all_of(polled_, [](const Polled& polled) { return polled.link_poller->arm(); });
 }
 

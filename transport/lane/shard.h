@@ -92,6 +92,8 @@ class Shard final : public LingeringSource, public std::enable_shared_from_this<
     owner.scheduling_ = LaneOwner::Scheduling::scheduled;
     scheduled_.push_back(owner);
   }
+  // For an owner that has used up its share of this turn. It transmits again once the shard has polled.
+  void schedule_next_turn(LaneOwner& owner) noexcept;
   // Like schedule_transmit(), for what a tick has made ready. The call may come at any time before the next tick.
   void schedule_ping(LaneOwner& owner) noexcept;
   // For an owner whose transmit() found no scratch block. It gets to try again in each turn, ahead of the others.
@@ -101,7 +103,16 @@ class Shard final : public LingeringSource, public std::enable_shared_from_this<
 
   // The first message of a turn need not wait for the turn's end. Later messages are packed and posted together.
   bool may_post_immediately() const { return may_post_immediately_; }
-  void note_immediate_post() { may_post_immediately_ = false; }
+  void note_immediate_post(const LaneOwner& owner) {
+    may_post_immediately_ = false;
+    last_sender_ = &owner;
+  }
+  // Call it for each batch. An owner's turns are short until it has been the only sender for a while.
+  Lane::Turn next_turn(const LaneOwner& owner) {
+    constexpr std::uint32_t kTurnsUntilAlone = 64;
+    turns_alone_ = std::exchange(last_sender_, &owner) == &owner ? std::min(turns_alone_ + 1, kTurnsUntilAlone) : 0;
+    return turns_alone_ == kTurnsUntilAlone ? Lane::Turn::is_full : Lane::Turn::is_short;
+  }
   ReassemblyBudget& reassembly_budget() { return reassembly_budget_; }
 
   std::size_t drain(std::size_t budget) noexcept override;
@@ -155,6 +166,7 @@ class Shard final : public LingeringSource, public std::enable_shared_from_this<
     }
   }
   void transmit_scheduled() noexcept;
+  void put_off_transmit(LaneOwner& owner, OwnerList<&LaneOwner::transmit_hook_>& list) noexcept;
   std::size_t do_deferred_work() noexcept;
   void check_scratch() noexcept;
   void drop_what_has_left() noexcept;
@@ -187,12 +199,15 @@ class Shard final : public LingeringSource, public std::enable_shared_from_this<
   OwnerList<&LaneOwner::transmit_hook_> scheduled_;
   bool may_post_immediately_ = true;
   bool has_deferred_work_ = false;
+  std::uint32_t turns_alone_ = 0;
+  const LaneOwner* last_sender_ = nullptr;  // it is only compared
   std::array<LinkEvent, LinkPoller::kMaxEvents> events_{};
   // The events that have yet to be dispatched. They are members, so that on_abandoned() can take over from a handler.
   const LinkEvent* next_event_ = nullptr;
   const LinkEvent* end_of_events_ = nullptr;
 
   OwnerList<&LaneOwner::member_hook_> owners_;
+  OwnerList<&LaneOwner::transmit_hook_> waiting_for_turn_;
   OwnerList<&LaneOwner::transmit_hook_> waiting_for_scratch_;
   OwnerList<&LaneOwner::transmit_hook_> removed_;
   OwnerList<&LaneOwner::delivery_hook_> with_backlog_;

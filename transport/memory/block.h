@@ -78,7 +78,7 @@ constexpr std::size_t size_class_of(std::size_t bytes) {
 }
 
 // `bytes` is at most kLargestBlock. Returns null at the pool's limit, and on a poller while the pool has yet to grow.
-inline Block* allocate_pooled_block(std::size_t bytes) {
+[[gnu::always_inline]] inline Block* allocate_pooled_block(std::size_t bytes) {
   BlockCache& cache = block_caches[size_class_of(bytes)];
   Block* block = cache.top;
   if (block == nullptr) [[unlikely]] {
@@ -91,16 +91,13 @@ inline Block* allocate_pooled_block(std::size_t bytes) {
 }
 
 // Takes the block from the pool, or else from an overflow region. Throws std::bad_alloc.
-inline Block* allocate_block(std::size_t bytes) {
+[[gnu::always_inline]] inline Block* allocate_block(std::size_t bytes) {
   Block* block = allocate_pooled_block(bytes);
   return block != nullptr ? block : take_overflow_block(size_class_of(bytes));
 }
 
-inline void release_block(Block* block) noexcept {
-  if (!block->has_one_holder()) {
-    if (block->references.fetch_sub(1) != 1) return;
-    block->references.store(1, std::memory_order_relaxed);  // relaxed: no other thread holds the block
-  }
+// For a block that has no other holder.
+[[gnu::always_inline]] inline void free_block(Block* block) noexcept {
   ASAN_POISON_MEMORY_REGION(block->data, block->capacity);
   BlockCache& cache = block_caches[block->size_class];
   if (cache.room == 0) [[unlikely]] {
@@ -112,6 +109,16 @@ inline void release_block(Block* block) noexcept {
   --cache.room;
 }
 
+[[gnu::noinline]] inline void release_shared_block(Block* block) noexcept {
+  if (block->references.fetch_sub(1) != 1) return;
+  block->references.store(1, std::memory_order_relaxed);  // relaxed: no other thread holds the block
+  free_block(block);
+}
+
+[[gnu::always_inline]] inline void release_block(Block* block) noexcept {
+  block->has_one_holder() ? free_block(block) : release_shared_block(block);
+}
+
 struct ReleaseBlock {
   void operator()(Block* block) const noexcept { release_block(block); }
 };
@@ -121,6 +128,13 @@ inline BlockRef share(Block* block) {
   block->hold();
   return BlockRef(block);
 }
+
+// What an entry of a send queue stands for.
+enum class MessageKind : std::uint32_t {
+  user,
+  operation,  // the request or the reply of a read or a write
+  bundle,     // several small messages of the user's, which have been written as frames into one block
+};
 
 // The transport's access to the blocks of a Message.
 struct MessageBlocks {
@@ -148,8 +162,21 @@ struct MessageBlocks {
     return message.chain_.count == 1 ? footprint(message.chain_.first) : message.footprint();
   }
 
-  static bool is_operation(const Message& message) { return message.chain_.is_operation != 0; }
-  static void mark_as_operation(Message& message) { message.chain_.is_operation = 1; }
+  static MessageKind kind(const Message& message) { return MessageKind{message.chain_.kind}; }
+  static void set_kind(Message& message, MessageKind kind) { message.chain_.kind = static_cast<std::uint32_t>(kind); }
+
+  // `frames` lies in `block`.
+  static Message make_bundle(BlockRef block, std::span<std::byte> frames) noexcept {
+    Message bundle;
+    bundle.chain_ = {{block.release(), frames.data(), frames.size()}, frames.size(), 1};
+    set_kind(bundle, MessageKind::bundle);
+    return bundle;
+  }
+  // The message must have exactly one piece, whose block has that many bytes.
+  static void resize_single_piece(Message& message, std::size_t size) noexcept {
+    message.chain_.first.size = message.chain_.size = size;
+  }
+  static const Piece& single_piece(const Message& message) { return message.chain_.first; }
 
   // Like `message = {}`, but inline for the send path. The message must have exactly one piece.
   static void clear_single_piece(Message& message) noexcept {
@@ -158,15 +185,16 @@ struct MessageBlocks {
     release_block(block);
   }
 
-  // The message must be empty, and the bytes must fit in one block.
-  static void copy_into(Message& message, std::span<const std::byte> bytes) {
+  // The message must be empty, and the bytes must fit in one block. The chain is set before the copy and as a whole, so
+  // that the wide loads of a move find their values in the store buffer.
+  [[gnu::always_inline]] static void copy_into(Message& message, std::span<const std::byte> bytes) {
     if (bytes.empty()) return;
     Block* block = allocate_block(bytes.size());
     message.chain_ = {{block, block->data, bytes.size()}, bytes.size(), 1};
     std::memcpy(block->data, bytes.data(), bytes.size());
   }
   // Like Message(bytes), but inline for the receive path. The bytes must fit in one block.
-  static Message copy_of(std::span<const std::byte> bytes) {
+  [[gnu::always_inline]] static Message copy_of(std::span<const std::byte> bytes) {
     Message message;
     copy_into(message, bytes);
     return message;

@@ -110,7 +110,6 @@ void end_growth() {
 void map_spare_region() {
   unless_out_of_memory([] {
     auto region = std::make_shared<Region>();
-    constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which glibc names only from 2.35
     ::madvise(region->bytes().data(), kRegionBytes, kPopulateWrite);
     central_list().offer_spare(std::move(region));
   });

@@ -9,6 +9,8 @@
 
 namespace cqpoll::detail {
 
+inline constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which glibc names only from 2.35
+
 // One mapping of the pool, and the space for the headers of its blocks. The pool and each device that has registered
 // the region share its ownership, so the pages are unmapped only after the last deregistration. Any thread may call it.
 class Region {

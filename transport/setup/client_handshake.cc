@@ -9,6 +9,8 @@
 namespace cqpoll::detail {
 namespace {
 
+constexpr const char* kServerHasNoShm = "it offers shm, which the server's release does not have";
+
 Error not_offered() { return {Errc::protocol_error, "the peer chose a back end that was not offered"}; }
 
 }  // namespace
@@ -118,6 +120,8 @@ void ClientHandshake::offer_next_link() {
       hello_.path = search_->note();
       offer_link(hello_, *candidate);
       hello_.other_backend = search_->other_backend();
+      // Only a server that does not know the back end reads this.
+      if (candidate->device->provider().is_local()) hello_.why_no_link = kServerHasNoShm;
       if (trial_) hello_.path = {PathNote::is_trial, trial_->peer_path, hello_.path.name};
       return;
     } catch (const Error& error) {
@@ -179,6 +183,9 @@ void ClientHandshake::on_no_link() {
       search_->on_failure(PathFailure::mismatch, reason);
     }
   }
+  if (sent.link && !sent.why_no_link.empty() && !has_path_search()) {
+    search_->on_failure(PathFailure::mismatch, {Errc::refused, "the server's release does not have shm"});
+  }
   if (peer_.other_backend) search_->on_backend_lacking();
 
   if (wants_another ? sent.link || sent.path.has(PathNote::has_other)
@@ -201,7 +208,7 @@ void ClientHandshake::on_link_connected(const Error& error) {
   server_awaits_probe_ = true;
   if (error.code() == Errc::protocol_error) throw Error(error);
   if (error) {
-    path_ = describe_path();
+    note_path();
     try_another_link(PathFailure::error, error);
     return;
   }
@@ -238,7 +245,7 @@ void ClientHandshake::note_failure(PathFailure failure, const Error& reason) {
 
 // A server without the search can only be told to fall back.
 void ClientHandshake::try_another_link(PathFailure failure, const Error& cause) {
-  note_failure(failure, {cause.code(), "the RDMA path does not work " + path_ + ": " + cause.what()});
+  note_failure(failure, {cause.code(), describe_broken_path() + ": " + cause.what()});
   if (has_path_search() && !trial_) {
     make_hello();
     return;

@@ -38,7 +38,7 @@ Error no_usable_device(const std::vector<std::string>& reasons) {
 std::vector<std::string> unknown_device_names(const Providers& all, const TransportOptions& options) {
   std::optional<std::vector<std::string>> unknown;
   for (const Provider* provider : allowed_providers(all, options)) {
-    if (provider->is_in_band() || (unknown && unknown->empty())) continue;
+    if (!provider->is_rdma() || (unknown && unknown->empty())) continue;
     const std::vector<std::string> here = provider->unknown_names(options);
     if (!unknown) unknown = here;
     std::erase_if(*unknown, [&](const std::string& name) { return std::ranges::count(here, name) == 0; });
@@ -56,27 +56,35 @@ DeviceSet::DeviceSet(Providers providers, TransportOptions options, BlockingPool
   for (const Provider* provider : allowed_) scans_.emplace_back(provider);
   std::vector<std::string> reasons;
   for (Scan& scan : scans_) {
-    rescan(scan);
-    // The first shard is prepared now, so that a shortage of locked memory shows here. Others wait for their first
-    // link.
-    Devices opened = devices();
-    std::ranges::stable_sort(opened, {}, &Device::is_standby);
-    for (const auto& device : opened) {
-      try {
-        device->prepare(0, first_poller);
-        first_backend_ = scan.provider->name();
-        first_device_ = device->name();
-        warn_of_unknown_names(providers_, options_);
-        return;
-      } catch (const Error& error) {
-        if (scan.provider->is_in_band()) throw;  // the last resort has failed, and not for want of an RDMA device
-        scan.passed_over.push_back(device->name() + ": " + error.what());
-        drop(device);
-      }
-    }
+    // After a local provider, the one for other hosts is opened too, so that memory gets registered on its devices.
+    if (open_first_device(scan, first_poller) && !scan.provider->is_local()) break;
     reasons.insert(reasons.end(), scan.passed_over.begin(), scan.passed_over.end());
   }
-  throw no_usable_device(reasons);
+  if (first_backend_.empty()) throw no_usable_device(reasons);
+  warn_of_unknown_names(providers_, options_);
+}
+
+// The first shard is prepared now, so that a shortage of locked memory shows here. Others wait for their first link.
+bool DeviceSet::open_first_device(Scan& scan, const PollerHandle& first_poller) {
+  rescan(scan);
+  Devices opened = devices_of(*scan.provider);
+  std::ranges::stable_sort(opened, {}, &Device::is_standby);
+  for (const auto& device : opened) {
+    try {
+      device->prepare(0, first_poller);
+    } catch (const Error& error) {
+      if (!scan.provider->is_rdma()) throw;  // it has failed, and not for want of an RDMA device
+      scan.passed_over.push_back(device->name() + ": " + error.what());
+      drop(device);
+      continue;
+    }
+    if (first_backend_.empty()) {
+      first_backend_ = scan.provider->name();
+      first_device_ = device->name();
+    }
+    return true;
+  }
+  return false;
 }
 
 // Closing a device is slow.
@@ -170,7 +178,7 @@ Devices DeviceSet::checked_devices(const Provider& provider, std::vector<std::st
 // for it.
 void DeviceSet::rescan_later_if_due(Scan& scan) {
   const auto now = std::chrono::steady_clock::now();
-  if (scan.provider->is_in_band() || now - scan.at.load() < std::chrono::seconds(1)) return;
+  if (!scan.provider->is_rdma() || now - scan.at.load() < std::chrono::seconds(1)) return;
   scan.at.store(now);
   blocking_.post([weak = weak_from_this(), &scan] {
     try {
@@ -251,11 +259,12 @@ MemoryRegions DeviceSet::register_memory(std::span<std::byte> bytes, std::option
   return regions;
 }
 
-// Unless it is preferred, the in-band device is named only if there is no other device, and after the reasons for that.
+// Unless it is preferred, the in-band device is named only if there is no RDMA device, and after the reasons for that.
 std::string DeviceSet::explain() const {
   const std::lock_guard lock(mutex_);
   std::string lines;
   std::string last_resort;
+  const auto is_rdma = [](const auto& device) { return device->provider().is_rdma(); };
   for (const auto& device : devices_) {
     std::string& text = device->provider().is_in_band() ? last_resort : lines;
     if (!device->is_standby()) text += "using " + device->explain() + "\n";
@@ -264,7 +273,7 @@ std::string DeviceSet::explain() const {
     if (device->is_standby()) lines += "for peers that it suits better: " + device->explain() + "\n";
   }
   if (allowed_.front()->is_in_band()) lines.insert(0, last_resort);
-  if (!lines.empty()) last_resort.clear();
+  if (std::ranges::any_of(devices_, is_rdma) || allowed_.front()->is_in_band()) last_resort.clear();
   for (const Scan& scan : scans_) {
     for (const std::string& reason : scan.passed_over) lines += "passed over: " + reason + "\n";
   }

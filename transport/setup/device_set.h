@@ -77,6 +77,7 @@ class DeviceSet : public std::enable_shared_from_this<DeviceSet> {
   };
 
   Scan& scan_of(const Provider& provider);
+  bool open_first_device(Scan& scan, const PollerHandle& first_poller);
   void rescan(Scan& scan);
   void rescan_later_if_due(Scan& scan);
   void add(const std::shared_ptr<Device>& device);

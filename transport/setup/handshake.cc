@@ -101,13 +101,22 @@ std::string Handshake::describe_path() const {
          " (" + new_link_.candidate.device->provider().describe(peer_.link->address) + ")";
 }
 
+void Handshake::note_path() {
+  path_ = describe_path();
+  is_path_local_ = new_link_.candidate.device->provider().is_local();
+}
+
+std::string Handshake::describe_broken_path() const {
+  return (is_path_local_ ? "shared memory does not work " : "the RDMA path does not work ") + path_;
+}
+
 void Handshake::connect_link(std::string_view peer_address) {
   new_link_.link->connect({peer_address, peer_.buffer_size, socket_});
 }
 
 void Handshake::use_offered_link(Lane::Config config, std::function<void()> then) {
   run_when(EPOLLIN, [this] { read_after_hello(); });
-  path_ = describe_path();
+  note_path();
   if (!name_in_history_.empty()) probe_ = {new_link_.candidate.id(), std::chrono::steady_clock::now()};
   hand_over_link(config, {}, std::move(then));
 }

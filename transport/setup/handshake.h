@@ -64,6 +64,9 @@ class Handshake : public ControlChannel, public std::enable_shared_from_this<Han
   // These two give the device and the GID at the ends of `new_link_`. The second needs the peer's offer.
   std::string describe_own_end() const;
   std::string describe_path() const;
+  // Keeps describe_path() in `path_`, for the connection's info and for describe_broken_path().
+  void note_path();
+  std::string describe_broken_path() const;
   bool takes_tcp() const { return core_->devices().in_band_provider() != nullptr; }
   bool both_take_tcp() const { return takes_tcp() && peer_.takes_tcp; }
   bool prefers_tcp() const { return core_->devices().allowed_providers().front()->is_in_band(); }
@@ -106,6 +109,7 @@ class Handshake : public ControlChannel, public std::enable_shared_from_this<Han
   const Lane::Role role_;
   std::optional<Probe> probe_;
   bool has_read_hello_ = false;
+  bool is_path_local_ = false;
   bool uses_device_ = false;  // and so the socket is free for kGivesUp
   std::atomic<bool> has_hung_up_{false};
 };

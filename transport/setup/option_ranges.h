@@ -5,6 +5,7 @@
 
 #include "cqpoll/error.h"
 #include "transport/memory/block.h"
+#include "transport/memory/in_place_blocks.h"
 #include "transport/wire/hello.h"
 
 // The values that the transport's options may take. The flags are checked against the same ranges.
@@ -19,6 +20,7 @@ inline constexpr Range kQueueSizes{1, Hello::kMaxWindow};
 inline constexpr Range kBufferSizes{Hello::kMinBufferSize, kLargestBlock};
 inline constexpr Range kMessageSizes{0, std::int64_t{1} << 40};
 inline constexpr Range kSendQueueSizes{1, std::int64_t{1} << 40};
+inline constexpr Range kInPlaceSizes{0, InPlaceBlocks::kMaxBlocks* InPlaceBlocks::kBlockBytes};
 inline constexpr Range kHelloDataSizes{0, kMaxHelloData};
 inline constexpr Range kTimeoutsMs{1, 86'400'000};
 inline constexpr Range kLingerTimesMs{0, kTimeoutsMs.most};

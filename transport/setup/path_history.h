@@ -31,6 +31,7 @@ struct Candidate {
   PathId id() const { return {device->id(), path.number}; }
   // As TransportOptions::device would name it.
   std::string name() const {
+    if (device->provider().is_local()) return device->name();
     return device->name() + ":" + std::to_string(device->port_number()) + ":" + std::to_string(path.address_index);
   }
 

@@ -14,6 +14,8 @@ bool is_named(const Device& device, const std::string& wanted) {
   return wanted == device.name() || wanted == device.name() + ":" + std::to_string(device.port_number());
 }
 
+bool is_local(const Candidate& candidate) { return candidate.device->provider().is_local(); }
+
 }  // namespace
 
 PathSearch::PathSearch(DeviceSet& devices, std::string peer, std::string wanted_device, milliseconds timeout)
@@ -59,9 +61,11 @@ void PathSearch::load(const Provider& provider) {
   }
 }
 
-// If TCP will do, a connection spends only one short probe on the paths that were silent before.
+// A server without the search has no local back end either, so the first offer to an unknown server must be another. If
+// TCP will do, a connection spends only one short probe on the paths that were silent before.
 bool PathSearch::refill() {
-  while (queue_.empty() && !providers_.empty()) {
+  const auto needs_more = [this] { return expects_search() ? queue_.empty() : std::ranges::all_of(queue_, is_local); };
+  while (!providers_.empty() && needs_more()) {
     const Provider& provider = *providers_.front();
     providers_.erase(providers_.begin());
     load(provider);
@@ -87,6 +91,7 @@ Candidates::iterator PathSearch::default_candidate() {
     const auto place = [this](const Candidate& candidate) { return std::ranges::find(listed_, candidate.id()); };
     if (best == queue_.end() || place(*each) < place(*best)) best = each;
   }
+  if (best == queue_.end()) best = std::ranges::find_if_not(queue_, is_local);
   return best != queue_.end() ? best : queue_.begin();
 }
 
@@ -131,6 +136,7 @@ std::optional<BackendCode> PathSearch::other_backend() const {
 void PathSearch::on_reply(const Hello& reply) {
   server_ = (reply.features & kPathSearch) != 0 ? Server::has_search : Server::has_no_search;
   if (current_) devices_.history().set_search(peer_, server_ == Server::has_search);
+  if (server_ == Server::has_no_search) std::erase_if(queue_, is_local);
   server_has_other_ = server_ == Server::has_search && reply.path.has(PathNote::has_other);
   server_takes_tcp_ = reply.takes_tcp;
   if (!server_takes_tcp_) {

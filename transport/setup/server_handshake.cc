@@ -59,7 +59,7 @@ void ServerHandshake::on_link_rejected(char byte) {
   if (byte == kAnotherHello) {
     read_hello();
   } else {
-    use_in_band_link("the client found that the RDMA path does not work " + path_);
+    use_in_band_link("the client found that " + describe_broken_path());
   }
 }
 
@@ -83,10 +83,13 @@ void ServerHandshake::reply(const Error& link_failure) {
   } else if (link_failure && !takes_tcp()) {
     throw Error(link_failure_);
   } else if (peer_.link) {
-    throw Error(Errc::refused, "the client requires RDMA of a kind that the server cannot use: " + reply_.why_no_link);
+    const bool is_local = core_->devices().provider_of(peer_.link->backend).is_local();
+    throw Error(Errc::refused, std::string("the client requires ") + (is_local ? "shm, which" : "RDMA of a kind that") +
+                                   " the server cannot use: " + reply_.why_no_link);
   } else {
-    throw Error(Errc::refused,
-                "the server requires RDMA, which the client cannot use: " + in_quotes(peer_.why_no_link));
+    const bool takes_rdma = std::ranges::any_of(core_->devices().allowed_providers(), &Provider::is_rdma);
+    throw Error(Errc::refused, std::string("the server requires ") + (takes_rdma ? "RDMA" : "shm") +
+                                   ", which the client cannot use: " + in_quotes(peer_.why_no_link));
   }
 }
 
@@ -102,7 +105,7 @@ void ServerHandshake::accept_in_band() {
   const Hello hello = std::exchange(reply_, {});
   std::string reason = peer_.link ? hello.why_no_link : "the peer says: " + in_quotes(peer_.why_no_link);
   if (!peer_.link && link_failure_) reason = link_failure_.what();
-  if (!peer_.link && !path_.empty()) reason = "the client found that the RDMA path does not work " + path_;
+  if (!peer_.link && !path_.empty()) reason = "the client found that " + describe_broken_path();
   write(encode(hello));
   make_endpoint();
   use_in_band_link(prefers_tcp() ? "" : reason);

@@ -29,6 +29,7 @@ TransportOptions checked(TransportOptions options, const std::vector<PollerHandl
   in_range("peer_timeout (ms)", options.peer_timeout.count(), kTimeoutsMs);
   in_range("stall_after (ms)", options.stall_after.count(), kTimeoutsMs);
   in_range("linger (ms)", options.linger.count(), kLingerTimesMs);
+  in_range("in_place_bytes", options.shm.in_place_bytes, kInPlaceSizes);
   check_fabric_settings(options);
   if (std::ranges::count(options.backends, Backend::automatic) != 0) {
     throw Error(Errc::invalid_option, "backends lists what `automatic` may take, so it cannot hold `automatic`");

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <string>
+#include <type_traits>
 
 // The bytes of a packet; docs/protocol.md describes them. Every field is little-endian.
 namespace cqpoll::detail {
@@ -36,6 +37,13 @@ enum class FrameKind : std::uint8_t {
   part = 2,       // a part of a message or an operation; more follows
   end = 3,        // no more messages follow
   operation = 4,  // like `last`, but for an OperationHeader and its bytes
+  loan = 5,       // like `part`, but it holds a Loan in place of the bytes
+};
+
+// Names the first bytes of a block in shared memory, which the receiver may read until it returns the block.
+struct Loan {
+  std::uint32_t block = 0;
+  std::uint32_t length = 0;
 };
 
 class FrameHeader {
@@ -77,6 +85,15 @@ T load(const void* bytes) {
   T value{};
   std::memcpy(&value, bytes, sizeof(value));
   return value;
+}
+
+// For bytes that a peer may be changing. The compiler may not read them again in place of keeping what has been
+// checked.
+template <class T>
+T load_once(const void* bytes) {
+  auto bits = load<std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>>(bytes);
+  asm("" : "+r"(bits));
+  return std::bit_cast<T>(bits);
 }
 
 template <class T>

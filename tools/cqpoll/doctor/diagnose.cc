@@ -163,6 +163,12 @@ std::vector<Problem> diagnose(const Findings& findings, const PollerGroupOptions
   }
   for (const DeviceFindings& device : findings.devices) check_device(device, choice, problems);
   check_host(findings, pollers, problems);
+  const bool allows_shm = preferred == Backend::shm || std::ranges::count(transport.backends, Backend::shm) != 0;
+  if (allows_shm && !findings.shm_self_test.failure.empty()) {
+    problems.push_back(
+        {true, "shared memory fails its self-test: " + findings.shm_self_test.failure,
+         "allow memfd_create and Unix sockets in this process's sandbox, or leave shm out of --urma_backend"});
+  }
   if (findings.peer) diagnose_peer(*findings.peer, problems);
   return problems;
 }

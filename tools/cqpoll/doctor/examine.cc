@@ -89,12 +89,24 @@ Choice choose(const RuntimeOptions& runtime_options, const TransportOptions& opt
 
 Findings examine(const RuntimeOptions& runtime, const TransportOptions& transport) {
   Findings findings{.host = examine_host(), .choice = choose(runtime, transport)};
+  // After shm, the first RDMA back end that has a port is chosen too, for peers on other hosts.
+  const detail::Providers allowed = detail::allowed_providers(detail::all_providers(), transport);
+  const auto has_port = [&](const detail::Provider* any) {
+    std::vector<std::string> passed_over;
+    return any->is_rdma() && !static_cast<const RdmaProvider*>(any)->open_ports(transport, passed_over).empty();
+  };
+  std::string_view rdma_backend = findings.choice.backend;
+  if (rdma_backend == "shm") {
+    if (const auto next = std::ranges::find_if(allowed, has_port); next != allowed.end())
+      rdma_backend = (*next)->name();
+  }
+
   for (const detail::Provider* any_provider : detail::all_providers()) {
     const auto* provider = dynamic_cast<const RdmaProvider*>(any_provider);
     if (provider == nullptr) continue;  // only an RDMA back end has ports and addresses to report
     std::vector<std::string> passed_over;
     std::vector<OpenedPort> chosen;
-    if (findings.choice.backend == provider->name()) chosen = provider->open_ports(transport, passed_over);
+    if (rdma_backend == provider->name()) chosen = provider->open_ports(transport, passed_over);
     for (const std::string& name : device_names(*provider)) {
       findings.devices.push_back(examine_device(*provider, name, transport, chosen));
     }
@@ -102,6 +114,9 @@ Findings examine(const RuntimeOptions& runtime, const TransportOptions& transpor
   TransportOptions on_tcp = transport;
   on_tcp.backend = Backend::tcp;
   if (const auto address = loopback_address()) findings.tcp_self_test = test_loopback(on_tcp, address);
+  TransportOptions on_shm = transport;
+  on_shm.backend = Backend::shm;
+  findings.shm_self_test = test_loopback(on_shm);
   return findings;
 }
 

@@ -71,6 +71,7 @@ struct Findings {
   Host host;
   std::vector<DeviceFindings> devices;
   std::optional<SelfTest> tcp_self_test;  // none without a loopback address
+  SelfTest shm_self_test;
   std::vector<std::string> flag_file_misreadings;
   Choice choice;
   std::optional<PeerFindings> peer;

@@ -25,6 +25,12 @@ PeerFindings examine_peer(const TransportOptions& transport, const std::string& 
 void diagnose_peer(const PeerFindings& peer, std::vector<Problem>& problems) {
   if (std::ranges::all_of(peer.paths, [](const PathReport& path) { return static_cast<bool>(path.small); })) {
     const std::string cause = peer.paths.empty() ? peer.failure : peer.paths.front().small.what();
+    if (!peer.paths.empty() &&
+        std::ranges::all_of(peer.paths, [](const PathReport& path) { return path.backend == "shm"; })) {
+      problems.push_back({true, "no shared memory can be had with " + peer.address + ": " + cause,
+                          "check that a cqpoll listener runs there, on this host, with shm in its --urma_backend"});
+      return;
+    }
     problems.push_back(
         {true, "no RDMA path leads to " + peer.address + ": " + cause,
          "check that a cqpoll listener runs there and has a device of the same kind; then compare the "

@@ -146,7 +146,8 @@ void print_text(const Findings& findings) {
             << "\ndescriptors    " << host.descriptor_limit << "\nCPUs           " << detail::format_cpu_list(host.cpus)
             << ", on a machine with " << host.numa_nodes << " NUMA node(s); ";
   host.cpu_quota ? std::cout << "a quota of " << *host.cpu_quota : std::cout << "no quota";
-  std::cout << "\nTCP            self-test " << verdict(findings.tcp_self_test) << '\n';
+  std::cout << "\nTCP            self-test " << verdict(findings.tcp_self_test) << "\nshared memory  self-test "
+            << verdict(findings.shm_self_test) << '\n';
   for (const DeviceFindings& device : findings.devices) print(device);
 
   std::cout << "\nThe choice: " << (findings.choice.backend.empty() ? "none" : findings.choice.backend) << '\n';
@@ -178,6 +179,7 @@ void print_json(const Findings& findings) {
                             {"numa_nodes", host.numa_nodes}}},
       {"devices", array_of(findings.devices, [](const DeviceFindings& device) { return json_of(device); })},
       {"tcp_self_test", verdict(findings.tcp_self_test)},
+      {"shm_self_test", verdict(findings.shm_self_test)},
       {"choice", json::object{{"backend", choice.backend},
                               {"device", choice.device},
                               {"reasons", array_of(choice.reasons, std::identity())},

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -35,11 +36,15 @@ struct WorkId {
   std::uint16_t link;  // tells a link from an earlier link whose QP had the same number
 };
 
-struct Completion {
-  WorkId id;
-  std::uint32_t qp_number;
-  std::uint32_t length;  // the bytes received
-  int status;            // 0 for success; Port::failure_of() explains any other value
+// It has the layout of an ibv_wc, so that verbs polls straight into it.
+struct alignas(8) Completion {
+  WorkId id{};
+  int status = 0;  // 0 for success; Port::failure_of() explains any other value
+  std::array<std::uint32_t, 2> unused_before_length{};
+  std::uint32_t length = 0;  // the bytes received
+  std::uint32_t unused_before_qp_number = 0;
+  std::uint32_t qp_number = 0;
+  std::array<std::uint32_t, 4> unused_at_end{};
 };
 
 struct Receive {
@@ -93,15 +98,15 @@ class CompletionQueue {
   virtual Arming arm() noexcept = 0;
 };
 
-// An SRQ.
+// An SRQ. It keeps a work request ready for each of its slots, which are numbered from 0 to below its depth.
 class ReceiveQueue {
  public:
-  static constexpr std::size_t kMaxBatch = 16;
-
   virtual ~ReceiveQueue() = default;
   virtual const void* identity() const noexcept = 0;
-  // Returns how many receives were posted. If the device refused some, `failure` says why.
-  virtual std::size_t post(std::span<const Receive> receives, Error& failure) noexcept = 0;
+  // The id's value is the slot.
+  virtual void prepare(const Receive& receive) noexcept = 0;
+  // Returns how many of the slots were posted. If the device refused some, `failure` says why.
+  virtual std::size_t post(std::span<const std::uint32_t> slots, Error& failure) noexcept = 0;
 };
 
 // A QP, or a jetty.

@@ -43,6 +43,7 @@ void RdmaLink::connect(const LinkPeer& peer) {
   const auto half_of_scratch = static_cast<std::uint32_t>(poller_->scratch_size() / 2);
   limits_.packet_bytes = std::min({limits_.packet_bytes, peer.buffer_size, half_of_scratch});
   limits_.may_retry_for_ever = true;
+  limits_.short_turn_bytes = 16 * 1024;
 }
 
 void RdmaLink::attach(void* context) {

@@ -93,7 +93,7 @@ void RdmaPoller::attach(Member& link) {
   polled_cqs_.reserve(polled_cqs_.size() + 1);
   lost_cqs_.reserve(lost_cqs_.size() + polled_cqs_.size() + 1);
   links_[link.qp_number()] = &link;
-  last_link_ = nullptr;
+  recent_link(link.qp_number()) = {};
   sole_cq_ = nullptr;
   if (has_lost_all_cqs_ || std::ranges::count(lost_cqs_, link.cq()) != 0) {
     link.on_cq_lost(device_failure("its queue has failed"));
@@ -104,7 +104,7 @@ void RdmaPoller::attach(Member& link) {
 
 void RdmaPoller::detach(Member& link) noexcept {
   links_.erase(link.qp_number());
-  last_link_ = nullptr;
+  recent_link(link.qp_number()) = {};
   link.unlink();
 }
 
@@ -120,34 +120,35 @@ RdmaPoller::Member* RdmaPoller::find_link(std::uint32_t qp_number, const void* i
 }
 
 RdmaPoller::Member* RdmaPoller::find_link(std::uint32_t qp_number) {
-  if (qp_number != last_qp_number_ || last_link_ == nullptr) [[unlikely]] {
-    const auto found = links_.find(qp_number);
-    last_link_ = found != links_.end() ? found->second : nullptr;
-    last_qp_number_ = qp_number;
-  }
-  return last_link_;
+  const auto found = links_.find(qp_number);
+  return found != links_.end() ? found->second : nullptr;
 }
 
 std::size_t RdmaPoller::poll(std::span<LinkEvent> events) noexcept {
   return sole_cq_ != nullptr ? poll_one(*sole_cq_, events) : poll_several(events);
 }
 
-// Returns 0 only if the CQ was found empty. So it polls again after a batch of completions that made no event.
-std::size_t RdmaPoller::poll_one(CompletionQueue& cq, std::span<LinkEvent> events) {
-  for (;;) {
-    const int polled = cq.poll({batch_.data(), events.size()});
-    if (polled == 0) return 0;
-    if (polled < 0) [[unlikely]] {
-      lose_cq(&cq, "its completion queue cannot be polled");
-      return take_reports(events);
-    }
+// Returns 0 only if the CQ was found empty. One short packet is what a poller that keeps up finds most often.
+[[gnu::always_inline]] inline std::size_t RdmaPoller::poll_one(CompletionQueue& cq, std::span<LinkEvent> events) {
+  const int polled = cq.poll({batch_.data(), events.size()});
+  if (polled == 0) return 0;
+  if (polled == 1 && make_plain_event(batch_[0], events[0])) return 1;
+  return take_batch(cq, polled, events);
+}
+
+// It polls again after a batch of completions that made no event.
+std::size_t RdmaPoller::take_batch(CompletionQueue& cq, int polled, std::span<LinkEvent> events) {
+  for (; polled > 0; polled = cq.poll({batch_.data(), events.size()})) {
     LinkEvent* next = events.data();
     for (const nic::Completion& completion : std::span(batch_.data(), static_cast<std::size_t>(polled))) {
-      if (make_event(completion, *next)) ++next;
+      if (make_plain_event(completion, *next) || make_event(completion, *next)) ++next;
     }
     if (next != events.data()) return static_cast<std::size_t>(next - events.data());
     replenish();
   }
+  if (polled == 0) return 0;
+  lose_cq(&cq, "its completion queue cannot be polled");
+  return take_reports(events);
 }
 
 // Thousands of idle connections fill many CQs. The CQ that last had work is polled every time, and every fourth time
@@ -172,6 +173,17 @@ std::size_t RdmaPoller::poll_several(std::span<LinkEvent> events) {
   return busiest_cq_ < polled_cqs_.size() ? poll_one(*polled_cqs_[busiest_cq_], events) : 0;
 }
 
+// Returns false, and does nothing, unless the completion is a short packet in the shared queue for a recent link.
+[[gnu::always_inline]] inline bool RdmaPoller::make_plain_event(const nic::Completion& completion, LinkEvent& event) {
+  const RecentLink& link = recent_link(completion.qp_number);
+  if (completion.status != 0 || completion.id.kind != WorkId::Kind::shared_receive ||
+      completion.length >= buffers_.zero_copy_from() || link.qp_number != completion.qp_number) {
+    return false;
+  }
+  event = {LinkEvent::Kind::received, completion.length, link.context, buffers_.take_shared(completion.id.value)};
+  return true;
+}
+
 // Returns false for a completion that makes no event. A shared receive's buffer is posted again even then.
 bool RdmaPoller::make_event(const nic::Completion& completion, LinkEvent& event) {
   const bool is_shared_receive = completion.id.kind == WorkId::Kind::shared_receive;
@@ -180,12 +192,12 @@ bool RdmaPoller::make_event(const nic::Completion& completion, LinkEvent& event)
   event.value = completion.status == 0 ? completion.length : 0;
   if (is_shared_receive) {
     const std::uint32_t slot = completion.id.value;
-    event.data = buffers_.receive_of(slot).data;
+    event.data = buffers_.take_shared(slot);
     event.block = event.value >= buffers_.zero_copy_from() ? buffers_.replace_in_slot(slot) : nullptr;
-    buffers_.unposted().push_back(buffers_.receive_of(slot));
   }
   if (link == nullptr) return false;
   event.context = link->context();
+  recent_link(completion.qp_number) = {completion.qp_number, event.context};
   return (is_shared_receive && completion.status == 0) || link->on_completion(completion, event);
 }
 

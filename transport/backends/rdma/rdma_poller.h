@@ -97,10 +97,19 @@ class RdmaPoller final : public LinkPoller, public std::enable_shared_from_this<
   ReceiveBuffers& buffers() { return buffers_; }
 
  private:
+  // An entry of the cache of `links_`.
+  struct RecentLink {
+    std::uint64_t qp_number = ~std::uint64_t{0};
+    void* context = nullptr;
+  };
+
   CqSlot& add_cq();
   Member* find_link(std::uint32_t qp_number);
+  RecentLink& recent_link(std::uint32_t qp_number) { return recent_links_[qp_number % recent_links_.size()]; }
   std::size_t poll_one(nic::CompletionQueue& cq, std::span<LinkEvent> events);
   [[gnu::noinline]] std::size_t poll_several(std::span<LinkEvent> events);
+  [[gnu::noinline]] std::size_t take_batch(nic::CompletionQueue& cq, int polled, std::span<LinkEvent> events);
+  bool make_plain_event(const nic::Completion& completion, LinkEvent& event);
   bool make_event(const nic::Completion& completion, LinkEvent& event);
   std::size_t take_reports(std::span<LinkEvent> events);
   void on_event(const nic::AsyncEvent& event);
@@ -129,8 +138,7 @@ class RdmaPoller final : public LinkPoller, public std::enable_shared_from_this<
   std::uint32_t polls_ = 0;
   bool must_poll_all_ = false;
   std::unordered_map<std::uint32_t, Member*> links_;  // by QP number
-  std::uint32_t last_qp_number_ = 0;                  // this and the next cache the last look-up in `links_`
-  Member* last_link_ = nullptr;
+  std::array<RecentLink, 256> recent_links_;
   boost::intrusive::list<Member, boost::intrusive::constant_time_size<false>> reports_;
   std::array<nic::Completion, kMaxEvents> batch_{};
 };

@@ -18,19 +18,22 @@ ReceiveBuffers::ReceiveBuffers(ProtectionDomain& domain, LocalKeys& keys, std::s
   shared_queue_ = domain.port().make_shared_receive_queue(shared_depth);
   // The data poller must not need memory in order to grow the queue.
   slots_.reserve(shared_depth);
-  receives_.reserve(shared_depth);
-  unposted_.reserve(shared_depth);
+  unposted_.resize(shared_depth);
   demand_ = std::min(shared_depth, std::clamp<std::size_t>(512 * 1024 / buffer_size_, 4, 64));
-  repost_batch_ = std::clamp<std::size_t>(demand_ / 2, 1, nic::ReceiveQueue::kMaxBatch);
+  repost_batch_ = std::clamp<std::size_t>(demand_ / 2, 1, kLargestRepost);
   while (slots_.size() < demand_) add_slot(domain.reserve_block(buffer_size_));
   post_whole_batches();
 }
 
 void ReceiveBuffers::add_slot(BlockRef buffer) {
-  const nic::WorkId id{static_cast<std::uint32_t>(slots_.size()), nic::WorkId::Kind::shared_receive, 0};
-  receives_.push_back(receive_into(*buffer, id));
-  unposted_.push_back(receives_.back());
+  const auto slot = static_cast<std::uint32_t>(slots_.size());
   slots_.push_back(std::move(buffer));
+  prepare(slot);
+  unposted_[unposted_count_++] = slot;
+}
+
+void ReceiveBuffers::prepare(std::uint32_t slot) {
+  shared_queue_->prepare(receive_into(*slots_[slot], {slot, nic::WorkId::Kind::shared_receive, 0}));
 }
 
 // Returns the block that `buffer` held. Returns null, and changes nothing, if there is no replacement.
@@ -38,12 +41,13 @@ Block* ReceiveBuffers::replace(BlockRef& buffer) {
   BlockRef fresh = keys_.allocate(buffer_size_);
   if (!fresh) return nullptr;
   replaced_.push_back(std::exchange(buffer, std::move(fresh)));
+  replenish_at_ = 0;
   return replaced_.back().get();
 }
 
 Block* ReceiveBuffers::replace_in_slot(std::uint32_t slot) {
   Block* filled = replace(slots_[slot]);
-  if (filled != nullptr) receives_[slot] = receive_into(*slots_[slot], receives_[slot].id);
+  if (filled != nullptr) prepare(slot);
   // The pool may have had no blocks when the demand rose, so the queue tries again to grow.
   if (slots_.size() < std::min(demand_, max_slots_)) change_demand(0);
   return filled;
@@ -54,6 +58,7 @@ BlockRef ReceiveBuffers::take_own(BlockRef filled, LinkEvent& event) {
   event.block = event.value >= zero_copy_from_ ? replace(filled) : nullptr;
   if (event.block != nullptr) return filled;  // which is the replacement by now
   spares_in_use_.push_back(std::move(filled));
+  replenish_at_ = 0;
   BlockRef spare = std::move(spares_.back());
   spares_.pop_back();
   return spare;
@@ -68,20 +73,23 @@ void ReceiveBuffers::change_demand(std::ptrdiff_t packets) {
   }
 }
 
-void ReceiveBuffers::release_handled_buffers() {
+void ReceiveBuffers::replenish() {
   std::move(spares_in_use_.begin(), spares_in_use_.end(), std::back_inserter(spares_));
   spares_in_use_.clear();
   replaced_.clear();
+  replenish_at_ = repost_batch_;
+  post_whole_batches();
 }
 
 // If the device refuses a receive, the next replenish() tries again.
 void ReceiveBuffers::post_whole_batches() {
-  while (unposted_.size() >= repost_batch_) {
-    const auto batch = unposted_.end() - static_cast<std::ptrdiff_t>(repost_batch_);
-    const std::size_t posted = shared_queue_->post({batch, unposted_.end()}, post_error_);
-    unposted_.erase(batch, batch + static_cast<std::ptrdiff_t>(posted));
+  while (unposted_count_ >= repost_batch_) {
+    const std::span batch(&unposted_[unposted_count_ - repost_batch_], repost_batch_);
+    const std::size_t posted = shared_queue_->post(batch, post_error_);
+    unposted_count_ -= posted;
     if (posted == repost_batch_) continue;
-    if (unposted_.size() == slots_.size()) throw Error(post_error_);
+    std::shift_left(batch.begin(), batch.end(), static_cast<std::ptrdiff_t>(posted));
+    if (unposted_count_ == slots_.size()) throw Error(post_error_);
     return;
   }
 }

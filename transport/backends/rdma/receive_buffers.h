@@ -25,9 +25,11 @@ class ReceiveBuffers {
 
   // The shared receive queue, or null. Each of its buffers has a numbered slot.
   nic::ReceiveQueue* shared_queue() const { return shared_queue_.get(); }
-  const nic::Receive& receive_of(std::uint32_t slot) const { return receives_[slot]; }
-  // The receives that replenish() will post to the shared queue.
-  std::vector<nic::Receive>& unposted() { return unposted_; }
+  // The slot's receive has completed. Returns the buffer's bytes, which stay until replenish() posts the slot again.
+  std::byte* take_shared(std::uint32_t slot) {
+    unposted_[unposted_count_++] = slot;
+    return slots_[slot]->data;
+  }
   // Puts a new buffer in the slot, and returns the filled buffer for a message to keep. Returns null, and changes
   // nothing, if the pool has no registered block to spare.
   [[gnu::noinline]] Block* replace_in_slot(std::uint32_t slot);
@@ -38,33 +40,29 @@ class ReceiveBuffers {
   // block, and returns the buffer that the link must post at once, before it grants a credit for the packet.
   BlockRef take_own(BlockRef filled, LinkEvent& event);
 
-  bool needs_replenishing() const {
-    return unposted_.size() >= repost_batch_ || !replaced_.empty() || !spares_in_use_.empty();
-  }
+  bool needs_replenishing() const { return unposted_count_ >= replenish_at_; }
   // Call it once the events have been handled. Throws Error if the shared queue is left with no buffer at all.
-  void replenish() {
-    if (!spares_in_use_.empty() || !replaced_.empty()) [[unlikely]] {
-      release_handled_buffers();
-    }
-    post_whole_batches();
-  }
+  void replenish();
 
  private:
+  static constexpr std::size_t kLargestRepost = 16;
+
   Block* replace(BlockRef& buffer);
   void add_slot(BlockRef buffer);
-  void release_handled_buffers();
+  void prepare(std::uint32_t slot);
   void post_whole_batches();
 
   LocalKeys& keys_;
   const std::uint32_t buffer_size_;
   const std::size_t zero_copy_from_;
   const std::size_t max_slots_;
-  std::size_t repost_batch_ = nic::ReceiveQueue::kMaxBatch;
+  std::size_t repost_batch_ = kLargestRepost;
+  std::size_t replenish_at_ = 0;  // the same, or 0 while buffers are kept for events
+  std::size_t unposted_count_ = 0;
   std::size_t demand_ = 0;
 
-  std::vector<BlockRef> slots_;         // declared before the shared queue, which must be destroyed first
-  std::vector<nic::Receive> receives_;  // by slot
-  std::vector<nic::Receive> unposted_;
+  std::vector<BlockRef> slots_;          // declared before the shared queue, which must be destroyed first
+  std::vector<std::uint32_t> unposted_;  // has a place for every slot
   std::vector<BlockRef> spares_;
   std::vector<BlockRef> spares_in_use_;  // hold the bytes of events, and become spares once the events are handled
   std::vector<BlockRef> replaced_;       // hold the bytes of events, and are left to the messages once those are made

@@ -22,7 +22,7 @@ class HandlerSet;
 
 // Empty until the connection has opened.
 struct ConnectionInfo {
-  std::string backend;  // "verbs", "urma" or "tcp"
+  std::string backend;  // "verbs", "urma", "shm" or "tcp"
   std::string device;
   std::string fallback_reason;       // why the connection is on TCP; empty if this side asked for TCP
   std::string peer_data;             // from the peer's hello
@@ -78,6 +78,10 @@ class Connection {
   // Like send(), but it never returns Errc::would_block. It is for the last messages before close(), which you hold in
   // memory already.
   std::error_code send_beyond_limit(Message&& message) const;
+
+  // Like Message::extend(), for a message that you will send on this connection. Where both sides have set
+  // ShmSettings::in_place_bytes, the peer reads these bytes where you write them. Otherwise they are from the pool.
+  std::span<std::byte> extend(Message& message, std::size_t wanted) const;
 
   // One-sided operations on the memory that the peer has exposed under `key`, from `offset` on. `bytes` must lie in
   // `memory`, and you must not touch them until `done` is called. Operations take effect in order with the messages: a

@@ -83,9 +83,7 @@ class Message {
     detail::Piece first;
     std::size_t size = 0;
     std::uint32_t count = 0;
-    // Set by the transport on a message that stands for a read or a write. It is not a bool, because the padding after
-    // a bool would make moves slow.
-    std::uint32_t is_operation = 0;
+    std::uint32_t kind = 0;  // the transport's MessageKind
   };
 
   const detail::Piece* pieces() const noexcept {

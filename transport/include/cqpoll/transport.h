@@ -23,7 +23,7 @@ class ListenerCore;
 class TransportCore;
 }  // namespace detail
 
-enum class Backend { automatic, verbs, urma, tcp };
+enum class Backend { automatic, verbs, urma, tcp, shm };
 
 // What the fabric's administrator has settled for RDMA traffic. Each side applies its own values to what it sends.
 struct FabricSettings {
@@ -46,6 +46,18 @@ struct UrmaSettings {
   Path path = Path::automatic;
   Mode mode = Mode::automatic;
   std::optional<unsigned> priority;  // if empty, the first that allows the path
+};
+
+// docs/shared-memory.md explains these.
+struct ShmSettings {
+  // A directory that both sides have, for peers in different network namespaces. It holds a socket while a connection
+  // opens.
+  std::string directory;
+  // The users with whom memory may be shared, apart from this process's own.
+  std::vector<unsigned> users;
+  // The memory for Connection::extend(), for each connection and direction; the smaller of the two sides' values
+  // counts. Set it only if you trust the peers, because a peer can then change a message while you read it.
+  std::size_t in_place_bytes = 0;
 };
 
 // docs/flags.md gives the range of each option.
@@ -87,6 +99,7 @@ struct TransportOptions {
   std::vector<Backend> backends{};
   FabricSettings fabric{};
   UrmaSettings urma{};
+  ShmSettings shm{};
 };
 
 // A connected stream socket, and the bytes that have been read from it. Whoever is given this struct owns the socket.

@@ -51,8 +51,10 @@ int Jfc::poll(std::span<nic::Completion> completions) noexcept {
         // A peer may send to the JFR itself. The record then has the JFR's id, which must not be taken for a jetty's
         // id.
         const std::uint32_t jetty = record.flag.bs.jetty != 0 ? record.local_id : kNoJetty;
-        *next++ = {std::bit_cast<WorkId>(record.user_ctx), jetty, record.completion_len,
-                   static_cast<int>(record.status)};
+        *next++ = {.id = std::bit_cast<WorkId>(record.user_ctx),
+                   .status = static_cast<int>(record.status),
+                   .length = record.completion_len,
+                   .qp_number = jetty};
       }
     }
   }
@@ -62,7 +64,7 @@ int Jfc::poll(std::span<nic::Completion> completions) noexcept {
 int Jfc::take_markers(std::span<nic::Completion> completions, std::uint64_t polled) {
   std::size_t count = 0;
   while (count < completions.size() && !markers_.empty() && markers_.front().due <= polled) {
-    completions[count] = {{0, WorkId::Kind::device_marker, 0}, markers_.front().jetty, 0, 0};
+    completions[count] = {.id = {0, WorkId::Kind::device_marker, 0}, .qp_number = markers_.front().jetty};
     ++count;
     markers_.pop_front();
   }

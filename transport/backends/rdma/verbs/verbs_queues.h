@@ -2,9 +2,10 @@
 
 #include <unistd.h>
 
-#include <array>
+#include <algorithm>
 #include <atomic>
 #include <bit>
+#include <vector>
 
 #include "runtime/out_of_memory.h"
 #include "runtime/verbs_channel.h"
@@ -51,54 +52,57 @@ class VerbsCompletionQueue final : public nic::CompletionQueue {
   const void* identity() const noexcept override { return get(); }
 
   int poll(std::span<nic::Completion> completions) noexcept override {
-    const int polled = ibv_poll_cq(get(), static_cast<int>(completions.size()), batch_.data());
-    for (std::size_t i = 0; static_cast<int>(i) < polled; ++i) {
-      completions[i] = {std::bit_cast<nic::WorkId>(batch_[i].wr_id), batch_[i].qp_num, batch_[i].byte_len,
-                        batch_[i].status};
-    }
-    return polled;
+    static_assert(sizeof(nic::Completion) == sizeof(ibv_wc) && offsetof(ibv_wc, wr_id) == 0 &&
+                  offsetof(nic::Completion, status) == offsetof(ibv_wc, status) &&
+                  offsetof(nic::Completion, length) == offsetof(ibv_wc, byte_len) &&
+                  offsetof(nic::Completion, qp_number) == offsetof(ibv_wc, qp_num));
+    return ibv_poll_cq(get(), static_cast<int>(completions.size()), reinterpret_cast<ibv_wc*>(completions.data()));
   }
 
   Arming arm() noexcept override { return ibv_req_notify_cq(get(), 0) == 0 ? Arming::armed : Arming::broken; }
 
  private:
   const CqHandle cq_;
-  std::array<ibv_wc, kMaxBatch> batch_{};
 };
 
 class VerbsReceiveQueue final : public nic::ReceiveQueue {
  public:
-  VerbsReceiveQueue(ibv_pd* pd, std::size_t depth) {
+  VerbsReceiveQueue(ibv_pd* pd, std::size_t depth) : slots_(depth) {
     ibv_srq_init_attr attributes{.attr = {.max_wr = static_cast<std::uint32_t>(depth), .max_sge = 1}};
     srq_.reset(made_by("ibv_create_srq", ibv_create_srq(pd, &attributes)));
-    for (std::size_t i = 0; i < kMaxBatch; ++i) {
-      requests_[i] = {0, i + 1 < kMaxBatch ? &requests_[i + 1] : nullptr, &sges_[i], 1};
-    }
   }
 
   ibv_srq* get() const { return srq_.get(); }
   const void* identity() const noexcept override { return get(); }
 
-  // The constructor links the requests into one chain, so a short batch uses the end of that chain.
-  std::size_t post(std::span<const nic::Receive> receives, Error& failure) noexcept override {
-    std::size_t next = kMaxBatch - receives.size();
-    ibv_recv_wr* first = &requests_[next];
-    for (const nic::Receive& receive : receives) {
-      requests_[next].wr_id = std::bit_cast<std::uint64_t>(receive.id);
-      sges_[next] = sge_of(receive.data, receive.length, receive.key);
-      ++next;
+  void prepare(const nic::Receive& receive) noexcept override {
+    Slot& slot = slots_[receive.id.value];
+    slot.sge = sge_of(receive.data, receive.length, receive.key);
+    slot.request = {std::bit_cast<std::uint64_t>(receive.id), nullptr, &slot.sge, 1};
+  }
+
+  std::size_t post(std::span<const std::uint32_t> slots, Error& failure) noexcept override {
+    ibv_recv_wr* first = nullptr;
+    for (std::size_t index = slots.size(); index-- > 0;) {
+      ibv_recv_wr& request = slots_[slots[index]].request;
+      request.next = std::exchange(first, &request);
     }
     ibv_recv_wr* bad_request = first;
     const int error = ibv_post_srq_recv(get(), first, &bad_request);
-    if (error == 0) return receives.size();
+    if (error == 0) return slots.size();
     failure = make_error([&] { return verbs_failure("ibv_post_srq_recv", error); });
-    return static_cast<std::size_t>(bad_request - first);
+    const auto is_bad = [&](std::uint32_t slot) { return &slots_[slot].request == bad_request; };
+    return static_cast<std::size_t>(std::ranges::find_if(slots, is_bad) - slots.begin());
   }
 
  private:
+  struct alignas(64) Slot {
+    ibv_recv_wr request;
+    ibv_sge sge;
+  };
+
   SrqHandle srq_;
-  std::array<ibv_recv_wr, kMaxBatch> requests_{};
-  std::array<ibv_sge, kMaxBatch> sges_{};
+  std::vector<Slot> slots_;
 };
 
 }  // namespace cqpoll::detail
