@@ -1,7 +1,7 @@
-// What nothing between two cores can beat: one cache line there and back, and one memcpy. Prints one JSON object.
+// What nothing between two cores can beat: one cache line there and back. It takes a few milliseconds, so that
+// bench/compare can call it around every run to see how far apart the cores are. Prints one JSON object.
 #include <atomic>
 #include <cstdio>
-#include <cstring>
 #include <thread>
 
 #include "runtime/cpus.h"
@@ -10,7 +10,8 @@
 namespace {
 
 using Clock = std::chrono::steady_clock;
-constexpr std::chrono::milliseconds kLength{50};
+constexpr std::chrono::milliseconds kLength{3};
+constexpr int kTripsPerReading = 16;  // so that reading the clock adds next to nothing
 
 struct alignas(128) Line {
   std::atomic<std::uint64_t> count{0};
@@ -26,28 +27,22 @@ double round_trip_us(const std::vector<int>& cpus) {
       if (ping.count.load() != seen) pong.count.store(++seen, std::memory_order_release);
     }
   });
-  cqpoll::tool::Latencies round_trips;
   std::uint64_t sent = 0;
-  for (auto now = Clock::now(), end = now + kLength; now < end;) {
-    ping.count.store(++sent, std::memory_order_release);
-    while (pong.count.load() != sent) {
+  const auto make_trips = [&] {
+    for (int left = kTripsPerReading; left > 0; --left) {
+      ping.count.store(++sent, std::memory_order_release);
+      while (pong.count.load() != sent) {
+      }
     }
+  };
+  make_trips();  // the other thread has started after this
+  cqpoll::tool::Latencies readings;
+  for (auto now = Clock::now(), end = now + kLength; now < end;) {
+    make_trips();
     const auto before = std::exchange(now, Clock::now());
-    round_trips.add(now - before);
+    readings.add(now - before);
   }
-  return round_trips.quantile_us(0.5);
-}
-
-double copied_bytes_per_s() {
-  std::vector<char> from(1 << 20, 'x');
-  std::vector<char> to(from.size());
-  double bytes = 0;
-  const auto start = Clock::now();
-  for (; Clock::now() < start + kLength; bytes += static_cast<double>(from.size())) {
-    std::memcpy(to.data(), from.data(), from.size());
-    asm volatile("" : : "r"(to.data()) : "memory");
-  }
-  return bytes / std::chrono::duration<double>(Clock::now() - start).count();
+  return readings.quantile_us(0.5) / kTripsPerReading;
 }
 
 }  // namespace
@@ -56,8 +51,7 @@ int main() try {
   const std::vector<int> cpus = cqpoll::detail::allowed_cpus();
   if (cpus.size() < 2) throw std::runtime_error("it needs two CPUs");
   cqpoll::detail::pin_this_thread({cpus[1]});
-  const double round_trip = round_trip_us(cpus);
-  std::printf("{\"rtt_p50_us\":%.3f,\"bytes_per_s\":%.0f}\n", round_trip, copied_bytes_per_s());
+  std::printf("{\"rtt_p50_us\":%.3f}\n", round_trip_us(cpus));
 } catch (const std::exception& error) {
   std::fprintf(stderr, "floors: %s\n", error.what());
   return 1;

@@ -22,6 +22,7 @@ cqpoll_add_library(transport
   backends/rdma/verbs/verbs_queue_pair.cc
   backends/shm/doorbell.cc
   backends/shm/rendezvous.cc
+  backends/shm/ring_writer.cc
   backends/shm/shm_link.cc
   backends/shm/shm_poller.cc
   backends/shm/shm_provider.cc

@@ -121,6 +121,37 @@ TEST(Machines, SmallCompletionQueuesNeverOverrunAndAnErrorFailsOnlyItsOwn) {
   for (int i = 1; i < 20; ++i) observer.closed.take();
 }
 
+// The windows are opened first. Then nothing completes, so each link has as many requests as it may when all flush.
+TEST(Machines, ManyLinksShareACompletionQueueThatDoesNotOverrunWhenAllAreBusy) {
+  constexpr int kLinks = 30;
+  Machine machine("[device a]");
+  Observer observer;
+  const TransportOptions options{.buffer_size = 512, .peer_timeout = std::chrono::hours(1)};
+  const Host server(Waiting::event, options);
+  const Host client(Waiting::event, options);
+  const Listener listener = server.listen(observer);
+  std::vector<Connection> connections(kLinks);
+  for (Connection& each : connections) each = client.transport.connect(listener.address(), observer.handlers());
+  EXPECT_EQ(machine.fabric.live().cqs, 2U);
+  for (const Connection& each : connections) {
+    each.send(random_text(300'000, 1));
+    observer.messages.take();
+  }
+
+  machine.fabric.inject("delay:1000s");
+  for (const Connection& each : connections) each.send(random_text(300'000, 2));
+  for (int turn = 0; turn < 100; ++turn) connections[0].poller().synchronize();
+  const std::uint64_t changes = machine.fabric.calls("modify_qp");
+  {
+    const Blockade together(connections[0].poller());
+    const Blockade no_hang_up_yet(server.runtime.background());
+    for (const Connection& each : connections) each.abort();
+    connections[0].poller().post(
+        [&] { comes_true([&] { return machine.fabric.calls("modify_qp") >= changes + kLinks; }); });
+  }
+  for (int i = 0; i < 2 * kLinks; ++i) EXPECT_NE(observer.closed.take().code(), Errc::device_failure);
+}
+
 TEST(Machines, QueuePairThatCannotBeMadeFailsOnlyThatConnect) {
   Machine machine("[device a]");
   Traffic traffic(Waiting::event);

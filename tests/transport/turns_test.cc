@@ -15,7 +15,7 @@ struct DrivenHost {
   Poller poller;
   // No timer fires, and a few connections fill a completion queue.
   Transport transport{
-      runtime, {poller.handle()}, on_path_under_test({.sq_size = 1000, .peer_timeout = std::chrono::hours(24)})};
+      runtime, {poller.handle()}, on_path_under_test({.sq_size = 4000, .peer_timeout = std::chrono::hours(24)})};
 };
 
 struct Turns : OnMock {

@@ -107,6 +107,10 @@ class Link {
   // Makes room to receive up to `packets` more packets at once. Returns how many more there is room for.
   virtual std::uint32_t add_receives(std::uint32_t packets) noexcept = 0;
 
+  // Changes how many requests may wait for a `sent` event, between the two depths in LinkLimits. Returns the new depth,
+  // which may be less than a larger one that was wanted.
+  virtual std::uint32_t reserve_send_depth(std::uint32_t wanted) noexcept { return wanted; }
+
   // See LinkLimits::has_own_buffers. The space may be shorter than `wanted`, but holds at least an inline packet.
   virtual std::span<std::byte> send_buffer(std::size_t /*wanted*/) noexcept { return {}; }
   // Each returns false if the link has failed. A batch has at most Packet::kMaxBatch packets.
@@ -114,8 +118,8 @@ class Link {
   virtual bool post_inline(const InlinePacket& packet) noexcept = 0;
   virtual bool post_rma(const RmaRequest& /*request*/) noexcept { return false; }
 
-  // The peer has finished with every packet that was posted before the previous call. This comes at least once in each
-  // peer timeout, and at different times for different links, so it is the moment to free what an idle link keeps.
+  // The peer has finished with every packet that was posted before the previous call. The link may free what it keeps
+  // for busy times.
   virtual void on_ping_answered() noexcept {}
   // Whether bytes of requests that have had their `sent` event may still be lost if the link ends now.
   virtual bool has_unacknowledged_bytes() const noexcept { return false; }

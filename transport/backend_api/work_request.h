@@ -58,7 +58,9 @@ inline bool is_at_or_before(std::uint32_t number, std::uint32_t other) {
 struct LinkLimits {
   std::uint32_t max_inline = 0;
   std::uint32_t max_sges = 1;
-  std::uint32_t send_depth = 1;    // how many requests may wait for a `sent` event
+  std::uint32_t send_depth = 1;  // how many requests may wait for a `sent` event
+  // Beyond this many, a lane has to ask with Link::reserve_send_depth().
+  std::uint32_t idle_send_depth = UINT32_MAX;
   std::uint32_t packet_bytes = 0;  // the longest packet that this side can send and the peer can receive
   // The peer has a receive queue for this link alone, with room for only Link::kSparePackets packets without frames.
   bool peer_has_own_receives = false;

@@ -105,7 +105,7 @@ class Sender {
   void post_early();
   [[gnu::cold]] void fail_for_size();
 
-  // Each of the four groups of members has other writers, and so has cache lines of its own.
+  // Each of the three groups of members has other writers, and so has cache lines of its own.
   alignas(kFalseSharingBytes) const ForkGeneration generation_;
   const PollerHandle poller_;
   LaneOwner& owner_;
@@ -115,13 +115,12 @@ class Sender {
   std::atomic<bool> is_lane_up_{false};
   BundleLimits bundle_limits_;  // other threads read this and the next only once the lane is up
   std::shared_ptr<InPlaceBlocks> in_place_;
+  SendGate gate_;  // it changes once for each task, and not for each message of a bundle
 
   alignas(kFalseSharingBytes) std::atomic<bool> is_bundle_locked_{false};
   std::atomic<bool> is_bundle_last_{false};  // no other task of this connection has been posted after `posted_bundle_`
   BlockRef posted_bundle_;                   // the block of the latest BundleTask
   std::size_t recent_bundle_size_ = 0;
-
-  alignas(kFalseSharingBytes) SendGate gate_;
 
   alignas(kFalseSharingBytes) State state_ = State::running;
   bool has_taken_message_ = false;  // other than by sending it inline

@@ -19,7 +19,7 @@ Lane::Lane(std::unique_ptr<Link> link, const Config& config)
     : config_(config),
       limits_(link->limits()),
       largest_inline_message_(largest_inline_message(limits_)),
-      slots_(limits_.send_depth),
+      slots_(limits_),
       link_(std::move(link)) {}
 
 void Lane::attach(LaneOwner& owner, FrameSink& sink, TxBatch& batch, TimeSlice& slice) {

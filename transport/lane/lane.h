@@ -131,6 +131,7 @@ class Lane {
   void note_drain(DeviceDrain progress) noexcept;
   void report_drain() noexcept;
 
+  void shrink_if_idle();
   Violation receive(const LinkEvent& packet);
   [[gnu::noinline]] Violation take_control(const PacketHeader& header, bool has_frames);
   [[gnu::noinline]] Violation review_window();
@@ -141,6 +142,7 @@ class Lane {
   bool is_packet_due(bool has_frames) const {
     return ((has_frames && has_credit()) || rx_credits_.is_grant_due() || flags_ != 0) && has_free_slot();
   }
+  [[gnu::noinline]] void deepen_send_queue();
   PacketHeader next_header(std::uint8_t flags);
   PostResult post_batch(FrameSource& source, std::size_t max_bytes);
   PostResult post_from_send_buffer(FrameSource& source, std::size_t max_bytes);

@@ -69,7 +69,7 @@ Violation Lane::take_control(const PacketHeader& header, bool has_frames) {
   }
   if (is_awaited_pong) {
     keepalive_.on_pong();
-    link_->on_ping_answered();
+    shrink_if_idle();
   }
   const bool ends_probe =
       has(config_.role == Role::client ? PacketHeader::pong : PacketHeader::open) && !rx_credits_.is_open();
@@ -85,6 +85,15 @@ Violation Lane::take_control(const PacketHeader& header, bool has_frames) {
   }
   const bool has_dropped = has(PacketHeader::dropped);
   return has(PacketHeader::end_seen) || has_dropped ? owner_->on_end_seen(has_dropped) : nullptr;
+}
+
+// Pongs come at least once in each peer timeout, and at different times for different lanes. A lane that is not idle
+// after all soon has its depth back.
+void Lane::shrink_if_idle() {
+  link_->on_ping_answered();
+  if (slots_.depth() > limits_.idle_send_depth && slots_.outstanding() < limits_.idle_send_depth) {
+    slots_.set_depth(link_->reserve_send_depth(limits_.idle_send_depth));
+  }
 }
 
 Violation Lane::review_window() {

@@ -39,10 +39,18 @@ bool Lane::note_credit_wait() {
   return true;
 }
 
+void Lane::deepen_send_queue() {
+  if (slots_.depth() == limits_.send_depth || !has_credit()) return;
+  slots_.set_depth(link_->reserve_send_depth(std::min(2 * slots_.depth(), limits_.send_depth)));
+}
+
 Lane::PostResult Lane::post_packets(FrameSource& source, Turn turn) {
   has_waiting_frames_ = source.has_frames();
-  if (!has_packet_ready()) return PostResult::done;
-  return post_batch(source, turn == Turn::is_short ? limits_.short_turn_bytes : SIZE_MAX);
+  const PostResult result = has_packet_ready()
+                                ? post_batch(source, turn == Turn::is_short ? limits_.short_turn_bytes : SIZE_MAX)
+                                : PostResult::done;
+  if (!has_free_slot() && has_waiting_frames_) deepen_send_queue();
+  return result;
 }
 
 Lane::PostResult Lane::post_batch(FrameSource& source, std::size_t max_bytes) {

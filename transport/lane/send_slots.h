@@ -13,9 +13,19 @@ namespace cqpoll::detail {
 // keeps each request's blocks until the device has finished with them.
 class SendSlots {
  public:
-  explicit SendSlots(std::uint32_t depth) : depth_(depth), signal_interval_(std::max(depth / 4, 1U)) {}
+  explicit SendSlots(const LinkLimits& limits) : longest_signal_interval_(std::max(limits.send_depth / 4, 1U)) {
+    set_depth(std::min(limits.idle_send_depth, limits.send_depth));
+  }
 
-  bool has_free_slot() const { return posted_ - completed_ < depth_; }
+  std::uint32_t depth() const { return depth_; }
+  std::uint32_t outstanding() const { return posted_ - completed_; }
+  // The depth must not be below outstanding(), and may be equal to that only if it stays as it is.
+  void set_depth(std::uint32_t depth) {
+    depth_ = depth;
+    signal_interval_ = std::clamp(depth - depth / 8, 1U, longest_signal_interval_);
+  }
+
+  bool has_free_slot() const { return outstanding() < depth_; }
   std::uint32_t completed() const { return completed_; }
   bool is_idle() const { return posted_ == completed_; }
   bool holds_blocks() const { return !held_.empty(); }
@@ -40,7 +50,7 @@ class SendSlots {
 
   // Returns whether the latest request is unsignalled, so that only a further request would show that it is complete.
   bool signal_all_from_now() {
-    signal_interval_ = 1;
+    longest_signal_interval_ = signal_interval_ = 1;
     return unsignalled_ != 0;
   }
 
@@ -58,8 +68,9 @@ class SendSlots {
     BlockRef block;
   };
 
-  const std::uint32_t depth_;
-  std::uint32_t signal_interval_;
+  std::uint32_t depth_ = 0;
+  std::uint32_t longest_signal_interval_;
+  std::uint32_t signal_interval_ = 0;
   std::uint32_t posted_ = 0;
   std::uint32_t completed_ = 0;
   std::uint32_t unsignalled_ = 0;

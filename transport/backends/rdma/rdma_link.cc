@@ -43,6 +43,7 @@ void RdmaLink::connect(const LinkPeer& peer) {
   const auto half_of_scratch = static_cast<std::uint32_t>(poller_->scratch_size() / 2);
   limits_.packet_bytes = std::min({limits_.packet_bytes, peer.buffer_size, half_of_scratch});
   limits_.may_retry_for_ever = true;
+  limits_.idle_send_depth = poller_->depths().idle_send;
   limits_.short_turn_bytes = 16 * 1024;
 }
 
@@ -75,6 +76,17 @@ std::uint32_t RdmaLink::add_receives(std::uint32_t packets) noexcept try {
   return added;
 } catch (const std::bad_alloc&) {
   return 0;
+}
+
+std::uint32_t RdmaLink::reserve_send_depth(std::uint32_t wanted) noexcept {
+  std::uint32_t& reserved = cq_slot_.get_deleter().further_cqes;
+  const std::uint32_t needed = wanted - limits_.idle_send_depth;
+  if (needed <= reserved) {
+    cq_slot_->free_cqes += std::exchange(reserved, needed) - needed;
+  } else if (cq_slot_->take(needed - reserved)) {
+    reserved = needed;
+  }
+  return limits_.idle_send_depth + reserved;
 }
 
 bool RdmaLink::post_receive(BlockRef buffer) {

@@ -21,6 +21,7 @@ class RdmaLink final : public Link, RdmaPoller::Member {
   void attach(void* context) override;
   void detach() noexcept override;
   std::uint32_t add_receives(std::uint32_t packets) noexcept override;
+  std::uint32_t reserve_send_depth(std::uint32_t wanted) noexcept override;
   bool post(std::span<const Packet> packets) noexcept override { return qp_->post(packets); }
   bool post_inline(const InlinePacket& packet) noexcept override { return qp_->post_inline(packet); }
   bool post_rma(const RmaRequest& request) noexcept override;
@@ -36,7 +37,11 @@ class RdmaLink final : public Link, RdmaPoller::Member {
 
   struct ReleaseCqes {
     RdmaPoller* poller;
-    void operator()(RdmaPoller::CqSlot* slot) const { poller->release_cqes(*slot); }
+    std::uint32_t further_cqes = 0;  // beyond those of an idle link
+    void operator()(RdmaPoller::CqSlot* slot) const {
+      slot->free_cqes += further_cqes;
+      poller->release_cqes(*slot);
+    }
   };
 
   // Shared with the job that puts the QP into the error state.
@@ -67,7 +72,7 @@ class RdmaLink final : public Link, RdmaPoller::Member {
   bool is_drained() const;
 
   const std::shared_ptr<RdmaPoller> poller_;
-  const std::unique_ptr<RdmaPoller::CqSlot, ReleaseCqes> cq_slot_;
+  std::unique_ptr<RdmaPoller::CqSlot, ReleaseCqes> cq_slot_;
   const std::uintptr_t identity_;
   std::vector<BlockRef> first_buffers_;  // for the link's own receive queue; attach() posts them
   Ring<BlockRef> posted_buffers_;        // declared before the QP, which must be destroyed first

@@ -32,6 +32,9 @@ RdmaPoller::Depths::Depths(const ProtectionDomain& domain) {
   const std::size_t send_cqes = limits.completions / 4;
   send =
       least({options.sq_size, limits.sends, send_cqes - std::min<std::size_t>(send_cqes, nic::QueuePair::kMaxMarkers)});
+  constexpr std::uint32_t kIdleSendDepth = 18;
+  static_assert(kIdleSendDepth > RmaRequest::kMaxOutstanding);
+  idle_send = std::min(send, kIdleSendDepth);
   if (options.shared_receives && limits.shared_receives != 0) {
     shared_receive = least({4 * options.rq_size + kMaxEvents, limits.shared_receives, limits.completions / 2});
   } else {
@@ -58,28 +61,36 @@ RdmaPoller::RdmaPoller(std::shared_ptr<ProtectionDomain> domain, PollerHandle da
 }
 
 // Not every device can resize a CQ. So when the CQs are full another is added, twice as large as the last.
-RdmaPoller::CqSlot& RdmaPoller::add_cq() {
+std::list<RdmaPoller::CqSlot>::iterator RdmaPoller::add_cq() {
   constexpr std::size_t kFirstSize = 2047;  // drivers add one entry, then round up to a power of two
   constexpr std::size_t kLargestSize = 131'071;
   const std::size_t grown = cq_slots_.empty() ? kFirstSize : 2 * cq_slots_.back().size + 1;
-  const std::size_t size = std::clamp(std::min(grown, kLargestSize), depths_.shared_receive + depths_.cqes_per_link(),
-                                      domain_->port().limits().completions);
-  cq_slots_.push_back({domain_->port().make_completion_queue(*channel_, size), size, size - depths_.shared_receive});
-  return cq_slots_.back();
+  const std::size_t least = depths_.shared_receive + depths_.cqes_of_idle_link() + depths_.further_cqes_of_busy_link();
+  const std::size_t size = std::clamp(std::min(grown, kLargestSize), least, domain_->port().limits().completions);
+  std::unique_ptr<CompletionQueue> cq = domain_->port().make_completion_queue(*channel_, size);
+  CqSlot& slot = cq_slots_.emplace_back();
+  slot.cq = std::move(cq);
+  slot.size = size;
+  slot.free_cqes.store(size - depths_.shared_receive);
+  return std::prev(cq_slots_.end());
 }
 
+// A CQ takes a further link only while it keeps room for several of its links to become busy.
 RdmaPoller::CqSlot& RdmaPoller::reserve_cqes() {
   const std::lock_guard lock(cq_slots_mutex_);
-  const auto has_room = [this](const CqSlot& slot) { return slot.free_cqes >= depths_.cqes_per_link(); };
-  const auto found = std::ranges::find_if(cq_slots_, has_room);
-  CqSlot& slot = found != cq_slots_.end() ? *found : add_cq();
-  slot.free_cqes -= depths_.cqes_per_link();
-  return slot;
+  for (auto slot = cq_slots_.begin();; ++slot) {
+    if (slot == cq_slots_.end()) slot = add_cq();
+    const std::size_t for_busy_links = std::max(slot->size / 8, 4 * depths_.further_cqes_of_busy_link());
+    if (!slot->take(depths_.cqes_of_idle_link(), slot->links == 0 ? 0 : for_busy_links)) continue;
+    ++slot->links;
+    return *slot;
+  }
 }
 
 void RdmaPoller::release_cqes(CqSlot& slot) noexcept {
   const std::lock_guard lock(cq_slots_mutex_);
-  slot.free_cqes += depths_.cqes_per_link();
+  slot.free_cqes += depths_.cqes_of_idle_link();
+  --slot.links;
 }
 
 Scratch RdmaPoller::take_scratch() {

@@ -44,15 +44,26 @@ class RdmaPoller final : public LinkPoller, public std::enable_shared_from_this<
   struct CqSlot {
     std::unique_ptr<nic::CompletionQueue> cq;
     std::size_t size = 0;
-    std::size_t free_cqes = 0;  // entries that no link has reserved
+    std::atomic<std::size_t> free_cqes = 0;  // entries that no link has reserved
+    std::size_t links = 0;                   // guarded by the mutex
+
+    // Any thread. Returns false, and takes none, unless `left_over` entries stay free.
+    bool take(std::size_t cqes, std::size_t left_over = 0) {
+      std::size_t free = free_cqes.load();
+      while (free >= cqes + left_over && !free_cqes.compare_exchange_weak(free, free - cqes)) {
+      }
+      return free >= cqes + left_over;
+    }
   };
 
   // The queue depths that the options ask for, cut down to what the device allows.
   struct Depths {
     explicit Depths(const ProtectionDomain& domain);
-    std::size_t cqes_per_link() const { return send + nic::QueuePair::kMaxMarkers + own_receive; }
+    std::size_t cqes_of_idle_link() const { return idle_send + nic::QueuePair::kMaxMarkers + own_receive; }
+    std::size_t further_cqes_of_busy_link() const { return send - idle_send; }
 
     std::uint32_t send = 0;
+    std::uint32_t idle_send = 0;
     std::uint32_t shared_receive = 0;
     std::uint32_t own_receive = 0;
   };
@@ -81,8 +92,8 @@ class RdmaPoller final : public LinkPoller, public std::enable_shared_from_this<
   void refuse_new_links() { refuses_new_links_.store(true); }
   // Hands the event to the data poller.
   void post_event(nic::AsyncEvent event);
-  // Reserves enough of a CQ for all the requests of one link to flush at once, because an overrun would fail every link
-  // on that CQ. Throws Error.
+  // A link has enough of a CQ for all its requests to flush at once, because an overrun would fail every link on that
+  // CQ. This reserves what an idle link needs, and a busy link takes more from the slot. Throws Error.
   CqSlot& reserve_cqes();
   void release_cqes(CqSlot& slot) noexcept;
 
@@ -103,7 +114,7 @@ class RdmaPoller final : public LinkPoller, public std::enable_shared_from_this<
     void* context = nullptr;
   };
 
-  CqSlot& add_cq();
+  std::list<CqSlot>::iterator add_cq();
   Member* find_link(std::uint32_t qp_number);
   RecentLink& recent_link(std::uint32_t qp_number) { return recent_links_[qp_number % recent_links_.size()]; }
   std::size_t poll_one(nic::CompletionQueue& cq, std::span<LinkEvent> events);

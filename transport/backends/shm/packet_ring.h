@@ -1,9 +1,8 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <atomic>
-#include <cstring>
+#include <bit>
 #include <optional>
 #include <span>
 
@@ -84,62 +83,6 @@ class RingReader {
   PacketRing::Stamp stamp() const { return std::bit_cast<PacketRing::Stamp>(ring_.slot().stamp.load()); }
 
   PacketRing ring_;
-};
-
-// A buffer has pages only as far as packets have needed them, so a quiet link takes little memory.
-class RingWriter {
- public:
-  RingWriter() = default;
-  explicit RingWriter(const PacketRing& ring) : ring_(ring) {}
-
-  // Where to assemble the next packet. It is shorter than `wanted` if a buffer is, or if the host is short of memory.
-  // A packet for a slot is assembled in private memory, as the reader would take the slot's lines between the writes.
-  std::span<std::byte> space_for(std::size_t wanted) {
-    if (wanted <= PacketRing::kSlotBytes) return short_packet_;
-    std::uint32_t& allocated = allocated_[ring_.next_buffer];
-    if (const std::size_t needed = std::min(wanted, PacketRing::kBufferBytes); needed > allocated) [[unlikely]] {
-      const std::size_t size = std::bit_ceil(std::max<std::size_t>(needed, 2048));
-      if (SharedMemory::allocate({ring_.buffer(), size})) allocated = static_cast<std::uint32_t>(size);
-    }
-    return allocated != 0 ? std::span(ring_.buffer(), allocated) : short_packet_;
-  }
-
-  // The packet lies at the start of space_for().
-  void write(std::span<const std::byte> packet) {
-    if (packet.size() <= PacketRing::kSlotBytes) {
-      write_short({}, packet);
-      return;
-    }
-    ring_.step_buffer();
-    has_written_buffer_ = true;
-    publish(packet.size());
-  }
-  // Together, the two parts must fit in a slot.
-  void write_short(std::span<const std::byte> head, std::span<const std::byte> body) {
-    std::ranges::copy(body, std::ranges::copy(head, ring_.slot().bytes.data()).out);
-    publish(head.size() + body.size());
-  }
-
-  // Frees the buffers' pages if no buffer has been written since the previous call. The reader must have finished with
-  // all that was written before that call.
-  void release_idle_buffers() noexcept {
-    if (std::exchange(has_written_buffer_, false) || allocated_ == decltype(allocated_){}) return;
-    SharedMemory::release({ring_.buffers, PacketRing::kAllBufferBytes});
-    allocated_ = {};
-  }
-
- private:
-  // The store is seq_cst, so that it comes before the link's look at whether the reader needs the doorbell.
-  void publish(std::size_t length) {
-    const PacketRing::Stamp stamp{ring_.finished_laps() + 1, static_cast<std::uint32_t>(length)};
-    ring_.slot().stamp.store(std::bit_cast<std::uint64_t>(stamp));
-    ++ring_.packets;
-  }
-
-  PacketRing ring_;
-  bool has_written_buffer_ = false;
-  std::array<std::uint32_t, PacketRing::kBuffers> allocated_{};
-  std::array<std::byte, PacketRing::kSlotBytes> short_packet_{};
 };
 
 }  // namespace cqpoll::detail

@@ -77,7 +77,7 @@ void ShmLink::map(const UninheritedFd& file, std::size_t in_place_blocks) {
   const auto ring = [&](std::size_t writer) {
     return PacketRing{head.slots[writer].data(), &bytes[kHeadBytes + writer * PacketRing::kAllBufferBytes]};
   };
-  writer_ = RingWriter(ring(own));
+  writer_ = RingWriter(ring(own), poller_->buffer_bytes());
   reader_ = RingReader(ring(peer));
   own_parked_flag_ = &head.is_parked[own].value;
   peer_parked_flag_ = &head.is_parked[peer].value;
@@ -101,6 +101,11 @@ LinkLimits ShmLink::limits() const {
 void ShmLink::attach(void* context) {
   context_ = context;
   poller_->attach(*this, *doorbell_, doorbell_bit_);
+}
+
+void ShmLink::detach() noexcept {
+  writer_.leave_budget();
+  poller_->detach(*this, *doorbell_, doorbell_bit_);
 }
 
 std::uint32_t ShmLink::add_receives(std::uint32_t packets) noexcept {

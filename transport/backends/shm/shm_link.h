@@ -1,7 +1,7 @@
 #pragma once
 
-#include "transport/backends/shm/packet_ring.h"
 #include "transport/backends/shm/rendezvous.h"
+#include "transport/backends/shm/ring_writer.h"
 #include "transport/backends/shm/shm_poller.h"
 
 namespace cqpoll::detail {
@@ -22,7 +22,7 @@ class ShmLink final : public Link, ShmPoller::Member {
   std::shared_ptr<InPlaceBlocks> in_place_blocks() const override { return in_place_; }
 
   void attach(void* context) override;
-  void detach() noexcept override { poller_->detach(*this, *doorbell_, doorbell_bit_); }
+  void detach() noexcept override;
   std::uint32_t add_receives(std::uint32_t packets) noexcept override;
   std::span<std::byte> send_buffer(std::size_t wanted) noexcept override { return writer_.space_for(wanted); }
   bool post(std::span<const Packet> packets) noexcept override;

@@ -54,6 +54,8 @@ class ShmPoller final : public LinkPoller {
   // Any thread may call this group.
   const ShmSettings& settings() const { return settings_; }
   std::uint64_t id() const { return id_; }
+  // For the links' RingWriters, which use it only on the data poller.
+  std::size_t& buffer_bytes() { return buffer_bytes_; }
   // Returns the doorbell that the process knows by that number, or else the one that `make` returns.
   std::shared_ptr<Doorbell> doorbell_for(const ucred& peer, std::uint64_t number,
                                          const std::function<std::shared_ptr<Doorbell>()>& make);
@@ -88,6 +90,7 @@ class ShmPoller final : public LinkPoller {
   std::vector<Peer> peers_;
   std::vector<Member*> polled_;  // has room for every link
   std::size_t links_ = 0;
+  std::size_t buffer_bytes_ = 0;
   std::size_t next_peer_ = 0;
   std::size_t next_link_ = 0;
   std::uint64_t polls_ = 0;
