@@ -30,15 +30,3 @@ endif()
 if(TARGET echo_thrift)
   cqpoll_add_benchmark(thrift_echo echo_thrift)
 endif()
-
-find_program(CQPOLL_GRPC_PLUGIN grpc_cpp_plugin)
-if(CQPOLL_GRPC_PLUGIN AND TARGET echo_proto)
-  cqpoll_find_module(grpc grpc++)
-endif()
-if(TARGET PkgConfig::cqpoll_grpc)
-  cqpoll_add_generated(grpc_proto FROM grpc_echo.proto
-    COMMAND ${CQPOLL_PROTOC} --cpp_out=${CQPOLL_GENERATED} --grpc_out=${CQPOLL_GENERATED} --plugin=protoc-gen-grpc=${CQPOLL_GRPC_PLUGIN}
-    OUTPUT grpc_echo.pb.cc grpc_echo.pb.h grpc_echo.grpc.pb.cc grpc_echo.grpc.pb.h
-    LIBRARIES PkgConfig::cqpoll_grpc PkgConfig::cqpoll_protobuf)
-  cqpoll_add_benchmark(grpc_echo grpc_proto)
-endif()

@@ -56,11 +56,10 @@ void on_tcp(Side& side) {
 
 enum class Way { driven, driven_beside_a_timer, poller_thread };
 
-template <Way way, bool is_client>
+template <Way way, Backend backend, bool is_client>
 void on_cqpoll(Side& side) {
-  PollerGroupOptions thread = side.poller();
-  thread.yield = true;  // it shares its CPU with the io_context
-  const Runtime runtime({way == Way::poller_thread ? std::vector{thread} : std::vector<PollerGroupOptions>()});
+  const Runtime runtime(
+      {way == Way::poller_thread ? std::vector{side.sleeping_poller()} : std::vector<PollerGroupOptions>()});
   net::io_context io(1);
   std::optional<asio::Driver> driver;
   if (way != Way::poller_thread) driver.emplace(io, side.poller());
@@ -68,7 +67,7 @@ void on_cqpoll(Side& side) {
   std::optional<net::steady_timer> timer;
   if (way == Way::driven_beside_a_timer) timer.emplace(io);
   const Transport transport(runtime, driver ? std::vector{driver->poller()} : runtime.group().pollers(),
-                            {.backend = Backend::verbs});
+                            {.backend = backend});
   Echo<asio::Stream> echo{io, {io, transport}, is_client ? &side : nullptr};
   if (is_client) {
     echo.stream.connect(side.address());
@@ -81,8 +80,8 @@ void on_cqpoll(Side& side) {
   if (!is_client) ::pause();
 }
 
-template <Way way>
-constexpr Variant kOnCqpoll{on_cqpoll<way, false>, on_cqpoll<way, true>};
+template <Way way, Backend backend = Backend::verbs>
+constexpr Variant kOnCqpoll{on_cqpoll<way, backend, false>, on_cqpoll<way, backend, true>};
 
 }  // namespace
 }  // namespace cqpoll::bench
@@ -92,7 +91,8 @@ int main(int argc, char** argv) {
   return run(argc, argv,
              {{"driven", kOnCqpoll<Way::driven>},
               {"driven_with_timer", kOnCqpoll<Way::driven_beside_a_timer>},
-              {"thread", kOnCqpoll<Way::poller_thread>},
+              {"driven_on_shm", kOnCqpoll<Way::driven, cqpoll::Backend::shm>},
+              {"thread_on_shm", kOnCqpoll<Way::poller_thread, cqpoll::Backend::shm>},
               {"tcp", {on_tcp<false, false>, on_tcp<false, true>}},
               {"tcp_spinning", {on_tcp<true, false>, on_tcp<true, true>}}});
 }

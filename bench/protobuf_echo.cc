@@ -57,7 +57,8 @@ void call(Side& side) {
 int main(int argc, char** argv) {
   using namespace cqpoll::bench;
   using cqpoll::Backend;
-  return run(
-      argc, argv,
-      {{"verbs", {serve<Backend::verbs>, call<Backend::verbs>}}, {"tcp", {serve<Backend::tcp>, call<Backend::tcp>}}});
+  return run(argc, argv,
+             {{"verbs", {serve<Backend::verbs>, call<Backend::verbs>}},
+              {"shm", {serve<Backend::shm>, call<Backend::shm>}},
+              {"tcp", {serve<Backend::tcp>, call<Backend::tcp>}}});
 }

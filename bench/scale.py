@@ -1,34 +1,40 @@
 #!/usr/bin/env python3
-"""What idle connections cost on the mock: memory, descriptors, set-up time and CPU."""
-import json
+"""What idle connections cost, on the mock's verbs and on shm: memory, descriptors, set-up time and CPU."""
 import re
 import subprocess
 
-BIN = "build/release/bin/"
-MANY = 10_000
+from runs import PROGRAMS, Figures, program
+
+ENDS = 10_000
 HARDWARE_CQE_BYTES = 64
 
 
-def on_mock(*command: object, options: tuple[str, ...] = ()) -> tuple[dict[str, float], str]:
-    result = subprocess.run([BIN + "cqpoll", "mock", *options, "--", *map(str, command)], check=True,
-                            capture_output=True, text=True)
-    return json.loads(result.stdout), result.stderr
+def completion_queue_kib(backend: str) -> float:
+    """As a NIC would have it, for each end of one poller's connections."""
+    command = [PROGRAMS / "cqpoll", "mock", "--trace", "--", PROGRAMS / "cqpoll", "perf", f"--urma_backend={backend}",
+               "--seconds=0.001", "--urma_spin_us=0", f"--idle_connections={ENDS}"]
+    trace = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stderr
+    entries = sum(map(int, re.findall(r"ibv_create_cq .* for (\d+) entries", trace)))
+    return entries * HARDWARE_CQE_BYTES / 1024 / (2 * ENDS)
 
 
-def main() -> None:
-    # Both ends are in one process, so half as many connections make as many ends.
-    for count in (MANY // 8, MANY // 4, MANY // 2):
-        figures, _ = on_mock(BIN + "idle_connections", count, 0.01)
-        print(f"set-up of {count}: {1e6 * figures['set_up_s'] / count:.0f} us each")
-    _, trace = on_mock(BIN + "cqpoll", "perf", "--json", "--seconds=0.001", "--urma_spin_us=0",
-                       f"--idle_connections={MANY}", options=("--trace",))
-    entries = sum(map(int, re.findall(r"ibv_create_cq .* for (\d+) entries", trace))) / (2 * MANY)
-    print(f"each end: {figures['kib_per_end']} KiB of private memory (the mock's included), "
-          f"{entries * HARDWARE_CQE_BYTES / 1024:.1f} KiB of CQ, {figures['descriptors_per_end']} descriptors")
+def figures_on(backend: str) -> Figures:
+    many = program("idle_connections", backend, ENDS // 2, 0.01)  # both ends are in one process
+    few = program("idle_connections", backend, 100, 10)
+    # The mock keeps its CQs in shared memory, and those are counted at a NIC's size instead.
+    memory = {"KiB of private memory, the mock's included": many["private_kib"],
+              "KiB of shared memory, which both ends count": many["shared_kib"] if backend == "shm" else 0,
+              "KiB of page tables": many["page_table_kib"],
+              "KiB of CQ entries, at a NIC's 64 bytes each": completion_queue_kib(backend)}
+    return memory | {"KiB in all": sum(memory.values()), "descriptors": many["descriptors_per_end"],
+                     "µs to set up both ends, one connection at a time": 1e6 * many["set_up_s"] / (ENDS // 2),
+                     "% of a core for 100 of them, in the default waiting mode": few["percent_of_a_core"] / 2}
 
-    figures, _ = on_mock(BIN + "idle_connections", 100, 10)
-    print(f"100 idle connections: {figures['percent_of_a_core'] / 2:.2f}% of a core for each side")
+
+def figures() -> dict[str, Figures]:
+    return {backend: figures_on(backend) for backend in ("verbs", "shm")}
 
 
 if __name__ == "__main__":
-    main()
+    for name, its_figures in figures().items():
+        print(f"For each end on {name}:", *(f"  {value:.3g} {what}" for what, value in its_figures.items()), sep="\n")

@@ -6,4 +6,4 @@ source tools/packages.sh
 
 need_packages "${build_packages[@]}" python3
 build release cqpoll idle_connections
-exec python3 bench/scale.py
+exec python3 -B bench/scale.py

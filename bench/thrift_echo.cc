@@ -1,4 +1,4 @@
-// A Thrift call on our transports and on Thrift's own.
+// A Thrift call on shared memory and on Thrift's own sockets. Every thread sleeps while it waits.
 #include <thrift/transport/TBufferTransports.h>
 #include <thrift/transport/TServerSocket.h>
 #include <thrift/transport/TSocket.h>
@@ -18,24 +18,18 @@ void call(Side& side, const std::shared_ptr<wire::TTransport>& socket) {
   for (std::string text(kSize, 'x'), reflection; side.goes_on();) client.reflect(reflection, text);
 }
 
-RuntimeOptions sharing_its_cpu(const Side& side) {
-  PollerGroupOptions group = side.poller();
-  group.yield = true;
-  return {{group}};
-}
-
 void serve_on_cqpoll(Side& side) {
-  const Runtime runtime(sharing_its_cpu(side));
+  const Runtime runtime({{side.sleeping_poller()}});
   const auto listener =
-      std::make_shared<thrift::ServerSocket>(Transport(runtime, {.backend = Backend::verbs}), "127.0.0.1:0");
+      std::make_shared<thrift::ServerSocket>(Transport(runtime, {.backend = Backend::shm}), "127.0.0.1:0");
   listener->listen();
   side.announce(listener->address());
   example::make_server(listener).serve();
 }
 
 void call_on_cqpoll(Side& side) {
-  const Runtime runtime(sharing_its_cpu(side));
-  call(side, std::make_shared<thrift::Socket>(Transport(runtime, {.backend = Backend::verbs}), side.address()));
+  const Runtime runtime({{side.sleeping_poller()}});
+  call(side, std::make_shared<thrift::Socket>(Transport(runtime, {.backend = Backend::shm}), side.address()));
 }
 
 void serve_on_tcp(Side& side) {
@@ -56,5 +50,5 @@ void call_on_tcp(Side& side) {
 
 int main(int argc, char** argv) {
   using namespace cqpoll::bench;
-  return run(argc, argv, {{"verbs", {serve_on_cqpoll, call_on_cqpoll}}, {"tcp", {serve_on_tcp, call_on_tcp}}});
+  return run(argc, argv, {{"shm", {serve_on_cqpoll, call_on_cqpoll}}, {"tcp", {serve_on_tcp, call_on_tcp}}});
 }

@@ -28,9 +28,9 @@ class Side {
         cpu_(cpu),
         length_(std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds))) {}
 
-  PollerGroupOptions poller(bool use_polling = true) const {
-    return {.poller = {.use_polling = use_polling}, .cpus = {cpu_}};
-  }
+  PollerGroupOptions poller() const { return {.poller = {.use_polling = true}, .cpus = {cpu_}}; }
+  // For a comparison with blocking sockets.
+  PollerGroupOptions sleeping_poller() const { return {.spin_for = {}, .cpus = {cpu_}}; }
 
   // The server's, once it listens on loopback.
   void announce(int port) const {

@@ -10,7 +10,7 @@ adapter_packages=(libprotobuf-dev protobuf-compiler libthrift-dev thrift-compile
 programs_of_tests=(python3 ibverbs-utils spin perftest rdmacm-utils ucx-utils libfabric-bin rdma-core
   python3-pyverbs iproute2)
 test_packages=("${adapter_packages[@]}" libgtest-dev librapidcheck-dev libssl-dev "${programs_of_tests[@]}")
-bench_packages=(libbenchmark-dev libgrpc++-dev protobuf-compiler-grpc)
+bench_packages=(libbenchmark-dev)
 
 is_installed() { dpkg-query -W -f '${db:Status-Status}\n' "$1" 2>/dev/null | grep -qx installed; }
 
