@@ -52,7 +52,7 @@ def shared_memory() -> list[Pair]:
         Pair("64 B round trip", "UCX", P50, echo("shm"), runs.ucx_round_trips(), 0.9, is_headline=True),
         Pair("64 B round trip, p99", "UCX", P99, echo("shm"), runs.ucx_round_trips("-R 99"), is_headline=True),
         Pair("64 B round trip", "one cache line", P50, echo("shm"), lambda: {P50: runs.floor_us()}),
-        Pair("64 B round trip, with wake-ups", "UCX", P50, sleeping, runs.ucx_round_trips("-E sleep", 3000),
+        Pair("64 B round trip, with wake-ups", "Asio on TCP", P50, sleeping, program("asio_echo", "tcp"),
              waiting="sleep"),
         Pair("64 B stream", "UCX", RATE, stream("shm", 64), runs.ucx_streams(64), 3, is_headline=True),
         *(bytes_beside_ucx(256 * 4 ** step) for step in range(9)),

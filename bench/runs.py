@@ -91,8 +91,8 @@ def ucx_test(folder: pathlib.Path, settings: str, options: str, size: int, count
             "bytes_per_s": columns[-1] * size}
 
 
-def ucx_round_trips(options: str = "", count: int = 100_000) -> dict[str, Run]:
-    return {f"{version}, {test}": functools.partial(ucx_test, folder, "", f"{test} {options}", 64, count)
+def ucx_round_trips(options: str = "") -> dict[str, Run]:
+    return {f"{version}, {test}": functools.partial(ucx_test, folder, "", f"{test} {options}", 64, 100_000)
             for version, folder in ucx_releases().items() for test in ("tag_lat", "ucp_am_lat")}
 
 

@@ -87,12 +87,16 @@ void run_poller_loop(PollerCore& poller, const PollerGroupOptions& options, std:
   const auto& on_idle = options.hooks.on_idle;
   const bool may_sleep = !options.poller.use_polling;
   SpinBudget spin(options.spin_for, yield || on_idle);
+  // A reply often comes within this many idle turns, and would wait for the end of a spin hint.
+  constexpr std::uint64_t kTurnsWithoutHint = 128;
+  std::uint64_t idle_turns = 0;
   poller.counters().start_timing();
   for (;;) {
     const bool is_idle = poller.poll_once() == 0;
     poller.counters().note_turn(is_idle);
     if (!is_idle) {
       spin.reset();
+      idle_turns = 0;
       continue;
     }
     if (poller.state() == RunState::stopped) return;
@@ -105,7 +109,7 @@ void run_poller_loop(PollerCore& poller, const PollerGroupOptions& options, std:
       }
     } else if (yield) {
       ::sched_yield();
-    } else {
+    } else if (++idle_turns > kTurnsWithoutHint) {
       spin_hint();
     }
   }
