@@ -3,6 +3,7 @@ add_link_options(-fno-lto)
 
 cqpoll_add_program(example_echo SOURCES echo.cc LIBRARIES cqpoll::flags)
 cqpoll_add_program(example_lifetimes SOURCES lifetimes.cc LIBRARIES cqpoll::transport)
+cqpoll_add_program(example_in_place SOURCES in_place.cc LIBRARIES cqpoll::transport)
 cqpoll_add_program(example_one_sided SOURCES one_sided.cc LIBRARIES cqpoll::transport)
 cqpoll_add_program(example_own_cq SOURCES own_cq.cc LIBRARIES cqpoll::verbs_source)
 if(TARGET cqpoll::mock)

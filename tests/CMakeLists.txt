@@ -186,6 +186,7 @@ cqpoll_test_on_mock(example.tutorial_test COMMAND example_tutorial_test)
 cqpoll_test_on_mock(bench.raw_verbs_echo COMMAND raw_verbs_echo 0.1)
 cqpoll_test_on_mock(bench.echo_one_thread COMMAND echo_one_thread 100)
 
+add_test(NAME example.in_place COMMAND example_in_place)
 add_test(NAME example.lost_wakeup COMMAND lost_wakeup_test)
 
 if(NOT CQPOLL_SANITIZE) # they cannot load a sanitized mock
