@@ -183,6 +183,19 @@ TEST_P(ManyLinks, EveryPacketIsNoticedWhileLinksFallIdleAndWakeUp) {
 
 struct ShmMemory : OnShm {};
 
+// Only credits keep a writer off unread slots, so it must post no packet that costs none and says nothing.
+TEST_F(ShmMemory, ShortestSendQueueFillsOneSlotForEachMessage) {
+  Peers peers(Waiting::event, {.send_queue_bytes = 1, .peer_timeout = std::chrono::hours(24)},
+              {.peer_timeout = std::chrono::hours(24)});
+  for (int sent = 0; sent < 64; ++sent) {
+    peers.client.poller().post([&] { EXPECT_FALSE(peers.client.send(std::string(200, 'x'))); });
+    peers.at_server.messages.take();
+    peers.client.poller().synchronize();
+  }
+  constexpr std::size_t kFirstSlotOfClient = 4096;
+  EXPECT_EQ(mappings_of().at(0).read()[kFirstSlotOfClient], 3) << "the ring's laps, with the packets of the opening";
+}
+
 TEST_F(ShmMemory, BuffersAreFreedWhenTheLinkFallsIdleAndWorkAgainAfterwards) {
   const TransportOptions options{.peer_timeout = std::chrono::milliseconds(800)};
   Peers peers(Waiting::event, options, options);

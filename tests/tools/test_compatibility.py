@@ -157,8 +157,8 @@ class Perf(TwoVersions):
                 self.measure(client, address, chosen, f"--urma_backend={client_wants}")
 
     def test_list_with_shm_takes_the_next_back_end_with_a_released_peer(self):
-        cases = (("shm,verbs,tcp", "auto", "verbs"), ("shm,verbs", "verbs", "verbs"), ("shm,verbs,urma", "urma", "urma"),
-                 ("shm,tcp", "auto", "tcp"))
+        cases = (("shm,verbs,tcp", "auto", "verbs"), ("shm,verbs", "verbs", "verbs"), ("shm,tcp", "auto", "tcp"),
+                 ("shm,verbs,urma", "urma", "urma"), ("verbs,shm,urma", "urma", "urma"))
         for (client, server), (new_wants, old_wants, chosen) in itertools.product(ROLES, cases):
             flags = {version.name: f"--urma_backend={wants}" for version, wants in ((NEW, new_wants), (OLD, old_wants))}
             with self.subTest(client=client.name, new_wants=new_wants), \

@@ -64,7 +64,7 @@ void Sender::note_queued() {
 }
 
 bool Sender::fills_a_packet() const {
-  return lane_ != nullptr && lane_->can_post_frames() &&
+  return !tx_queue_.empty() && lane_ != nullptr && lane_->can_post_frames() &&
          tx_queue_.frame_bytes() >= bundle_limits_.largest_block / 4 * 3;
 }
 

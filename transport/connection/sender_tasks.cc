@@ -238,22 +238,24 @@ std::error_code Sender::send_in_own_task(Message&& message) {
 }
 
 // `user_bytes` leaves out the frames' headers in a bundle.
-void Sender::on_cross_thread_send(Message&& entry, std::size_t user_bytes) noexcept try {
+void Sender::on_cross_thread_send(Message&& entry, std::size_t user_bytes) noexcept {
   has_taken_message_ = true;
   if (MessageBlocks::kind(entry) == MessageKind::user && user_bytes > gate_.max_message_size()) fail_for_size();
   const std::size_t cost = TxQueue::cost_of(entry);
   if (state_ == State::running) {
     record_.bytes_sent.add(user_bytes);
-    if (rma_ && rma_->holds_back_messages()) {
-      rma_->add(std::move(entry));
-      return;
+    try {
+      if (rma_ && rma_->holds_back_messages()) {
+        rma_->add(std::move(entry));
+        return;
+      }
+      tx_queue_.push(std::move(entry));
+      note_queued();
+    } catch (const std::bad_alloc&) {
+      owner_.on_out_of_memory();
     }
-    tx_queue_.push(std::move(entry));
-    note_queued();
   }
   gate_.unreserve(cost);
-} catch (const std::bad_alloc&) {
-  owner_.on_out_of_memory();
 }
 
 std::error_code Sender::start_operation(Operation operation) {

@@ -1,6 +1,7 @@
 #include "transport/setup/path_search.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "runtime/log.h"
@@ -130,13 +131,17 @@ PathNote PathSearch::note() const {
 }
 
 std::optional<BackendCode> PathSearch::other_backend() const {
-  return providers_.empty() ? std::nullopt : providers_.front()->code();
+  const auto next = expects_search() ? providers_.begin() : std::ranges::find_if_not(providers_, &Provider::is_local);
+  return next != providers_.end() ? (*next)->code() : std::nullopt;
 }
 
 void PathSearch::on_reply(const Hello& reply) {
   server_ = (reply.features & kPathSearch) != 0 ? Server::has_search : Server::has_no_search;
   if (current_) devices_.history().set_search(peer_, server_ == Server::has_search);
-  if (server_ == Server::has_no_search) std::erase_if(queue_, is_local);
+  if (server_ == Server::has_no_search) {
+    std::erase_if(queue_, is_local);
+    for (Providers* list : {&providers_, &after_tcp_}) std::erase_if(*list, std::mem_fn(&Provider::is_local));
+  }
   server_has_other_ = server_ == Server::has_search && reply.path.has(PathNote::has_other);
   server_takes_tcp_ = reply.takes_tcp;
   if (!server_takes_tcp_) {

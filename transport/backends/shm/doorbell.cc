@@ -15,7 +15,7 @@ Doorbell::Doorbell()
       peers_(side(1)) {
   if (!SharedMemory::allocate(memory_.bytes())) throw Error(out_of_memory());
   std::array ends{-1, -1};
-  UniqueFd other_end;
+  UniqueFd other_end;  // a fork before it is recorded leaves it open in the child, where it delays and hides nothing
   socket_ = UninheritedFd([&] {
     if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0) other_end = UniqueFd(ends[1]);
     return ends[0];
