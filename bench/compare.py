@@ -59,7 +59,7 @@ def verdict(result: Result) -> str:
     if (target := result["target"]) is None:
         return ""
     ratios = {distance: result[distance]["ratio"]["median"] for distance in DISTANCES if result[distance]}
-    missed = [distance for distance, ratio in ratios.items() if (ratio > target if result["is_time"] else ratio < target)]
+    missed = [where for where, ratio in ratios.items() if (ratio > target if result["is_time"] else ratio < target)]
     words = "met" if not missed else "missed" if len(missed) == len(ratios) else f"missed when {missed[0]}"
     return f"{'≤' if result['is_time'] else '≥'} {target}: {words}"
 
@@ -92,7 +92,7 @@ def tables(results: Result) -> dict[str, str]:
         made["Costs"] = table(["For each message", *results["Costs"]],
                               [[name, f"{lone[name]:.4g}", f"{packed[name]:.4g}"] for name in lone])
         made["Instructions"] = table(["Instructions to send and receive 64 B on verbs", *results["Costs"]], [
-            ["With the handlers, without the provider", f"{lone['instructions']:.0f}", f"{packed['instructions']:.0f}"]])
+            ["With handlers, without the provider", f"{lone['instructions']:.0f}", f"{packed['instructions']:.0f}"]])
         made["Parts"] = table(["Benchmark", "ns"], [[name, f"{time:.1f}"] for name, time in results["Parts"].items()])
         on_verbs, on_shm = results["Idle"].values()
         made["Idle"] = table(["For each end of an idle connection", *results["Idle"]],
@@ -126,11 +126,12 @@ def main() -> None:
     if not any(chosen.values()):
         parser.error(f"no pair has {arguments.only!r} in its name")
     samples = measure([pair for each in chosen.values() for pair in each], arguments.rounds, arguments.patience)
-    results: Result = {"UCX": list(runs.ucx_releases()),
-                       "Pairs": {name: [result_of(pair, samples[pair]) for pair in each] for name, each in chosen.items()}}
+    by_table = {name: [result_of(pair, samples[pair]) for pair in each] for name, each in chosen.items()}
+    results: Result = {"UCX": list(runs.ucx_releases()), "Pairs": by_table}
     arguments.json.write_text(json.dumps(results, indent=1) + "\n")
     if not arguments.only:
-        results |= {"Costs": {"Alone": costs(1), "100 in flight": costs(100)}, "Parts": parts(), "Idle": scale.figures()}
+        results |= {"Costs": {"Alone": costs(1), "100 in flight": costs(100)}, "Parts": parts(),
+                    "Idle": scale.figures()}
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")
     print(*tables(results).values(), f"UCX {' and '.join(results['UCX'])}. JSON: {arguments.json}", sep="\n")
     if arguments.update_docs:

@@ -90,7 +90,8 @@ def under_load(backend: str) -> list[Pair]:
     return [
         Pair(f"64 B from an application thread, {backend}", "from the poller", RATE, threads("thread"),
              threads("poller"), 0.5),
-        Pair(f"64 B round trip beside a 4 MiB stream, p99, {backend}", "alone", P99, streams("both"), streams("echo"), 20),
+        Pair(f"64 B round trip beside a 4 MiB stream, p99, {backend}", "alone", P99, streams("both"),
+             streams("echo"), 20),
         Pair(f"That stream, {backend}", "alone", BYTES, streams("both"), streams("stream"), 0.7),
         Pair(f"64 B round trip with 10,000 idle, p99 of 10 s, {backend}", "none idle", P99,
              ten_seconds("--idle_connections=10000"), ten_seconds(), 1.2, is_slow=True),

@@ -39,8 +39,8 @@ def floor_us() -> float:
 
 def perf(backend: str, *flags: str, size: int = 64, seconds: float = SECONDS, warms_up: bool = True) -> Figures:
     """A first measurement of the same size is the warm-up, in which the pool gets its pages."""
-    return program("cqpoll", "perf", "--json", f"--urma_backend={backend}", "--urma_use_polling", f"--seconds={seconds}",
-                   f"--size={size},{size}" if warms_up else f"--size={size}",
+    return program("cqpoll", "perf", "--json", f"--urma_backend={backend}", "--urma_use_polling",
+                   f"--seconds={seconds}", f"--size={size},{size}" if warms_up else f"--size={size}",
                    f"--urma_poller_cpus={CLIENT_CPU},{SERVER_CPU}", *flags)
 
 
