@@ -61,8 +61,8 @@ class Client {
     add(
         1, [](const Connection& /*server*/) { return Message(std::array<std::byte, bench::kSize>()); }, 0);
   }
-  void add_stream(std::size_t size, std::function<Message(const Connection&)> make) {
-    add(kMessagesInFlight, std::move(make), size);
+  void add_stream(std::size_t size, const std::function<Message(const Connection&)>& make) {
+    add(kMessagesInFlight, make, size);
   }
   void run() {
     if (const Error error = ended_.get_future().get()) throw Error(error);

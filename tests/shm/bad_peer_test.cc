@@ -123,7 +123,7 @@ Error error_for_memory(std::size_t size, unsigned seals, bool knows_token = true
   }
   const std::string reply = hello(limits_field() + field(2, "\x03" + std::string(8 + 40, '\0')));
   EXPECT_GT(::send(hellos, reply.data(), reply.size(), 0), 0);
-  const Error error = observer.closed.take();
+  Error error = observer.closed.take();
   ::close(socket);
   ::close(hellos);
   return error;

@@ -38,7 +38,7 @@ struct PacketRing {
   };
   struct alignas(kFalseSharingBytes) Slot {
     std::atomic<std::uint64_t> stamp;
-    std::array<std::byte, kSlotBytes> bytes;
+    std::array<std::byte, kSlotBytes> bytes{};
   };
   using Slots = std::array<Slot, kSlots>;
 
