@@ -182,9 +182,10 @@ volatile std::sig_atomic_t is_to_end = 0;
 }  // namespace
 
 void run_peer(Board& board, std::size_t seat, std::uint64_t life, std::uint64_t seed) {
-  constexpr std::array kByLife{Backend::automatic, Backend::automatic, Backend::urma,      Backend::tcp,
-                               Backend::verbs,     Backend::shm,       Backend::automatic, Backend::urma,
-                               Backend::shm,       Backend::automatic, Backend::verbs};
+  constexpr std::array kByLife{Backend::automatic, Backend::automatic, Backend::urma,     Backend::tcp,
+                               Backend::verbs,     Backend::urma,      Backend::automatic};
+  // One seat always has shm, because each such peer costs the others a few descriptors.
+  const Backend backend = seat == kPeers - 1 ? Backend::shm : kByLife[life % kByLife.size()];
   std::signal(SIGTERM, [](int) { is_to_end = 1; });
   std::mt19937_64 random(mixed(seed) + life);
   set_pool_limit(32 << 20);
@@ -194,7 +195,7 @@ void run_peer(Board& board, std::size_t seat, std::uint64_t life, std::uint64_t 
                      .spin_for = std::chrono::microseconds(life % 3 == 0 ? 0 : 100),
                      .yield = true,
                      .pin = false}}});
-  const TransportOptions options{.backend = kByLife[life % kByLife.size()],
+  const TransportOptions options{.backend = backend,
                                  .max_message_size = kLargest + kLongestNumber,
                                  .send_queue_bytes = 256 * kLargest,
                                  .peer_timeout = milliseconds(1500),
