@@ -11,7 +11,7 @@ namespace {
 
 using namespace cqpoll::detail;
 
-enum class Action : std::uint8_t { post, post_unchecked_stamp, scribble_on_slots, scribble_during_handler };
+enum class Action : std::uint8_t { post, post_frame, post_unchecked_stamp, scribble_on_slots, scribble_during_handler };
 
 std::shared_ptr<InPlaceBlocks> make_in_place_blocks() {
   constexpr std::size_t kArea = InPlaceBlocks::area_bytes(2);
@@ -24,8 +24,9 @@ class Peer {
   // Returns false once the reader has ended the connection.
   bool step(std::uint8_t code, std::span<const std::byte> bytes) {
     const auto options = static_cast<std::uint8_t>(code >> 1);
-    switch (Action{static_cast<std::uint8_t>(code & 3)}) {
+    switch (Action{static_cast<std::uint8_t>(code % 5)}) {
       case Action::post: post(bytes, {ring_.finished_laps() + 1, static_cast<std::uint32_t>(bytes.size())}); break;
+      case Action::post_frame: post_frame(FrameKind{static_cast<std::uint8_t>(code % 7)}, bytes); break;
       case Action::post_unchecked_stamp:
         if (bytes.size() >= 8) post(bytes.subspan(8), load<PacketRing::Stamp>(bytes.data()));
         break;
@@ -38,6 +39,17 @@ class Peer {
   }
 
  private:
+  // A packet with a right header, so that the fuzzer gets to the frames without having to guess that.
+  void post_frame(FrameKind kind, std::span<const std::byte> bytes) {
+    const bool is_first = ring_.packets == 0;
+    std::string packet = bytes_of(PacketHeader{.flags = static_cast<std::uint8_t>(is_first ? PacketHeader::open : 0),
+                                               .sequence = static_cast<std::uint32_t>(ring_.packets)});
+    if (!is_first)
+      packet.append(bytes_of(FrameHeader(kind, bytes.size())))
+          .append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+    post(std::as_bytes(std::span(packet)), {ring_.finished_laps() + 1, static_cast<std::uint32_t>(packet.size())});
+  }
+
   void post(std::span<const std::byte> bytes, PacketRing::Stamp stamp) {
     const bool is_long = stamp.length > PacketRing::kSlotBytes;
     std::ranges::copy(bytes.first(is_long ? bytes.size() : std::min(bytes.size(), PacketRing::kSlotBytes)),
@@ -80,7 +92,7 @@ class Peer {
   static PacketRing clean_ring(PacketRing::Slot* slots) {
     PacketRing ring{slots, buffers().data()};
     for (std::size_t left = PacketRing::kBuffers; left > 0; --left, ring.step_buffer())
-      std::memset(ring.buffer(), 0, 256);
+      std::memset(ring.buffer(), 0, 512);
     return ring;
   }
 

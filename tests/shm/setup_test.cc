@@ -181,6 +181,32 @@ TEST_P(ManyLinks, EveryPacketIsNoticedWhileLinksFallIdleAndWakeUp) {
   EXPECT_EQ(mappings_of("cqpoll-doorbell").size(), 2U);
 }
 
+struct Parking : OnShm {};
+
+// The sender finds the link polled and so does not ring, and then the receiver parks it.
+TEST_F(Parking, PacketThatComesJustBeforeKeepsThePollerAwake) {
+  Observer observer;
+  const Host server(Waiting::event, {.peer_timeout = std::chrono::hours(24)});
+  Observer at_server;
+  const Listener listener = server.listen(at_server);
+  Poller poller;
+  const Transport transport(server.runtime, {poller.handle()},
+                            on_path_under_test({.peer_timeout = std::chrono::hours(24)}));
+  const Connection connection = transport.start_connect(listener.address(), observer.handlers());
+  ASSERT_TRUE(comes_true([&] { return poller.poll_once(), !at_server.opened.empty(); }));
+  const Connection sender = at_server.opened.take();
+  for (int round = 0; round < 3; ++round) {
+    while (poller.poll_once() != 0) {
+    }
+    for (int turn = 0; turn < 2; ++turn) sender.poller().synchronize();  // so that it has the credits
+    sender.send("late");
+    for (int turn = 0; turn < 2; ++turn) sender.poller().synchronize();
+    ASSERT_FALSE(poller.prepare_to_sleep());
+    poller.poll_once();
+    EXPECT_EQ(observer.next_text(), "late");
+  }
+}
+
 struct ShmMemory : OnShm {};
 
 // Only credits keep a writer off unread slots, so it must post no packet that costs none and says nothing.

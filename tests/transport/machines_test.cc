@@ -132,6 +132,8 @@ TEST(Machines, ManyLinksShareACompletionQueueThatDoesNotOverrunWhenAllAreBusy) {
   const Listener listener = server.listen(observer);
   std::vector<Connection> connections(kLinks);
   for (Connection& each : connections) each = client.transport.connect(listener.address(), observer.handlers());
+  Observer at_bystander;
+  const Connection bystander = client.transport.connect(listener.address(), at_bystander.handlers());
   EXPECT_EQ(machine.fabric.live().cqs, 2U);
   for (const Connection& each : connections) {
     each.send(random_text(300'000, 1));
@@ -149,7 +151,11 @@ TEST(Machines, ManyLinksShareACompletionQueueThatDoesNotOverrunWhenAllAreBusy) {
     connections[0].poller().post(
         [&] { comes_true([&] { return machine.fabric.calls("modify_qp") >= changes + kLinks; }); });
   }
-  for (int i = 0; i < 2 * kLinks; ++i) EXPECT_NE(observer.closed.take().code(), Errc::device_failure);
+  for (int i = 0; i < 2 * kLinks; ++i) observer.closed.take();
+  machine.fabric.heal();
+  bystander.send("an overrun would have failed this link too");
+  bystander.close();
+  EXPECT_STREQ(at_bystander.closed.take().what(), "no error");
 }
 
 TEST(Machines, QueuePairThatCannotBeMadeFailsOnlyThatConnect) {
