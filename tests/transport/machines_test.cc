@@ -143,14 +143,15 @@ TEST(Machines, ManyLinksShareACompletionQueueThatDoesNotOverrunWhenAllAreBusy) {
   machine.fabric.inject("delay:1000s");
   for (const Connection& each : connections) each.send(random_text(300'000, 2));
   for (int turn = 0; turn < 100; ++turn) connections[0].poller().synchronize();
-  const std::uint64_t changes = machine.fabric.calls("modify_qp");
+  machine.fabric.hold(mock::Completions::all);
+  const std::uint64_t posts = machine.fabric.calls("post_send");
   {
-    const Blockade together(connections[0].poller());
     const Blockade no_hang_up_yet(server.runtime.background());
     for (const Connection& each : connections) each.abort();
-    connections[0].poller().post(
-        [&] { comes_true([&] { return machine.fabric.calls("modify_qp") >= changes + kLinks; }); });
+    // Each link posts a marker behind the requests that it has flushed.
+    EXPECT_TRUE(comes_true([&] { return machine.fabric.calls("post_send") >= posts + kLinks; }));
   }
+  machine.fabric.release();
   for (int i = 0; i < 2 * kLinks; ++i) observer.closed.take();
   machine.fabric.heal();
   bystander.send("an overrun would have failed this link too");
