@@ -3,6 +3,7 @@
 On a virtual machine that changes from one second to the next, and nobody can choose it. So the next run is always one
 that the present distance still lacks, and a run counts only if the distance was the same before and after it.
 """
+import contextlib
 import statistics
 import sys
 import time
@@ -51,9 +52,8 @@ def wanted_runs(samples: list[Samples]) -> Iterator[tuple[Samples, str]]:
     return ((each, name) for each in samples if (name := each.next_run()) is not None)
 
 
-def measure(pairs: list[Pair], rounds: int, patience_s: float) -> dict[Pair, dict[str, Samples]]:
+def take_samples(samples: dict[str, list[Samples]], patience_s: float) -> None:
     """Gives up on a distance once nothing else has been left to do for `patience_s`."""
-    samples = {distance: [Samples(pair, rounds) for pair in pairs] for distance in DISTANCES}
     last_run = time.monotonic()
     while time.monotonic() < last_run + patience_s and any(any(wanted_runs(each)) for each in samples.values()):
         before = runs.floor_us()
@@ -70,4 +70,11 @@ def measure(pairs: list[Pair], rounds: int, patience_s: float) -> dict[Pair, dic
         if distance_of(after) == distance_of(before) and max(before, after) < 1.6 * min(before, after):
             each.values[name].append(value)
             each.floors.append(before)
+
+
+def measure(pairs: list[Pair], rounds: int, patience_s: float) -> dict[Pair, dict[str, Samples]]:
+    """Ctrl-C ends it early, with the runs so far."""
+    samples = {distance: [Samples(pair, rounds) for pair in pairs] for distance in DISTANCES}
+    with contextlib.suppress(KeyboardInterrupt):
+        take_samples(samples, patience_s)
     return {pair: {distance: samples[distance][index] for distance in DISTANCES} for index, pair in enumerate(pairs)}
