@@ -112,6 +112,7 @@ def main() -> None:
     parser.add_argument("--patience", type=float, default=60, metavar="SECONDS",
                         help="how long to wait for the other distance, which many machines never have")
     parser.add_argument("--json", type=pathlib.Path, default=pathlib.Path("build/compare.json"), help="where all goes")
+    parser.add_argument("--resume", action="store_true", help="keep the runs in that file, and make the missing ones")
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--only", default="", metavar="WORDS", help="the pairs with these in 'WORK beside PEER'")
     choice.add_argument("--update-docs", action="store_true", help="rewrite the tables of the README and the manual")
@@ -125,7 +126,12 @@ def main() -> None:
               for name, its_pairs in pairs.by_table().items()}
     if not any(chosen.values()):
         parser.error(f"no pair has {arguments.only!r} in its name")
-    samples = measure([pair for each in chosen.values() for pair in each], arguments.rounds, arguments.patience)
+    if arguments.resume and not arguments.json.exists():
+        parser.error(f"there is no {arguments.json} to resume")
+    rows = json.loads(arguments.json.read_text())["Pairs"].values() if arguments.resume else []
+    earlier = {(row["work"], row["peer"], where): row[where] for each in rows for row in each for where in DISTANCES}
+    samples = measure([pair for each in chosen.values() for pair in each], arguments.rounds, arguments.patience,
+                      earlier)
     by_table = {name: [result_of(pair, samples[pair]) for pair in each] for name, each in chosen.items()}
     results: Result = {"UCX": list(runs.ucx_releases()), "Pairs": by_table}
     arguments.json.write_text(json.dumps(results, indent=1) + "\n")

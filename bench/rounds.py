@@ -8,6 +8,7 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import runs
 from pairs import Pair
@@ -17,6 +18,8 @@ DISTANCES = ("near", "far")
 OURS = "cqpoll"
 FINALISTS = 2
 
+Earlier = dict[tuple[str, str, str], Any]  # the results of an earlier call, by work, peer and distance
+
 
 def distance_of(floor_us: float) -> str:
     return DISTANCES[floor_us >= FAR_FROM_US]
@@ -25,13 +28,17 @@ def distance_of(floor_us: float) -> str:
 class Samples:
     """One pair's figures at one distance. Each way to run the peer gets one run, and the best go on."""
 
-    def __init__(self, pair: Pair, rounds: int) -> None:
+    def __init__(self, pair: Pair, rounds: int, earlier: Any) -> None:
         self.pair = pair
         self.rounds = (rounds + 2) // 3 if pair.is_slow else rounds
         self.runs = {OURS: pair.ours} | (pair.theirs if isinstance(pair.theirs, dict) else {"": pair.theirs})
         self.values: dict[str, list[float]] = {name: [] for name in self.runs}
         self.floors: list[float] = []
         self.finalists: list[str] = []
+        if earlier:
+            self.values |= earlier["runs"]
+            self.floors = [earlier["floor_us"]]
+            self.finalists = sorted(set(self.runs) - {OURS}, key=lambda name: -len(self.values[name]))[:FINALISTS]
 
     def ranked(self, names: list[str]) -> list[str]:
         return sorted(names, key=lambda name: statistics.median(self.values[name]), reverse=not self.pair.is_time)
@@ -72,9 +79,10 @@ def take_samples(samples: dict[str, list[Samples]], patience_s: float) -> None:
             each.floors.append(before)
 
 
-def measure(pairs: list[Pair], rounds: int, patience_s: float) -> dict[Pair, dict[str, Samples]]:
+def measure(pairs: list[Pair], rounds: int, patience_s: float, earlier: Earlier) -> dict[Pair, dict[str, Samples]]:
     """Ctrl-C ends it early, with the runs so far."""
-    samples = {distance: [Samples(pair, rounds) for pair in pairs] for distance in DISTANCES}
+    samples = {distance: [Samples(pair, rounds, earlier.get((pair.work, pair.peer, distance))) for pair in pairs]
+               for distance in DISTANCES}
     with contextlib.suppress(KeyboardInterrupt):
         take_samples(samples, patience_s)
     return {pair: {distance: samples[distance][index] for distance in DISTANCES} for index, pair in enumerate(pairs)}

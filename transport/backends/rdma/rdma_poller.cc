@@ -131,8 +131,13 @@ RdmaPoller::Member* RdmaPoller::find_link(std::uint32_t qp_number, const void* i
 }
 
 RdmaPoller::Member* RdmaPoller::find_link(std::uint32_t qp_number) {
-  const auto found = links_.find(qp_number);
-  return found != links_.end() ? found->second : nullptr;
+  RecentLink& recent = recent_link(qp_number);
+  if (recent.qp_number != qp_number) [[unlikely]] {
+    const auto found = links_.find(qp_number);
+    if (found == links_.end()) return nullptr;
+    recent = {qp_number, found->second->context(), found->second};
+  }
+  return recent.link;
 }
 
 std::size_t RdmaPoller::poll(std::span<LinkEvent> events) noexcept {
@@ -208,7 +213,6 @@ bool RdmaPoller::make_event(const nic::Completion& completion, LinkEvent& event)
   }
   if (link == nullptr) return false;
   event.context = link->context();
-  recent_link(completion.qp_number) = {completion.qp_number, event.context};
   return (is_shared_receive && completion.status == 0) || link->on_completion(completion, event);
 }
 

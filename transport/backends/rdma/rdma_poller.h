@@ -112,6 +112,7 @@ class RdmaPoller final : public LinkPoller, public std::enable_shared_from_this<
   struct RecentLink {
     std::uint64_t qp_number = ~std::uint64_t{0};
     void* context = nullptr;
+    Member* link = nullptr;
   };
 
   std::list<CqSlot>::iterator add_cq();
