@@ -1,6 +1,7 @@
 """Measures cqpoll beside its peers on the same two CPUs, and reports near and far CPUs apart. Only ratios count."""
 import argparse
 import json
+import math
 import pathlib
 import re
 import statistics
@@ -70,10 +71,10 @@ def row_of(result: Result) -> list[str]:
 
 
 def headline_of(result: Result, device: str) -> list[str]:
-    """The worse of the two distances."""
-    ratios = [result[distance]["ratio"]["median"] for distance in DISTANCES]
-    claim = (f"at most {max(ratios):.2f} times the time" if result["is_time"] else
-             f"at least {min(ratios):.2f} times the rate")
+    """The worse of the two distances, rounded against cqpoll."""
+    percents = [100 * result[distance]["ratio"]["median"] for distance in DISTANCES]
+    claim = (f"at most {math.ceil(max(percents)) / 100:.2f} times the time" if result["is_time"] else
+             f"at least {math.floor(min(percents)) / 100:.2f} times the rate")
     return [result["work"], device, result["peer"], claim]
 
 
