@@ -28,6 +28,7 @@ class Category final : public std::error_category {
       case Errc::access_denied: return "the exposed memory does not allow that";
       case Errc::no_such_method: return "the server has no such method";
       case Errc::call_failed: return "the call failed";
+      case Errc::needs_device: return "no device can reach that memory, and it may not be copied";
     }
     return "unknown error";
   }

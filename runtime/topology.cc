@@ -2,7 +2,9 @@
 
 #include <hwloc.h>
 #include <hwloc/linux.h>
+#include <linux/mempolicy.h>
 #include <pthread.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -189,6 +191,12 @@ std::vector<int> cpus_near_sysfs_device(const std::string& sysfs_path) {
   const Bitmap cpus = make_bitmap();
   if (hwloc_bitmap_list_sscanf(cpus.get(), list.c_str()) != 0) return {};
   return cpus_in(cpus);
+}
+
+std::optional<int> numa_node_of_page(const void* address) {
+  int node = 0;
+  if (::syscall(SYS_get_mempolicy, &node, nullptr, 0, address, MPOL_F_NODE | MPOL_F_ADDR) != 0) return std::nullopt;
+  return node;
 }
 
 std::optional<int> numa_node_of_sysfs_device(const std::string& sysfs_path) {

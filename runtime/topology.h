@@ -30,5 +30,7 @@ std::size_t numa_node_count();
 // such CPU or node, and are empty if sysfs does not say.
 std::vector<int> cpus_near_sysfs_device(const std::string& sysfs_path);
 std::optional<int> numa_node_of_sysfs_device(const std::string& sysfs_path);
+// Returns nothing if the kernel does not say.
+std::optional<int> numa_node_of_page(const void* address);
 
 }  // namespace cqpoll::detail

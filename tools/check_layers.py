@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 PUBLIC = ["runtime/include", "transport/include"]
 BELOW_BACKENDS = ["transport/backend_api", "transport/memory", "transport/wire", "runtime", *PUBLIC]
-CORE = ["transport/setup", "transport/connection", "transport/lane", *BELOW_BACKENDS]
+CORE = ["transport/setup", "transport/connection", "transport/bulk", "transport/lane", *BELOW_BACKENDS]
 MOCK = ["mock_verbs/front", "mock_verbs/engine", "mock_verbs/fabric"]
 
 # A file belongs to the first layer here that contains it. A * stands for one folder, and each such folder is a layer.
@@ -27,7 +27,8 @@ LAYERS: dict[str, list[str]] = {
     "transport/backends/*": BELOW_BACKENDS,
     "transport/backends": ["transport/backends/*", "transport/backends/rdma/*", *BELOW_BACKENDS],
     "transport/lane": BELOW_BACKENDS,
-    "transport/connection": ["transport/lane", *BELOW_BACKENDS],
+    "transport/bulk": ["transport/lane", *BELOW_BACKENDS],
+    "transport/connection": ["transport/bulk", "transport/lane", *BELOW_BACKENDS],
     "transport/setup": CORE,
     "transport/api": ["transport/backends", *CORE],
     "transport/flags": ["transport/backends", *CORE],

@@ -1,8 +1,10 @@
 cqpoll_add_library(transport
+  api/batch.cc
   api/blocking_connect.cc
   api/listener.cc
   api/path_survey.cc
   api/transport.cc
+  api/transport_memory.cc
   api/wait_for_closes.cc
   backends/providers.cc
   backends/rdma/port_counters.cc
@@ -29,17 +31,29 @@ cqpoll_add_library(transport
   backends/tcp/tcp_link.cc
   backends/tcp/tcp_poller.cc
   backends/tcp/tcp_provider.cc
+  bulk/rail_lane.cc
+  bulk/rail_search.cc
+  bulk/rail_set.cc
+  bulk/rail_set_making.cc
+  bulk/rail_set_slices.cc
+  connection/batch_queue.cc
+  connection/batch_queue_routes.cc
   connection/connection.cc
   connection/connection_registry.cc
+  connection/emulated_slices.cc
   connection/endpoint.cc
+  connection/endpoint_bulk.cc
   connection/endpoint_ending.cc
   connection/endpoint_opening.cc
   connection/endpoint_stopping.cc
   connection/rma.cc
   connection/rx_queue.cc
   connection/sender.cc
+  connection/sender_streams.cc
   connection/sender_tasks.cc
+  connection/served_operations.cc
   connection/tx_queue.cc
+  connection/tx_streams.cc
   lane/lane.cc
   lane/lane_reaper.cc
   lane/lane_rx.cc
@@ -65,6 +79,7 @@ cqpoll_add_library(transport
   setup/name_lookup.cc
   setup/path_history.cc
   setup/path_search.cc
+  setup/rail_links.cc
   setup/server_answer.cc
   setup/server_handshake.cc
   setup/socket.cc

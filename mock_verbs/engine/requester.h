@@ -6,6 +6,7 @@
 
 #include "mock_verbs/engine/context.h"
 #include "mock_verbs/engine/node.h"
+#include "mock_verbs/engine/pacer.h"
 #include "mock_verbs/engine/receive_ring.h"
 #include "mock_verbs/engine/remote_memory.h"
 #include "mock_verbs/engine/sub_cq.h"
@@ -18,6 +19,7 @@ struct Outcome {
     receiver_not_ready,  // The peer has no receive posted, and asks for a pause of `rnr_timer`.
     no_response,         // No responder can be reached.
     pending,             // The request is waiting for the peer's agent.
+    paced,               // The request is waiting for a port's bandwidth.
     evicted,             // The requester was evicted and starts again. execute() never returns this kind.
   };
 
@@ -51,6 +53,8 @@ class Requester {
   }
   std::uint32_t port_index() const { return PortCounters::index_of(context_.device(), port_); }
 
+  Pacer& pacer() { return pacer_; }
+
   // If `receive_status` is an error, a SEND fails the receive that it claims with that status. Fault injection uses
   // this.
   Outcome execute(const ibv_send_wr& request, std::uint8_t receive_status);
@@ -66,6 +70,7 @@ class Requester {
     std::uint32_t largest_message = 0;  // A longer message meets a difference in MTU, or a switch that drops it.
     bool is_limited_by_switch = false;
     bool serves_fetches = false;
+    bool is_paced = false;
     ReceiveRing receives;
     SubCqWriter sub_cq;
     PortCounters::Traffic* outbound = nullptr;
@@ -79,6 +84,7 @@ class Requester {
   bool enter();
   bool refresh_route(ResponderGate::State gate, std::uint32_t incarnation);
   Outcome execute_at_responder(const ibv_send_wr& request, const SgList& local, std::uint8_t receive_status);
+  [[gnu::cold]] Outcome execute_when_due(const ibv_send_wr& request, const SgList& local, std::uint8_t receive_status);
 
   Outcome send(const ibv_send_wr& request, const SgList& local, std::uint8_t receive_status);
   Outcome send_directly(Cqe entry, ReceiveSlot& slot, const SgList& local);
@@ -98,7 +104,7 @@ class Requester {
 
   Context& context_;
   Node& node_;
-  const LinkState& link_state_;
+  LinkState& link_state_;
   const std::uint32_t pd_;
   const ibv_qp_type type_;
   const std::uint32_t counter_stripe_;
@@ -119,6 +125,7 @@ class Requester {
   ArenaMapping* mapping_ = nullptr;
   QpRecord* record_ = nullptr;
   Route route_;
+  Pacer pacer_;
   RemoteMemory memory_;
 };
 

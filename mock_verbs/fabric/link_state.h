@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <chrono>
@@ -25,11 +26,28 @@ struct Outage {
   }
 };
 
+// One direction of a port that has a bandwidth. The requests of all processes take turns on it.
+struct Wire {
+  std::atomic<Clock::time_point> busy_until{Clock::time_point()};
+
+  // Returns when the bytes will have passed, if they begin no sooner than `earliest`.
+  Clock::time_point reserve(Clock::time_point earliest, std::size_t bytes, std::uint64_t bandwidth) {
+    if (bandwidth == 0) return earliest;
+    const std::chrono::nanoseconds length(bytes * 1'000'000'000 / bandwidth);
+    Clock::time_point seen = busy_until.load();
+    while (!busy_until.compare_exchange_weak(seen, std::max(seen, earliest) + length)) {
+    }
+    return std::max(seen, earliest) + length;
+  }
+};
+
 // The state of the fabric's devices and links. It lives in shared memory, so every process sees the same state.
 struct LinkState {
   struct Port {
     Outage down;
     Outage black_hole;
+    Wire out;
+    Wire in;
   };
   struct Device {
     Outage removed;

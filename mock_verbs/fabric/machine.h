@@ -62,6 +62,7 @@ struct PortSpec {
   std::uint32_t network = 0;          // A port reaches only the ports of its own network.
   ibv_mtu switch_mtu = IBV_MTU_4096;  // The port's switch drops longer packets.
   LinkRate rate = kDefaultRate;       // The rate is only reported. It does not pace the traffic.
+  std::uint64_t bandwidth = 0;        // The bytes a second that pass in each direction. 0 is no limit.
   std::array<char, 16> netdev{"lo"};
 
   bool operator==(const PortSpec&) const = default;

@@ -164,15 +164,16 @@ void set_port_key(PortSpec& port, const std::string& key, std::string_view value
     port.switch_mtu = parse_mtu(value);
   } else if (key == "rate") {
     port.rate = parse_rate(value);
+  } else if (key == "bandwidth") {
+    port.bandwidth = parse_number(value, 1024, std::uint64_t{1} << 40);
   } else if (key == "netdev") {
     set_netdev(port, value);
   } else if (key == "network") {
     port.network = static_cast<std::uint32_t>(parse_number(value, 0, 0xffff));
   } else {
     refuse(EINVAL, "a port has no key " + in_quotes(key) +
-                       "; its keys are state, link_layer, mtu, switch_mtu, network, lid, rate, netdev, gid INDEX and "
-                       "pkey INDEX; a "
-                       "device's go before its ports");
+                       "; its keys are state, link_layer, mtu, switch_mtu, network, lid, rate, bandwidth, netdev, gid "
+                       "INDEX and pkey INDEX; a device's go before its ports");
   }
 }
 

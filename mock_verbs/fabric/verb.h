@@ -18,7 +18,7 @@ enum class Api : std::uint8_t { verbs, urma };
 #define CQPOLL_MOCK_CALLS(BOTH, VERBS, URMA, CM)                                                             \
   BOTH(open_device, create_context) BOTH(close_device, delete_context) BOTH(query_device, query_device)      \
   VERBS(query_port) BOTH(query_gid, get_eid_list) VERBS(query_pkey) VERBS(alloc_pd) VERBS(dealloc_pd)        \
-  BOTH(reg_mr, register_seg) BOTH(dereg_mr, unregister_seg)                                                  \
+  BOTH(reg_mr, register_seg) BOTH(dereg_mr, unregister_seg) VERBS(reg_dmabuf_mr)                             \
   BOTH(create_comp_channel, create_jfce) BOTH(destroy_comp_channel, delete_jfce)                             \
   BOTH(create_cq, create_jfc) VERBS(resize_cq) BOTH(destroy_cq, delete_jfc)                                  \
   BOTH(create_srq, create_jfr) BOTH(modify_srq, modify_jfr) VERBS(query_srq) BOTH(destroy_srq, delete_jfr)   \

@@ -59,7 +59,7 @@ void verbs::return_to_children(const Pages& pages, Opened& opened) {
   if (!is_fork_safe()) return;
   advise(pages, MADV_DOFORK);
   for (const Mr& other : opened.mrs) {
-    const Pages theirs(other.addr, other.length);
+    const Pages theirs(other.region.address, other.length);
     if (theirs.start < pages.start + pages.bytes && pages.start < theirs.start + theirs.bytes) {
       keep_from_children(theirs);
     }

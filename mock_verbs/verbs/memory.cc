@@ -1,4 +1,9 @@
 // Protection domains and memory regions.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include "mock_verbs/fabric/descriptor.h"
 #include "mock_verbs/fabric/text.h"
 #include "mock_verbs/verbs/fork_safety.h"
 #include "mock_verbs/verbs/objects.h"
@@ -25,6 +30,37 @@ void add_keys(Opened& opened, Mr& mr) {
     opened.node().deregister(mr.handle, Api::verbs);
     throw;
   }
+}
+
+Mr* add_mr(Opened& opened, Call& call, ibv_pd* pd, const Region& region, std::shared_ptr<void> dma_buf) {
+  if ((region.access & IBV_ACCESS_RELAXED_ORDERING) != 0) call.note("relaxed_ordering");
+  require(region.length != 0 || !opened.engine->spec().quirks.refuses_empty_regions, EINVAL, "the region is empty");
+  require(opened.mrs.size() < opened.engine->limits().max_mr, ENOMEM, "the device's max_mr is reached");
+  const Pages pages(region.address, dma_buf ? 0 : region.length);  // A dma-buf counts as no locked memory.
+  return opened.mrs.add(opened, pages.bytes, [&](Mr& mr) {
+    mr.region = region;
+    add_keys(opened, mr);
+    mr.name = "MR " + hex(mr.lkey);
+    mr.context = pd->context;
+    mr.pd = pd;
+    mr.addr = region.address;
+    mr.length = region.length;
+    mr.dma_buf = std::move(dma_buf);
+    ++to_mock(pd).users;
+    protect_from_forks(pages, opened);
+  });
+}
+
+// Only a memfd, or another file in shared memory, has seals.
+std::shared_ptr<void> map_dma_buf(int fd, std::uint64_t offset, std::size_t length) {
+  struct stat status {};
+  if (::fstat(fd, &status) != 0) refuse_for_errno("the dma-buf's descriptor");
+  require(::fcntl(fd, F_GET_SEALS) >= 0, EINVAL, "the descriptor is not a memfd, which the mock takes as a dma-buf");
+  const auto size = static_cast<std::uint64_t>(status.st_size);
+  require(length != 0 && offset <= size && length <= size - offset, EINVAL, "the range is not inside the dma-buf");
+  void* mapping = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+  if (mapping == MAP_FAILED) refuse_for_errno("mmap of the dma-buf");
+  return {mapping, [size](void* start) { ::munmap(start, size); }};
 }
 
 }  // namespace
@@ -54,21 +90,23 @@ int ibv_dealloc_pd(ibv_pd* pd) {
 ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, std::size_t length, std::uint64_t iova, unsigned access) {
   return create(Verb::reg_mr, pd, [&](Opened& opened, Call& call) {
     call.note("for " + std::to_string(length) + " bytes at " + hex(reinterpret_cast<std::uintptr_t>(addr)));
-    if ((access & IBV_ACCESS_RELAXED_ORDERING) != 0) call.note("relaxed_ordering");
-    require(length != 0 || !opened.engine->spec().quirks.refuses_empty_regions, EINVAL, "the region is empty");
-    require(opened.mrs.size() < opened.engine->limits().max_mr, ENOMEM, "the device's max_mr is reached");
-    const Pages pages(addr, length);
-    return opened.mrs.add(opened, pages.bytes, [&](Mr& mr) {
-      mr.region = {pd->handle, addr, length, iova, access};
-      add_keys(opened, mr);
-      mr.name = "MR " + hex(mr.lkey);
-      mr.context = pd->context;
-      mr.pd = pd;
-      mr.addr = addr;
-      mr.length = length;
-      ++to_mock(pd).users;
-      protect_from_forks(pages, opened);
-    });
+    return add_mr(opened, call, pd, {pd->handle, addr, length, iova, access}, nullptr);
+  });
+}
+
+ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* pd, std::uint64_t offset, std::size_t length, std::uint64_t iova, int fd,
+                          int access) {
+  return create(Verb::reg_dmabuf_mr, pd, [&](Opened& opened, Call& call) {
+    call.note("for " + std::to_string(length) + " bytes at offset " + hex(offset) + " of descriptor " +
+              std::to_string(fd));
+    require((offset ^ iova) % static_cast<std::uint64_t>(::getpagesize()) == 0, EINVAL,
+            "the iova and the offset lie at different places in their pages");
+    std::shared_ptr<void> mapping = map_dma_buf(fd, offset, length);
+    const Region region{pd->handle, static_cast<std::byte*>(mapping.get()) + offset, length, iova,
+                        static_cast<unsigned>(access)};
+    Mr* mr = add_mr(opened, call, pd, region, std::move(mapping));
+    mr->addr = reinterpret_cast<void*>(offset);  // As in libibverbs.
+    return mr;
   });
 }
 
@@ -92,6 +130,7 @@ int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, std::size_t leng
   const int error = control<Opened>(call, to_mock(mr), [&](Opened& opened) {
     ibv_pd* const domain = changes(IBV_REREG_MR_CHANGE_PD) ? pd : mr->pd;
     call.require_alive(to_mock(domain));
+    require(!to_mock(mr).dma_buf, EOPNOTSUPP, "the region is of a dma-buf");
     require(domain->context == mr->context, EINVAL, "the PD belongs to another context");
     Region region = to_mock(mr).region;
     if (changes(IBV_REREG_MR_CHANGE_TRANSLATION)) {
@@ -121,8 +160,9 @@ int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, std::size_t leng
 
 int ibv_dereg_mr(ibv_mr* mr) {
   return control(Verb::dereg_mr, mr, [&](Opened& opened) {
-    const Pages pages(mr->addr, mr->length);
+    const Pages pages(to_mock(mr).region.address, mr->length);
     to_mock(mr).remove_keys(opened.node());
+    to_mock(mr).dma_buf.reset();
     --to_mock(mr->pd).users;
     opened.mrs.remove(opened.node(), to_mock(mr));
     return_to_children(pages, opened);

@@ -47,6 +47,7 @@ struct Mr : ibv_mr, TrackedObject<Mr, Object::mr> {
 
   Region region;
   std::optional<std::uint32_t> remote_handle;  // The rkey, if it differs from the lkey.
+  std::shared_ptr<void> dma_buf;               // The mapping of the memfd that stands for a dma-buf.
 };
 
 struct Channel : ibv_comp_channel, TrackedObject<Channel, Object::channel> {

@@ -29,7 +29,6 @@ int ibv_set_ece(ibv_qp*, ibv_ece*) { return unsupported(); }
 int ibv_resolve_eth_l2_from_gid(ibv_context*, ibv_ah_attr*, std::uint8_t[ETHERNET_LL_SIZE], std::uint16_t*) {
   return unsupported();
 }
-ibv_mr* ibv_reg_dmabuf_mr(ibv_pd*, std::uint64_t, std::size_t, std::uint64_t, int, int) { return nothing(); }
 
 ibv_context* ibv_import_device(int) { return nothing(); }
 ibv_pd* ibv_import_pd(ibv_context*, std::uint32_t) { return nothing(); }

@@ -84,29 +84,6 @@ Connection Transport::connect(OpenSocket socket, Handlers handlers, const Connec
   return detail::connect_and_wait(std::move(handlers), options, core_->options.peer_timeout, start);
 }
 
-Memory Transport::register_memory(std::span<std::byte> bytes, std::function<void()> on_release) const {
-  const detail::LibraryCallGuard guard;
-  core_->require_running("cannot register memory");
-  detail::MemoryRegions regions = core_->devices().register_memory(bytes, std::nullopt);
-  Memory memory;
-  memory.core_ = std::make_shared<detail::MemoryCore>(detail::make_guarded<detail::RegisteredMemory>(
-      bytes, std::move(regions), core_->blocking(), std::move(on_release)));
-  detail::join_current_scope(memory.core_);
-  return memory;
-}
-
-Exposure Transport::expose(std::span<std::byte> bytes, Access access) const {
-  const detail::LibraryCallGuard guard;
-  core_->require_running("cannot expose memory");
-  detail::in_range("access", access, {1, 3});
-  detail::MemoryRegions regions = core_->devices().register_memory(bytes, access);
-  Exposure exposure;
-  exposure.core_ = std::make_shared<detail::ExposureCore>(core_->exposures, bytes, std::move(regions), access);
-  core_->exposures->add(exposure.core_);
-  detail::join_current_scope(exposure.core_);
-  return exposure;
-}
-
 Error Transport::wait_for_closes(std::chrono::milliseconds timeout) const {
   return detail::wait_for_closes(*core_, timeout);
 }

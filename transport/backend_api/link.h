@@ -116,7 +116,7 @@ class Link {
   // Each returns false if the link has failed. A batch has at most Packet::kMaxBatch packets.
   virtual bool post(std::span<const Packet> packets) noexcept = 0;
   virtual bool post_inline(const InlinePacket& packet) noexcept = 0;
-  virtual bool post_rma(const RmaRequest& /*request*/) noexcept { return false; }
+  virtual bool post_rma(const RmaChain& /*chain*/) noexcept { return false; }
 
   // The peer has finished with every packet that was posted before the previous call. The link may free what it keeps
   // for busy times.
@@ -136,6 +136,8 @@ class Link {
   virtual bool may_use_memory() const noexcept { return false; }
   // The first cause of a failure, and not the flushes that follow it. No error if the device has named no cause.
   virtual Error failure() const = 0;
+  // The number of the request for which the peer's device has refused a key, if there is one.
+  virtual std::optional<std::uint32_t> denied_request() const noexcept { return std::nullopt; }
   // A fault on this host that would make a healthy peer seem dead or silent. No error if there is none.
   virtual Error outage() const { return {}; }
 };

@@ -30,6 +30,7 @@ class Device {
     std::uint64_t id = 0;
     // The options did not ask for the device. It is used only for a peer that it suits better than the others do.
     bool is_standby = false;
+    std::optional<int> numa_node{};
   };
 
   Device(const Provider& provider, Identity identity) : provider_(provider), identity_(std::move(identity)) {}
@@ -41,14 +42,14 @@ class Device {
   unsigned port_number() const noexcept { return identity_.port; }
   std::uint64_t id() const noexcept { return identity_.id; }
   bool is_standby() const noexcept { return identity_.is_standby; }
+  std::optional<int> numa_node() const noexcept { return identity_.numa_node; }
   // Says what the device is, and why it was chosen.
   virtual std::string explain() const = 0;
   // A dead device never recovers. If the hardware comes back, it is opened as a new Device.
   virtual bool is_dead() const noexcept { return false; }
   // Registers for local access if `remote` is empty. Returns nothing if the device needs no key for the memory, or
   // cannot give peers exactly that access; pollers then carry out the peers' operations. Throws Error.
-  virtual std::optional<MemoryRegion> register_memory(std::span<std::byte> /*bytes*/,
-                                                      std::optional<Access> /*remote*/) {
+  virtual std::optional<MemoryRegion> register_memory(const MemoryRange& /*range*/, std::optional<Access> /*remote*/) {
     return std::nullopt;
   }
 

@@ -37,16 +37,26 @@ struct InlinePacket {
   bool signal;
 };
 
-// A one-sided read or write. It always gets a `sent` event.
+// A one-sided read or write.
 struct RmaRequest {
+  std::byte* local;
+  std::uint64_t offset;  // in the remote region
+  std::uint32_t length;
+};
+
+// Reads, or writes, between one local and one remote region, which are posted together. The last gets a `sent` event.
+struct RmaChain {
+  static constexpr std::size_t kMaxRequests = 32;
   static constexpr std::size_t kMaxOutstanding = 16;
 
+  std::uint32_t last_number() const { return first_number + static_cast<std::uint32_t>(requests.size()) - 1; }
+
   bool is_read = false;
-  std::span<const std::byte> local;
   MemoryKey local_key = 0;
   RemoteRegion region;
-  std::uint64_t offset = 0;
-  std::uint32_t number = 0;
+  std::span<const RmaRequest> requests;
+  bool is_fenced = false;  // it begins only when the earlier reads have fetched their bytes
+  std::uint32_t first_number = 0;
 };
 
 // Compares two request numbers, which wrap around.

@@ -61,6 +61,18 @@ std::error_code Connection::send_beyond_limit(Message&& message) const {
   return endpoint_ != nullptr ? endpoint_->sender().send_beyond_limit(std::move(message)) : Errc::closed;
 }
 
+std::error_code Connection::send_on(unsigned stream, Message&& message) const {
+  return endpoint_ != nullptr ? endpoint_->sender().send_on(stream, std::move(message)) : Errc::closed;
+}
+
+unsigned Connection::stream_of_message() const noexcept {
+  return endpoint_ != nullptr && endpoint_->poller().is_current() ? endpoint_->stream_of_message() : 0;
+}
+
+std::size_t Connection::queued_bytes() const noexcept {
+  return endpoint_ != nullptr ? endpoint_->record().queued_bytes() : 0;
+}
+
 std::span<std::byte> Connection::extend(Message& message, std::size_t wanted) const {
   return endpoint_ != nullptr ? endpoint_->sender().extend(message, wanted) : message.extend(wanted);
 }
@@ -80,7 +92,9 @@ std::error_code Connection::start_operation(Access access, std::string_view key,
   if (endpoint_ == nullptr) return Errc::closed;
   std::optional<detail::RemoteKey> remote = detail::RemoteKey::parse(key);
   auto registered = memory.core_ ? memory.core_->get() : nullptr;
-  if (!remote || !registered || !registered->contains(bytes) || !done) return Errc::invalid_option;
+  if (!remote || !registered || !done) return Errc::invalid_option;
+  if (registered->is_on_gpu() || remote->is_on_gpu()) return Errc::needs_device;
+  if (!registered->contains(bytes)) return Errc::invalid_option;
   if (!remote->allows(access, offset, bytes.size())) return Errc::access_denied;
   // Only a read writes to the bytes, and read() was given them as writable.
   const std::span writable(const_cast<std::byte*>(bytes.data()), bytes.size());
@@ -88,10 +102,33 @@ std::error_code Connection::start_operation(Access access, std::string_view key,
       {access == Access::read, std::move(*remote), offset, std::move(registered), writable, std::move(done)});
 }
 
+std::error_code Connection::read_batch(std::string_view key, const Memory& memory, Batch&& batch, Done done) const {
+  return start_batch(Access::read, key, memory, std::move(batch), std::move(done));
+}
+
+std::error_code Connection::write_batch(std::string_view key, const Memory& memory, Batch&& batch, Done done) const {
+  return start_batch(Access::write, key, memory, std::move(batch), std::move(done));
+}
+
+std::error_code Connection::start_batch(Access access, std::string_view key, const Memory& memory, Batch&& batch,
+                                        Done done) const {
+  if (endpoint_ == nullptr) return Errc::closed;
+  std::optional<detail::RemoteKey> remote = detail::RemoteKey::parse(key);
+  auto registered = memory.core_ ? memory.core_->get() : nullptr;
+  const PieceList& pieces = batch.pieces;
+  if (!remote || !registered || !done || batch.notice_stream >= kStreams ||
+      pieces.local_end_ > registered->bytes().size() || pieces.bytes_ == UINT64_MAX) {
+    return Errc::invalid_option;
+  }
+  if (!remote->allows(access, 0, pieces.remote_end_) || pieces.remote_end_ == UINT64_MAX) return Errc::access_denied;
+  return endpoint_->start_batch({access == Access::read, std::move(*remote), std::move(registered), pieces.bytes_},
+                                std::move(batch), std::move(done));
+}
+
 void Connection::cancel_waiting(std::function<void(std::size_t)> done) const {
   if (endpoint_ == nullptr) return;
   endpoint_->post([done = std::move(done)](Endpoint& self) {
-    const std::size_t dropped = self.sender().cancel_waiting();
+    const std::size_t dropped = self.cancel_waiting();
     if (done) done(dropped);
   });
   endpoint_->sender().end_bundle();

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "cqpoll/transport.h"
+#include "transport/bulk/link_maker.h"
 #include "transport/connection/connection_registry.h"
 #include "transport/memory/exposure.h"
 
@@ -15,6 +16,7 @@ struct ConnectionContext {
   const PollerHandle background;
   const std::shared_ptr<ExposureTable> exposures = std::make_shared<ExposureTable>();
   ConnectionRegistry registry{background};
+  std::unique_ptr<LinkMaker> link_maker{};  // set before the first connection
 };
 
 }  // namespace cqpoll::detail

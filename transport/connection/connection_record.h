@@ -5,6 +5,7 @@
 
 #include "cqpoll/connection.h"
 #include "runtime/counter.h"
+#include "transport/bulk/rail_records.h"
 #include "transport/connection/send_gate.h"
 
 namespace cqpoll::detail {
@@ -21,8 +22,13 @@ class ConnectionRecord {
   bool has_opened() const { return has_opened_.load(); }
   ConnectionInfo info() const { return has_opened() ? info_ : ConnectionInfo(); }
   Traffic traffic() const {
-    return {bytes_sent.get(),    bytes_received.get(),      credit_waits.get(),  bytes_read.get(),
-            bytes_written.get(), emulated_operations.get(), refused_sends.load()};
+    Traffic traffic{bytes_sent.get(),    bytes_received.get(),      credit_waits.get(),  bytes_read.get(),
+                    bytes_written.get(), emulated_operations.get(), refused_sends.load()};
+    if (const RailRecords* rails = rails_.load()) {
+      traffic.rail_failures = rails->rail_failures.get();
+      traffic.message_failovers = rails->message_failovers.get();
+    }
+    return traffic;
   }
   ConnectionStats stats() const {
     ConnectionStats stats{.id = id_, .peer_address = peer_address_, .traffic = traffic()};
@@ -31,18 +37,19 @@ class ConnectionRecord {
       stats.device = info_.device;
     }
     stats.round_trip = round_trip_.load();
-    if (has_ended_.load()) {
-      stats.first_error = first_error_;
-    } else {
-      stats.queued_bytes = gate_->queued_bytes();
-    }
+    if (has_ended_.load()) stats.first_error = first_error_;
+    stats.queued_bytes = queued_bytes();
+    if (const RailRecords* rails = rails_.load()) stats.rails = rails->stats();
     return stats;
   }
+  std::size_t queued_bytes() const { return has_ended_.load() ? 0 : gate_->queued_bytes(); }
 
   // Only the poller may make the remaining calls. Other threads see the info after mark_opened(), and the error after
   // mark_ended(); neither may change from then on.
   void set_info(ConnectionInfo info) { info_ = std::move(info); }
   const std::string& path() const { return info_.path; }
+  // The records must be a part of the same connection.
+  void watch_rails(const RailRecords& rails) { rails_.store(&rails); }
   void set_round_trip(std::chrono::nanoseconds time) { round_trip_.store(time); }
   void mark_opened() { has_opened_.store(true); }
   const Error& first_error() const { return first_error_; }
@@ -65,6 +72,7 @@ class ConnectionRecord {
   const std::uint64_t id_ = ++records_made_;
   const std::string peer_address_;
   const SendGate* gate_ = nullptr;
+  std::atomic<const RailRecords*> rails_{nullptr};
   std::atomic<std::chrono::nanoseconds> round_trip_{};
   ConnectionInfo info_;
   Error first_error_;

@@ -18,6 +18,8 @@ void add(Traffic& total, const Traffic& more) {
   total.bytes_written += more.bytes_written;
   total.emulated_operations += more.emulated_operations;
   total.refused_sends += more.refused_sends;
+  total.rail_failures += more.rail_failures;
+  total.message_failovers += more.message_failovers;
 }
 
 // A runtime that is stopping has no background poller to ask, and no traffic to hold up.
@@ -57,6 +59,10 @@ void ConnectionRegistry::note_end(const ConnectionRecord& record) noexcept {
            "the connection with " + record.peer_address() +
                (error ? std::string(" has failed: ") + error.what() : " has closed"));
   });
+}
+
+void ConnectionRegistry::note_event(const ConnectionRecord& record, const std::string& event) {
+  log_on(background_, log_traffic_warning, "on the connection with " + record.peer_address() + ", " + event);
 }
 
 void ConnectionRegistry::note_refusal(const Error& error) {

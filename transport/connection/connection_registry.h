@@ -20,6 +20,8 @@ class ConnectionRegistry {
   void note_opening(const std::shared_ptr<const ConnectionRecord>& record);
   // Also for a connection that never opened.
   void note_end(const ConnectionRecord& record) noexcept;
+  // Logs a trouble that the connection survives. Throws std::bad_alloc.
+  void note_event(const ConnectionRecord& record, const std::string& event);
   // For a client that a listener has turned away, and that never had a connection. Throws std::bad_alloc.
   void note_refusal(const Error& error);
   // Keeps the first error with which a connection has ended before the peer had confirmed its messages.

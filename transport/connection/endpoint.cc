@@ -3,6 +3,7 @@
 
 #include <new>
 
+#include "transport/connection/served_operations.h"
 #include "transport/lane/lane_reaper.h"
 
 namespace cqpoll::detail {
@@ -18,6 +19,9 @@ Endpoint::Endpoint(std::shared_ptr<ConnectionContext> context, Shard& shard, std
                 record_.bytes_received) {}
 
 void Endpoint::transmit() noexcept try {
+  if (batches_) [[unlikely]] {
+    advance_batches();
+  }
   if (state_ > State::open || !lane_) return;
   // An operation waits until the messages before it are posted, and starting it lets the messages behind it follow.
   do {
@@ -59,20 +63,31 @@ void Endpoint::set_paused(bool is_paused) noexcept {
   shard_.schedule_transmit(*this);
 }
 
+std::size_t Endpoint::cancel_waiting() {
+  const std::size_t dropped = sender_.cancel_waiting();
+  if (batches_) batches_->cancel_waiting();
+  return dropped;
+}
+
 // The peer's end of stream and its replies to operations come behind its messages, so a pause yields to those.
 void Endpoint::apply_pause() noexcept {
   const Rma* rma = sender_.rma();
   const bool is_ending = close_.has_begun() || is_peer_closing_ || is_stopping_ || state_ > State::open;
-  const bool holds = is_paused_ && !is_ending && (rma == nullptr || !rma->awaits_reply());
+  const bool awaits_reply = (rma != nullptr && rma->awaits_reply()) || (batches_ && batches_->awaits_reply());
+  const bool holds = is_paused_ && !is_ending && !awaits_reply;
   rx_queue_.set_paused(holds);
   if (lane_) lane_->set_paused(holds);
 }
 
-Violation Endpoint::on_operation(const Message& operation) {
+Violation Endpoint::on_operation(Message operation) {
   using Kind = OperationHeader::Kind;
   if (operation.size() < sizeof(OperationHeader)) return "an operation is shorter than its header";
   shard_.schedule_transmit(*this);
   const Kind kind = header_of(operation).kind;
+  if ((kind >= Kind::read_pieces) != (rx_queue_.stream() == kBatchStream)) return "an operation is of an unknown kind";
+  if (kind == Kind::pieces_done || kind == Kind::pieces_denied) {
+    return batches_ ? batches_->on_reply(std::move(operation)) : "it answers a request that was not made";
+  }
   if (kind == Kind::denied) {
     fail(Error(Errc::access_denied, record_.peer_address() + " denied a read or write; has it revoked that memory?"));
     return nullptr;
@@ -83,17 +98,17 @@ Violation Endpoint::on_operation(const Message& operation) {
 
   if (is_stopping_) return nullptr;  // serving would keep the stop waiting for as long as the peer likes
   Message reply;
-  if (const Violation violation = serve_operation(*context_->exposures, operation, reply)) return violation;
+  if (const Violation violation = serve_operation(*context_->exposures, std::move(operation), reply)) return violation;
   if (header_of(reply).kind == Kind::denied) {
     // The connection stays up to send the reply. The peer then hangs up; if it does not, it times out as silent.
     discard_input(
         Error(Errc::access_denied, record_.peer_address() + " tried to reach memory that is not exposed to that"));
   }
-  return sender_.send_reply(std::move(reply));
+  return sender_.send_reply(kind >= Kind::read_pieces ? kBatchStream : 0, std::move(reply));
 }
 
 void Endpoint::tick() {
-  if (state_ > State::open) watch_drain(shard_, *lane_, timer_, context_->options.peer_timeout);
+  if (state_ > State::open && !is_lane_drained_) watch_drain(shard_, *lane_, timer_, context_->options.peer_timeout);
   if (state_ != State::open) return;
   // A listener that closed without memory could not tell its connections.
   if (handlers_.is_abandoned() && !close_.has_begun()) request(Request::release);
@@ -104,7 +119,11 @@ void Endpoint::tick() {
     return Error(Errc::timed_out, record_.peer_address() + before + length + " ms" + after);
   };
   const Lane::Health health = lane_->tick();
-  const std::uint32_t chunks_done = sender_.rma() != nullptr ? sender_.rma()->chunks_done() : 0;
+  const std::uint32_t chunks_done =
+      (sender_.rma() != nullptr ? sender_.rma()->chunks_done() : 0) + (batches_ ? batches_->slices_done() : 0);
+  // A peer that is closing sees nothing of the slices on the rails, and would take the wait for a stall.
+  if (batches_ && batches_->has_progressed_since_last_call() && close_.has_begun() && lane_->ping())
+    lane_->raise(PacketHeader::busy);
   if (health != Lane::Health::good && lane_->outage()) {
     fail(blame_link(lane_->outage()));
   } else if (health == Lane::Health::peer_is_silent) {

@@ -7,6 +7,7 @@
 
 #include "cqpoll/connection.h"
 #include "runtime/resource.h"
+#include "transport/connection/batch_queue.h"
 #include "transport/connection/close_handshake.h"
 #include "transport/connection/connection_context.h"
 #include "transport/connection/handler_set.h"
@@ -42,9 +43,9 @@ struct ConnectionTerms {
   Features features = 0;  // the bits that both hellos have
 };
 
-// One side of a connection. It owns the connection's parts and its lane, and decides how the connection opens and ends.
-// One poller owns this state, and other threads reach it through that poller's tasks.
-class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer {
+// One side of a connection. It owns the connection's parts and the lane of its messages, and decides how the connection
+// opens and ends. One poller owns this state, and other threads reach it through that poller's tasks.
+class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer, RailSet::Observer {
  public:
   // `listener` is null on the side that connects.
   Endpoint(std::shared_ptr<ConnectionContext> context, Shard& shard, std::string peer_address, Handlers handlers,
@@ -56,6 +57,8 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer {
   const ConnectionRecord& record() const { return record_; }
   HandlerSet& handlers() { return handlers_; }
   Sender& sender() { return sender_; }
+  // Leaves `batch` with the caller if it is refused. Throws std::bad_alloc.
+  std::error_code start_batch(BatchRun::Transfer transfer, Batch&& batch, Connection::Done done);
   // Closes the connection gracefully, and calls no handler but on_release from now on.
   void release(const ReleaseToken& token) override;
   void request(Request request) noexcept { requests_.make(request); }
@@ -89,6 +92,9 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer {
   // If the connection is closing, it keeps `token` until it has ended.
   void hold_until_closed(const std::shared_ptr<void>& token) noexcept;
   void set_paused(bool is_paused) noexcept;
+  // Returns how many messages were dropped.
+  std::size_t cancel_waiting();
+  unsigned stream_of_message() const { return rx_queue_.stream(); }
   // Delivers nothing more, not even the rest of the current packet. Because that loses messages, an error becomes the
   // connection's outcome unless it has an earlier error.
   void discard_input_for_abort() noexcept;
@@ -98,6 +104,8 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer {
   // However a connection ends, it first drains its lane until every packet that had arrived has been seen. After that
   // it is closed, and it leaves the shard once the device has finished with the lane's buffers too.
   enum class State : std::uint8_t { connecting, open, draining, draining_after_hang_up, closed };
+
+  class BatchTask;
 
   template <class Action>
   auto as_task(Action action) {
@@ -119,13 +127,30 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer {
   void on_round_trip(std::chrono::nanoseconds time) noexcept override { record_.set_round_trip(time); }
   void on_backlog() noexcept override { shard_.schedule_delivery(*this); }
   void on_ready_for_frames() noexcept override { shard_.schedule_delivery(*this); }
-  Violation on_operation(const Message& operation) override;
+  Violation on_operation(Message operation) override;
   void apply_pause() noexcept;
+
+  // endpoint_bulk.cc
+  bool has_bulk_peer() const { return (features_ & kBulk) != 0; }
+  RailSet& rails();
+  void on_batch_posted(const std::shared_ptr<QueuedBatch>& batch) noexcept;
+  [[gnu::noinline]] void advance_batches();
+  void on_pong() noexcept override;
+  Violation on_note(std::string_view bytes) override;
+  void on_slice_done(const Slice& slice) noexcept override { batches_->on_slice_done(slice); }
+  void on_slice_lost(const Slice& slice) noexcept override { batches_->on_slice_lost(slice); }
+  void on_check() noexcept override;
+  bool on_message_lane_replaced(std::shared_ptr<Lane> lane) noexcept override;
+  void on_earlier_lane_gone(std::uint32_t packets) noexcept override { sender_.resume(packets); }
+  void on_last_lane_failed() noexcept override { begin_drain(State::draining); }
+  void on_rails_gone() noexcept override { leave_if_drained(); }
+  void report(const std::string& event) override { context_->registry.note_event(record_, event); }
 
   // endpoint_ending.cc
   void begin_close() noexcept;
   void on_peer_closing() noexcept override;
   void on_peer_end() noexcept override;
+  void answer_peer_end() noexcept;
   Violation on_end_seen(bool has_dropped) noexcept override;
   void on_message_dropped() noexcept override;
   void on_hang_up() noexcept { begin_drain(State::draining_after_hang_up); }
@@ -139,7 +164,10 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer {
   void on_flushed() noexcept override;
   void on_drained() noexcept override;
   void on_removed() noexcept override;
+  void leave_if_drained() noexcept;
+  bool may_device_use_memory() const;
   void fail_operations() noexcept;
+  Error error_for_unfinished() const noexcept;
 
   // endpoint_stopping.cc
   bool linger() noexcept override;
@@ -160,10 +188,13 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer {
   bool is_paused_ = false;  // as the user asked; apply_pause() decides whether the pause holds
   bool is_peer_closing_ = false;
   bool is_stopping_ = false;  // the connection was open when its shard began to stop
+  bool is_lane_drained_ = false;
   Features features_ = 0;
   RxQueue rx_queue_;
   CloseHandshake close_;
   std::shared_ptr<Lane> lane_;  // declared after the sender, so that it is destroyed before the memory that it may use
+  std::unique_ptr<BatchQueue> batches_;  // null until the first batch
+  std::unique_ptr<RailSet> rails_;       // null until a lane is needed beside the first
   std::shared_ptr<ControlChannel> channel_;
   Error reason_of_peer_;  // for its hang-up, if it has given one
   std::vector<std::shared_ptr<void>> held_until_closed_;

@@ -5,13 +5,6 @@
 #include "transport/lane/lane_reaper.h"
 
 namespace cqpoll::detail {
-namespace {
-
-bool device_may_use_memory(const Rma* rma, const Lane* lane) {
-  return rma != nullptr && rma->awaits_device() && lane != nullptr && lane->may_use_memory();
-}
-
-}  // namespace
 
 void Endpoint::release(const ReleaseToken& token) {
   handlers_.abandon();
@@ -60,8 +53,12 @@ void Endpoint::on_peer_closing() noexcept {
 
 void Endpoint::on_peer_end() noexcept {
   close_.on_peer_end();
-  lane_->raise(close_.has_dropped_message() ? PacketHeader::dropped : PacketHeader::end_seen);
+  answer_peer_end();
   begin_close();
+}
+
+void Endpoint::answer_peer_end() noexcept {
+  lane_->raise(close_.has_dropped_message() ? PacketHeader::dropped : PacketHeader::end_seen);
 }
 
 Violation Endpoint::on_end_seen(bool has_dropped) noexcept {
@@ -109,6 +106,7 @@ void Endpoint::begin_drain(State draining) noexcept {
   state_ = draining;
   sender_.on_draining();
   rx_queue_.on_draining();
+  if (rails_) rails_->close();
   apply_pause();
   if (lane_) {
     drain_lane(shard_, *lane_, timer_, context_->options.peer_timeout);
@@ -179,7 +177,8 @@ void Endpoint::on_flushed() noexcept {
   record_.mark_ended();
   context_->registry.note_end(record_);
   if (!close_.is_delivered() && sender_.has_taken_any()) context_->registry.note_possible_loss(error);
-  if (!device_may_use_memory(sender_.rma(), lane_.get())) fail_operations();
+  if (!may_device_use_memory()) fail_operations();
+  if (batches_) batches_->close(error_for_unfinished());
   handlers_.on_close(error);
   handlers_.release();
   held_until_closed_.clear();
@@ -188,9 +187,21 @@ void Endpoint::on_flushed() noexcept {
 
 void Endpoint::on_drained() noexcept {
   timer_ = {};
-  if (lane_) shard_.detach(*lane_);
+  if (lane_ && !is_lane_drained_) shard_.detach(*lane_);
+  is_lane_drained_ = true;
+  leave_if_drained();
+}
+
+void Endpoint::leave_if_drained() noexcept {
+  if (!is_lane_drained_ || (rails_ && !rails_->is_empty())) return;
   fail_operations();
   shard_.remove(*this);
+}
+
+bool Endpoint::may_device_use_memory() const {
+  const Rma* rma = sender_.rma();
+  if (rma == nullptr || !lane_) return false;
+  return (rma->awaits_device() && lane_->may_use_memory()) || (rails_ && rails_->has_earlier_message_lane());
 }
 
 void Endpoint::on_removed() noexcept {
@@ -202,9 +213,13 @@ void Endpoint::on_removed() noexcept {
 void Endpoint::fail_operations() noexcept {
   Rma* rma = sender_.rma();
   if (rma == nullptr) return;
-  if (device_may_use_memory(rma, lane_.get())) lane_->destroy_link();
+  if (may_device_use_memory()) lane_->destroy_link();
+  rma->fail(error_for_unfinished());
+}
+
+Error Endpoint::error_for_unfinished() const noexcept {
   const Error& error = record_.first_error();
-  rma->fail(error ? error : make_error([] { return Error(Errc::closed, "the connection has closed"); }));
+  return error ? error : make_error([] { return Error(Errc::closed, "the connection has closed"); });
 }
 
 }  // namespace cqpoll::detail

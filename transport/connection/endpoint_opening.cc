@@ -46,7 +46,7 @@ void Endpoint::attach_lane(std::shared_ptr<Lane> lane, ConnectionTerms terms) {
   lane_ = std::move(lane);
   features_ = terms.features;
   sender_.set_lane(lane_.get());
-  rx_queue_.set_lane(*lane_);
+  rx_queue_.set_lane(*lane_, has_bulk_peer());
   sender_.limit_message_size(terms.info.max_message_size);
   record_.set_info(std::move(terms.info));
   shard_.schedule_transmit(*this);
@@ -68,6 +68,7 @@ void Endpoint::give_up_lane(const Error& cause) {
 }
 
 void Endpoint::on_link_failure() noexcept try {
+  if (rails_ && rails_->on_message_lane_failure()) return;
   if (state_ != State::connecting || !lane_->config().has_alternative) {
     begin_drain(State::draining);
     return;
@@ -92,7 +93,8 @@ void Endpoint::on_lane_up() {
     state_ = State::open;
     timer_ = {};
   }
-  sender_.on_lane_up();
+  sender_.on_lane_up(has_bulk_peer());
+  if (state_ == State::open && lane_->config().has_failover) rails().want_rails();
   record_.mark_opened();
   if (channel_ && !lane_->config().is_in_band) {
     try_post(context_->background, [channel = channel_] { channel->on_opened(); });

@@ -15,6 +15,7 @@ Error stop_error() noexcept {
 bool Endpoint::linger() noexcept {
   if (requests_.has(Request::hang_up)) on_hang_up();  // an abandoned poller runs no new task
   if (state_ > State::open) return state_ != State::closed && lane_->has_backlog();
+  if (batches_) batches_->stop_waiting_for_rails();
   if (state_ == State::connecting) {
     const bool can_open = context_->background.state() == RunState::running && !is_lingering_at_exit();
     if (close_.has_begun() && can_open && sender_.has_unsent_messages()) return true;

@@ -1,15 +1,14 @@
 #include "transport/connection/rma.h"
 
 #include "runtime/poller_access.h"
+#include "transport/connection/served_operations.h"
 
 namespace cqpoll::detail {
 namespace {
 
 using Kind = OperationHeader::Kind;
 
-static_assert(OperationHeader::kMaxOutstanding <= RmaRequest::kMaxOutstanding);
-
-Message message_of(const OperationHeader& header) { return Message(std::as_bytes(std::span(&header, 1))); }
+static_assert(OperationHeader::kMaxOutstanding <= RmaChain::kMaxOutstanding);
 
 Message request_for(const Operation& operation, std::span<std::byte> bytes, std::uint64_t offset) {
   Message request = message_of({operation.is_read ? Kind::read : Kind::write, static_cast<std::uint32_t>(bytes.size()),
@@ -20,43 +19,55 @@ Message request_for(const Operation& operation, std::span<std::byte> bytes, std:
 
 }  // namespace
 
-OperationHeader header_of(const Message& message) {
-  OperationHeader header;
-  message.copy_to(std::as_writable_bytes(std::span(&header, 1)));
-  return header;
-}
-
-void Operation::end(const Error& error) noexcept {
+void call_done(Connection::Done& done, const Error& error) noexcept {
   if (is_lingering_at_exit()) {
-    unless_out_of_memory([this] { leak(std::make_shared<Connection::Done>(std::exchange(done, nullptr))); });
+    unless_out_of_memory([&] { leak(std::make_shared<Connection::Done>(std::exchange(done, nullptr))); });
     return;
   }
   const Connection::Done called = std::exchange(done, nullptr);
   unless_out_of_memory([&] { called(error); });
 }
 
-bool Rma::advance(Lane& lane) {
+void Operation::end(const Error& error) noexcept {
+  if (is_of_batch) {
+    std::exchange(done, nullptr)(error);
+  } else {
+    call_done(done, error);
+  }
+}
+
+Rma::Start Rma::advance(Lane& lane) {
+  has_failover_ = lane.config().has_failover;
   while (!waiting_.empty()) {
     if (Message* message = std::get_if<Message>(&waiting_.front())) {
-      if (is_device_reading()) return true;
+      if (must_messages_wait()) return Start::must_wait;
       const std::size_t cost = TxQueue::cost_of(*message);
       tx_queue_.push(std::move(*message));
-      gate_.note_queued_bytes(tx_queue_.bytes());
+      gate_.add_queued_bytes(cost);
       gate_.unreserve(cost);
       waiting_.pop_front();
       continue;
     }
     const std::shared_ptr<Operation> operation = *std::get_if<std::shared_ptr<Operation>>(&waiting_.front());
     const Start result = start_chunk(operation, lane);
-    if (result != Start::started) return result == Start::must_wait;
+    if (result != Start::started) return result;
   }
-  return true;
+  return Start::started;
+}
+
+// The last operation is still waiting if it has further chunks.
+void Rma::restart_device_chunks() {
+  for (; awaits_device(); in_flight_.pop_back()) {
+    const Chunk& chunk = in_flight_.back();
+    if (chunk.is_last) waiting_.emplace_front(chunk.operation);
+    started_bytes_ = static_cast<std::size_t>(chunk.bytes.data() - chunk.operation->bytes.data());
+  }
 }
 
 Rma::Start Rma::start_chunk(const std::shared_ptr<Operation>& operation, Lane& lane) {
-  const std::optional<MemoryKey> local_key = operation->memory->key_on(lane.config().own_device);
-  const std::optional<MemoryKey> remote_key = key_in(operation->key.devices, lane.config().peer_device);
-  const bool by_device = local_key && remote_key && lane.limits().rma_bytes != 0;
+  const std::optional<RmaKeys> keys = RmaKeys::on(lane, *operation->memory, operation->key);
+  const bool by_device = keys.has_value();
+  if (!by_device && !operation->may_be_emulated) return Start::needs_device;
   if (in_flight_.size() == OperationHeader::kMaxOutstanding) return Start::must_wait;
   if (!in_flight_.empty() && awaits_device() != by_device) return Start::must_wait;
   if (is_device_reading() && !operation->is_read) return Start::must_wait;
@@ -69,15 +80,17 @@ Rma::Start Rma::start_chunk(const std::shared_ptr<Operation>& operation, Lane& l
   in_flight_.push_back({operation, operation->bytes.subspan(started_bytes_, length), length == left, {}});
   Chunk& chunk = in_flight_.back();
   started_bytes_ = chunk.is_last ? 0 : started_bytes_ + length;
+  operation->has_begun = true;
   if (chunk.is_last) waiting_.pop_front();
 
-  if (!by_device) {
+  if (!keys) {
     tx_queue_.push_operation(request_for(*operation, chunk.bytes, offset));
     return Start::started;
   }
-  RmaRequest request{operation->is_read, chunk.bytes, *local_key, operation->key.region(*remote_key), offset};
-  const bool is_posted = lane.post_rma(request);
-  chunk.request_number = request.number;
+  const RmaRequest request{chunk.bytes.data(), offset, static_cast<std::uint32_t>(length)};
+  RmaChain chain{operation->is_read, keys->local, keys->remote, {&request, 1}};
+  const bool is_posted = lane.post_rma(chain);
+  chunk.request_number = chain.first_number;
   return is_posted ? Start::started : Start::link_failed;
 }
 
@@ -106,7 +119,7 @@ void Rma::finish_chunk() {
 
 void Rma::finish(Operation& operation, const Error& error) {
   if (!operation.done) return;
-  gate_.unreserve(Operation::kCost);
+  gate_.unreserve(operation.cost());
   operation.end(error);
 }
 
@@ -128,7 +141,11 @@ std::size_t Rma::drop_waiting(std::size_t first, const Error& error) {
 }
 
 std::size_t Rma::cancel_waiting() {
-  return drop_waiting(started_bytes_ != 0 ? 1 : 0,
+  const auto has_begun = [](const auto& each) {
+    const auto* operation = std::get_if<std::shared_ptr<Operation>>(&each);
+    return operation != nullptr && (*operation)->has_begun;
+  };
+  return drop_waiting(static_cast<std::size_t>(std::ranges::find_if_not(waiting_, has_begun) - waiting_.begin()),
                       Error(Errc::cancelled, "the operation was cancelled before it began"));
 }
 
@@ -136,18 +153,6 @@ void Rma::fail(const Error& error) noexcept {
   for (const Chunk& chunk : in_flight_) finish(*chunk.operation, error);
   started_bytes_ = 0;
   drop_waiting(0, error);
-}
-
-Violation serve_operation(const ExposureTable& exposures, const Message& request, Message& reply) {
-  const OperationHeader header = header_of(request);
-  if (header.kind != Kind::read && header.kind != Kind::write) return "an operation is of an unknown kind";
-  const std::size_t carried = header.kind == Kind::write ? header.length : 0;
-  if (header.length > OperationHeader::kMaxBytes || request.size() != sizeof(header) + carried)
-    return "an operation has the wrong length";
-  reply = message_of({Kind::done});
-  const std::shared_ptr<ExposureCore> exposure = exposures.find(header.token);
-  if (!exposure || !exposure->serve(header, request, reply)) reply = message_of({Kind::denied});
-  return nullptr;
 }
 
 }  // namespace cqpoll::detail

@@ -4,11 +4,11 @@
 #include <variant>
 
 #include "cqpoll/connection.h"
+#include "transport/bulk/batch_run.h"
 #include "transport/connection/connection_record.h"
 #include "transport/connection/send_gate.h"
 #include "transport/connection/tx_queue.h"
 #include "transport/lane/lane.h"
-#include "transport/memory/exposure.h"
 
 // One-sided reads and writes (remote memory access).
 namespace cqpoll::detail {
@@ -19,6 +19,7 @@ struct Operation {
 
   // Calls `done`, which must not have been called yet.
   void end(const Error& error) noexcept;
+  std::size_t cost() const { return is_of_batch ? 0 : kCost; }
 
   bool is_read = false;
   RemoteKey key;
@@ -26,13 +27,21 @@ struct Operation {
   std::shared_ptr<const RegisteredMemory> memory;
   std::span<std::byte> bytes;
   Connection::Done done;
+  bool may_be_emulated = true;
+  bool is_of_batch = false;  // so `done` is not the user's, and the batch has been counted against the send queue
+  bool has_begun = false;
 };
+
+// Calls a user's `done`, and leaves it empty.
+void call_done(Connection::Done& done, const Error& error) noexcept;
 
 // The operations that one connection has started, and the messages that wait behind them. An operation is cut into
 // chunks. The device transfers a chunk if both sides have a key on the lane's devices; otherwise the chunk is a request
 // to the peer's poller. Only the connection's poller may call this class.
 class Rma {
  public:
+  enum class Start : std::uint8_t { started, must_wait, link_failed, needs_device };
+
   // Whatever is added must have been reserved in `gate`. This object releases the reservation when an operation ends,
   // and when a message moves on to `tx_queue`.
   Rma(SendGate& gate, TxQueue& tx_queue, ConnectionRecord& record)
@@ -40,12 +49,15 @@ class Rma {
 
   void add(const std::shared_ptr<Operation>& operation) { waiting_.emplace_back(operation); }
   // While this is true, a new message must be added here, so that it stays behind the operations.
-  bool holds_back_messages() const { return has_waiting() || is_device_reading(); }
+  bool holds_back_messages() const { return has_waiting() || must_messages_wait(); }
   bool has_waiting() const { return !waiting_.empty(); }
   void add(Message&& message) { waiting_.emplace_back(std::move(message)); }
 
-  // Starts every chunk that can start now. Returns false if the link has failed. Throws std::bad_alloc.
-  bool advance(Lane& lane);
+  // Starts every chunk that can start now. Returns why the next one cannot, or `started`. Throws std::bad_alloc.
+  Start advance(Lane& lane);
+  // The lane has been replaced. What the device had not finished will start again, and advance() must not be called
+  // before the earlier lane has gone. Throws std::bad_alloc.
+  void restart_device_chunks();
   void on_sent(std::uint32_t request_number) noexcept;
   Violation on_reply(const Message& reply);
   bool awaits_reply() const { return !in_flight_.empty() && !in_flight_.front().request_number; }
@@ -64,11 +76,12 @@ class Rma {
     bool is_last = false;
     std::optional<std::uint32_t> request_number;  // set if the device transfers the chunk
   };
-  enum class Start : std::uint8_t { started, must_wait, link_failed };
 
   // A device may carry out a later request before a read has fetched its bytes, or may repeat the read afterwards. So
   // nothing but reads starts meanwhile. A fence would do too, but it would also hold up the grants and the pings.
   bool is_device_reading() const { return awaits_device() && in_flight_.back().operation->is_read; }
+  // With failover a write may be done again too, which must be before any later message.
+  bool must_messages_wait() const { return is_device_reading() || (has_failover_ && awaits_device()); }
   Start start_chunk(const std::shared_ptr<Operation>& operation, Lane& lane);
   void finish_chunk();
   void finish(Operation& operation, const Error& error);
@@ -81,12 +94,7 @@ class Rma {
   std::size_t started_bytes_ = 0;  // of the first waiting operation
   std::deque<Chunk> in_flight_;    // all through the device or all through the peer's poller, so they end in order
   std::uint32_t chunks_done_ = 0;
+  bool has_failover_ = false;
 };
-
-// The responder's side: checks a peer's read or write, carries it out if `exposures` allow it, and makes the reply.
-Violation serve_operation(const ExposureTable& exposures, const Message& request, Message& reply);
-
-// The message must be at least as long as the header.
-OperationHeader header_of(const Message& message);
 
 }  // namespace cqpoll::detail

@@ -14,7 +14,8 @@ RxQueue::RxQueue(const TransportOptions& options, ReassemblyBudget& budget, cons
       observer_(observer),
       bytes_received_(bytes_received) {}
 
-void RxQueue::set_lane(const Lane& lane) {
+void RxQueue::set_lane(const Lane& lane, bool takes_streams) {
+  takes_streams_ = takes_streams;
   const std::size_t copied_below = lane.limits().has_own_buffers ? SIZE_MAX : zero_copy_from_;
   small_message_below_ = std::min({copied_below, max_message_size_ + 1, kLargestBlock});
   in_place_ = lane.in_place_blocks().get();
@@ -70,6 +71,10 @@ FrameSink::Status RxQueue::status() const noexcept {
 Violation RxQueue::take_frame(FrameKind kind, const Piece& bytes) {
   if (state_ == State::discarding || refusal_ != Refusal::none) return nullptr;
   if (kind == FrameKind::loan && in_place_ != nullptr) return take_loan(bytes);
+  if (kind >= FrameKind::stream && takes_streams_) {
+    return take_stream(static_cast<unsigned>(kind) - static_cast<unsigned>(FrameKind::stream), bytes);
+  }
+  if (kind == FrameKind::last && stream_ == kBatchStream) return "a message is on the stream of the batches";
   if (kind < FrameKind::last || kind > FrameKind::operation) return "a frame is of an unknown kind";
   if (state_ == State::after_end && (kind == FrameKind::last || kind == FrameKind::end)) {
     return "a frame follows the end of the stream";
@@ -77,7 +82,8 @@ Violation RxQueue::take_frame(FrameKind kind, const Piece& bytes) {
   if (kind == FrameKind::end) return take_end(bytes);
   if (is_paused_ && state_ == State::between_messages && kind != FrameKind::operation) {
     refusal_ = Refusal::for_pause;
-    budget_.release(*this);  // the message's first frame may have been waiting for room
+    // The message's first frame may have been waiting for room.
+    if (!streams_ || !streams_->has_large_message()) budget_.release(*this);
     return nullptr;
   }
 
@@ -105,8 +111,19 @@ Violation RxQueue::take_loan(const Piece& bytes) {
   return violation;
 }
 
+Violation RxQueue::take_stream(unsigned stream, const Piece& bytes) {
+  if (stream >= kAllStreams || bytes.size != 0) return "it names a stream that does not exist";
+  if (!streams_) streams_ = std::make_unique<RxStreams>();
+  std::swap(unfinished_, (*streams_)[stream_]);
+  stream_ = static_cast<std::uint8_t>(stream);
+  std::swap(unfinished_, (*streams_)[stream_]);
+  if (state_ != State::after_end) enter(unfinished_.bytes.empty() ? State::between_messages : State::inside_message);
+  return nullptr;
+}
+
 Violation RxQueue::take_end(const Piece& bytes) {
-  if (!unfinished_.empty() || bytes.size != 0) return "the stream ends inside a message";
+  if (!unfinished_.bytes.empty() || (streams_ && streams_->has_message_of_user()) || bytes.size != 0)
+    return "the stream ends inside a message";
   enter(State::after_end);
   observer_.on_peer_end();
   return nullptr;
@@ -114,20 +131,23 @@ Violation RxQueue::take_end(const Piece& bytes) {
 
 Violation RxQueue::reassemble(FrameKind kind, const Piece& bytes) {
   // A `part` frame does not say whether it belongs to a message or to an operation, so it gets the larger limit.
-  const std::size_t size = unfinished_.size() + bytes.size;
-  if (size > (kind == FrameKind::last ? max_message_size_ : std::max(max_message_size_, kOwnBytes))) {
+  const std::size_t size = unfinished_.bytes.size() + bytes.size;
+  if (size > (kind == FrameKind::last ? max_message_size_ : std::max(max_message_size_, kLargeAbove))) {
     return "a message is above this side's max_message_size";
   }
 
-  if (drops_messages_ && size > kOwnBytes) return nullptr;  // too long for an operation
+  if (drops_messages_ && size > kLargeAbove) return nullptr;  // too long for an operation
+  const RxStreams::Load others = streams_ && size > kLargeAbove ? streams_->overlapping() : RxStreams::Load();
+  if (others.size != 0 && others.size + size > max_message_size_)
+    return "its unfinished messages are above this side's max_message_size together";
 
   // A short run is copied, so that a few bytes do not keep a whole receive buffer.
   bool must_copy = bytes.block == nullptr || bytes.size < zero_copy_from_ ||
                    (kind == FrameKind::part && bytes.size < bytes.block->capacity / 8);
   const std::size_t footprint =
-      unfinished_footprint_ + (must_copy ? bytes.size : MessageBlocks::added_footprint(unfinished_, bytes));
-  if (kind == FrameKind::part && size > kOwnBytes && !is_draining_) {
-    const ReassemblyBudget::Room room = budget_.take(*this, footprint);
+      unfinished_.footprint + (must_copy ? bytes.size : MessageBlocks::added_footprint(unfinished_.bytes, bytes));
+  if (kind == FrameKind::part && size > kLargeAbove && !is_draining_) {
+    const ReassemblyBudget::Room room = budget_.take(*this, others.footprint + footprint);
     if (room == ReassemblyBudget::Room::none) {
       refusal_ = Refusal::for_room;
       return nullptr;
@@ -136,24 +156,27 @@ Violation RxQueue::reassemble(FrameKind kind, const Piece& bytes) {
   }
 
   if (must_copy) {
-    unfinished_.append(std::span<const std::byte>(bytes.data, bytes.size));
+    unfinished_.bytes.append(std::span<const std::byte>(bytes.data, bytes.size));
   } else {
-    MessageBlocks::append_shared(unfinished_, bytes);
+    MessageBlocks::append_shared(unfinished_.bytes, bytes);
   }
-  unfinished_footprint_ = footprint;
+  unfinished_.footprint = footprint;
+  if (streams_ && size > kLargeAbove) streams_->large_bytes_taken += bytes.size;
   return nullptr;
 }
 
 Message RxQueue::take_reassembled() noexcept {
-  budget_.release(*this);
-  unfinished_footprint_ = 0;
-  return std::exchange(unfinished_, {});
+  if (!streams_ || !streams_->on_finished(unfinished_)) budget_.release(*this);
+  unfinished_.footprint = 0;
+  return std::move(unfinished_.bytes);
 }
 
 void RxQueue::enter(State state) noexcept {
   state_ = state;
   deliver_directly_below_ =
-      state == State::between_messages && !is_paused_ && !drops_messages_ ? small_message_below_ : 0;
+      state == State::between_messages && !is_paused_ && !drops_messages_ && stream_ != kBatchStream
+          ? small_message_below_
+          : 0;
 }
 
 void RxQueue::end_refusal() noexcept {
@@ -180,15 +203,20 @@ void RxQueue::drop_messages() noexcept {
 
 void RxQueue::discard() noexcept {
   enter(State::discarding);
+  streams_.reset();
   take_reassembled();
   end_refusal();
 }
 
-// A trickle counts as a stall, or one byte in each tick would hold the room for years.
+// A trickle counts as a stall, or one byte in each tick would hold the room for years. So does a large message
+// that waits behind the small ones of other streams, or behind this side's pause.
 bool RxQueue::has_stalled_others(bool has_backlog) {
   constexpr std::size_t kLeastProgress = 64 * 1024;
-  stall_.tick(static_cast<std::uint32_t>((bytes_received_.get() + unfinished_.size()) / kLeastProgress));
-  if (has_backlog || unfinished_.empty()) stall_.reset();
+  const std::uint64_t progress =
+      streams_ ? streams_->large_bytes_taken : bytes_received_.get() + unfinished_.bytes.size();
+  const bool has_unfinished = !unfinished_.bytes.empty() || (streams_ && streams_->has_large_message());
+  stall_.tick(static_cast<std::uint32_t>(progress / kLeastProgress));
+  if ((has_backlog && refusal_ != Refusal::for_pause) || !has_unfinished) stall_.reset();
   return stall_.ticks() >= kTicksPerPeerTimeout && budget_.is_holding_up_others(*this);
 }
 

@@ -5,6 +5,7 @@
 
 #include "runtime/counter.h"
 #include "transport/connection/handler_set.h"
+#include "transport/connection/rx_streams.h"
 #include "transport/lane/keepalive.h"
 #include "transport/lane/lane.h"
 #include "transport/lane/reassembly_budget.h"
@@ -16,9 +17,6 @@ namespace cqpoll::detail {
 // Nothing in a frame is trusted. Only the connection's poller may call it.
 class RxQueue final : public FrameSink, ReassemblyBudget::Claim {
  public:
-  // An unfinished message of up to this size needs no room in the shard's budget, and so never waits for other peers.
-  static constexpr std::size_t kOwnBytes = sizeof(OperationHeader) + OperationHeader::kMaxBytes;
-
   // Takes what arrives that is not a message for a handler.
   class Observer {
    public:
@@ -26,7 +24,7 @@ class RxQueue final : public FrameSink, ReassemblyBudget::Claim {
     virtual void on_peer_closing() noexcept = 0;
     virtual void on_peer_end() noexcept = 0;
     // Takes the request or the reply of a one-sided operation. Throws std::bad_alloc.
-    virtual Violation on_operation(const Message& operation) = 0;
+    virtual Violation on_operation(Message operation) = 0;
     // A message has reached no handler, because the connection has been abandoned or after drop_messages().
     virtual void on_message_dropped() noexcept = 0;
     // The queue would now take the frame that it has refused.
@@ -40,7 +38,9 @@ class RxQueue final : public FrameSink, ReassemblyBudget::Claim {
           Observer& observer, Counter& bytes_received);
 
   // Call it for each new lane, before its first packet.
-  void set_lane(const Lane& lane);
+  void set_lane(const Lane& lane, bool takes_streams);
+  // The stream of the latest frame.
+  unsigned stream() const { return stream_; }
 
   Violation on_frames(Piece& frames) override;
   void on_frames_deferred(const Piece& frames) noexcept override;
@@ -65,6 +65,7 @@ class RxQueue final : public FrameSink, ReassemblyBudget::Claim {
   void deliver(std::size_t size, Make make);
   [[gnu::noinline]] Violation take_frame(FrameKind kind, const Piece& bytes);
   Violation take_loan(const Piece& bytes);
+  Violation take_stream(unsigned stream, const Piece& bytes);
   Violation take_end(const Piece& bytes);
   Violation reassemble(FrameKind kind, const Piece& bytes);
   Message take_reassembled() noexcept;
@@ -87,8 +88,10 @@ class RxQueue final : public FrameSink, ReassemblyBudget::Claim {
   bool is_paused_ = false;
   bool is_draining_ = false;
   bool drops_messages_ = false;
-  Message unfinished_;
-  std::size_t unfinished_footprint_ = 0;
+  bool takes_streams_ = false;
+  std::uint8_t stream_ = 0;
+  UnfinishedMessage unfinished_;
+  std::unique_ptr<RxStreams> streams_;  // null until the peer uses another stream than 0
   IdleCounter stall_;
 };
 

@@ -81,6 +81,7 @@ class SendGate {
   void note_queued_bytes(std::size_t bytes) {
     if (queued_bytes_.load() != bytes) queued_bytes_.store(bytes, std::memory_order_relaxed);
   }
+  void add_queued_bytes(std::size_t bytes) { note_queued_bytes(queued_bytes_.load() + bytes); }
   // Closes the gate, and makes `failure` its reason(). It may be called only once.
   void close_with(std::error_code failure) {
     failure_ = failure;

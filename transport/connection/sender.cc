@@ -10,6 +10,7 @@ Sender::Sender(LaneOwner& owner, Shard& shard, ConnectionRecord& record, const T
       owner_(owner),
       shard_(shard),
       record_(record),
+      options_(options),
       gate_(options.max_message_size, options.send_queue_bytes) {
   record.watch_queue_of(gate_);
 }
@@ -60,11 +61,11 @@ std::error_code Sender::send_via_queue(Message&& message) {
 void Sender::note_queued() {
   has_taken_message_ = true;
   shard_.schedule_transmit(owner_);
-  gate_.note_queued_bytes(tx_queue_.bytes());
+  note_queued_bytes();
 }
 
 bool Sender::fills_a_packet() const {
-  return !tx_queue_.empty() && lane_ != nullptr && lane_->can_post_frames() &&
+  return is_plain() && !tx_queue_.empty() && lane_ != nullptr && lane_->can_post_frames() &&
          tx_queue_.frame_bytes() >= bundle_limits_.largest_block / 4 * 3;
 }
 
@@ -78,7 +79,7 @@ void Sender::post_early() try {
 
 // The bytes for a link's own buffers are bundled up to a larger size. The peer has those lines in its cache, and one
 // long copy takes them back several times as fast as many short ones.
-void Sender::on_lane_up() {
+void Sender::on_lane_up(bool has_streams) {
   if (lane_ == nullptr) return;
   constexpr std::size_t kCopiedTwiceBelow = 8192;
   constexpr std::size_t kLargestBundle = 32 * 1024;
@@ -88,6 +89,9 @@ void Sender::on_lane_up() {
       std::bit_floor(std::min({std::size_t{link.packet_bytes}, kLargestBundle, gate_.queue_limit() / 16}))};
   in_place_ = lane_->in_place_blocks();
   tx_queue_.lend_from(in_place_.get());
+  own_rma_device_ = link.rma_bytes != 0 ? lane_->config().own_device : 0;
+  peer_rma_device_ = lane_->config().peer_device;
+  open_streams(has_streams);
   is_lane_up_.store(true);
 }
 
@@ -99,7 +103,8 @@ std::span<std::byte> Sender::extend(Message& message, std::size_t wanted) {
 
 void Sender::limit_message_size(std::size_t peer_limit) {
   gate_.limit_message_size(peer_limit);
-  if (tx_queue_.has_message_above(peer_limit)) fail_for_size();
+  const auto is_above = [peer_limit](const TxQueue& queue) { return queue.has_message_above(peer_limit); };
+  if (is_above(tx_queue_) || (streams_ && std::ranges::any_of(streams_->others(), is_above))) fail_for_size();
 }
 
 void Sender::fail_for_size() {
@@ -112,7 +117,11 @@ void Sender::fail_for_size() {
 std::size_t Sender::cancel_waiting() {
   take_growing_bundle();
   std::size_t dropped = tx_queue_.cancel_waiting();
-  gate_.note_queued_bytes(tx_queue_.bytes());
+  if (streams_) {
+    for (TxQueue& queue : streams_->others()) dropped += queue.cancel_waiting();
+    streams_->on_cancelled();
+  }
+  note_queued_bytes();
   if (rma_) dropped += rma_->cancel_waiting();
   shard_.schedule_transmit(owner_);
   return dropped;
@@ -121,7 +130,10 @@ std::size_t Sender::cancel_waiting() {
 bool Sender::post_packets() {
   if (growing_bundle_) take_bundle_if_grown();
   if (lane_ == nullptr) return false;  // there was no memory to queue the bundle
-  const Lane::PostResult result = lane_->post_packets(tx_queue_, shard_.next_turn(owner_));
+  if (!is_plain()) [[unlikely]] {
+    ask_for_pong();
+  }
+  const Lane::PostResult result = lane_->post_packets(*frames_, shard_.next_turn(owner_));
   if (result == Lane::PostResult::no_scratch) shard_.wait_for_scratch(owner_);
   if (result == Lane::PostResult::link_failed) owner_.on_link_failure();
   return result == Lane::PostResult::done;
@@ -129,33 +141,47 @@ bool Sender::post_packets() {
 
 bool Sender::advance_operations() {
   if (!rma_ || lane_->state() != Lane::State::up) return false;
+  if (replay_log_ && (replay_log_->is_suspended() || replay_log_->has_packets_to_resend())) return false;
   const std::size_t size_before = tx_queue_.size();
-  if (rma_->advance(*lane_)) return tx_queue_.size() != size_before;
-  owner_.on_link_failure();
-  return false;
+  const Rma::Start result = rma_->advance(*lane_);
+  if (result == Rma::Start::link_failed) owner_.on_link_failure();
+  if (result == Rma::Start::needs_device) {
+    owner_.fail(Error(Errc::needs_device, "a read or write would have to be emulated, which allow_emulation forbids"));
+  }
+  return result <= Rma::Start::must_wait && tx_queue_.size() != size_before;
+}
+
+void Sender::add_operation(const std::shared_ptr<Operation>& operation) {
+  if (!rma_) rma_ = std::make_unique<Rma>(gate_, tx_queue_, record_);
+  rma_->add(operation);
+  shard_.schedule_transmit(owner_);
 }
 
 // Only a long queue is freed as soon as it is empty. Growing it again costs little beside the messages that fill it.
 void Sender::finish_transmit() {
   constexpr std::size_t kLongQueue = 8192;
   tx_queue_.shrink_above(kLongQueue);
-  gate_.note_queued_bytes(tx_queue_.bytes());
-  if (!tx_queue_.empty() && lane_->note_credit_wait()) record_.credit_waits.add(1);
+  note_queued_bytes();
+  const bool has_waiting = !tx_queue_.empty() || (streams_ && !streams_->are_others_empty());
+  if (has_waiting && lane_->note_credit_wait()) record_.credit_waits.add(1);
 }
 
 void Sender::shrink_if_idle() {
   constexpr std::size_t kShortQueue = 16;
   idleness_.tick(static_cast<std::uint32_t>(record_.bytes_sent.get()));
+  if (streams_) streams_->tick();
   if (idleness_.ticks() == 0) return;
   tx_queue_.shrink_above(kShortQueue);
+  for (TxQueue& queue : streams_ ? streams_->others() : std::span<TxQueue>()) queue.shrink_above(kShortQueue);
   release_posted_bundle();
 }
 
 // The limit is twice the protocol's, because the queue also holds this side's own requests.
-Violation Sender::send_reply(Message&& reply) {
-  tx_queue_.push_operation(std::move(reply));
-  return tx_queue_.operations() <= 2 * OperationHeader::kMaxOutstanding ? nullptr
-                                                                        : "it has too many operations outstanding";
+Violation Sender::send_reply(unsigned stream, Message&& reply) {
+  TxQueue& queue = queue_of(stream);
+  queue.push_operation(std::move(reply));
+  return queue.operations() <= 2 * OperationHeader::kMaxOutstanding ? nullptr
+                                                                    : "it has too many operations outstanding";
 }
 
 void Sender::on_draining() {
@@ -174,10 +200,14 @@ void Sender::on_closed(std::error_code outcome) {
 std::shared_ptr<void> Sender::take_buffers(std::shared_ptr<Lane> lane) {
   struct Buffers {
     TxQueue tx_queue;
+    std::unique_ptr<TxStreams> streams;
+    std::unique_ptr<ReplayLog> replay_log;
     std::unique_ptr<Rma> rma;
     std::shared_ptr<Lane> lane;  // declared last, and so destroyed first
   };
-  return std::make_shared<Buffers>(Buffers{std::exchange(tx_queue_, {}), std::move(rma_), std::move(lane)});
+  frames_ = &tx_queue_;
+  return std::make_shared<Buffers>(Buffers{std::exchange(tx_queue_, {}), std::move(streams_), std::move(replay_log_),
+                                           std::move(rma_), std::move(lane)});
 }
 
 }  // namespace cqpoll::detail

@@ -11,13 +11,13 @@ class Sender::SendTask final : public LingeringTask {
   // What the task's block adds to the message's cost.
   static constexpr std::size_t kCost = sizeof(Block) + kSmallestBlock;
 
-  SendTask(BlockRef storage, std::shared_ptr<Sender> sender, Message&& message)
-      : storage_(std::move(storage)), sender_(std::move(sender)), message_(std::move(message)) {}
+  SendTask(BlockRef storage, std::shared_ptr<Sender> sender, unsigned stream, Message&& message)
+      : storage_(std::move(storage)), sender_(std::move(sender)), stream_(stream), message_(std::move(message)) {}
 
   void run() noexcept override {
     const std::size_t size = message_.size();
     sender_->take_growing_bundle();
-    sender_->on_cross_thread_send(std::move(message_), size);
+    sender_->on_cross_thread_send(stream_, std::move(message_), size);
     sender_->gate_.unreserve(kCost);
     destroy();
   }
@@ -33,6 +33,7 @@ class Sender::SendTask final : public LingeringTask {
  private:
   BlockRef storage_;
   std::shared_ptr<Sender> sender_;
+  const unsigned stream_;
   Message message_;
 };
 
@@ -144,7 +145,7 @@ std::error_code Sender::send_via_task(Message&& message, Limit limit) {
       !MessageBlocks::single_piece(message).block->is_borrowed()) {
     if (const BundleLock lock(is_bundle_locked_); lock) return send_in_bundle(std::move(message));
   }
-  return send_in_own_task(std::move(message));
+  return send_in_own_task(0, std::move(message));
 }
 
 std::error_code Sender::send_in_bundle(Message&& message) {
@@ -212,7 +213,7 @@ void Sender::take_growing_bundle() noexcept {
   BundleTask& task = BundleTask::in(*growing_bundle_);
   const BundleTask::Contents contents = task.close();
   is_in_burst_ = contents.messages >= kMessagesOfBurst;
-  on_cross_thread_send(MessageBlocks::make_bundle(std::move(growing_bundle_), {task.frames(), contents.size}),
+  on_cross_thread_send(0, MessageBlocks::make_bundle(std::move(growing_bundle_), {task.frames(), contents.size}),
                        contents.size - contents.messages * sizeof(FrameHeader));
 }
 
@@ -220,14 +221,14 @@ void Sender::release_posted_bundle() {
   if (const BundleLock lock(is_bundle_locked_); lock) posted_bundle_.reset();
 }
 
-std::error_code Sender::send_in_own_task(Message&& message) {
+std::error_code Sender::send_in_own_task(unsigned stream, Message&& message) {
   static_assert(sizeof(SendTask) <= kSmallestBlock);
   if (gate_.is_quarter_full()) message.shrink_to_fit();
   BlockRef storage(allocate_block(sizeof(SendTask)));
   const std::size_t cost = TxQueue::cost_of(message) + SendTask::kCost;
   if (!gate_.reserve(cost)) return gate_.reason();
   std::byte* place = storage->data;
-  auto* task = new (place) SendTask(std::move(storage), share(), std::move(message));
+  auto* task = new (place) SendTask(std::move(storage), share(), stream, std::move(message));
   const std::error_code refusal = poller_.post(*task);
   if (refusal) {
     message = task->destroy();
@@ -238,18 +239,19 @@ std::error_code Sender::send_in_own_task(Message&& message) {
 }
 
 // `user_bytes` leaves out the frames' headers in a bundle.
-void Sender::on_cross_thread_send(Message&& entry, std::size_t user_bytes) noexcept {
+void Sender::on_cross_thread_send(unsigned stream, Message&& entry, std::size_t user_bytes) noexcept {
   has_taken_message_ = true;
   if (MessageBlocks::kind(entry) == MessageKind::user && user_bytes > gate_.max_message_size()) fail_for_size();
   const std::size_t cost = TxQueue::cost_of(entry);
   if (state_ == State::running) {
     record_.bytes_sent.add(user_bytes);
     try {
-      if (rma_ && rma_->holds_back_messages()) {
+      TxQueue& queue = queue_of(stream);
+      if (&queue == &tx_queue_ && rma_ && rma_->holds_back_messages()) {
         rma_->add(std::move(entry));
         return;
       }
-      tx_queue_.push(std::move(entry));
+      queue.push(std::move(entry));
       note_queued();
     } catch (const std::bad_alloc&) {
       owner_.on_out_of_memory();
@@ -260,6 +262,11 @@ void Sender::on_cross_thread_send(Message&& entry, std::size_t user_bytes) noexc
 
 std::error_code Sender::start_operation(Operation operation) {
   if (const std::error_code refusal = refusal_for(0, Limit::applies)) return refusal;
+  operation.may_be_emulated = options_.allow_emulation;
+  if (!operation.may_be_emulated && is_lane_up_.load() &&
+      !(operation.memory->key_on(own_rma_device_) && key_in(operation.key.devices, peer_rma_device_))) {
+    return Errc::needs_device;
+  }
   auto task = std::make_unique<OperationTask>(share(), std::move(operation));
   if (!gate_.reserve(Operation::kCost)) return gate_.reason();
   const std::error_code refusal = poller_.post(*task);
@@ -280,9 +287,7 @@ void Sender::on_operation_posted(const std::shared_ptr<Operation>& operation) no
     return;
   }
   try {
-    if (!rma_) rma_ = std::make_unique<Rma>(gate_, tx_queue_, record_);
-    rma_->add(operation);
-    shard_.schedule_transmit(owner_);
+    add_operation(operation);
   } catch (const std::bad_alloc&) {
     owner_.on_out_of_memory();
     operation->end(out_of_memory());

@@ -51,6 +51,12 @@ void TxQueue::push_operation(Message&& message) {
   ++operations_;
 }
 
+void TxQueue::move_to(TxQueue& other) {
+  for (; !entries_.empty(); entries_.pop()) other.push(std::move(entries_.front()));
+  bytes_ = 0;
+  payload_bytes_ = 0;
+}
+
 // The bundle leaves room for a packet's header, so that it fits in a packet of its block's size.
 void TxQueue::open_bundle(std::size_t size, const BundleLimits& limits) {
   close_bundle();
@@ -101,11 +107,14 @@ std::size_t TxQueue::cancel_waiting() {
 }
 
 // The entries are dropped only at the end, because releasing a shared block waits for all the stores before it.
-void TxQueue::write_frames(PacketBuilder& builder) {
+void TxQueue::write_frames(PacketBuilder& builder, std::size_t largest) {
   const auto has_room = [&] { return builder.room() > sizeof(FrameHeader) && builder.can_write(); };
   std::size_t finished = 0;
   try {
-    while (finished != entries_.size() && has_room() && write_entry(finished, builder)) ++finished;
+    while (finished != entries_.size() && has_room() && (finished == 0 || entries_[finished].size() <= largest) &&
+           write_entry(finished, builder)) {
+      ++finished;
+    }
   } catch (const std::bad_alloc&) {
     pop(finished);
     throw;

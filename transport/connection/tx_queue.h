@@ -26,12 +26,17 @@ class TxQueue final : public FrameSource {
   std::size_t bytes() const { return bytes_; }
   // There must be no bundle.
   bool has_message_above(std::size_t size) const;
+  std::size_t front_size() const { return entries_[0].size(); }
+  bool is_inside_message() const { return progress_.is_inside_message; }
 
   // Throws std::bad_alloc, and the message is then left as it was.
   void push(Message&& message);
   // For the request or the reply of a one-sided operation that the peer's poller carries out.
   void push_operation(Message&& message);
   std::size_t operations() const { return operations_; }
+
+  // Moves all entries, none of which may have begun to go out. Throws std::bad_alloc.
+  void move_to(TxQueue& other);
 
   // Whether the last entry is a bundle that still takes messages, and has room for one of that size.
   bool has_room_in_bundle(std::size_t size) const { return sizeof(FrameHeader) + size <= bundle_room_; }
@@ -58,7 +63,9 @@ class TxQueue final : public FrameSource {
   std::size_t frame_bytes() const override {
     return payload_bytes_ + size() * sizeof(FrameHeader) + static_cast<std::size_t>(bundle_end_ - bundle_start_);
   }
-  void write_frames(PacketBuilder& builder) override;
+  void write_frames(PacketBuilder& builder) override { write_frames(builder, SIZE_MAX); }
+  // After the first entry, it stops before a message that is longer than `largest`.
+  void write_frames(PacketBuilder& builder, std::size_t largest);
 
  private:
   enum class End : std::uint8_t { none, queued, written };

@@ -21,6 +21,10 @@ DEFINE_int64(urma_cqe_poll_once, 32, "Completions that one queue may handle befo
 DEFINE_string(urma_backend, "auto", "auto, verbs, urma, shm or tcp; or several with commas, the preferred first");
 DEFINE_string(urma_device, "",
               "NAME[:PORT[:GID_INDEX]], several with commas, or all; by default the nearest to the peer");
+DEFINE_int64(urma_max_rails, 8, "Pairs of the named devices that one connection may use; with 1 it has no failover");
+DEFINE_int64(urma_rail_timeout_ms, 500, "How long a rail may be silent while another answers");
+DEFINE_bool(urma_allow_emulation, true, "Let the peer's poller carry out reads and writes that no device can");
+DEFINE_int64(urma_stream_window, 8, "Packets that a busy stream may have in flight beside another's small messages");
 DEFINE_int64(urma_port, 0, "The device's port; 0 is the first active one");
 DEFINE_int64(urma_gid_index, -1, "The port's GID; -1 is the one most likely to be routed");
 DEFINE_int64(urma_traffic_class, 0, "The whole traffic class byte of RoCE packets: 4 * DSCP, plus the ECN bits");
@@ -152,6 +156,10 @@ TransportOptions transport_options_from_flags() {
   options.device = FLAGS_urma_device;
   if (FLAGS_urma_port != 0) options.port = CHECKED(urma_port, 0, 255);
   if (FLAGS_urma_gid_index != -1) options.gid_index = CHECKED(urma_gid_index, -1, 255);
+  options.max_rails = CHECKED(urma_max_rails, detail::kRailCounts);
+  options.rail_timeout = std::chrono::milliseconds(CHECKED(urma_rail_timeout_ms, detail::kTimeoutsMs));
+  options.allow_emulation = FLAGS_urma_allow_emulation;
+  options.stream_window = CHECKED(urma_stream_window, detail::kStreamWindows);
   options.sq_size = CHECKED(urma_sq_size, detail::kQueueSizes);
   options.rq_size = CHECKED(urma_rq_size, detail::kQueueSizes);
   options.buffer_size = CHECKED(urma_buffer_size, detail::kBufferSizes);

@@ -46,6 +46,12 @@ class Backlog {
     std::destroy_at(&entry);
   }
 
+  // Puts the entries of another lane's backlog first. That lane's credits have ended with it.
+  void take_over(Backlog& earlier) noexcept {
+    for (Entry& entry : earlier.entries_) entry.withholds_credit = false;
+    if (!earlier.empty()) entries_.splice(entries_.begin(), earlier.entries_);
+  }
+
   void clear() noexcept {
     while (!empty()) pop();
   }

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <utility>
 
 // Time as the data pollers know it. The watchdog ticks them, and they read the clock only to time a ping.
 namespace cqpoll::detail {
@@ -53,10 +54,14 @@ class Keepalive {
   bool was_silent_for_a_tick() const { return own_silence_.ticks() > 0; }
 
   bool awaits_pong() const { return awaits_pong_; }
+  // The next ping counts as the keepalive's. Others only ask for a receipt, and are too frequent to be timed.
+  void want_timed_ping() { wants_timed_ping_ = true; }
   void on_ping_raised() {
     awaits_pong_ = true;
-    ticks_since_ping_ = 0;
+    is_ping_timed_ = std::exchange(wants_timed_ping_, false);
+    if (is_ping_timed_) ticks_since_ping_ = 0;
   }
+  bool is_ping_timed() const { return is_ping_timed_; }
   void on_pong() { awaits_pong_ = false; }
 
   // The lane times one exchange at a time, from when it posts its packet.
@@ -72,6 +77,8 @@ class Keepalive {
   IdleCounter own_silence_;
   IdleCounter send_stall_;
   bool awaits_pong_ = false;
+  bool wants_timed_ping_ = false;
+  bool is_ping_timed_ = false;
 };
 
 }  // namespace cqpoll::detail

@@ -7,9 +7,9 @@ namespace cqpoll::detail {
 namespace {
 
 // An inline message needs one SGE for the headers, and one for its bytes.
-std::size_t largest_inline_message(const LinkLimits& limits) {
-  constexpr std::size_t kHeaderBytes = sizeof(PacketHeader) + sizeof(FrameHeader);
-  const std::size_t largest_packet = std::min(limits.max_inline, limits.packet_bytes);
+std::uint32_t largest_inline_message(const LinkLimits& limits) {
+  constexpr std::uint32_t kHeaderBytes = sizeof(PacketHeader) + sizeof(FrameHeader);
+  const std::uint32_t largest_packet = std::min(limits.max_inline, limits.packet_bytes);
   return limits.max_sges >= 2 && largest_packet > kHeaderBytes ? largest_packet - kHeaderBytes : 0;
 }
 
@@ -18,7 +18,7 @@ std::size_t largest_inline_message(const LinkLimits& limits) {
 Lane::Lane(std::unique_ptr<Link> link, const Config& config)
     : config_(config),
       limits_(link->limits()),
-      largest_inline_message_(largest_inline_message(limits_)),
+      largest_inline_message_(config.has_failover ? 0 : largest_inline_message(limits_)),
       slots_(limits_),
       link_(std::move(link)) {}
 
@@ -29,8 +29,15 @@ void Lane::attach(LaneOwner& owner, FrameSink& sink, TxBatch& batch, TimeSlice& 
   batch_ = &batch;
   slice_ = &slice;
   // The server's link is ready before the client's, so the client sends first.
-  if (config_.role == Role::client) ping();
+  if (config_.role == Role::client) ping_for_keepalive();
   if (config_.pads_probe) raise(PacketHeader::padded);
+}
+
+void Lane::take_over(Lane& earlier) noexcept {
+  owner_ = earlier.owner_;
+  sink_ = std::exchange(earlier.sink_, nullptr);
+  backlog_.take_over(earlier.backlog_);
+  if (!backlog_.empty()) owner_->on_backlog();
 }
 
 void Lane::detach() noexcept {
@@ -58,13 +65,13 @@ Lane::Health Lane::tick() {
   const bool is_waiting_for_device = limits_.may_retry_for_ever && slots_.holds_blocks();
   keepalive_.tick({packets_received_, packets_made_, slots_.completed()}, is_waiting_for_device);
   if (keepalive_.has_peer_timed_out()) return Health::peer_is_silent;
-  if (keepalive_.is_ping_due()) ping();
+  if (keepalive_.is_ping_due()) ping_for_keepalive();
 
   // On a slow link, the peer's ping is queued behind the peer's data. So this side sends credits unasked, and the peer
   // does not time it out. A peer with its own receive queue has no room for more grants, and gets a ping.
   if (keepalive_.was_silent_for_a_tick() && rx_credits_.owed != 0) {
     if (limits_.peer_has_own_receives) {
-      ping();
+      ping_for_keepalive();
     } else {
       flags_ |= kSendNow;
     }
@@ -72,10 +79,18 @@ Lane::Health Lane::tick() {
   return keepalive_.have_sends_timed_out() ? Health::peer_has_no_room : Health::good;
 }
 
-void Lane::ping() {
-  if (keepalive_.awaits_pong()) return;
+bool Lane::ping(const std::string* note) {
+  if (keepalive_.awaits_pong()) return false;
   keepalive_.on_ping_raised();
   raise_for_keepalive(PacketHeader::ping);
+  note_ = note;
+  if (note != nullptr) raise(PacketHeader::note);
+  return true;
+}
+
+void Lane::ping_for_keepalive() {
+  keepalive_.want_timed_ping();
+  ping();
 }
 
 // A peer that is closing waits for as long as this side says `busy`. A pause may last for ever, and so does not count.

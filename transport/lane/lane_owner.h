@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <string_view>
 
 #include "runtime/out_of_memory.h"
 #include "transport/backend_api/link.h"
@@ -19,6 +20,8 @@ class FrameSource {
   virtual bool has_frames() const = 0;
   // About how many bytes the frames would take, if they were all written at once.
   virtual std::size_t frame_bytes() const = 0;
+  // Whether write_frames() can use a packet that has only that much room.
+  virtual bool fits_in(std::size_t /*room*/) const { return true; }
   // Writes as many frames as fit. Throws std::bad_alloc.
   virtual void write_frames(PacketBuilder& builder) = 0;
 
@@ -56,6 +59,9 @@ class LaneOwner : public std::enable_shared_from_this<LaneOwner> {
   // Packets have passed in both directions.
   virtual void on_lane_up() {}
   virtual void on_round_trip(std::chrono::nanoseconds /*time*/) noexcept {}
+  // The peer has answered the lane's ping, and so has received every packet up to that ping's.
+  virtual void on_pong() noexcept {}
+  virtual Violation on_note(std::string_view /*bytes*/) { return nullptr; }
   // The peer has acknowledged an end of stream, and says whether it has dropped a message before it.
   virtual Violation on_end_seen(bool /*has_dropped*/) noexcept { return nullptr; }
   virtual void on_sent(std::uint32_t /*request_number*/) noexcept {}

@@ -28,8 +28,11 @@ Violation Lane::receive(const LinkEvent& packet) {
   Piece frames{packet.block, packet.data + sizeof(header), packet.value - sizeof(header)};
   if (header.flags != 0 || frames.size == 0) [[unlikely]] {
     if ((header.flags & PacketHeader::padded) != 0 && !rx_credits_.is_open()) frames.size = 0;
+    const bool has_note = (header.flags & PacketHeader::note) != 0 && config_.takes_notes;
+    const Piece note = has_note ? std::exchange(frames, {}) : Piece();
     if (const Violation violation = take_control(header, frames.size != 0)) return violation;
     if (sink_ == nullptr) return nullptr;  // the user has aborted the connection in on_open
+    if (const Violation violation = has_note ? take_note(header, note) : nullptr) return violation;
   }
   if (tx_credits_.granted - tx_credits_.spent > tx_credits_.window) return "it grants more credits than its window";
   if (frames.size == 0) return nullptr;
@@ -54,7 +57,9 @@ Violation Lane::receive(const LinkEvent& packet) {
 // For a packet that has flags, or has no frames.
 Violation Lane::take_control(const PacketHeader& header, bool has_frames) {
   const auto has = [&](PacketHeader::Flag flag) { return (header.flags & flag) != 0; };
-  const bool is_awaited_pong = has(PacketHeader::pong) && keepalive_.awaits_pong();
+  const bool is_awaited_pong =
+      has(PacketHeader::pong) && keepalive_.awaits_pong() && (flags_ & PacketHeader::ping) == 0;
+  if (!has_frames) ++frameless_packets_received_;
   const bool is_empty = !has_frames && header.credits == 0;
   if (is_empty && header.flags != 0 && !has(PacketHeader::busy)) ++control_packets_received_;
   if (is_empty && !has(PacketHeader::ping) && !is_awaited_pong) {
@@ -69,11 +74,13 @@ Violation Lane::take_control(const PacketHeader& header, bool has_frames) {
   }
   if (is_awaited_pong) {
     keepalive_.on_pong();
-    shrink_if_idle();
+    spent_when_confirmed_ = spent_at_ping_;
   }
+  const bool ends_timed_ping = is_awaited_pong && keepalive_.is_ping_timed();
+  if (ends_timed_ping) shrink_if_idle();
   const bool ends_probe =
       has(config_.role == Role::client ? PacketHeader::pong : PacketHeader::open) && !rx_credits_.is_open();
-  if (is_awaited_pong || ends_probe) owner_->on_round_trip(keepalive_.time_taken());
+  if (ends_timed_ping || ends_probe) owner_->on_round_trip(keepalive_.time_taken());
 
   // The probe may end while the lane is draining already, because a hang-up can overtake the packet.
   if (ends_probe) {
@@ -83,8 +90,15 @@ Violation Lane::take_control(const PacketHeader& header, bool has_frames) {
     rx_credits_.open(Link::kFirstWindow, config_.max_window);
     owner_->on_lane_up();
   }
+  if (is_awaited_pong) owner_->on_pong();
   const bool has_dropped = has(PacketHeader::dropped);
   return has(PacketHeader::end_seen) || has_dropped ? owner_->on_end_seen(has_dropped) : nullptr;
+}
+
+Violation Lane::take_note(const PacketHeader& header, const Piece& bytes) {
+  if ((header.flags & PacketHeader::ping) == 0 || !rx_credits_.is_open())
+    return "a note comes without a ping, or too early";
+  return owner_->on_note({reinterpret_cast<const char*>(bytes.data), bytes.size});
 }
 
 // Pongs come at least once in each peer timeout, and at different times for different lanes. A lane that is not idle

@@ -5,7 +5,7 @@
 
 namespace cqpoll::detail {
 
-PacketHeader Lane::next_header(std::uint8_t flags) {
+PacketHeader Lane::next_header(std::uint16_t flags) {
   return {.flags = static_cast<std::uint8_t>(flags & ~kSendNow),
           .credits = rx_credits_.grant(),
           .sequence = packets_made_++};
@@ -23,9 +23,9 @@ bool Lane::send_inline(const Piece& message) {
   return link_->post_inline(packet);
 }
 
-bool Lane::post_rma(RmaRequest& request) {
-  request.number = slots_.take_signalled_slot();
-  return link_->post_rma(request);
+bool Lane::post_rma(RmaChain& chain) {
+  slots_.take_slots(chain);
+  return link_->post_rma(chain);
 }
 
 bool Lane::confirm_sends() {
@@ -39,9 +39,11 @@ bool Lane::note_credit_wait() {
   return true;
 }
 
-void Lane::deepen_send_queue() {
-  if (slots_.depth() == limits_.send_depth || !has_credit()) return;
-  slots_.set_depth(link_->reserve_send_depth(std::min(2 * slots_.depth(), limits_.send_depth)));
+bool Lane::deepen_send_queue() {
+  const std::uint32_t before = slots_.depth();
+  if (before != limits_.send_depth)
+    slots_.set_depth(link_->reserve_send_depth(std::min(2 * before, limits_.send_depth)));
+  return slots_.depth() != before;
 }
 
 Lane::PostResult Lane::post_packets(FrameSource& source, Turn turn) {
@@ -49,7 +51,7 @@ Lane::PostResult Lane::post_packets(FrameSource& source, Turn turn) {
   const PostResult result = has_packet_ready()
                                 ? post_batch(source, turn == Turn::is_short ? limits_.short_turn_bytes : SIZE_MAX)
                                 : PostResult::done;
-  if (!has_free_slot() && has_waiting_frames_) deepen_send_queue();
+  if (!has_free_slot() && has_waiting_frames_ && has_credit()) deepen_send_queue();
   return result;
 }
 
@@ -83,16 +85,23 @@ std::size_t Lane::make_batch(FrameSource& source, std::size_t max_packets) {
 // grant never provokes another.
 [[gnu::always_inline]] inline void Lane::write_packet(PacketBuilder& builder, FrameSource* source) {
   store(builder.write(sizeof(PacketHeader)), next_header(flags_));
-  if (source == nullptr || !has_credit() || !source->has_frames()) {
-    if ((flags_ & PacketHeader::padded) != 0) [[unlikely]] {
-      const std::size_t padding = builder.room();
-      std::memset(builder.write(padding), 0, padding);
-    }
+  if ((flags_ & (PacketHeader::padded | PacketHeader::note)) != 0) [[unlikely]] {
+    write_in_place_of_frames(builder);
     return;
   }
+  if (source == nullptr || !has_credit() || !source->has_frames()) return;
   ++tx_credits_.spent;
   source->write_frames(builder);
   has_waiting_frames_ = source->has_frames();
+}
+
+void Lane::write_in_place_of_frames(PacketBuilder& builder) {
+  if ((flags_ & PacketHeader::note) != 0) {
+    note_->copy(reinterpret_cast<char*>(builder.write(note_->size())), note_->size());
+    return;
+  }
+  const std::size_t padding = builder.room();
+  std::memset(builder.write(padding), 0, padding);
 }
 
 Lane::PostResult Lane::post_from_send_buffer(FrameSource& source, std::size_t max_bytes) {
@@ -119,8 +128,10 @@ void Lane::make_packet(FrameSource& source, Packet& packet) {
 // Returns the number of packets made.
 std::size_t Lane::make_packet_without_scratch(FrameSource& source) {
   const auto room = std::min<std::size_t>({limits_.max_inline, limits_.packet_bytes, batch_->inline_packet.size()});
-  const bool takes_frames = batch_->is_scratch_stuck() && room > sizeof(PacketHeader) + sizeof(FrameHeader);
-  if (room < sizeof(PacketHeader) || !is_packet_due(takes_frames && source.has_frames())) return 0;
+  const bool takes_frames = batch_->is_scratch_stuck() && room > sizeof(PacketHeader) + sizeof(FrameHeader) &&
+                            source.fits_in(room - sizeof(PacketHeader));
+  const std::size_t note_size = (flags_ & PacketHeader::note) != 0 ? note_->size() : 0;
+  if (room < sizeof(PacketHeader) + note_size || !is_packet_due(takes_frames && source.has_frames())) return 0;
   Packet& packet = batch_->packets[0];
   PacketBuilder builder(packet, *batch_, slots_, {batch_->inline_packet.data(), room}, 1);
   write_packet(builder, takes_frames ? &source : nullptr);
@@ -139,7 +150,10 @@ void Lane::finish_packet(Packet& packet) {
 // The server's first round trip is from its pong to the client's `open`. A close waits until `end_seen` has been sent,
 // so that packet is signalled.
 void Lane::note_flags_posted(Packet& packet) {
-  if ((flags_ & PacketHeader::ping) != 0 || state_ == State::probing) keepalive_.start_timing();
+  const bool has_ping = (flags_ & PacketHeader::ping) != 0;
+  if ((has_ping && keepalive_.is_ping_timed()) || state_ == State::probing) keepalive_.start_timing();
+  if (has_ping) spent_at_ping_ = tx_credits_.spent;
+  if (config_.has_failover && (has_ping || (flags_ & PacketHeader::pong) != 0)) slots_.signal(packet);
   if ((flags_ & PacketHeader::end_seen) != 0) {
     end_seen_ = EndSeen::posted;
     end_seen_request_ = packet.number;

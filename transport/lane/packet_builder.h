@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <span>
@@ -63,6 +64,24 @@ class PacketBuilder {
     slots_.hold(piece.block);
     open_run_ = nullptr;
     room_ -= piece.size;
+  }
+
+  // Returns the frames that the packet has so far. Written bytes are copied, so that they keep no scratch block.
+  // Throws std::bad_alloc.
+  Message keep_frames() const {
+    const std::span sges(packet_.sges.data(), packet_.sge_count);
+    const auto is_written = [&](const Sge& sge) { return sge.data >= sges[0].data && sge.data < cursor_; };
+    auto references = sges.size() - static_cast<std::size_t>(std::ranges::count_if(sges, is_written));
+    Message frames;
+    for (const Sge& sge : sges) {
+      if (is_written(sge)) {
+        frames.append(std::span(sge.data, sge.length).subspan(&sge == sges.data() ? sizeof(PacketHeader) : 0));
+      } else {
+        MessageBlocks::append_shared(frames,
+                                     {slots_.held_block(--references), const_cast<std::byte*>(sge.data), sge.length});
+      }
+    }
+    return frames;
   }
 
   // The end of the written bytes.

@@ -27,6 +27,8 @@ class SendSlots {
 
   bool has_free_slot() const { return outstanding() < depth_; }
   std::uint32_t completed() const { return completed_; }
+  std::uint32_t free_slots() const { return depth_ - outstanding(); }
+  bool awaits_signalled_request() const { return outstanding() > unsignalled_; }
   bool is_idle() const { return posted_ == completed_; }
   bool holds_blocks() const { return !held_.empty(); }
 
@@ -37,10 +39,10 @@ class SendSlots {
     packet.signal = ++unsignalled_ >= signal_interval_;
     if (packet.signal) unsignalled_ = 0;
   }
-  // For a request that is always signalled. Returns the request's number.
-  std::uint32_t take_signalled_slot() {
+  void take_slots(RmaChain& chain) {
     unsignalled_ = 0;
-    return posted_++;
+    chain.first_number = posted_;
+    posted_ = chain.last_number() + 1;
   }
   // Signals the packet that took the last slot.
   void signal(Packet& packet) {
@@ -56,6 +58,9 @@ class SendSlots {
 
   // Keeps the block for the request that will take the next slot.
   void hold(Block* block) { held_.push({posted_, share(block)}); }
+
+  // The block of the latest call of hold() but `back`.
+  Block* held_block(std::size_t back) const { return held_[held_.size() - 1 - back].block.get(); }
 
   void on_sent(std::uint32_t number) {
     completed_ = number + 1;

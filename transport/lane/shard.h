@@ -24,6 +24,23 @@ struct ShardTimer {
   std::shared_ptr<std::function<void()>> action;
 };
 
+// What a shard calls at short intervals, from Shard::add_checked() until it is unlinked or destroyed.
+class Checked : public boost::intrusive::list_base_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>> {
+ public:
+  // It must not unlink another Checked.
+  virtual void check() noexcept = 0;
+
+ protected:
+  ~Checked() = default;
+};
+
+inline constexpr int kChecksPerRailTimeout = 4;
+
+inline std::chrono::nanoseconds check_interval_of(const TransportOptions& options) {
+  return std::min<std::chrono::nanoseconds>(options.rail_timeout, std::chrono::nanoseconds(options.peer_timeout) / 4) /
+         kChecksPerRailTimeout;
+}
+
 // One transport's part of one data poller. In each turn it polls the LinkPollers that have lanes, hands each event to
 // its lane, and then lets the lanes' owners transmit what the handlers have sent, in batches. shard_backlog.cc has what
 // it does when the handlers do not keep up, shard_pings.cc how it spreads its pings, and shard_stop.cc how it stops.
@@ -42,6 +59,8 @@ class Shard final : public LingeringSource, public std::enable_shared_from_this<
   std::uint32_t busy_mark() const { return busy_mark_.load(); }
   // Ticks every owner. Ticks do not pile up, so a poller that has been late does not blame its peers.
   void post_tick() noexcept;
+  // The same for the checks. It does not wake a poller that has nothing to check.
+  void post_check() noexcept;
   // Stops the shard as a stop of its poller would. For when the background poller has stopped.
   void post_stop();
   // Runs `action`, which may call handlers and must not throw, on the poller. Returns false if the poller is not
@@ -73,6 +92,7 @@ class Shard final : public LingeringSource, public std::enable_shared_from_this<
   void add(LaneOwner& owner) noexcept;
   // The owner stays alive until the end of the turn.
   void remove(LaneOwner& owner) noexcept;
+  void add_checked(Checked& checked) noexcept;
   // `visit` may remove owners.
   template <class Visit>
   void for_each_owner(Visit visit) {
@@ -174,6 +194,7 @@ class Shard final : public LingeringSource, public std::enable_shared_from_this<
   std::size_t serve_backlogs() noexcept;
   void catch_up() noexcept;
   void tick_owners() noexcept;
+  void check_all() noexcept;
   std::size_t deliver_in_turn() noexcept;
 
   void begin_pings() noexcept;
@@ -193,6 +214,7 @@ class Shard final : public LingeringSource, public std::enable_shared_from_this<
   const UniqueFd epoll_;
   std::atomic<std::uint32_t> busy_mark_{0};
   std::atomic<bool> is_tick_posted_{false};
+  std::atomic<bool> wants_check_{false};
   TimeSlice slice_;
 
   std::vector<Polled> polled_;
@@ -216,6 +238,8 @@ class Shard final : public LingeringSource, public std::enable_shared_from_this<
   ShardTimer ping_timer_;
   ShardTimer scratch_timer_;
   bool is_tick_due_ = false;
+  bool is_check_due_ = false;
+  boost::intrusive::list<Checked, boost::intrusive::constant_time_size<false>> checked_;
   ReassemblyBudget reassembly_budget_;
   Phase phase_ = Phase::running;
   Clock::time_point end_of_phase_;

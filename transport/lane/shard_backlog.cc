@@ -21,13 +21,33 @@ void Shard::post_tick() noexcept {
   if (!is_posted) is_tick_posted_.store(false);
 }
 
+void Shard::add_checked(Checked& checked) noexcept {
+  checked_.push_back(checked);
+  if (!is_check_due_) wants_check_.store(true);
+}
+
+void Shard::post_check() noexcept {
+  if (!wants_check_.exchange(false)) return;
+  const bool is_posted = try_post(poller_, [self = shared_from_this()] {
+    self->is_check_due_ = true;
+    self->has_deferred_work_ = true;
+  });
+  if (!is_posted) wants_check_.store(true);
+}
+
+void Shard::check_all() noexcept {
+  for (auto next = checked_.begin(); next != checked_.end();) (next++)->check();
+  wants_check_.store(!checked_.empty());
+}
+
 // Returns the number of deliveries.
 std::size_t Shard::serve_backlogs() noexcept {
-  if (with_backlog_.empty() && !is_tick_due_) return 0;
+  if (with_backlog_.empty() && !is_tick_due_ && !is_check_due_) return 0;
   const bool has_expired = slice_.begin_round_robin();
-  if (has_expired || is_tick_due_) catch_up();
+  if (has_expired || is_tick_due_ || is_check_due_) catch_up();
   step_busy_mark();
   if (std::exchange(is_tick_due_, false)) tick_owners();
+  if (std::exchange(is_check_due_, false)) check_all();
   transmit_scheduled();
   const std::size_t deliveries = deliver_in_turn();
   step_busy_mark();

@@ -51,6 +51,10 @@ void start_watchdog(TimerQueue& timers, const std::vector<std::shared_ptr<Shard>
     }
   });
 
+  timers.repeat(check_interval_of(options), [shards] {
+    for (const auto& shard : shards) shard->post_check();
+  });
+
   std::vector<StallDetector> detectors;
   detectors.reserve(shards.size());
   const auto interval = std::min(std::chrono::nanoseconds(options.stall_after) / 2, kLongestSlice);

@@ -1,18 +1,21 @@
 #include "transport/memory/exposure.h"
 
+#include <algorithm>
+
 #include "runtime/random.h"
 
 namespace cqpoll {
 namespace detail {
 
 // The RegisteredMemory gets no blocking pool, so that the memory is deregistered before release() returns.
-ExposureCore::ExposureCore(std::shared_ptr<ExposureTable> table, std::span<std::byte> bytes, MemoryRegions regions,
+ExposureCore::ExposureCore(std::shared_ptr<ExposureTable> table, const MemoryRange& range, MemoryRegions regions,
                            Access access)
     : table_(std::move(table)),
-      memory_(make_guarded<RegisteredMemory>(bytes, std::move(regions), BlockingPool(), nullptr)) {
+      memory_(make_guarded<RegisteredMemory>(range, std::move(regions), BlockingPool(), nullptr)) {
   key_.devices = memory_->keys();
-  key_.fixed = {random_bits(), reinterpret_cast<std::uintptr_t>(bytes.data()), bytes.size(),
-                static_cast<std::uint32_t>(access), static_cast<std::uint32_t>(key_.devices.size())};
+  key_.fixed = {random_bits(), reinterpret_cast<std::uintptr_t>(range.bytes.data()), range.bytes.size(),
+                static_cast<std::uint32_t>(access) | (range.is_on_gpu ? RemoteKey::kOnGpu : 0),
+                static_cast<std::uint32_t>(key_.devices.size())};
 }
 
 void ExposureCore::release(const ReleaseToken& /*token*/) {
@@ -23,16 +26,24 @@ void ExposureCore::release(const ReleaseToken& /*token*/) {
   memory_.reset();
 }
 
-bool ExposureCore::serve(const OperationHeader& header, const Message& request, Message& reply) {
-  const bool is_read = header.kind == OperationHeader::Kind::read;
+// The caller must hold the mutex.
+bool ExposureCore::allows(Access access, std::span<const RemotePiece> pieces) const {
+  const auto is_allowed = [&](const RemotePiece& piece) { return key_.allows(access, piece.offset, piece.length); };
+  return memory_ && !memory_->is_on_gpu() && std::ranges::all_of(pieces, is_allowed);
+}
+
+bool ExposureCore::read(std::span<const RemotePiece> pieces, Message& reply) {
   const std::shared_lock lock(mutex_);
-  if (!memory_ || !key_.allows(is_read ? Access::read : Access::write, header.offset, header.length)) return false;
-  const std::span<std::byte> part = memory_->bytes().subspan(header.offset, header.length);
-  if (is_read) {
-    reply.append(part);
-  } else {
-    request.copy_to(part, sizeof(header));
-  }
+  if (!allows(Access::read, pieces)) return false;
+  for (const RemotePiece& piece : pieces) reply.append(memory_->bytes().subspan(piece.offset, piece.length));
+  return true;
+}
+
+bool ExposureCore::write(std::span<const RemotePiece> pieces, Message source) {
+  const std::shared_lock lock(mutex_);
+  if (!allows(Access::write, pieces)) return false;
+  for (const RemotePiece& piece : pieces)
+    source.drop_front(source.copy_to(memory_->bytes().subspan(piece.offset, piece.length)));
   return true;
 }
 

@@ -14,15 +14,18 @@ class ExposureTable;
 // The state behind an Exposure.
 class ExposureCore final : public Resource {
  public:
-  ExposureCore(std::shared_ptr<ExposureTable> table, std::span<std::byte> bytes, MemoryRegions regions, Access access);
+  ExposureCore(std::shared_ptr<ExposureTable> table, const MemoryRange& range, MemoryRegions regions, Access access);
 
   const RemoteKey& key() const { return key_; }
   void release(const ReleaseToken& token) override;
-  // Carries out a peer's read or write. The bytes of a write follow the header in `request`, and the bytes of a read
-  // are appended to `reply`. Returns false if the exposure does not allow the operation.
-  bool serve(const OperationHeader& header, const Message& request, Message& reply);
+  // These carry out a peer's reads and writes. They return false, and move no byte, unless the exposure allows all the
+  // pieces. `source` has exactly the pieces' bytes. The first throws std::bad_alloc.
+  bool read(std::span<const RemotePiece> pieces, Message& reply);
+  bool write(std::span<const RemotePiece> pieces, Message source);
 
  private:
+  bool allows(Access access, std::span<const RemotePiece> pieces) const;
+
   const ForkGeneration generation_;
   const std::shared_ptr<ExposureTable> table_;
   RemoteKey key_;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 #include <new>
+#include <stdexcept>
+#include <vector>
 
 #include "transport/memory/block.h"
 
@@ -15,20 +17,16 @@ using detail::Piece;
 // Copied bytes go into blocks of up to this size. Larger blocks would only waste more space at the end of a message.
 constexpr std::size_t kLargestPiece = 64 * 1024;
 
-// Allocates space for a message's list of pieces. A list that is too long for any block is on the heap, and its `block`
-// is null.
+// Allocates space for a message's list of pieces. A list that is too long for any block of the pool is on the heap.
 Piece allocate_list(std::size_t bytes) {
-  if (bytes > detail::kLargestBlock) return {nullptr, new std::byte[bytes], bytes};
-  Block* block = detail::allocate_block(bytes);
-  return {block, block->data, block->capacity};
-}
-
-void release_list(Piece list) {
-  if (list.block != nullptr) {
-    detail::release_block(list.block);
-  } else {
-    delete[] list.data;
+  if (bytes <= detail::kLargestBlock) {
+    Block* block = detail::allocate_block(bytes);
+    return {block, block->data, block->capacity};
   }
+  const auto space = std::make_shared<std::vector<std::byte>>(bytes);
+  auto block = std::make_unique<detail::BorrowedBlock>();
+  block->on_release = [space] {};
+  return {block.release(), space->data(), bytes};
 }
 
 [[gnu::noinline]] void release_all(std::span<const Piece> pieces, Piece list) {
@@ -36,7 +34,7 @@ void release_list(Piece list) {
     // In a forked child the list may read as zeros, because fork safety keeps registered pages out of the child.
     if (piece.block != nullptr) detail::release_block(piece.block);
   }
-  release_list(list);
+  detail::release_block(list.block);
 }
 
 }  // namespace
@@ -58,7 +56,7 @@ void Message::push(Piece piece) {
 void Message::grow_list() {
   const Piece list = allocate_list(2 * sizeof(Piece) * chain_.count);
   std::memcpy(list.data, pieces(), chain_.count * sizeof(Piece));
-  if (chain_.count > 1) release_list(chain_.first);
+  if (chain_.count > 1) detail::release_block(chain_.first.block);
   chain_.first = list;
 }
 
@@ -79,7 +77,7 @@ Message detail::MessageBlocks::borrow(std::span<const std::byte> bytes, std::sha
   auto* borrowed = new BorrowedBlock;
   const BlockRef block(borrowed);
   auto* start = const_cast<std::byte*>(bytes.data());
-  borrowed->data = start + bytes.size();
+  borrowed->data = start;
   borrowed->memory = std::move(memory);
   borrowed->on_release = std::move(on_release);
   Message message;
@@ -99,13 +97,79 @@ void Message::append(const Message& other) {
   }
 }
 
+Message Message::slice(std::size_t offset, std::size_t length) const {
+  Message part;
+  for (const Piece& piece : std::span(pieces(), chain_.count)) {
+    if (part.size() == length) break;
+    const std::size_t skipped = std::min(offset, piece.size);
+    const std::size_t taken = std::min(piece.size - skipped, length - part.size());
+    offset -= skipped;
+    if (taken != 0) detail::MessageBlocks::append_shared(part, {piece.block, piece.data + skipped, taken});
+  }
+  return part;
+}
+
+void Message::drop_front(std::size_t length) noexcept {
+  const std::size_t size = chain_.size - std::min(length, chain_.size);
+  std::span<Piece> kept = own_pieces();
+  for (; !kept.empty() && kept.front().size <= length; kept = kept.subspan(1)) length -= kept.front().size;
+  if (!kept.empty()) kept.front() = {kept.front().block, kept.front().data + length, kept.front().size - length};
+  keep_pieces(kept, size);
+}
+
+void Message::drop_back(std::size_t length) noexcept {
+  const std::size_t size = chain_.size - std::min(length, chain_.size);
+  std::span<Piece> kept = own_pieces();
+  for (; !kept.empty() && kept.back().size <= length; kept = kept.first(kept.size() - 1)) length -= kept.back().size;
+  if (!kept.empty()) kept.back().size -= length;
+  keep_pieces(kept, size);
+}
+
+// `kept` is a run of this message's pieces. The others are released last, because that may call an on_release.
+void Message::keep_pieces(std::span<Piece> kept, std::size_t size) noexcept {
+  if (kept.empty()) {
+    const Message dropped = std::move(*this);
+    return;
+  }
+  chain_.size = size;
+  const std::span<Piece> all = own_pieces();
+  if (kept.size() == all.size()) return;
+  const Piece list = chain_.first;
+  const Piece rest_of_list{list.block, reinterpret_cast<std::byte*>(kept.data()),
+                           list.size - static_cast<std::size_t>(kept.data() - all.data()) * sizeof(Piece)};
+  chain_.first = kept.size() == 1 ? kept.front() : rest_of_list;
+  chain_.count = static_cast<std::uint32_t>(kept.size());
+  for (const Piece& piece : std::span(all.data(), kept.data())) detail::release_block(piece.block);
+  for (const Piece& piece : std::span(&kept.back() + 1, &all.back() + 1)) detail::release_block(piece.block);
+  if (kept.size() == 1) detail::release_block(list.block);
+}
+
+// The copy takes the place of the piece before the one in which the rest begins, so the list never grows.
+std::span<const std::byte> Message::contiguous_front(std::size_t length) {
+  length = std::min(length, size());
+  if (length == 0) return {};
+  if (length <= pieces()[0].size) return piece(0).first(length);
+  if (length > detail::kLargestBlock) throw std::length_error("contiguous_front() copies at most 1 MiB; use copy_to()");
+  Block* block = detail::allocate_block(length);
+  copy_to({block->data, length});
+  const std::span<Piece> all = own_pieces();
+  std::size_t first = 0;
+  std::size_t left = length;
+  for (; first < all.size() && all[first].size <= left; ++first) left -= all[first].size;
+  if (left != 0) all[first] = {all[first].block, all[first].data + left, all[first].size - left};
+  const detail::BlockRef replaced(std::exchange(all[first - 1], {block, block->data, length}).block);
+  keep_pieces(all.subspan(first - 1), size());
+  return piece(0);
+}
+
 std::span<std::byte> Message::extend(std::size_t wanted) {
   if (wanted == 0) return {};
   std::size_t grown = 0;
   if (chain_.count != 0) {
-    auto& last = const_cast<Piece&>(pieces()[chain_.count - 1]);
+    Piece& last = own_pieces().back();
     std::byte* end = last.data + last.size;
-    if (std::byte* limit = last.block->data + last.block->capacity; end < limit && last.block->has_one_holder()) {
+    std::byte* limit = last.block->data + last.block->capacity;
+    if (!last.block->is_borrowed() && end < limit && last.block->has_one_holder()) {
       const std::size_t taken = std::min(wanted, static_cast<std::size_t>(limit - end));
       last.size += taken;
       chain_.size += taken;

@@ -8,9 +8,9 @@
 namespace cqpoll {
 namespace detail {
 
-RegisteredMemory::RegisteredMemory(std::span<std::byte> bytes, MemoryRegions regions, BlockingPool blocking,
+RegisteredMemory::RegisteredMemory(const MemoryRange& range, MemoryRegions regions, BlockingPool blocking,
                                    std::function<void()> on_release)
-    : bytes_(bytes),
+    : range_(range),
       blocking_(std::move(blocking)),
       owned_(std::make_shared<Owned>(Owned{std::move(regions), std::move(on_release)})) {
   for (const MemoryRegion& region : owned_->regions) keys_.emplace_back(region.device_id, region.key);
@@ -30,8 +30,8 @@ RegisteredMemory::~RegisteredMemory() {
 }
 
 bool RegisteredMemory::contains(std::span<const std::byte> part) const {
-  const auto offset = reinterpret_cast<std::uintptr_t>(part.data()) - reinterpret_cast<std::uintptr_t>(bytes_.data());
-  return part.empty() || (offset <= bytes_.size() && part.size() <= bytes_.size() - offset);
+  const auto offset = reinterpret_cast<std::uintptr_t>(part.data()) - reinterpret_cast<std::uintptr_t>(bytes().data());
+  return part.empty() || (offset <= bytes().size() && part.size() <= bytes().size() - offset);
 }
 
 std::shared_ptr<const RegisteredMemory> MemoryCore::get() const {
@@ -66,6 +66,10 @@ std::shared_ptr<detail::Resource> resource_of(const Memory& handle) { return han
 Message Memory::message(std::span<const std::byte> part, std::function<void()> on_release) const {
   std::shared_ptr<const detail::RegisteredMemory> memory = core_ ? core_->get() : nullptr;
   if (!memory) throw Error(Errc::closed, "the memory is no longer registered");
+  if (memory->is_on_gpu()) {
+    throw Error(Errc::needs_device,
+                "a message may be copied by the CPU, so it cannot be in GPU memory; use write_batch()");
+  }
   if (!memory->contains(part)) throw Error(Errc::invalid_option, "those bytes are not inside the registered memory");
   return detail::MessageBlocks::borrow(part, std::move(memory), std::move(on_release));
 }

@@ -7,6 +7,7 @@
 #include "runtime/blocking_pool.h"
 #include "runtime/process.h"
 #include "runtime/resource.h"
+#include "transport/memory/memory_range.h"
 #include "transport/wire/remote_key.h"
 
 // A user's own memory, as the devices know it. Any thread may call all of this.
@@ -25,11 +26,13 @@ class RegisteredMemory {
  public:
   // `on_release` is called after the regions have been deregistered. That is slow, so a poller that destroys this
   // object leaves the deregistration to `blocking`, and `on_release` to that pool's background poller.
-  RegisteredMemory(std::span<std::byte> bytes, MemoryRegions regions, BlockingPool blocking,
+  RegisteredMemory(const MemoryRange& range, MemoryRegions regions, BlockingPool blocking,
                    std::function<void()> on_release);
   ~RegisteredMemory();
 
-  std::span<std::byte> bytes() const { return bytes_; }
+  std::span<std::byte> bytes() const { return range_.bytes; }
+  bool is_on_gpu() const { return range_.is_on_gpu; }
+  std::optional<int> numa_node() const { return range_.numa_node; }
   bool contains(std::span<const std::byte> part) const;
   const DeviceKeys& keys() const { return keys_; }
   std::optional<MemoryKey> key_on(std::uint64_t device_id) const { return key_in(keys_, device_id); }
@@ -41,7 +44,7 @@ class RegisteredMemory {
     std::function<void()> on_release;
   };
 
-  const std::span<std::byte> bytes_;
+  const MemoryRange range_;
   const BlockingPool blocking_;
   DeviceKeys keys_;
   const std::shared_ptr<Owned> owned_;

@@ -26,6 +26,7 @@ class Ring {
   bool empty() const { return head_ == tail_; }
   std::size_t size() const { return tail_ - head_; }
   const T& operator[](std::size_t index) const { return items_[(head_ + index) & (capacity_ - 1)]; }
+  T& operator[](std::size_t index) { return items_[(head_ + index) & (capacity_ - 1)]; }
   T& front() { return items_[head_ & (capacity_ - 1)]; }
   T& back() { return items_[(tail_ - 1) & (capacity_ - 1)]; }
   void pop() { std::destroy_at(&items_[head_++ & (capacity_ - 1)]); }

@@ -44,8 +44,12 @@ ClientHandshake::ClientHandshake(std::shared_ptr<TransportCore> core, Shard& sha
       lookup_(std::move(target.lookup)),
       is_looking_up_name_(lookup_ && !lookup_->wait_for({})),
       trial_(std::move(target.trial)),
-      search_(std::make_unique<PathSearch>(core_->devices(), target.peer_address, options.device, timeout_)),
-      hello_(own_hello(options.data)) {
+      search_(std::make_unique<PathSearch>(core_->devices(), target.peer_address, options.device, timeout_)) {
+  const DeviceSet& devices = core_->devices();
+  if (devices.spreads() && core_->options.max_rails > 1 && options.device.empty() && !trial_) {
+    features_ |= kFailover | (devices.nics().has_several() ? kSeveralNics : 0);
+  }
+  hello_ = own_hello(options.data);
   peer_address_ = std::move(target.peer_address);
   if (!trial_) name_in_history_ = peer_address_;
   socket_ = std::move(target.socket);

@@ -125,6 +125,7 @@ void DeviceSet::rescan(Scan& scan) {
 }
 
 void DeviceSet::add(const std::shared_ptr<Device>& device) {
+  if (device->provider().is_rdma()) nics_.add(*device, spreads() && !device->is_standby());
   if (device->event_descriptor() >= 0) {
     blocking_.background().post(
         [watcher = watcher_, weak = std::weak_ptr(device)] { watch_events(watcher.lock().get(), weak.lock()); });
@@ -246,15 +247,19 @@ std::vector<PortStats> DeviceSet::read_counters() const {
 }
 
 // A device that has died meanwhile is skipped, because no link will use the memory through it.
-MemoryRegions DeviceSet::register_memory(std::span<std::byte> bytes, std::optional<Access> remote) const {
+MemoryRegions DeviceSet::register_memory(const MemoryRange& range, std::optional<Access> remote) const {
   MemoryRegions regions;
-  if (bytes.empty()) return regions;
+  if (range.bytes.empty()) return regions;
   for (const auto& device : devices()) {
     try {
-      if (std::optional<MemoryRegion> region = device->register_memory(bytes, remote)) regions.push_back(*region);
+      if (std::optional<MemoryRegion> region = device->register_memory(range, remote)) regions.push_back(*region);
     } catch (const Error& error) {
       if (!device->is_dead()) throw Error(error.code(), device->name() + ": " + error.what());
     }
+  }
+  if (range.is_on_gpu && regions.empty()) {
+    throw Error(Errc::needs_device, "GPU memory needs a verbs device that takes it, and this transport, on " +
+                                        std::string(first_backend_) + ", has none; see `cqpoll doctor`");
   }
   return regions;
 }

@@ -8,6 +8,7 @@
 
 #include "runtime/fd_watcher.h"
 #include "transport/backend_api/provider.h"
+#include "transport/setup/nic_table.h"
 #include "transport/setup/path_history.h"
 
 namespace cqpoll::detail {
@@ -47,14 +48,15 @@ class DeviceSet : public std::enable_shared_from_this<DeviceSet> {
   bool spreads() const { return !options_.device.empty(); }
   const BlockingPool& blocking() const { return blocking_; }
   PathHistory& history() { return history_; }
+  const NicTable& nics() const { return nics_; }
   std::string explain() const;
   // Only the background poller may call this.
   void drop_retired_regions() const;
 
   // The remaining calls block. Only those for the in-band provider do not; they are for the background poller.
 
-  // Registers the bytes on every device. Throws Error.
-  MemoryRegions register_memory(std::span<std::byte> bytes, std::optional<Access> remote) const;
+  // Registers the range on every device. Throws Error.
+  MemoryRegions register_memory(const MemoryRange& range, std::optional<Access> remote) const;
   std::vector<PortStats> read_counters() const;
   // Every path of the provider's usable devices that may lead to the destination, in the order of the devices. Adds to
   // `reasons` for each device that has none. Throws Error if the destination's link address is malformed.
@@ -95,6 +97,7 @@ class DeviceSet : public std::enable_shared_from_this<DeviceSet> {
   std::string_view first_backend_;
   std::string first_device_;
   PathHistory history_{spreads()};
+  NicTable nics_;
 
   mutable std::mutex mutex_;  // guards the devices and the reasons, and is never held during a call to a device
   Devices devices_;

@@ -80,7 +80,7 @@ Hello Handshake::own_hello(const std::string& data) const {
   return {.window = static_cast<std::uint16_t>(options.rq_size),
           .buffer_size = static_cast<std::uint32_t>(options.buffer_size),
           .max_message_size = options.max_message_size,
-          .features = kSupportedFeatures,
+          .features = features_,
           .takes_tcp = takes_tcp(),
           .data = data};
 }
@@ -142,13 +142,17 @@ void Handshake::hand_over_link(Lane::Config config, const std::string& fallback_
   config.peer_window = peer_.window;
   config.own_device = device.id();
   config.peer_device = peer_.link && uses_device_ ? peer_.link->device_id : 0;
+  const Features features = peer_.features & features_;
+  config.path_number = static_cast<std::uint16_t>(candidate.path.number);
+  config.takes_notes = (features & kBulk) != 0 && device.provider().is_rdma();
+  config.has_failover = config.takes_notes && (features & kFailover) != 0;
   ConnectionTerms terms{.info = {.backend = std::string(device.provider().name()),
                                  .device = device.name(),
                                  .fallback_reason = fallback_reason,
                                  .peer_data = peer_.data,
                                  .max_message_size = std::min(core_->options.max_message_size, peer_.max_message_size),
                                  .path = path_},
-                        .features = peer_.features & kSupportedFeatures};
+                        .features = features};
   auto attach = [lane = make_guarded<Lane>(std::move(link), config), terms = std::move(terms),
                  then = std::move(then)](Endpoint& self) mutable {
     self.attach_lane(std::move(lane), std::move(terms));

@@ -92,6 +92,8 @@ class Handshake : public ControlChannel, public std::enable_shared_from_this<Han
   std::string read_ahead_;  // the bytes that the host had read before it handed over the socket
   HelloReader reader_;
   Hello peer_;
+  // What this side's hellos say.
+  Features features_ = kPathSearch | kBulk;
   std::string name_in_history_;  // the peer's; empty if the history is not to learn from this handshake
   std::string path_;             // describe_path() of the latest link that the endpoint was given
   DeviceSet::NewLink new_link_;  // empty once the endpoint has the link

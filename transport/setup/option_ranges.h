@@ -22,6 +22,8 @@ inline constexpr Range kMessageSizes{0, std::int64_t{1} << 40};
 inline constexpr Range kSendQueueSizes{1, std::int64_t{1} << 40};
 inline constexpr Range kInPlaceSizes{0, InPlaceBlocks::kMaxBlocks* InPlaceBlocks::kBlockBytes};
 inline constexpr Range kHelloDataSizes{0, kMaxHelloData};
+inline constexpr Range kRailCounts{1, 64};
+inline constexpr Range kStreamWindows{2, Hello::kMaxWindow};
 inline constexpr Range kTimeoutsMs{1, 86'400'000};
 inline constexpr Range kLingerTimesMs{0, kTimeoutsMs.most};
 inline constexpr Range kTrafficClasses{0, 255};

@@ -39,6 +39,9 @@ void ServerHandshake::on_hello() {
   owes_reply_ = true;
   const bool is_first = ++hellos_read_ == 1;
   if (is_first) screen_client();
+  const bool has_several_nics =
+      (peer_.features & kSeveralNics) != 0 || (is_first && core_->devices().nics().has_several());
+  if (has_several_nics && core_->options.max_rails > 1) features_ |= kFailover;
   if (hellos_read_ > Hello::kMostInOneHandshake)
     throw Error(Errc::protocol_error, "the client has offered more than 256 links");
 

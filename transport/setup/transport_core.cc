@@ -5,6 +5,7 @@
 #include "runtime/poller_access.h"
 #include "transport/lane/watchdog.h"
 #include "transport/setup/option_ranges.h"
+#include "transport/setup/rail_links.h"
 
 namespace cqpoll::detail {
 namespace {
@@ -30,6 +31,9 @@ TransportOptions checked(TransportOptions options, const std::vector<PollerHandl
   in_range("stall_after (ms)", options.stall_after.count(), kTimeoutsMs);
   in_range("linger (ms)", options.linger.count(), kLingerTimesMs);
   in_range("in_place_bytes", options.shm.in_place_bytes, kInPlaceSizes);
+  in_range("max_rails", options.max_rails, kRailCounts);
+  in_range("rail_timeout (ms)", options.rail_timeout.count(), kTimeoutsMs);
+  in_range("stream_window", options.stream_window, kStreamWindows);
   check_fabric_settings(options);
   if (std::ranges::count(options.backends, Backend::automatic) != 0) {
     throw Error(Errc::invalid_option, "backends lists what `automatic` may take, so it cannot hold `automatic`");
@@ -49,6 +53,7 @@ TransportCore::TransportCore(Providers providers, const Runtime& runtime, const 
       watcher_(std::make_shared<FdWatcher>([observers = stop_observers_] { observers->notify(); })),
       timers_(std::make_shared<TimerQueue>(background)),
       devices_(std::make_shared<DeviceSet>(std::move(providers), options, blocking_, watcher_, pollers.front())) {
+  link_maker = std::make_unique<RailLinks>(*devices_);
   const auto on_shard_stopped = [poller = background, observers = stop_observers_] {
     poller.post([observers] { observers->notify(); });
   };

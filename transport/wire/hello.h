@@ -20,7 +20,13 @@ using Features = std::uint64_t;
 
 // The client may go on offering links until one works, a probe may be padded, and a side may say why it hangs up.
 inline constexpr Features kPathSearch = 1;
-inline constexpr Features kSupportedFeatures = kPathSearch;
+// Streams, operations of several pieces, and rail notes.
+inline constexpr Features kBulk = 2;
+// The connection may have several rails, and its messages move to another when theirs fails. A server grants it only
+// if one of the two sides has several NICs.
+inline constexpr Features kFailover = 4;
+// From a client: it has several NICs.
+inline constexpr Features kSeveralNics = 8;
 
 // A link that one side has prepared for the other side.
 struct LinkOffer {

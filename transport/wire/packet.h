@@ -23,6 +23,7 @@ struct PacketHeader {
     busy = 16,     // with a ping or a pong: the other side's frames are waiting for this side's handlers
     dropped = 32,  // in place of `end_seen`, if a message before that end-of-stream has reached no handler
     padded = 64,   // with the ping or the pong of a probe: the bytes after the header mean nothing
+    note = 128,    // with a ping: the bytes after the header are a RailNote
   };
 
   std::uint8_t version = kWireVersion;
@@ -38,7 +39,13 @@ enum class FrameKind : std::uint8_t {
   end = 3,        // no more messages follow
   operation = 4,  // like `last`, but for an OperationHeader and its bytes
   loan = 5,       // like `part`, but it holds a Loan in place of the bytes
+  stream = 16,    // plus a stream's number: the frames from here on belong to that stream
 };
+
+// The user's streams, and one more for the operations of batches.
+inline constexpr unsigned kUserStreams = 8;
+inline constexpr unsigned kBatchStream = kUserStreams;
+inline constexpr unsigned kAllStreams = kUserStreams + 1;
 
 // Names the first bytes of a block in shared memory, which the receiver may read until it returns the block.
 struct Loan {
@@ -59,9 +66,20 @@ class FrameHeader {
   std::uint32_t bits_ = 0;
 };
 
-// A read or write that the peer's CPU carries out, where the device cannot.
+// A read or write that the peer's CPU carries out, where the device cannot. The kinds from `read_pieces` on are those
+// of batches: a request's `offset` is the number of RemotePieces that follow, and a denial does not end the connection.
 struct OperationHeader {
-  enum class Kind : std::uint32_t { read = 1, write = 2, done = 3, denied = 4 };
+  enum class Kind : std::uint32_t {
+    read = 1,
+    write,
+    done,
+    denied,
+    read_pieces,
+    write_pieces,
+    pieces_done,
+    pieces_denied
+  };
+  static constexpr std::size_t kMaxPieces = 256;
   static constexpr std::size_t kMaxBytes = 256 * 1024;
   static constexpr std::size_t kMaxOutstanding = 16;
 
@@ -71,6 +89,14 @@ struct OperationHeader {
   std::uint64_t offset = 0;
 };
 static_assert(sizeof(OperationHeader) == 24);
+
+// A longer message is large: while it is unfinished, it needs room in its receiver's reassembly_bytes.
+inline constexpr std::size_t kLargeAbove = sizeof(OperationHeader) + OperationHeader::kMaxBytes;
+
+struct RemotePiece {
+  std::uint64_t offset;
+  std::uint64_t length;
+};
 
 // Says how the peer broke the protocol. Null if the peer did not.
 using Violation = const char*;

@@ -44,6 +44,7 @@ struct RemoteKey {
     std::uint32_t device_count = 0;
   };
   static constexpr std::size_t kDeviceBytes = 16;
+  static constexpr std::uint32_t kOnGpu = 4;  // beside the rights in `access`
 
   static std::optional<RemoteKey> parse(std::string_view bytes) {
     if (bytes.size() < sizeof(Fixed)) return std::nullopt;
@@ -68,8 +69,10 @@ struct RemoteKey {
            length <= fixed.length - offset;
   }
 
+  bool is_on_gpu() const { return (fixed.access & kOnGpu) != 0; }
+
   RemoteRegion region(MemoryKey key) const {
-    return {fixed.address, fixed.length, static_cast<Access>(fixed.access), key};
+    return {fixed.address, fixed.length, static_cast<Access>(fixed.access & ~kOnGpu), key};
   }
 
   Fixed fixed;

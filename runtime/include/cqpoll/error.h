@@ -25,10 +25,11 @@ enum class Errc {
   message_too_large,  // the message is above the size limit of either side
   would_block,        // the connection's send queue is full
   forked,             // the handle was made by the parent of this process
-  cancelled,          // the caller withdrew the operation before it began
+  cancelled,          // the caller withdrew the operation
   access_denied,      // the exposed memory does not allow this access, or has been revoked
   no_such_method,     // the RPC server does not have the method
   call_failed,        // the RPC's handler reported a failure
+  needs_device,       // no device can carry out the read or write, and the CPU may not
 };
 
 const std::error_category& error_category() noexcept;

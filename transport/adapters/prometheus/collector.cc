@@ -70,6 +70,10 @@ void add_traffic(Page& page, const std::string& prefix, const Traffic& traffic, 
            traffic.emulated_operations, labels);
   page.add(prefix + "refused_sends_total", "Sends and operations that found the send queue full.",
            traffic.refused_sends, labels);
+  page.add(prefix + "rail_failures_total", "Times that a rail has failed or fallen silent.", traffic.rail_failures,
+           labels);
+  page.add(prefix + "message_failovers_total", "Times that messages have moved to another lane.",
+           traffic.message_failovers, labels);
 }
 
 // The open connections of one device.

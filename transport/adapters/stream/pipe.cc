@@ -131,12 +131,9 @@ std::size_t Pipe::read(std::span<std::byte> destination) {
 
 std::optional<Message> Pipe::receive() {
   if (received_.empty()) return std::nullopt;
-  if (offset_ == 0) return pop_message();
-  Message rest;
-  for (std::size_t piece = piece_; piece < received_.front().piece_count(); ++piece) {
-    rest.append(received_.front().piece(piece).subspan(piece == piece_ ? piece_offset_ : 0));
-  }
-  pop_message();
+  const std::size_t read_already = offset_;
+  Message rest = pop_message();
+  rest.drop_front(read_already);
   return rest;
 }
 

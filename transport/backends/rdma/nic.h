@@ -12,6 +12,7 @@
 #include "cqpoll/transport.h"
 #include "transport/backend_api/path.h"
 #include "transport/backend_api/work_request.h"
+#include "transport/memory/memory_range.h"
 
 // What differs between verbs and URMA: how a NIC's objects are made, posted to and polled. Buffers, CQ sizing and
 // draining are written once, on top of these interfaces. An implementation may be a loadable module, so it may call
@@ -150,7 +151,7 @@ class QueuePair {
   // The remaining calls are for the data poller. When a post returns false, post_error() says why.
   virtual bool post(std::span<const Packet> packets) noexcept = 0;
   virtual bool post_inline(const InlinePacket& packet) noexcept = 0;
-  virtual bool post_rma(const RmaRequest& request) noexcept = 0;
+  virtual bool post_rma(const RmaChain& chain) noexcept = 0;
   virtual bool post_receive(const Receive& receive) noexcept = 0;
   virtual Error post_error() const = 0;
 
@@ -201,11 +202,11 @@ class Port {
   virtual PortLimits limits() const noexcept = 0;
   // Returns no error for a request that was only flushed.
   virtual Error failure_of(int status) const = 0;
-  // Returns null if the device cannot give peers exactly these rights to exactly these bytes.
-  virtual std::unique_ptr<MemoryRegion> register_memory(std::span<std::byte> bytes, std::optional<Access> remote) = 0;
+  // Returns null if the device cannot give peers exactly these rights to exactly these bytes, or takes no GPU memory.
+  virtual std::unique_ptr<MemoryRegion> register_memory(const MemoryRange& range, std::optional<Access> remote) = 0;
   // For a region of the pool. Its bytes are read only after a completion, so the device may write them in any order.
   virtual std::unique_ptr<MemoryRegion> register_pool(std::span<std::byte> bytes) {
-    return register_memory(bytes, std::nullopt);
+    return register_memory({bytes}, std::nullopt);
   }
   // A selector for each of the device's ports, or on URMA each of its EIDs, that `wanted` allows. This one is among
   // them.

@@ -4,6 +4,7 @@
 
 #include "runtime/process.h"
 #include "runtime/random.h"
+#include "runtime/topology.h"
 #include "transport/backends/rdma/memory_limits.h"
 #include "transport/backends/rdma/port_counters.h"
 #include "transport/backends/rdma/rdma_link.h"
@@ -12,7 +13,8 @@ namespace cqpoll::detail {
 
 RdmaDevice::RdmaDevice(const Provider& provider, OpenedPort opened, const TransportOptions& options,
                        BlockingPool blocking)
-    : Device(provider, {opened.device, opened.port->number(), random_bits(), opened.is_standby}),
+    : Device(provider, {opened.device, opened.port->number(), random_bits(), opened.is_standby,
+                        numa_node_of_sysfs_device(opened.port->sysfs_path())}),
       domain_(std::make_shared<ProtectionDomain>(std::move(opened.port), name(), id(), options, std::move(blocking))),
       was_named_(opened.was_named),
       explanation_(describe()) {
@@ -30,13 +32,13 @@ std::string RdmaDevice::explain() const {
 }
 
 // Each registration counts against the limit on locked memory, so a device that may never be used takes none of that.
-std::optional<MemoryRegion> RdmaDevice::register_memory(std::span<std::byte> bytes, std::optional<Access> remote) try {
-  if (is_idle() && nic::locked_memory_limit()) return std::nullopt;
+std::optional<MemoryRegion> RdmaDevice::register_memory(const MemoryRange& range, std::optional<Access> remote) try {
+  if (is_idle() && !range.is_on_gpu && nic::locked_memory_limit()) return std::nullopt;
   struct Handle {
     std::shared_ptr<ProtectionDomain> domain;  // declared first, so that it outlives the region
     std::unique_ptr<nic::MemoryRegion> region;
   };
-  const auto handle = std::make_shared<Handle>(Handle{domain_, domain_->port().register_memory(bytes, remote)});
+  const auto handle = std::make_shared<Handle>(Handle{domain_, domain_->port().register_memory(range, remote)});
   if (!handle->region) return std::nullopt;
   return MemoryRegion{id(), handle->region->key(), handle};
 } catch (const Error&) {

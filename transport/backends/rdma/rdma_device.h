@@ -25,7 +25,7 @@ class RdmaDevice final : public Device {
 
   std::string explain() const override;
   bool is_dead() const noexcept override { return is_dead_.load(); }
-  std::optional<MemoryRegion> register_memory(std::span<std::byte> bytes, std::optional<Access> remote) override;
+  std::optional<MemoryRegion> register_memory(const MemoryRange& range, std::optional<Access> remote) override;
 
   void check() override;
   std::vector<Path> paths_to(const Destination& destination) const override {

@@ -100,9 +100,9 @@ bool RdmaLink::post_receive(BlockRef buffer) {
   return true;
 }
 
-bool RdmaLink::post_rma(const RmaRequest& request) noexcept {
-  if (!qp_->post_rma(request)) return false;
-  last_unfinished_rma_ = request.number;
+bool RdmaLink::post_rma(const RmaChain& chain) noexcept {
+  if (!qp_->post_rma(chain)) return false;
+  last_unfinished_rma_ = chain.last_number();
   return true;
 }
 
@@ -138,7 +138,10 @@ bool RdmaLink::on_completion(const nic::Completion& completion, LinkEvent& event
   if (kind == Kind::marker || kind == Kind::device_marker) {
     event.kind = on_marker();
   } else if (completion.status != 0) {
-    note_failure(make_error([&] { return poller_->domain().port().failure_of(completion.status); }));
+    const Error error = make_error([&] { return poller_->domain().port().failure_of(completion.status); });
+    note_failure(error);
+    if (kind == Kind::send && error.code() == Errc::access_denied && !denied_request_)
+      denied_request_ = completion.id.value;
     if (kind == Kind::own_receive) posted_buffers_.pop();
     event.kind = kind == Kind::own_receive && is_drained() ? LinkEvent::Kind::drained : LinkEvent::Kind::failed;
   } else if (kind == Kind::send) {

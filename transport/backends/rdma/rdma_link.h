@@ -24,12 +24,13 @@ class RdmaLink final : public Link, RdmaPoller::Member {
   std::uint32_t reserve_send_depth(std::uint32_t wanted) noexcept override;
   bool post(std::span<const Packet> packets) noexcept override { return qp_->post(packets); }
   bool post_inline(const InlinePacket& packet) noexcept override { return qp_->post_inline(packet); }
-  bool post_rma(const RmaRequest& request) noexcept override;
+  bool post_rma(const RmaChain& chain) noexcept override;
   void begin_drain() noexcept override;
   bool may_be_destroyed() const noexcept override;
   bool may_use_memory() const noexcept override;
   void stop_waiting_for_drain() noexcept override;
   Error failure() const override { return failure_ ? failure_ : qp_->post_error(); }
+  std::optional<std::uint32_t> denied_request() const noexcept override { return denied_request_; }
   Error outage() const override;
 
  private:
@@ -82,6 +83,7 @@ class RdmaLink final : public Link, RdmaPoller::Member {
   Error failure_;
   std::uint32_t added_receives_ = 0;
   std::optional<std::uint32_t> last_unfinished_rma_;  // the request's number
+  std::optional<std::uint32_t> denied_request_;
   // How far the device has come. A device that fails may get ahead of begin_drain(), so that call is noted apart.
   DrainState drain_ = DrainState::not_drained;
   bool has_begun_drain_ = false;

@@ -33,7 +33,7 @@ RdmaPoller::Depths::Depths(const ProtectionDomain& domain) {
   send =
       least({options.sq_size, limits.sends, send_cqes - std::min<std::size_t>(send_cqes, nic::QueuePair::kMaxMarkers)});
   constexpr std::uint32_t kIdleSendDepth = 18;
-  static_assert(kIdleSendDepth > RmaRequest::kMaxOutstanding);
+  static_assert(kIdleSendDepth > RmaChain::kMaxOutstanding);
   idle_send = std::min(send, kIdleSendDepth);
   if (options.shared_receives && limits.shared_receives != 0) {
     shared_receive = least({4 * options.rq_size + kMaxEvents, limits.shared_receives, limits.completions / 2});

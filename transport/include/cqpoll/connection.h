@@ -7,7 +7,9 @@
 #include <string>
 #include <string_view>
 #include <system_error>
+#include <vector>
 
+#include "cqpoll/batch.h"
 #include "cqpoll/error.h"
 #include "cqpoll/memory.h"
 #include "cqpoll/message.h"
@@ -38,6 +40,16 @@ struct Traffic {
   std::uint64_t bytes_written = 0;
   std::uint64_t emulated_operations = 0;  // those that the peer's poller had to carry out, in place of the device
   std::uint64_t refused_sends = 0;        // messages and operations that got Errc::would_block
+  std::uint64_t rail_failures = 0;        // times that a rail has failed or fallen silent
+  std::uint64_t message_failovers = 0;    // times that the messages have moved to another lane
+};
+
+// A pair of NICs, one on each side, that a connection has proved for its batches.
+struct RailStats {
+  std::string device;  // this and the next are "NAME:PORT"
+  std::string peer_device;
+  bool is_up = false;
+  std::uint64_t bytes = 0;  // of this side's batches
 };
 
 struct ConnectionStats {
@@ -50,6 +62,7 @@ struct ConnectionStats {
   // Of the latest ping, which passes through both pollers. There is at least one in each peer timeout.
   std::chrono::nanoseconds round_trip{};
   std::size_t queued_bytes = 0;  // what counts against TransportOptions::send_queue_bytes
+  std::vector<RailStats> rails{};
 };
 
 // Reliable, ordered messages to and from one peer. Copies share the connection; every call is safe on any thread.
@@ -60,6 +73,8 @@ struct ConnectionStats {
 // handler as PollerHandle::synchronize() does. An empty Connection acts as a closed one.
 class Connection {
  public:
+  static constexpr unsigned kStreams = 8;
+
   Connection() noexcept = default;
   Connection(const Connection& other) noexcept;
   Connection(Connection&& other) noexcept;
@@ -79,25 +94,44 @@ class Connection {
   // memory already.
   std::error_code send_beyond_limit(Message&& message) const;
 
+  // Like send(), on one of kStreams streams. Each stream has an order of its own, and the streams take turns packet by
+  // packet, so small messages pass large ones. send() uses stream 0, and so does every stream with a peer of the first
+  // release. Returns Errc::invalid_option for a stream that does not exist.
+  std::error_code send_on(unsigned stream, Message&& message) const;
+  // Only for on_message: the stream on which the message came.
+  unsigned stream_of_message() const noexcept;
+  // What counts against TransportOptions::send_queue_bytes.
+  std::size_t queued_bytes() const noexcept;
+
   // Like Message::extend(), for a message that you will send on this connection. Where both sides have set
   // ShmSettings::in_place_bytes, the peer reads these bytes where you write them. Otherwise they are from the pool.
   std::span<std::byte> extend(Message& message, std::size_t wanted) const;
 
   // One-sided operations on the memory that the peer has exposed under `key`, from `offset` on. `bytes` must lie in
-  // `memory`, and you must not touch them until `done` is called. Operations take effect in order with the messages: a
+  // `memory`, and you must not touch them until `done` is called. Operations take effect in order with stream 0: a
   // message arrives after an earlier write has placed its bytes, and after an earlier read has fetched them. If the
   // call succeeds, `done` is called exactly once, on the poller, even if the handlers are no longer called. The call
-  // can fail as send() does, with Errc::access_denied if the key does not allow the operation, or with
-  // Errc::invalid_option. The bytes stay in your memory, so an operation of any size counts as 256 bytes of the send
-  // queue.
+  // can fail as send() does, with Errc::access_denied if the key does not allow the operation, with
+  // Errc::needs_device, or with Errc::invalid_option. The bytes stay in your memory, so an operation of any size counts
+  // as 256 bytes of the send queue.
   using Done = std::function<void(const Error&)>;
   std::error_code read(std::string_view key, std::uint64_t offset, const Memory& memory, std::span<std::byte> bytes,
                        Done done) const;
   std::error_code write(std::string_view key, std::uint64_t offset, const Memory& memory,
                         std::span<const std::byte> bytes, Done done) const;
 
-  // Withdraws the messages and operations that have not begun to go out. The operations end with Errc::cancelled. If
-  // the poller is running, it calls `done` with the number of dropped messages, which are always the last ones sent.
+  // Any number of reads or writes between `memory` and what the peer has exposed under `key`, over all the rails. The
+  // call returns at once. It is refused as read() and write() are, and the batch is then left with the caller.
+  // Otherwise `done` is called exactly once, on the poller, when the memory is yours again. Its error, if any, is:
+  //   Errc::access_denied    the peer has revoked the key; the connection goes on, unless the peer is of the first
+  //   release Errc::needs_device     the batch would have to be emulated, which the options or GPU memory rule out
+  //   Errc::timed_out, Errc::cancelled, or what a device or the connection has failed with
+  std::error_code read_batch(std::string_view key, const Memory& memory, Batch&& batch, Done done) const;
+  std::error_code write_batch(std::string_view key, const Memory& memory, Batch&& batch, Done done) const;
+
+  // Withdraws the messages, operations and batches that have not begun to go out; the last two end with
+  // Errc::cancelled. If the poller is running, it calls `done` with the number of dropped messages, which are always
+  // the last ones sent on their streams.
   void cancel_waiting(std::function<void(std::size_t)> done = {}) const;
 
   // A paused connection begins no further message and grants no credit, so the peer's sends back up. From a handler the
@@ -121,8 +155,13 @@ class Connection {
   PollerHandle poller() const;
 
   explicit operator bool() const noexcept { return endpoint_ != nullptr; }
+  // Handles are equal if they share a connection, or are both empty.
+  friend bool operator==(const Connection& one, const Connection& other) noexcept {
+    return one.endpoint_ == other.endpoint_;
+  }
 
  private:
+  friend std::hash<Connection>;
   friend detail::HandlerSet;
   friend std::shared_ptr<detail::Resource> resource_of(const Connection& handle);
   // Makes the handle that a handler borrows, which costs nothing to make and owns nothing.
@@ -131,6 +170,8 @@ class Connection {
   void drop_handle() noexcept;
   std::error_code start_operation(Access access, std::string_view key, std::uint64_t offset, const Memory& memory,
                                   std::span<const std::byte> bytes, Done done) const;
+  std::error_code start_batch(Access access, std::string_view key, const Memory& memory, Batch&& batch,
+                              Done done) const;
 
   detail::Endpoint* endpoint_ = nullptr;
   std::shared_ptr<detail::Endpoint> share_;
@@ -156,3 +197,10 @@ struct Handlers {
 };
 
 }  // namespace cqpoll
+
+template <>
+struct std::hash<cqpoll::Connection> {
+  std::size_t operator()(const cqpoll::Connection& connection) const noexcept {
+    return std::hash<const void*>()(connection.endpoint_);
+  }
+};

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -16,6 +18,16 @@ class MemoryCore;
 class Resource;
 }  // namespace detail
 
+// Memory that only devices can reach, such as a GPU's. Give `dma_buf` or `pointer`. cqpoll never touches its bytes, so
+// only batches can use it.
+struct GpuBuffer {
+  std::size_t size = 0;
+  int dma_buf = -1;                // it stays yours, and may be closed once the buffer has been registered or exposed
+  std::uint64_t offset = 0;        // in the dma-buf
+  void* pointer = nullptr;         // it needs a peer-memory module in the kernel, such as nvidia-peermem
+  std::optional<int> numa_node{};  // batches prefer the NICs of this node
+};
+
 // Memory of your own that the devices can use in place: see Transport::register_memory(). No peer can reach this
 // memory. Every call is safe on any thread.
 class Memory {
@@ -26,7 +38,8 @@ class Memory {
   // The memory stays registered until the messages and operations that use it have ended.
   ~Memory();
 
-  // Like Message::borrow(), but the bytes are sent without a copy. Throws Error unless `part` lies inside this memory.
+  // Like Message::borrow(), but the bytes are sent without a copy. Throws Error unless `part` lies inside this memory,
+  // and for a GpuBuffer.
   Message message(std::span<const std::byte> part, std::function<void()> on_release = {}) const;
 
   explicit operator bool() const noexcept;
@@ -48,12 +61,12 @@ class Exposure {
   Exposure& operator=(Exposure&& other) noexcept;
   ~Exposure();
 
-  // The bytes that a peer passes to Connection::read() and write(); send them to the peer. Any peer of this transport
+  // The bytes that a peer passes to Connection's reads and writes; send them to the peer. Any peer of this transport
   // that has the key may use it.
   std::string key() const;
 
-  // Ends the exposure, as the destructor does. On return no peer can reach the memory, and a peer that tries loses its
-  // connection.
+  // Ends the exposure, as the destructor does. On return no peer can reach the memory. A batch that tries fails, and
+  // a peer that tries with Connection::read() or write() loses its connection.
   void revoke() const noexcept;
 
  private:

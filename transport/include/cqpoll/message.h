@@ -56,6 +56,14 @@ class Message {
   // or sent. If that is fewer than you need, call again.
   std::span<std::byte> extend(std::size_t wanted);
 
+  // None of these three copies a byte. A range that goes beyond the end of the message is cut short there.
+  Message slice(std::size_t offset, std::size_t length = SIZE_MAX) const;
+  void drop_front(std::size_t length) noexcept;
+  void drop_back(std::size_t length) noexcept;
+  // Returns the first `length` bytes, or all if there are fewer, as one run with no particular alignment. They are
+  // copied to a piece of their own only if they lie in several pieces; that throws std::length_error above 1 MiB.
+  std::span<const std::byte> contiguous_front(std::size_t length);
+
   std::size_t size() const noexcept { return chain_.size; }
   bool empty() const noexcept { return size() == 0; }
 
@@ -65,7 +73,8 @@ class Message {
   // Copies the bytes to blocks of their own, if the footprint is more than about four times the size.
   void shrink_to_fit();
 
-  // No piece is empty. A piece's bytes keep their address until shrink_to_fit(), even if the message is moved.
+  // No piece is empty. A piece's bytes keep their address until shrink_to_fit() or contiguous_front(), even if the
+  // message is moved.
   std::size_t piece_count() const noexcept { return chain_.count; }
   std::span<const std::byte> piece(std::size_t index) const noexcept {
     return {pieces()[index].data, pieces()[index].size};
@@ -89,6 +98,8 @@ class Message {
   const detail::Piece* pieces() const noexcept {
     return chain_.count <= 1 ? &chain_.first : reinterpret_cast<const detail::Piece*>(chain_.first.data);
   }
+  std::span<detail::Piece> own_pieces() noexcept { return {const_cast<detail::Piece*>(pieces()), chain_.count}; }
+  void keep_pieces(std::span<detail::Piece> kept, std::size_t size) noexcept;
   void push(detail::Piece piece);
   void grow_list();
   void release() noexcept;

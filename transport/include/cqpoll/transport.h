@@ -20,6 +20,7 @@ namespace cqpoll {
 
 namespace detail {
 class ListenerCore;
+struct MemoryRange;
 class TransportCore;
 }  // namespace detail
 
@@ -65,7 +66,7 @@ struct TransportOptions {
   // `automatic` takes the first of `backends` that both ends have. Any other value is a requirement.
   Backend backend = Backend::automatic;
   // "NAME[:PORT[:GID_INDEX]]", a list of those with commas, or "all". Each peer's connections are spread over these
-  // devices. If empty, a connection takes the device that is nearest to its peer.
+  // devices, and have a rail on each. If empty, a connection takes the device that is nearest to its peer.
   std::string device;
   std::optional<unsigned> port;
   std::optional<unsigned> gid_index;  // on URMA, the index of the EID
@@ -100,6 +101,15 @@ struct TransportOptions {
   FabricSettings fabric{};
   UrmaSettings urma{};
   ShmSettings shm{};
+
+  // docs/bulk.md explains the rest.
+  std::size_t max_rails = 8;  // for each connection; with 1, a connection ends with its device
+  // How long a rail may be silent while another answers. At most a quarter of peer_timeout counts.
+  std::chrono::milliseconds rail_timeout{500};
+  // Whether the peer's poller may carry out this side's reads and writes where no device can.
+  bool allow_emulation = true;
+  // The packets that a stream with a long queue may have in flight while other streams carry small messages.
+  std::size_t stream_window = 8;
 };
 
 // A connected stream socket, and the bytes that have been read from it. Whoever is given this struct owns the socket.
@@ -229,6 +239,9 @@ class Transport {
     return register_memory(std::span(const_cast<std::byte*>(bytes.data()), bytes.size()), std::move(on_release));
   }
   [[nodiscard]] Exposure expose(std::span<std::byte> bytes, Access access) const;
+  // These two also throw Error, with Errc::needs_device, if the transport has no device that can reach the buffer.
+  [[nodiscard]] Memory register_gpu_memory(const GpuBuffer& buffer, std::function<void()> on_release = {}) const;
+  [[nodiscard]] Exposure expose_gpu_memory(const GpuBuffer& buffer, Access access) const;
 
   // Waits until the connections that are closing now have ended, including those whose handles or listener have gone.
   // No error means that every connection which has ended since the previous call has delivered all its messages.
@@ -257,6 +270,8 @@ class Transport {
  private:
   Listener start(std::optional<std::string_view> address, std::function<Handlers(Connection&)> on_accept,
                  ListenOptions options) const;
+  Memory register_range(const detail::MemoryRange& range, std::function<void()> on_release) const;
+  Exposure expose_range(const detail::MemoryRange& range, Access access) const;
 
   std::shared_ptr<detail::TransportCore> core_;
 };

@@ -148,18 +148,27 @@ bool Jetty::post_inline(const InlinePacket& packet) noexcept {
   return post_requests(&request);
 }
 
-bool Jetty::post_rma(const RmaRequest& rma) noexcept try {
-  urma_sge_t local = urma_sge_of(rma.local.data(), rma.local.size(), rma.local_key);
-  urma_sge_t remote{.addr = rma.region.address + rma.offset,
-                    .len = local.len,
-                    .tseg = segments_.find(context_, peer_id_, rma.region)};
-  urma_jfs_wr_t request{};
-  fill_request(request, rma.is_read ? URMA_OPC_READ : URMA_OPC_WRITE, rma.number);
-  request.flag.bs.complete_enable = 1;
-  // A write is fenced, because it might otherwise change bytes that an earlier read has yet to fetch.
-  request.flag.bs.fence = !rma.is_read;
-  request.rw = {.src = {rma.is_read ? &remote : &local, 1}, .dst = {rma.is_read ? &local : &remote, 1}};
-  return post_requests(&request);
+bool Jetty::post_rma(const RmaChain& chain) noexcept try {
+  // NOLINTBEGIN(cppcoreguidelines-pro-type-member-init): as in post()
+  std::array<urma_jfs_wr_t, RmaChain::kMaxRequests> requests;
+  std::array<urma_sge_t, RmaChain::kMaxRequests> locals;
+  std::array<urma_sge_t, RmaChain::kMaxRequests> remotes;
+  // NOLINTEND(cppcoreguidelines-pro-type-member-init)
+  urma_target_seg_t* const segment = segments_.find(context_, peer_id_, chain.region);
+  std::uint32_t count = 0;
+  for (const RmaRequest& rma : chain.requests) {
+    urma_sge_t* local = &(locals[count] = urma_sge_of(rma.local, rma.length, chain.local_key));
+    urma_sge_t* remote =
+        &(remotes[count] = {.addr = chain.region.address + rma.offset, .len = rma.length, .tseg = segment});
+    urma_jfs_wr_t& request = requests[count];
+    fill_request(request, chain.is_read ? URMA_OPC_READ : URMA_OPC_WRITE, chain.first_number + count++);
+    request.rw = {.src = {chain.is_read ? remote : local, 1}, .dst = {chain.is_read ? local : remote, 1}};
+    request.next = &request + 1;
+  }
+  requests[0].flag.bs.fence = chain.is_fenced;
+  requests[count - 1].flag.bs.complete_enable = 1;
+  requests[count - 1].next = nullptr;
+  return post_requests(requests.data());
 } catch (const Error& error) {
   post_error_ = error;
   return false;

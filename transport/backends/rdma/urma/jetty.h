@@ -20,7 +20,7 @@ class Jetty final : public nic::QueuePair {
   LinkLimits connect(std::string_view peer_address) override;
   bool post(std::span<const Packet> packets) noexcept override;
   bool post_inline(const InlinePacket& packet) noexcept override;
-  bool post_rma(const RmaRequest& rma) noexcept override;
+  bool post_rma(const RmaChain& chain) noexcept override;
   bool post_receive(const nic::Receive& receive) noexcept override { return receives_.post(receive, post_error_); }
   Error post_error() const override { return post_error_; }
   DrainState enter_error_state() noexcept override;

@@ -78,9 +78,10 @@ class UrmaPort final : public nic::Port {
     return errors.make(Errc::device_failure, cause);
   }
 
-  std::unique_ptr<nic::MemoryRegion> register_memory(std::span<std::byte> bytes,
-                                                     std::optional<Access> remote) override {
-    return register_segment(context_, bytes, remote);  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): a unique_ptr
+  std::unique_ptr<nic::MemoryRegion> register_memory(const MemoryRange& range, std::optional<Access> remote) override {
+    if (range.is_on_gpu) return nullptr;
+    return register_segment(context_, range.bytes,
+                            remote);  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): a unique_ptr
   }
 
   // liburma does not say which EID reaches which peer, so each of them may be needed.

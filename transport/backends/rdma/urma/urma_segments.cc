@@ -77,7 +77,7 @@ urma_target_seg_t* ImportedSegments::find(const UrmaContext& context, const urma
   recent_.push_front({region, decltype(Imported::segment)(context.errors().made_by("urma_import_seg", [&] {
                         return urma_import_seg(context.get(), &remote, &token, 0, flags);
                       }))});
-  if (recent_.size() > 2 * RmaRequest::kMaxOutstanding) recent_.pop_back();
+  if (recent_.size() > 2 * RmaChain::kMaxOutstanding) recent_.pop_back();
   return recent_.front().segment.get();
 }
 

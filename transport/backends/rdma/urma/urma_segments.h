@@ -16,7 +16,7 @@ std::unique_ptr<nic::MemoryRegion> register_segment(const UrmaContext& context, 
 // because on udma an import makes no system call.
 class ImportedSegments {
  public:
-  // Imports the segment if it is not in the cache. The result stays valid for the next RmaRequest::kMaxOutstanding
+  // Imports the segment if it is not in the cache. The result stays valid for the next RmaChain::kMaxOutstanding
   // calls. Throws Error.
   urma_target_seg_t* find(const UrmaContext& context, const urma_jetty_id_t& peer, const RemoteRegion& region);
 

@@ -15,8 +15,10 @@ using nic::AsyncEvent;
 
 class VerbsMemoryRegion final : public nic::MemoryRegion {
  public:
-  VerbsMemoryRegion(ibv_pd* pd, std::span<std::byte> bytes, std::optional<Access> remote, unsigned more_flags = 0)
-      : mr_(made_by("ibv_reg_mr", register_bytes(pd, bytes, remote, more_flags), bytes.size())),
+  VerbsMemoryRegion(ibv_pd* pd, const MemoryRange& range, std::optional<Access> remote, unsigned more_flags = 0)
+      : mr_(range.is_on_gpu
+                ? register_gpu_memory(pd, range, flags_for(remote))
+                : made_by("ibv_reg_mr", register_bytes(pd, range.bytes, remote, more_flags), range.bytes.size())),
         is_remote_(remote.has_value()) {}
 
   MemoryKey key() const noexcept override { return is_remote_ ? mr_->rkey : mr_->lkey; }
@@ -27,6 +29,21 @@ class VerbsMemoryRegion final : public nic::MemoryRegion {
                                 unsigned more_flags) {
     ibv_mr* mr = ibv_reg_mr(pd, bytes.data(), bytes.size(), flags_for(remote) | more_flags);
     return mr == nullptr && errno == EFAULT && !remote ? ibv_reg_mr(pd, bytes.data(), bytes.size(), 0) : mr;
+  }
+
+  static ibv_mr* register_gpu_memory(ibv_pd* pd, const MemoryRange& range, unsigned flags) {
+    const auto start = reinterpret_cast<std::uintptr_t>(range.bytes.data());
+    const bool is_dma_buf = range.dma_buf >= 0;
+    ibv_mr* mr = is_dma_buf
+                     ? ibv_reg_dmabuf_mr(pd, start, range.bytes.size(), start, range.dma_buf, static_cast<int>(flags))
+                     : ibv_reg_mr(pd, range.bytes.data(), range.bytes.size(), flags);
+    if (mr != nullptr) return mr;
+    throw Error(Errc::device_failure,
+                is_dma_buf
+                    ? nic::describe_failure("ibv_reg_dmabuf_mr", errno, 0) +
+                          "; it needs Linux 5.12, a driver that takes dma-bufs, and a range inside the dma-buf"
+                    : nic::describe_failure("ibv_reg_mr", errno, 0) +
+                          "; a GPU's pointer needs a peer-memory module such as nvidia-peermem, or give a dma-buf");
   }
 
   static unsigned flags_for(std::optional<Access> remote) {
@@ -99,15 +116,14 @@ class VerbsPort final : public nic::Port {
     }
   }
 
-  std::unique_ptr<nic::MemoryRegion> register_memory(std::span<std::byte> bytes,
-                                                     std::optional<Access> remote) override {
-    return std::make_unique<VerbsMemoryRegion>(pd_.get(), bytes, remote);
+  std::unique_ptr<nic::MemoryRegion> register_memory(const MemoryRange& range, std::optional<Access> remote) override {
+    return std::make_unique<VerbsMemoryRegion>(pd_.get(), range, remote);
   }
 
   // A driver that has no relaxed ordering ignores the flag.
   std::unique_ptr<nic::MemoryRegion> register_pool(std::span<std::byte> bytes) override {
     const unsigned ordering = options_.fabric.relaxed_ordering ? IBV_ACCESS_RELAXED_ORDERING : 0;
-    return std::make_unique<VerbsMemoryRegion>(pd_.get(), bytes, std::nullopt, ordering);
+    return std::make_unique<VerbsMemoryRegion>(pd_.get(), MemoryRange{bytes}, std::nullopt, ordering);
   }
 
   std::vector<nic::DeviceSelector> choices(const nic::DeviceSelector& wanted) const override {

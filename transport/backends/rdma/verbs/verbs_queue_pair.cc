@@ -197,15 +197,25 @@ bool VerbsQueuePair::post_inline(const InlinePacket& packet) noexcept {
   return post_requests(&request);
 }
 
-bool VerbsQueuePair::post_rma(const RmaRequest& rma) noexcept {
-  ibv_sge sge = sge_of(rma.local.data(), rma.local.size(), rma.local_key);
-  ibv_send_wr request{.wr_id = work_id(WorkId::Kind::send, rma.number),
-                      .sg_list = &sge,
-                      .num_sge = sge.length != 0 ? 1 : 0,
-                      .opcode = rma.is_read ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE,
-                      .send_flags = IBV_SEND_SIGNALED};
-  request.wr.rdma = {rma.region.address + rma.offset, static_cast<std::uint32_t>(rma.region.key)};
-  return post_requests(&request);
+bool VerbsQueuePair::post_rma(const RmaChain& chain) noexcept {
+  // NOLINTBEGIN(cppcoreguidelines-pro-type-member-init): as in post()
+  std::array<ibv_send_wr, RmaChain::kMaxRequests> requests;
+  std::array<ibv_sge, RmaChain::kMaxRequests> sges;
+  // NOLINTEND(cppcoreguidelines-pro-type-member-init)
+  std::uint32_t count = 0;
+  for (const RmaRequest& rma : chain.requests) {
+    ibv_send_wr& request = requests[count];
+    sges[count] = sge_of(rma.local, rma.length, chain.local_key);
+    fill_send(request, chain.first_number + count, 0, {&sges[count], rma.length != 0 ? 1U : 0U});
+    request.opcode = chain.is_read ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
+    request.wr.rdma = {chain.region.address + rma.offset, static_cast<std::uint32_t>(chain.region.key)};
+    request.next = &request + 1;
+    ++count;
+  }
+  if (chain.is_fenced) requests[0].send_flags = IBV_SEND_FENCE;
+  requests[count - 1].send_flags |= IBV_SEND_SIGNALED;
+  requests[count - 1].next = nullptr;
+  return post_requests(requests.data());
 }
 
 bool VerbsQueuePair::post_receive(const nic::Receive& receive) noexcept {

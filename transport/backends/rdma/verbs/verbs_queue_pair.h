@@ -23,7 +23,7 @@ class VerbsQueuePair final : public nic::QueuePair {
   DrainState enter_error_state() noexcept override;
   bool post(std::span<const Packet> packets) noexcept override;
   bool post_inline(const InlinePacket& packet) noexcept override;
-  bool post_rma(const RmaRequest& rma) noexcept override;
+  bool post_rma(const RmaChain& chain) noexcept override;
   bool post_receive(const nic::Receive& receive) noexcept override;
   Error post_error() const override { return post_error_; }
   DrainState on_error_state() noexcept override;
