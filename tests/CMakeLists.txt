@@ -25,9 +25,9 @@ cqpoll_add_test_program(runtime_test
           runtime/verbs_source_test.cc runtime/worker_test.cc
   LIBRARIES verbs_fixture cqpoll::verbs_source)
 cqpoll_add_test_program(transport_test
-  SOURCES transport/bundle_test.cc transport/ending_test.cc transport/hello_test.cc transport/joining_test.cc transport/memory_test.cc
+  SOURCES transport/batch_test.cc transport/bundle_test.cc transport/ending_test.cc transport/hello_test.cc transport/joining_test.cc transport/memory_test.cc
           transport/message_test.cc transport/notices_test.cc transport/property_test.cc transport/protocol_test.cc
-          transport/stats_test.cc transport/traffic_test.cc
+          transport/stats_test.cc transport/streams_test.cc transport/traffic_test.cc
   LIBRARIES verbs_fixture cqpoll::transport PkgConfig::cqpoll_verbs rapidcheck)
 
 # The two programs above run on any device. The other tests need the mock and its launcher.
@@ -54,7 +54,7 @@ cqpoll_add_test_program(conformance_test
     conformance/work_queue_test.cc
   LIBRARIES verbs_fixture PkgConfig::cqpoll_rdmacm PkgConfig::cqpoll_verbs)
 cqpoll_add_test_program(mock_test
-  SOURCES mock/chaos_test.cc mock/control_test.cc mock/diagnosis_test.cc mock/fault_test.cc mock/machine_test.cc
+  SOURCES mock/bandwidth_test.cc mock/chaos_test.cc mock/control_test.cc mock/diagnosis_test.cc mock/fault_test.cc mock/machine_test.cc
           mock/reply_test.cc mock/sysfs_test.cc mock/vendor_test.cc
   LIBRARIES verbs_fixture cqpoll::mock_control)
 cqpoll_add_test_program(cm_faults_test SOURCES mock/cm_faults_test.cc LIBRARIES verbs_fixture cqpoll::mock_control)
@@ -71,7 +71,7 @@ cqpoll_add_test_program(transport_faults_test
 cqpoll_add_test_program(shm_test
   SOURCES shm/bad_peer_test.cc shm/in_place_test.cc shm/setup_test.cc LIBRARIES cqpoll::mock_control cqpoll::transport)
 cqpoll_add_test_program(fabric_test
-  SOURCES transport/on_call_test.cc transport/paths_test.cc transport/vendors_test.cc
+  SOURCES transport/gpu_test.cc transport/on_call_test.cc transport/paths_test.cc transport/rails_test.cc transport/vendors_test.cc
   LIBRARIES cqpoll::mock_control cqpoll::transport)
 add_library(plugin MODULE lifetime/plugin.cc)
 cqpoll_configure(plugin)
@@ -122,7 +122,8 @@ endforeach()
 
 cqpoll_test_on_mock(transport_faults COMMAND transport_faults_test)
 cqpoll_test_on_mock(shm ON shm COMMAND shm_test)
-cqpoll_test_on_mock(paths COMMAND fabric_test --gtest_filter=-Profile/*)
+cqpoll_test_on_mock(paths COMMAND fabric_test --gtest_filter=-Profile/*:Rails*)
+cqpoll_test_on_mock(rails COMMAND fabric_test --gtest_filter=Rails*)
 cqpoll_test_on_mock(vendors COMMAND fabric_test --gtest_filter=Profile/*)
 cqpoll_test_on_mock(promises COMMAND promises_test)
 cqpoll_test_on_mock(promises.tcp ON tcp COMMAND promises_test)
@@ -143,6 +144,8 @@ cqpoll_test_on_mock(urma.faults ON urma COMMAND transport_faults_test --gtest_fi
 if(NOT CQPOLL_SANITIZE)
   set(need_device_calls "*.*DestroyingDeviceObjects*:*.StopFlushesEveryQueuePair*")
   cqpoll_test_on_mock(promises.own ON own OPTIONS --chaos=10 COMMAND promises_test)
+  cqpoll_test_on_mock(rails.own ON own COMMAND fabric_test --gtest_filter=Rails*)
+  cqpoll_test_on_mock(urma.rails ON urma COMMAND fabric_test --gtest_filter=Rails*)
   cqpoll_test_on_mock(promises.shm ON shm COMMAND promises_test)
   cqpoll_test_on_mock(lifetime.shm ON shm COMMAND lifetime_test --gtest_filter=-${need_device_calls})
   cqpoll_test_on_mock(urma.promises ON urma OPTIONS --chaos=11 COMMAND promises_test)
@@ -177,6 +180,8 @@ include(adapters/adapters.cmake)
 
 cqpoll_test_on_mock(example.echo COMMAND example_echo)
 cqpoll_test_on_mock(example.echo_test COMMAND example_echo_test)
+cqpoll_test_on_mock(example.kv_cache OPTIONS --strict --machine=${PROJECT_SOURCE_DIR}/examples/rails.ini --fault=blackhole:rail0,nth=500
+                    COMMAND example_kv_cache --urma_device=all)
 cqpoll_test_on_mock(example.lifetimes COMMAND example_lifetimes)
 cqpoll_test_on_mock(example.one_sided COMMAND example_one_sided)
 cqpoll_test_on_mock(example.own_cq COMMAND example_own_cq)

@@ -14,6 +14,7 @@ cqpoll_add_program(cqpoll
     cqpoll/main.cc
     cqpoll/mock_command.cc
     cqpoll/perf_command.cc
+    cqpoll/perf/batch_flow.cc
     cqpoll/perf/client.cc
     cqpoll/perf/local_server.cc
     cqpoll/perf/report.cc

@@ -1,4 +1,5 @@
 // Tests of completion tokens, executors, deadlines, and the calls that have a socket's other names.
+#include <boost/asio/bind_cancellation_slot.hpp>
 #include <boost/asio/co_spawn.hpp>
 #include <boost/asio/strand.hpp>
 #include <boost/asio/use_awaitable.hpp>
@@ -10,6 +11,7 @@
 
 #include "tests/adapters/worlds.h"
 #include "tests/support/on_mock.h"
+#include "tests/transport/batches.h"
 
 namespace cqpoll::test {
 namespace {
@@ -55,6 +57,48 @@ net::awaitable<void> talk_without_tokens(Acceptor acceptor, Stream client, std::
   co_await client.async_connect(endpoint, options);
   co_await acceptor.async_accept(server);
   EXPECT_EQ(server.info().peer_data, "again");
+}
+
+net::awaitable<void> write_and_read_back(asio::Stream& client, asio::Stream& server, Scattered& pages) {
+  co_await client.async_send_message(Message("fills the send queue"), net::use_awaitable);
+  co_await client.async_write_batch(pages.key, pages.memory, pages.batch("landed"), net::use_awaitable);
+  co_await server.async_receive_message(net::use_awaitable);
+  const Message notice = co_await server.async_receive_message(net::use_awaitable);
+  EXPECT_TRUE(notice.to_string() == "landed" && pages.are_sides_equal());
+  pages.change_near_side();
+  co_await client.async_read_batch(pages.key, pages.memory, pages.batch(), net::use_awaitable);
+  EXPECT_TRUE(pages.are_sides_equal());
+}
+
+TEST_P(AsioTokens, BatchTakesAnyToken) {
+  Scattered pages(world.transport, world.transport, 100);
+  auto [client, server] = connected(world);
+  run_to_end(write_and_read_back(client, server, pages));
+}
+
+TEST_P(AsioTokens, BatchEndsByItsSlotOrWithItsRefusalAndMayOutliveTheContext) {
+  const Host stuck(Waiting::event);
+  const Listener listener = stuck.echo();
+  Scattered pages(world.transport, stuck.transport, 100);
+  std::optional<asio::Stream> client(world.stream(io.get_executor()));
+  client->connect(listener.address());
+  Blockade blockade(stuck.runtime.group().pollers()[0]);
+  std::vector<ErrorCode> errors;
+  const auto note = [&](ErrorCode error) { errors.push_back(error); };
+  net::cancellation_signal signal;
+  asio::async_read_batch(io.get_executor(), Connection(), pages.key, pages.memory, pages.batch(), note);
+  client->async_write_batch(pages.key, pages.memory, pages.batch(), net::bind_cancellation_slot(signal.slot(), note));
+  EXPECT_TRUE(errors.empty());
+  signal.emit(net::cancellation_type::terminal);
+  run(io);
+  EXPECT_EQ(errors, (std::vector<ErrorCode>{net::error::broken_pipe, net::error::operation_aborted}));
+
+  client->async_read_batch(pages.key, pages.memory, pages.batch(), note);
+  client.reset();
+  blockade.release();
+  world.destroy_context();
+  world.runtime.stop();
+  EXPECT_EQ(errors.size(), 2);
 }
 
 TEST_P(AsioTokens, ReboundObjectsTakeTheDefaultTokenOfTheirExecutor) {

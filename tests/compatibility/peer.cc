@@ -1,5 +1,5 @@
 // One side of a conversation between two versions of cqpoll. It is built on the last release too, so it may use only
-// that release's API.
+// that release's API, or must ask whether there is more.
 //
 //   compatibility_peer serve             prints its addresses on one line, and serves until its input ends
 //   compatibility_peer call ADDRESS...   takes those addresses, and prints one line for the outcome of each step
@@ -116,6 +116,16 @@ void read_and_write(const cqpoll::Transport& transport, const char* address) {
 
   await_operation([&](auto done) { return connection.read(key, kOffset, memory, bytes_of(local), done); });
   std::cout << "read: " << compare(local, original.substr(kOffset)) << '\n';
+
+#if __has_include(<cqpoll/batch.h>)
+  // The first release has no batches, but serves them.
+  cqpoll::Batch batch;
+  batch.pieces.add({1, kOffset + 1, local.size() - 1});
+  batch.pieces.add({0, kOffset, 1});
+  local.assign(local.size(), ' ');
+  await_operation([&](auto done) { return connection.read_batch(key, memory, std::move(batch), done); });
+  if (local != original.substr(kOffset)) throw std::runtime_error("a batch has read the wrong bytes");
+#endif
 
   replacement.copy(local.data(), local.size());
   await_operation([&](auto done) { return connection.write(key, kOffset, memory, bytes_of(local), done); });

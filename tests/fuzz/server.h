@@ -2,8 +2,10 @@
 
 #include <cstdlib>
 
-#include "transport/connection/rma.h"
 #include "transport/connection/rx_queue.h"
+#include "transport/connection/served_operations.h"
+#include "transport/connection/tx_queue.h"
+#include "transport/wire/rail_note.h"
 
 namespace cqpoll::detail {
 
@@ -20,7 +22,7 @@ struct ExposedMemory {
   std::vector<std::byte> memory{300};
   std::shared_ptr<ExposureTable> table = std::make_shared<ExposureTable>();
   std::shared_ptr<ExposureCore> core =
-      std::make_shared<ExposureCore>(table, memory, MemoryRegions(), Access::read_write);
+      std::make_shared<ExposureCore>(table, MemoryRange{memory}, MemoryRegions(), Access::read_write);
 };
 
 // Takes every packet, and checks that the lane never grants more credits than the peer has earned.
@@ -59,11 +61,11 @@ class Server final : public LaneOwner, RxQueue::Observer {
       std::shared_ptr<InPlaceBlocks> in_place = {}, std::function<void()> during_handler = [] {})
       : during_handler_(std::move(during_handler)),
         lane_(std::make_unique<CheckingLink>(peer_credits_, std::move(in_place)),
-              {.role = Lane::Role::server, .max_window = kMaxWindow, .peer_window = kMaxWindow}) {
+              {.role = Lane::Role::server, .max_window = kMaxWindow, .peer_window = kMaxWindow, .takes_notes = true}) {
     batch_.scratch.block.reset(allocate_block(1024));
     handlers_.add_handle();
     lane_.attach(*this, rx_queue_, batch_, slice_);
-    rx_queue_.set_lane(lane_);
+    rx_queue_.set_lane(lane_, true);
   }
   ~Server() { rx_queue_.discard(); }
 
@@ -71,8 +73,8 @@ class Server final : public LaneOwner, RxQueue::Observer {
   bool take(std::span<std::byte> bytes, Block* block, std::uint8_t options) {
     is_open_ = is_open_ || peer_credits_ > 0;
     if (bytes.size() > sizeof(PacketHeader)) {
-      const bool is_padding = !is_open_ && (load<PacketHeader>(bytes.data()).flags & PacketHeader::padded) != 0;
-      if (!is_padding) --peer_credits_;
+      const unsigned in_place_of_frames = PacketHeader::note | (is_open_ ? 0 : PacketHeader::padded);
+      if ((load<PacketHeader>(bytes.data()).flags & in_place_of_frames) == 0) --peer_credits_;
     }
     rx_queue_.set_paused((options & 2) != 0);
     if ((options & 4) != 0) slice_.expire();
@@ -95,6 +97,11 @@ class Server final : public LaneOwner, RxQueue::Observer {
   }
 
   void on_violation(Violation /*violation*/) noexcept override { has_failed_ = true; }
+  Violation on_note(std::string_view bytes) override {
+    const std::optional<RailNote> note = RailNote::parse(bytes);
+    require(!note || note->encode() == bytes);
+    return note ? nullptr : "bad";
+  }
   void on_drained() noexcept override {}
   void on_removed() noexcept override {}
   bool awaits_flush() const noexcept override { return false; }
@@ -105,7 +112,7 @@ class Server final : public LaneOwner, RxQueue::Observer {
   void on_ready_for_frames() noexcept override {}
 
   // The real token is random, so a token of 0 stands for it.
-  Violation on_operation(const Message& request) override {
+  Violation on_operation(Message request) override {
     static const ExposedMemory exposed;
     if (request.size() < sizeof(OperationHeader)) return "short";
     OperationHeader header = header_of(request);

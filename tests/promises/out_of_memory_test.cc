@@ -75,6 +75,8 @@ TEST_P(OutOfMemory, ConnectionEndsWithAnErrorOrHasDeliveredEverything) {
   std::vector<std::byte> landing(exposed.size());
   const Exposure exposure = host.transport.expose(exposed, Access::read);
   const Memory memory = host.transport.register_memory(landing);
+  std::vector<std::byte> landing_of_batch(exposed.size());
+  const Memory for_batch = host.transport.register_memory(landing_of_batch);
   const std::string large(300'000, 'x');
   constexpr int kMessages = 100;
 
@@ -94,7 +96,11 @@ TEST_P(OutOfMemory, ConnectionEndsWithAnErrorOrHasDeliveredEverything) {
         {.on_message = on_message, .on_close = [&](Connection&, const Error& error) { on_end(error); }});
     ++unfinished;
     if (client.read(exposure.key(), 0, memory, landing, on_end)) --unfinished;
-    for (int i = 0; i < kMessages; ++i) client.send(i == 50 ? large : "small");
+    ++unfinished;
+    Batch batch{.timeout = milliseconds(1000)};
+    batch.pieces.add({0, 0, landing.size()});
+    if (client.read_batch(exposure.key(), for_batch, std::move(batch), on_end)) --unfinished;
+    for (int i = 0; i < kMessages; ++i) client.send_on(i % 2, Message(i == 50 ? large : "small"));
     if (!comes_true([&] { return unfinished == 0; })) abort_hung_test();
     EXPECT_TRUE(has_failed || replies == kMessages);
     return !has_failed;

@@ -5,7 +5,7 @@
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
-#include "tests/transport/peers.h"
+#include "tests/transport/batches.h"
 
 namespace {
 
@@ -68,6 +68,22 @@ TEST(HotPathDeathTest, PackedSmallMessages) {
 
 TEST(HotPathDeathTest, MessageOfSeveralBuffers) {
   EXPECT_EXIT(echo_and_exit_with_allocations(30'000, 2), testing::ExitedWithCode(0), "");
+}
+
+TEST(Heap, BatchAllocatesNothingForItsPieces) {
+  const Runtime runtime({.groups = {}});
+  Poller poller({.use_polling = true});
+  const Transport transport(runtime, {poller.handle()}, on_path_under_test({}));
+  const Listener listener = transport.listen(kAnyPort, [](Connection&, const Message&) {});
+  const Connection connection = transport.start_connect(listener.address(), {});
+  Scattered pages(transport, transport, 20'000, 64);
+  for (int round = 0; round < 3; ++round) {
+    ASSERT_FALSE(pages.write(connection, pages.batch("landed")));
+    allocations = 0;
+    while (pages.outcomes.empty()) poller.poll_once();
+    ASSERT_TRUE(pages.succeeds());
+  }
+  EXPECT_LE(allocations, 1) << "the test's own mailbox may grow";
 }
 
 TEST(Heap, SendQueueIsFreedAfterABurst) {

@@ -24,6 +24,52 @@ TEST(Message, SharingCopiesNoBytesAndMovingKeepsThemInPlace) {
   EXPECT_EQ(moved.piece(0).data(), bytes);
 }
 
+// Each message has pieces of 1, 2, 3, 4 and 5 bytes.
+TEST(Message, SlicesAndDropsAtEveryOffsetWithoutCopying) {
+  const std::string text = "abbcccddddeeeee";
+  Message whole;
+  for (std::size_t size = 1, at = 0; size <= 5; at += size++)
+    whole.append(Message::borrow(std::as_bytes(std::span(text).subspan(at, size))));
+  for (std::size_t front = 0; front <= text.size() + 1; ++front) {
+    for (std::size_t back = 0; back <= text.size() + 1; ++back) {
+      const std::string rest = text.substr(std::min(front, text.size()));
+      EXPECT_EQ(whole.slice(front, back).to_string(), rest.substr(0, back));
+      Message cut = whole.share();
+      cut.drop_front(front);
+      cut.drop_back(back);
+      const std::string expected = rest.substr(0, rest.size() - std::min(back, rest.size()));
+      EXPECT_TRUE(cut.empty() || cut.piece(0).data() == reinterpret_cast<const std::byte*>(&text[front]));
+      cut.append("+");
+      EXPECT_EQ(cut.to_string(), expected + "+");
+    }
+  }
+}
+
+TEST(Message, AppendingAfterADropLeavesBorrowedBytesAlone) {
+  const std::string text = "borrowed";
+  bool is_released = false;
+  Message message = Message::borrow(std::as_bytes(std::span(text)), [&] { is_released = true; });
+  message.drop_back(2);
+  message.append("XY");
+  EXPECT_EQ(message.to_string() + text, "borrowXYborrowed");
+  message.drop_front(6);
+  EXPECT_TRUE(is_released);
+}
+
+TEST(Message, ContiguousFrontCopiesOnlyAHeaderThatIsSplit) {
+  for (std::size_t length = 0; length <= 10; ++length) {
+    Message message("abc");
+    for (const char* more : {"de", "fghi"}) message.append(Message(more));
+    const std::byte* const first = message.piece(0).data();
+    const std::span<const std::byte> front = message.contiguous_front(length);
+    EXPECT_EQ(Message(front).to_string(), std::string("abcdefghi").substr(0, length));
+    EXPECT_EQ(message.piece(0).data() == first, length <= 3);
+    EXPECT_EQ(message.to_string(), "abcdefghi");
+  }
+  Message large(std::string(2 << 20, 'x'));
+  EXPECT_THROW(large.contiguous_front(large.size()), std::length_error);
+}
+
 TEST(Message, MayHaveMorePiecesThanAnyBlockCanList) {
   const Message piece("x");
   Message message;

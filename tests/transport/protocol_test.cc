@@ -22,14 +22,15 @@ std::string operation(std::uint32_t kind, std::uint32_t length, const std::strin
 
 class HandWrittenPeer {
  public:
-  explicit HandWrittenPeer(const std::string& server, char version = 1, const std::string& extension = "")
+  explicit HandWrittenPeer(const std::string& server, char version = 1, const std::string& extension = "",
+                           bool has_features = false)
       : socket_(server) {
     const Address& own = endpoint_.address();
     const std::string link =
         wire(own.qp_number) + wire(own.first_psn) + wire(own.lid) + "\x03\x01" + wire(own.gid) + wire(1U);
     for (const char byte : hello(hello_body(link) + extension, version)) socket_.write({byte});
-    const std::string reply = socket_.read(8 + 20 + 45);
-    EXPECT_EQ(reply.substr(0, 12), "CQPL\x01\x00\x41\x00\x01\x00\x10\x00"s);
+    const std::string reply = socket_.read(8 + 20 + 45 + (has_features ? 12 : 0));
+    EXPECT_EQ(reply.substr(0, 12), "CQPL\x01\x00"s + (has_features ? '\x4d' : '\x41') + "\x00\x01\x00\x10\x00"s);
     Address peer;
     std::memcpy(&peer.qp_number, &reply.at(41), 4);
     std::memcpy(&peer.first_psn, &reply.at(45), 4);
@@ -116,7 +117,7 @@ TEST_F(Protocol, HelloOfALaterVersionWithMoreFieldsIsUnderstood) {
 
 // The peer checks that the server's hello is that of version 1, and so claims none of these features.
 TEST_F(Protocol, HelloWithUnknownFeaturesIsAcceptedButAnUnknownFrameIsNot) {
-  for (const std::string& mask : {std::string(8, '\xfe'), std::string(40, '\xfe'), "\x02"s, ""s}) {
+  for (const std::string& mask : {std::string(8, '\xf0'), std::string(40, '\xf0'), "\x10"s, ""s}) {
     HandWrittenPeer peer(listener.address(), 1, field(7, mask));
     Blockade until_it_is_acknowledged(observer.opened.take().poller());
     peer.send(packet(2, frame(5, "of a later feature")));
@@ -154,6 +155,45 @@ TEST_F(Protocol, BadPacketEndsItsConnectionWithTheReason) {
     EXPECT_TRUE(says(observer.closed.take(), Errc::protocol_error, reason));
   }
   EXPECT_TRUE(observer.messages.empty());
+}
+
+TEST_F(Protocol, StreamsInterleaveAsDocumented) {
+  HandWrittenPeer peer(listener.address(), 1, field(7, "\x02"), true);
+  const Connection connection = observer.opened.take();
+  peer.send(packet(2, frame(2, "la") + frame(16 + 3, "") + frame(1, "first") + frame(16, "") + frame(1, "st")));
+  EXPECT_EQ(observer.next_text(), "first");
+  EXPECT_EQ(observer.next_text(), "last");
+  EXPECT_EQ(peer.receive(), packet(2, "", 3));
+  connection.send_on(5, Message("back"));
+  EXPECT_EQ(peer.receive(), packet(3, frame(16 + 5, "") + frame(1, "back")));
+}
+
+TEST_F(Protocol, BadStreamOrNoteEndsItsConnectionWithTheReason) {
+  const auto note = [](char kind, std::uint32_t number = 0, std::uint32_t lane = 0, char flags = 0) {
+    return packet(2, wire(number) + kind + flags + "\0\0"s + wire(lane) + std::string(20, '\0'), 0, '\x81');
+  };
+  const std::string of_batches = frame(16 + 8, "");
+  const std::pair<std::string, const char*> cases[] = {
+      {packet(2, frame(16 + 9, "")), "stream that does not exist"},
+      {packet(2, of_batches + frame(1, "x")), "stream of the batches"},
+      {packet(2, frame(17, "") + frame(2, "half") + frame(16, "") + frame(3, "")), "inside a message"},
+      {packet(2, operation(5, 0)), "unknown kind"},
+      {packet(2, of_batches + operation(5, 8)), "wrong length"},
+      {packet(2, of_batches + operation(7, 0)), "not made"},
+      {packet(2, "short", 0, '\x81'), "wrong length"},
+      {packet(2, note(2).substr(8), 0, '\x80'), "without a ping"},
+      {note(2, 1), "out of sequence"},
+      {note(3), "no client sends"},
+      {note(2), "out of turn"},
+      {note(2, 0, 1, 1), "lane that cannot be"},
+      {note(6), "only lane for messages"}};
+  for (const auto& [bytes, reason] : cases) {
+    HandWrittenPeer peer(listener.address(), 1, field(7, "\x02"), true);
+    Blockade until_it_is_acknowledged(observer.opened.take().poller());
+    peer.send(bytes);
+    until_it_is_acknowledged.release();
+    EXPECT_TRUE(says(observer.closed.take(), Errc::protocol_error, reason));
+  }
 }
 
 TEST_F(Protocol, PacketsWithoutFramesHaveLimitsToo) {

@@ -156,6 +156,7 @@ void RailSet::move_messages_to(RailLane& lane) {
   failed_for_messages_.reset();
   lane.carry_messages();
   earlier.ending().was_sending_frames = observer_.on_message_lane_replaced(lane.lane());
+  if (is_closed_) return;
   end_lane(earlier);
   records_.message_failovers.add(1);
   const Error& cause = earlier.ending().cause;

@@ -57,7 +57,17 @@ Candidates ServerHandshake::in_order(Candidates candidates, const Provider& prov
   name_in_history_ = provider.describe(peer_.link->address);
   const auto failed_paths =
       has_path_search() ? PathHistory::FailedPaths::last : PathHistory::FailedPaths::last_of_equals;
-  return core_->devices().history().order(name_in_history_, std::move(candidates), failed_paths);
+  candidates = core_->devices().history().order(name_in_history_, std::move(candidates), failed_paths);
+  if ((peer_.features & kSeveralNics) == 0) return candidates;
+
+  // Such a client spreads its connections itself, and a NIC with the name of its own is likely to be on its switch.
+  const Path& best = candidates.front().path;
+  const auto namesake = std::ranges::find_if(candidates, [&](const Candidate& each) {
+    return !each.recent_failure && each.path.tier == best.tier && each.path.match == best.match &&
+           peer_.path.name.starts_with(NicTable::name_of(*each.device) + ":");
+  });
+  if (namesake != candidates.end()) std::rotate(candidates.begin(), namesake, namesake + 1);
+  return candidates;
 }
 
 // A device that cannot make one link cannot make another, so its other paths are skipped.

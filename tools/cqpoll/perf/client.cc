@@ -2,14 +2,12 @@
 
 #include <algorithm>
 #include <atomic>
-#include <condition_variable>
 #include <csignal>
 #include <deque>
-#include <map>
-#include <mutex>
 #include <thread>
 
 #include "runtime/log.h"
+#include "tools/cqpoll/perf/batch_flow.h"
 #include "tools/cqpoll/perf/metrics.h"
 #include "tools/cqpoll/perf/pacer.h"
 
@@ -19,57 +17,12 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using std::chrono::milliseconds;
 
-std::atomic<bool> time_is_up{false};
 std::atomic<bool> was_signalled{false};
-
-// What the flows, on their pollers, tell the main thread.
-class Scoreboard {
- public:
-  // One for each poller, so that recording takes no lock.
-  Latencies& latencies_of_this_thread() {
-    const std::lock_guard lock(mutex_);
-    return latencies_[std::this_thread::get_id()];
-  }
-
-  void note_error(const std::string& what, std::uint64_t count) {
-    const std::lock_guard lock(mutex_);
-    if (errors_ == 0) first_error_ = what;
-    errors_ += count;
-    changed_.notify_all();
-  }
-
-  void note_finished() {
-    const std::lock_guard lock(mutex_);
-    ++finished_;
-    changed_.notify_all();
-  }
-
-  // Returns whether all flows have finished, or one has failed.
-  bool wait_for_end(std::size_t flows, Clock::time_point until) {
-    std::unique_lock lock(mutex_);
-    return changed_.wait_until(lock, until, [&] { return finished_ == flows || errors_ != 0; });
-  }
-
-  // Once the pollers have stopped.
-  void copy_to(PerfResult& result) const {
-    result.errors = errors_;
-    result.first_error = first_error_;
-    for (const auto& [thread, latencies] : latencies_) result.round_trips.merge(latencies);
-  }
-
- private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::map<std::thread::id, Latencies> latencies_;
-  std::size_t finished_ = 0;
-  std::uint64_t errors_ = 0;
-  std::string first_error_;
-};
 
 // Keeps one connection's window of bursts full, or sends when a pacer says. On its poller, but for confirmed().
 class Flow {
  public:
-  Flow(const PerfSettings& settings, Scoreboard& board)
+  Flow(const PerfSettings& settings, const Transport& /*transport*/, Scoreboard& board)
       : workload_(settings.workload),
         is_paced_(settings.rate != 0),
         board_(board),
@@ -115,6 +68,7 @@ class Flow {
   }
 
   std::uint64_t confirmed() const { return confirmed_.load(); }
+  static bool is_ready() { return true; }
 
  private:
   void finish_if_confirmed() {
@@ -148,9 +102,10 @@ class Flow {
   Latencies* latencies_ = nullptr;
 };
 
-std::uint64_t count_confirmed(const std::deque<Flow>& flows) {
+template <class SomeFlow>
+std::uint64_t count_confirmed(const std::deque<SomeFlow>& flows) {
   std::uint64_t count = 0;
-  for (const Flow& flow : flows) count += flow.confirmed();
+  for (const SomeFlow& flow : flows) count += flow.confirmed();
   return count;
 }
 
@@ -171,16 +126,24 @@ void finish_on_signals() {
   for (const int signal : {SIGINT, SIGTERM}) ::sigaction(signal, &action, nullptr);
 }
 
-void watch(const PerfSettings& settings, const std::deque<Flow>& flows, Scoreboard& board, Clock::time_point start) {
+// One batch may take longer than the peer timeout, so its bytes count as progress.
+template <class SomeFlow>
+void watch(const PerfSettings& settings, const std::deque<SomeFlow>& flows, std::span<const Connection> connections,
+           Scoreboard& board, Clock::time_point start) {
   const auto end = start + std::chrono::duration_cast<Clock::duration>(settings.duration);
-  std::uint64_t confirmed = 0;
+  std::uint64_t progress = 0;
   for (auto now = start, last_progress = start;;) {
     const auto next_look = now + milliseconds(250);
     if (board.wait_for_end(flows.size(), now < end ? std::min(next_look, end) : next_look)) return;
     now = Clock::now();
     if (now >= end) time_is_up.store(true);
-    if (const std::uint64_t before = std::exchange(confirmed, count_confirmed(flows)); confirmed != before)
-      last_progress = now;
+    const std::uint64_t confirmed = count_confirmed(flows);
+    const std::uint64_t before = std::exchange(progress, confirmed);
+    for (const Connection& connection : connections.first(settings.workload.is_of_batches() ? flows.size() : 0)) {
+      const Traffic traffic = connection.stats().traffic;
+      progress += traffic.bytes_read + traffic.bytes_written;
+    }
+    if (progress != before) last_progress = now;
     if (now - last_progress > settings.transport.peer_timeout) {
       return board.note_error("the server has confirmed nothing for --urma_peer_timeout_ms; is it stopped?", 1);
     }
@@ -197,7 +160,17 @@ PerfResult result_with_paths_of(const std::vector<Connection>& connections) {
     const ConnectionInfo info = connection.info();
     if (info.backend.empty()) continue;
     if (std::ranges::count(backends, info.backend) == 0) backends.push_back(info.backend);
-    if (std::ranges::count(devices, info.device) == 0) devices.push_back(info.device);
+    const ConnectionStats stats = connection.stats();
+    std::vector used{info.device};
+    for (const RailStats& rail : stats.rails) {
+      if (rail.bytes != 0) used.push_back(rail.device.substr(0, rail.device.rfind(':')));
+    }
+    for (const std::string& device : used) {
+      if (std::ranges::count(devices, device) == 0) devices.push_back(device);
+    }
+    result.rails = std::max(result.rails, used.size() - 1);
+    result.rail_failures += stats.traffic.rail_failures;
+    result.emulated += stats.traffic.emulated_operations;
     if (!info.fallback_reason.empty() && result.fallbacks++ == 0) result.first_fallback_reason = info.fallback_reason;
   }
   result.backend = detail::joined(backends, ",");
@@ -205,11 +178,10 @@ PerfResult result_with_paths_of(const std::vector<Connection>& connections) {
   return result;
 }
 
-}  // namespace
-
-PerfResult measure(const PerfSettings& settings) {
+template <class SomeFlow>
+PerfResult measure_with(const PerfSettings& settings) {
   Scoreboard board;
-  std::deque<Flow> flows;
+  std::deque<SomeFlow> flows;
   Runtime runtime(settings.runtime);
   const Transport transport(runtime, settings.transport);
   const auto metrics = serve_metrics(settings.metrics, transport);
@@ -219,7 +191,7 @@ PerfResult measure(const PerfSettings& settings) {
   };
   std::vector<Connection> connections;
   for (std::size_t i = 0; i < settings.connections; ++i) {
-    Flow& flow = flows.emplace_back(settings, board);
+    SomeFlow& flow = flows.emplace_back(settings, transport, board);
     connections.push_back(transport.connect(
         settings.connect,
         {.on_open = [&flow](Connection& server) { flow.on_open(server); },
@@ -238,6 +210,9 @@ PerfResult measure(const PerfSettings& settings) {
   for (const Connection& connection : connections) {
     while (connection.is_open() && connection.info().backend.empty()) std::this_thread::sleep_for(milliseconds(1));
   }
+  for (std::size_t i = 0; i < flows.size(); ++i) {
+    while (connections[i].is_open() && !flows[i].is_ready()) std::this_thread::sleep_for(milliseconds(1));
+  }
 
   finish_on_signals();
   const Clock::time_point start = Clock::now();
@@ -249,14 +224,16 @@ PerfResult measure(const PerfSettings& settings) {
       connections[i].poller().post([&flow = flows[i], &server = connections[i]] { flow.start(server); });
       continue;
     }
-    const Pacer::Interval gap = std::chrono::duration<double>(1 / settings.rate);
-    const auto send = [&flow = flows[i], &server = connections[i]](Clock::time_point due) {
-      return flow.send_due(server, due);
-    };
-    pacers.push_back(connections[i].poller().add(std::make_shared<Pacer>(
-        start + std::chrono::duration_cast<Clock::duration>(gap * i), gap * flows.size(), send)));
+    if constexpr (std::same_as<SomeFlow, Flow>) {
+      const Pacer::Interval gap = std::chrono::duration<double>(1 / settings.rate);
+      const auto send = [&flow = flows[i], &server = connections[i]](Clock::time_point due) {
+        return flow.send_due(server, due);
+      };
+      pacers.push_back(connections[i].poller().add(std::make_shared<Pacer>(
+          start + std::chrono::duration_cast<Clock::duration>(gap * i), gap * flows.size(), send)));
+    }
   }
-  watch(settings, flows, board, start);
+  watch(settings, flows, connections, board, start);
 
   PerfResult result = result_with_paths_of(connections);
   result.seconds = std::chrono::duration<double>(Clock::now() - start).count();
@@ -266,6 +243,12 @@ PerfResult measure(const PerfSettings& settings) {
   result.messages = count_confirmed(flows);
   board.copy_to(result);
   return result;
+}
+
+}  // namespace
+
+PerfResult measure(const PerfSettings& settings) {
+  return settings.workload.is_of_batches() ? measure_with<BatchFlow>(settings) : measure_with<Flow>(settings);
 }
 
 }  // namespace cqpoll::tool

@@ -19,7 +19,8 @@ const char* mode_of(const PollerGroupOptions& group) {
 
 void print_report(const PerfSettings& settings, const PerfResult& result) {
   const char* mode = mode_of(settings.runtime.groups.front());
-  const char* pattern = settings.workload.pattern == Workload::Pattern::echo ? "echo" : "stream";
+  const char* pattern = Workload::kPatternNames.at(static_cast<std::size_t>(settings.workload.pattern));
+  const bool is_of_batches = settings.workload.is_of_batches();
   const std::uint32_t size = settings.workload.size;
   const double rate = result.seconds > 0 ? static_cast<double>(result.messages) / result.seconds : 0;
   const double p50 = result.round_trips.quantile_us(0.5);
@@ -27,24 +28,31 @@ void print_report(const PerfSettings& settings, const PerfResult& result) {
 
   const double p999 = result.round_trips.quantile_us(0.999);
   if (settings.json) {
-    const boost::json::object object{{"backend", result.backend},
-                                     {"device", result.device},
-                                     {"fallbacks", result.fallbacks},
-                                     {"fallback_reason", result.first_fallback_reason},
-                                     {"mode", mode},
-                                     {"pattern", pattern},
-                                     {"size", size},
-                                     {"depth", settings.depth},
-                                     {"connections", settings.connections},
-                                     {"seconds", result.seconds},
-                                     {"messages", result.messages},
-                                     {"errors", result.errors},
-                                     {"rtt_p50_us", p50},
-                                     {"rtt_p99_us", p99},
-                                     {"rtt_p999_us", p999},
-                                     {"rate", settings.rate},
-                                     {"messages_per_s", rate},
-                                     {"bytes_per_s", rate * size}};
+    boost::json::object object{{"backend", result.backend},
+                               {"device", result.device},
+                               {"fallbacks", result.fallbacks},
+                               {"fallback_reason", result.first_fallback_reason},
+                               {"mode", mode},
+                               {"pattern", pattern},
+                               {"size", size},
+                               {"depth", settings.depth},
+                               {"connections", settings.connections},
+                               {"seconds", result.seconds},
+                               {"messages", result.messages},
+                               {"errors", result.errors},
+                               {"rtt_p50_us", p50},
+                               {"rtt_p99_us", p99},
+                               {"rtt_p999_us", p999},
+                               {"rate", settings.rate},
+                               {"messages_per_s", rate},
+                               {"bytes_per_s", rate * size}};
+    if (is_of_batches) {
+      object.insert({{"pieces", settings.pieces},
+                     {"batches", result.messages / settings.pieces},
+                     {"rails", result.rails},
+                     {"rail_failures", result.rail_failures},
+                     {"emulated", result.emulated}});
+    }
     std::puts(boost::json::serialize(object).c_str());
     return;
   }
@@ -55,11 +63,18 @@ void print_report(const PerfSettings& settings, const PerfResult& result) {
   }
   std::printf("workload     %s of %" PRIu32 " B, depth %zu, %zu connection(s)%s\n", pattern, size, settings.depth,
               settings.connections, settings.workload.verify != 0 ? ", every byte checked" : "");
-  std::printf("messages     %" PRIu64 " in %.2f s\n", result.messages, result.seconds);
+  if (is_of_batches) {
+    std::printf("batches      %" PRIu64 " of %" PRIu32 " pieces, %" PRIu64 " emulated; %zu rail(s), %" PRIu64
+                " rail failure(s)\n",
+                result.messages / settings.pieces, settings.pieces, result.emulated, result.rails,
+                result.rail_failures);
+  }
+  const char* unit = is_of_batches ? "pieces" : "messages";
+  std::printf("%-12s %" PRIu64 " in %.2f s\n", unit, result.messages, result.seconds);
   std::printf("errors       %" PRIu64 "\n", result.errors);
   std::printf("round trip   p50 %.2f us, p99 %.2f us, p99.9 %.2f us%s\n", p50, p99, p999,
               settings.rate != 0 ? ", from when each was due" : "");
-  std::printf("rate         %.0f messages/s, %.1f MB/s\n", rate, rate * size / 1e6);
+  std::printf("rate         %.0f %s/s, %.1f MB/s\n", rate, unit, rate * size / 1e6);
 }
 
 void show_progress(const std::string& text) {

@@ -13,7 +13,10 @@ struct PerfResult {
   std::string device;
   std::size_t fallbacks = 0;  // connections that got TCP for want of RDMA
   std::string first_fallback_reason;
-  std::uint64_t messages = 0;  // that the receiver confirmed
+  std::size_t rails = 0;  // the most that have carried bytes of one connection
+  std::uint64_t rail_failures = 0;
+  std::uint64_t emulated = 0;  // batches
+  std::uint64_t messages = 0;  // or pieces, that the receiver confirmed
   std::uint64_t errors = 0;    // wrong messages and failed connections
   std::string first_error;
   double seconds = 0;

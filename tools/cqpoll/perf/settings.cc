@@ -12,12 +12,13 @@
 
 DEFINE_string(listen, "", "Run only the server, on HOST:PORT, until it is signalled");
 DEFINE_string(connect, "", "Run only the client, against HOST:PORT");
-DEFINE_string(pattern, "echo", "echo, or stream (one way)");
+DEFINE_string(pattern, "echo", "echo, stream (one way), or batches that write or read");
+DEFINE_int64(pieces, 1024, "Scattered pieces in each batch");
 DEFINE_string(size, "64",
-              "Bytes in a message; K and M mean 1024 and 1024K. Several, with commas, are measured in turn");
+              "Bytes in a message or a piece; K and M mean 1024 and 1024K. Several, with commas, are measured in turn");
 DEFINE_double(rate, 0, "Messages a second in all, sent on schedule whatever the replies do; 0 sends on each reply");
 DEFINE_int64(depth, 0,
-             "Messages in flight on each connection; 0 is 1 for echo, and enough to fill the pipe for stream");
+             "Messages or batches in flight on each connection; 0 is 1, or for stream enough to fill the pipe");
 DEFINE_int64(connections, 1, "Connections that carry traffic");
 DEFINE_int64(idle_connections, 0, "Further connections that carry none");
 DEFINE_double(seconds, 2, "How long to measure");
@@ -51,6 +52,11 @@ void choose_depth(PerfSettings& settings) {
   const std::size_t outlasts_a_stall = std::clamp<std::size_t>((64 << 20) / std::max(workload.size, 1U), 1, 65'536);
   settings.depth = in_range("--depth", FLAGS_depth, {0, 1'000'000});
   if (settings.depth == 0) settings.depth = settings.rate != 0 ? outlasts_a_stall : streams ? fills_pipe : 1;
+  if (workload.is_of_batches()) {
+    require(settings.batch_workload().is_possible(),
+            "--depth times --pieces times --size must be from 1 byte to 64 GiB");
+    return;
+  }
   require(settings.depth * workload.size <= kMostBytesInFlight / 2, "--depth times --size must be at most 2 GiB");
   workload.burst =
       streams && settings.rate == 0 ? static_cast<std::uint32_t>(std::max<std::size_t>(settings.depth / 8, 1)) : 1;
@@ -66,12 +72,13 @@ Without RDMA hardware: cqpoll mock -- cqpoll perf
 
 std::vector<PerfSettings> parse_perf_settings(int argc, char** argv) {
   const Usage usage{kUsage,
-                    {"pattern", "size", "depth", "rate", "connections", "idle_connections", "seconds", "verify", "json",
-                     "listen", "connect", "metrics"}};
+                    {"pattern", "size", "pieces", "depth", "rate", "connections", "idle_connections", "seconds",
+                     "verify", "json", "listen", "connect", "metrics"}};
   if (!parse_command_line(argc, argv, usage)) return {};
   require(FLAGS_listen.empty() || FLAGS_connect.empty(), "give --listen or --connect, not both");
-  require(FLAGS_pattern == "echo" || FLAGS_pattern == "stream",
-          "--pattern must be echo or stream, not " + detail::in_quotes(FLAGS_pattern));
+  const auto* pattern = std::ranges::find(Workload::kPatternNames, FLAGS_pattern);
+  require(pattern != Workload::kPatternNames.end(),
+          "--pattern must be echo, stream, write or read, not " + detail::in_quotes(FLAGS_pattern));
   require(FLAGS_seconds > 0 && FLAGS_seconds <= 1e7, "--seconds must be above 0 and at most 10000000");
 
   require(FLAGS_rate == 0 || (FLAGS_rate >= static_cast<double>(FLAGS_connections) && FLAGS_rate <= 1e9),
@@ -88,13 +95,18 @@ std::vector<PerfSettings> parse_perf_settings(int argc, char** argv) {
                         .runtime = options_from_flags(),
                         .transport = transport_options_from_flags()};
   settings.transport.send_queue_bytes = kMostBytesInFlight;
-  settings.workload = {.pattern = FLAGS_pattern == "echo" ? Workload::Pattern::echo : Workload::Pattern::stream,
+  settings.workload = {.pattern = static_cast<Workload::Pattern>(pattern - Workload::kPatternNames.begin()),
                        .verify = FLAGS_verify};
+  const bool is_of_batches = settings.workload.is_of_batches();
+  settings.pieces = static_cast<std::uint32_t>(in_range("--pieces", FLAGS_pieces, {1, 100'000'000}));
+  require(is_of_batches || gflags::GetCommandLineFlagInfoOrDie("pieces").is_default,
+          "--pieces needs --pattern=write or read");
+  require(!is_of_batches || FLAGS_rate == 0, "--rate needs --pattern=echo or stream");
   require(settings.transport.max_message_size >= sizeof(Workload), "--urma_max_message_size must be at least 16 here");
   std::vector<PerfSettings> runs;
   std::istringstream sizes(FLAGS_size + ',');
   for (std::string size; std::getline(sizes >> std::ws, size, ',');) {
-    settings.workload.size = message_size(size, settings.transport.max_message_size);
+    settings.workload.size = message_size(size, is_of_batches ? SIZE_MAX : settings.transport.max_message_size);
     choose_depth(runs.emplace_back(settings));
   }
   return runs;

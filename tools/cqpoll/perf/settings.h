@@ -12,10 +12,13 @@
 namespace cqpoll::tool {
 
 struct PerfSettings {
+  BatchWorkload batch_workload() const { return {workload, pieces, static_cast<std::uint32_t>(depth)}; }
+
   std::string listen;
   std::string connect;
   std::string metrics;
   Workload workload;
+  std::uint32_t pieces = 1;  // in a batch
   std::size_t depth = 1;
   std::size_t connections = 1;
   std::size_t idle_connections = 0;

@@ -1,4 +1,4 @@
-cqpoll_add_library(asio actions.cc blocking.cc context_poller.cc context_service.cc driver.cc io_objects.cc pending_operations.cc)
+cqpoll_add_library(asio actions.cc batch.cc blocking.cc context_poller.cc context_service.cc driver.cc io_objects.cc pending_operations.cc)
 target_link_libraries(cqpoll_asio PUBLIC cqpoll::transport Boost::headers PRIVATE cqpoll::stream)
 cqpoll_optimise_across_files(cqpoll_asio)
 if(CQPOLL_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")

@@ -90,6 +90,7 @@ StreamBase::endpoint_type StreamBase::remote_endpoint(ErrorCode& error) const {
 }
 
 ConnectionInfo StreamBase::info() const { return read_from(pipe(), &Pipe::info); }
+Connection StreamBase::connection() const { return read_from(pipe(), &Pipe::connection); }
 Error StreamBase::failure() const { return read_from(pipe(), &Pipe::failure); }
 
 AcceptorBase::AcceptorBase(executor_type executor, const Transport& transport, const StreamBase::Address& address,

@@ -32,6 +32,8 @@ class Pipe final : public Monitor, public std::enable_shared_from_this<Pipe> {
   // Holds no error while the connection lasts, or if the connection ended gracefully.
   const Error& failure() const { return failure_; }
   const ConnectionInfo& info() const { return info_; }
+  // Empty once the connection has ended.
+  const Connection& connection() const { return connection_; }
   const std::string& peer_address() const { return peer_address_; }
 
   // Whether a read need not wait. If the pipe is readable and a read finds nothing, no more data will come.

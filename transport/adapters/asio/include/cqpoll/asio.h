@@ -5,6 +5,7 @@
 #include <concepts>
 #include <type_traits>
 
+#include "cqpoll/detail/asio_batch.h"
 #include "cqpoll/detail/asio_blocking.h"
 
 namespace cqpoll::asio {
@@ -34,6 +35,21 @@ concept TokenAndNot = !std::is_convertible_v<Token, Argument>;
 }  // namespace cqpoll::detail
 
 namespace cqpoll::asio {
+
+// Connection::read_batch() and write_batch(), with the signature void(error_code). The handler is called only once the
+// memory is yours again, also after a cancellation through its slot. A full send queue does not refuse the batch.
+template <class Token>
+auto async_read_batch(const boost::asio::any_io_executor& executor, const Connection& connection, std::string_view key,
+                      const Memory& memory, Batch batch, Token&& token) {
+  return detail::BatchAction::launch(executor, {connection, Access::read, key, memory, std::move(batch)},
+                                     std::forward<Token>(token));
+}
+template <class Token>
+auto async_write_batch(const boost::asio::any_io_executor& executor, const Connection& connection, std::string_view key,
+                       const Memory& memory, Batch batch, Token&& token) {
+  return detail::BatchAction::launch(executor, {connection, Access::write, key, memory, std::move(batch)},
+                                     std::forward<Token>(token));
+}
 
 // A Stream with another type of executor, as rebind_executor gives it. The blocking calls, the deadlines and the
 // getters are in detail/asio_blocking.h.
@@ -104,6 +120,18 @@ class BasicStream : public detail::StreamBase {
   template <class Token = DefaultToken>
   auto async_receive_message(Token&& token = Token()) {
     return launch<void(ErrorCode, Message)>(detail::ReceiveAction(), std::forward<Token>(token));
+  }
+
+  // As the functions above. The stream's cancel(), close() and deadline do not end a batch.
+  template <class Token = DefaultToken>
+  auto async_read_batch(std::string_view key, const Memory& memory, Batch batch, Token&& token = Token()) {
+    return asio::async_read_batch(get_executor(), connection(), key, memory, std::move(batch),
+                                  std::forward<Token>(token));
+  }
+  template <class Token = DefaultToken>
+  auto async_write_batch(std::string_view key, const Memory& memory, Batch batch, Token&& token = Token()) {
+    return asio::async_write_batch(get_executor(), connection(), key, memory, std::move(batch),
+                                   std::forward<Token>(token));
   }
 
   template <class Token = DefaultToken>

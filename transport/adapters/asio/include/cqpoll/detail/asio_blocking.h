@@ -105,6 +105,8 @@ class StreamBase : public IoObject {
   StreamBase(executor_type executor, StreamBase&& other) noexcept : IoObject(std::move(executor), std::move(other)) {}
 
   static WaitAction make_wait_action(wait_type type);
+  // Empty unless the stream is connected or connecting.
+  Connection connection() const;
 
  private:
   friend class AcceptorBase;
