@@ -101,10 +101,14 @@ def tables(results: Result) -> dict[str, str]:
     return made
 
 
+def replace_tables(page: pathlib.Path, by_name: dict[str, str]) -> None:
+    for name, made in by_name.items():
+        page.write_text(re.sub(rf"(<!-- {name} -->\n\n)(\|.*\n)*", lambda found: found[1] + made, page.read_text()))
+
+
 def update_docs(results: Result) -> None:
-    for page in map(pathlib.Path, ("README.md", "docs/performance.md")):
-        for name, made in tables(results).items():
-            page.write_text(re.sub(rf"(<!-- {name} -->\n\n)(\|.*\n)*", lambda found: found[1] + made, page.read_text()))
+    for page in ("README.md", "docs/performance.md"):
+        replace_tables(pathlib.Path(page), tables(results))
 
 
 def main() -> None:

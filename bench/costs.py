@@ -10,12 +10,13 @@ ROUND_TRIPS = 10_000
 MESSAGES = 2 * ROUND_TRIPS
 
 
-def profile(depth: int) -> Figures:
-    """The provider is left out with all that it calls; the program's own handlers are counted."""
+def instructions_and_allocations(options: list[str], function: str, name: str,
+                                 *arguments: object) -> tuple[int, int, int]:
+    """Of a function with all that it calls: the instructions outside the provider and in it, and the allocations."""
     with tempfile.NamedTemporaryFile("r") as report:
-        output_of(PROGRAMS / "cqpoll", "mock", "--", "valgrind", "-q", "--tool=callgrind", "--fair-sched=yes",
-                  f"--callgrind-out-file={report.name}", "--toggle-collect=*measured_echoes*",
-                  "--compress-strings=no", "--compress-pos=no", PROGRAMS / "echo_one_thread", ROUND_TRIPS, depth)
+        output_of(PROGRAMS / "cqpoll", "mock", *options, "--", "valgrind", "-q", "--tool=callgrind",
+                  "--fair-sched=yes", f"--callgrind-out-file={report.name}", f"--toggle-collect=*{function}*",
+                  "--compress-strings=no", "--compress-pos=no", PROGRAMS / name, *arguments)
         text = report.read()
     instructions = int(re.findall(r"^totals: (.*)", text, re.M)[0])
     in_provider = allocations = 0
@@ -25,8 +26,14 @@ def profile(depth: int) -> Figures:
                 in_provider += int(cost)
             if callee in ("malloc", "calloc", "realloc", "aligned_alloc") and int(cost) != 0:
                 allocations += int(count)
-    return {"instructions": (instructions - in_provider) / MESSAGES, "instructions in the mock": in_provider / MESSAGES,
-            "allocations": allocations / MESSAGES}
+    return instructions - in_provider, in_provider, allocations
+
+
+def profile(depth: int) -> Figures:
+    """The program's own handlers are counted."""
+    counts = instructions_and_allocations([], "measured_echoes", "echo_one_thread", ROUND_TRIPS, depth)
+    return {name: count / MESSAGES
+            for name, count in zip(("instructions", "instructions in the mock", "allocations"), counts)}
 
 
 def system_calls(depth: int) -> Figures:
@@ -38,9 +45,13 @@ def system_calls(depth: int) -> Figures:
     return {"system calls": len(measured.splitlines()) / MESSAGES}
 
 
+def trace_of(options: list[str], name: str, *arguments: object) -> str:
+    command = [PROGRAMS / "cqpoll", "mock", "--trace", *options, "--", PROGRAMS / name, *arguments]
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stderr
+
+
 def traced(round_trips: int, depth: int) -> collections.Counter[str]:
-    command = [PROGRAMS / "cqpoll", "mock", "--trace", "--", PROGRAMS / "echo_one_thread", round_trips, depth]
-    trace = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stderr
+    trace = trace_of([], "echo_one_thread", round_trips, depth)
     return collections.Counter({"send doorbells": trace.count(": ibv_post_send "),
                                 "receive doorbells": trace.count(": ibv_post_srq_recv "),
                                 "CQEs": trace.count(", SUCCESS")})

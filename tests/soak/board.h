@@ -35,6 +35,10 @@ struct Board {
   std::array<std::atomic<std::uint64_t>, kBackends.size()> acknowledged{};
   std::atomic<std::uint64_t> bytes{0};
   std::atomic<std::uint64_t> reads{0};
+  std::atomic<std::uint64_t> batches{0};
+  std::atomic<std::uint64_t> stale_keys{0};
+  std::atomic<std::uint64_t> rail_failures{0};
+  std::atomic<std::uint64_t> message_failovers{0};
   std::atomic<std::uint64_t> graceful_ends{0};
   std::atomic<std::uint64_t> failed_ends{0};
   std::atomic<std::uint64_t> slow_messages{0};

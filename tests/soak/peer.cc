@@ -5,7 +5,7 @@
 #include <random>
 #include <thread>
 
-#include "tests/soak/board.h"
+#include "tests/soak/batches.h"
 
 namespace cqpoll::soak {
 namespace {
@@ -15,6 +15,7 @@ using std::chrono::milliseconds;
 constexpr std::size_t kLargest = 1 << 19;
 constexpr std::size_t kLongestNumber = 20;
 constexpr std::size_t kSessions = 3;
+constexpr std::string_view kBetweenKeys = ", and stale: ";
 constexpr milliseconds kStep{5};
 constexpr int kStepsToHang = 2000;  // counted by this process, so that being frozen is no hang
 
@@ -51,9 +52,12 @@ std::string message_of(std::uint64_t session, std::uint64_t number) {
 }
 
 // Acknowledges each message by sending it back, and now and then stalls or ends the connection.
-Handlers serve(Board& board, const Seat& seat, const Connection& client) {
+Handlers serve(Board& board, const Seat& seat, const Transport& transport, const Connection& client) {
+  const auto target = std::make_shared<BatchTarget>(transport, noise());
   const std::uint64_t session = std::stoull(client.info().peer_data);
-  return {.on_message = [&board, &seat, session, taken = std::uint64_t{0}](Connection& self, Message message) mutable {
+  return {.on_message = [&board, &seat, session, target, taken = std::uint64_t{0}](Connection& self,
+                                                                                   Message message) mutable {
+    if (self.stream_of_message() == kBatchStream) return target->on_message(self, message);
     check(message.to_string() == message_of(session, taken), "messages arrive once, in order and unchanged");
     board.taken_of(session).store(++taken);
     check(self.send(std::move(message)) != Errc::would_block, "a window of messages fits the send queue");
@@ -73,8 +77,12 @@ Handlers serve(Board& board, const Seat& seat, const Connection& client) {
 // One connection of a client. On its poller, but for the atomics.
 class Session : public std::enable_shared_from_this<Session> {
  public:
-  Session(Board& board, const Transport& transport, std::uint64_t seed)
-      : board_(board), random_(seed), landing_(kLargest / 8), memory_(transport.register_memory(landing_)) {
+  Session(Board& board, const Transport& transport, const Memory& registered_noise, std::uint64_t seed)
+      : board_(board),
+        random_(seed),
+        landing_(kLargest / 8),
+        memory_(transport.register_memory(landing_)),
+        writer_(board, registered_noise) {
     board_.taken_of(id).store(0);
   }
 
@@ -82,12 +90,16 @@ class Session : public std::enable_shared_from_this<Session> {
     const auto self = shared_from_this();
     return {.on_open = [self](Connection& server) { self->on_open(server); },
             .on_message = [self](Connection& server, const Message& reply) { self->on_reply(server, reply); },
-            .on_close = [self](Connection&, const Error& error) { self->on_close(error); }};
+            .on_close = [self](Connection& server, const Error& error) { self->on_close(server, error); }};
   }
 
  private:
   void on_open(const Connection& server) {
     backend_ = static_cast<std::size_t>(std::ranges::find(kBackends, server.info().backend) - kBackends.begin());
+    const std::string keys = server.info().peer_data;
+    key_ = keys.substr(0, keys.find(kBetweenKeys));
+    stale_key_ = keys.substr(key_.size() + kBetweenKeys.size());
+    if (id % 3 == 0) server.send_on(kBatchStream, Message());
     send_more(server);
   }
 
@@ -98,6 +110,8 @@ class Session : public std::enable_shared_from_this<Session> {
   }
 
   void on_reply(const Connection& server, const Message& reply) {
+    if (server.stream_of_message() == kBatchStream)
+      return writer_.on_reply(server, reply, stale_key_, shared_from_this());
     check(reply.to_string() == message_of(id, acknowledged_++), "replies arrive once, in order and unchanged");
     ++board_.acknowledged.at(backend_);
     board_.bytes += reply.size();
@@ -108,15 +122,17 @@ class Session : public std::enable_shared_from_this<Session> {
   void read(const Connection& server) {
     const std::size_t offset = random_() % kLargest;
     const auto into = std::span(landing_).first(1 + random_() % landing_.size());
-    is_reading_ = !server.read(
-        server.info().peer_data, offset, memory_, into, [self = shared_from_this(), offset, into](const Error& error) {
+    is_reading_ =
+        !server.read(key_, offset, memory_, into, [self = shared_from_this(), offset, into](const Error& error) {
           check(error || std::memcmp(into.data(), &noise()[offset], into.size()) == 0, "a read gives the peer's bytes");
           self->board_.reads += error ? 0 : 1;
           self->is_reading_ = false;
         });
   }
 
-  void on_close(const Error& error) {
+  void on_close(const Connection& server, const Error& error) {
+    board_.rail_failures += server.stats().traffic.rail_failures;
+    board_.message_failovers += server.stats().traffic.message_failovers;
     const std::uint64_t taken = board_.taken_of(id).load();
     check(taken >= acknowledged_ && taken <= sent_, "what was acknowledged had arrived, and only what was sent");
     check(error || taken == sent_, "a graceful close delivers every message");
@@ -145,6 +161,9 @@ class Session : public std::enable_shared_from_this<Session> {
   const std::uint64_t era_ = board_.era.load();
   std::vector<std::byte> landing_;
   Memory memory_;
+  BatchWriter writer_;
+  std::string key_;
+  std::string stale_key_;
   std::size_t backend_ = 0;
   std::uint64_t sent_ = 0;
   std::uint64_t acknowledged_ = 0;
@@ -196,6 +215,7 @@ void run_peer(Board& board, std::size_t seat, std::uint64_t life, std::uint64_t 
                      .yield = true,
                      .pin = false}}});
   const TransportOptions options{.backend = backend,
+                                 .device = life % 4 == 1 ? "" : "all",
                                  .max_message_size = kLargest + kLongestNumber,
                                  .send_queue_bytes = 256 * kLargest,
                                  .peer_timeout = milliseconds(1500),
@@ -211,9 +231,12 @@ void run_peer(Board& board, std::size_t seat, std::uint64_t life, std::uint64_t 
     }
 
   const Exposure exposure = transport->expose(std::as_writable_bytes(std::span(noise())), Access::read);
-  const Listener listener =
-      transport->listen("127.0.0.1:0", [&](Connection& client) { return serve(board, board.seats[seat], client); },
-                        {.data = exposure.key()});
+  const std::string stale_key =
+      transport->expose(test::PagedText(std::string(kPageBytes, ' ')).bytes(), Access::read_write).key();
+  const Memory registered_noise = transport->register_memory(std::as_bytes(std::span(noise())));
+  const Listener listener = transport->listen(
+      "127.0.0.1:0", [&](Connection& client) { return serve(board, board.seats[seat], *transport, client); },
+      {.data = exposure.key() + std::string(kBetweenKeys) + stale_key});
   board.seats[seat].backend.store(options.backend);
   board.seats[seat].port.store(static_cast<std::uint16_t>(std::stoi(listener.address().substr(sizeof("127.0.0.1")))));
 
@@ -225,7 +248,7 @@ void run_peer(Board& board, std::size_t seat, std::uint64_t life, std::uint64_t 
       const Seat& other = board.seats[random() % kPeers];
       const std::uint16_t port = other.port.load();
       if (call.tend(random) || port == 0 || !can_meet(options.backend, other.backend.load())) continue;
-      const auto session = std::make_shared<Session>(board, *transport, random());
+      const auto session = std::make_shared<Session>(board, *transport, registered_noise, random());
       call = {session, transport->start_connect("127.0.0.1:" + std::to_string(port), session->handlers(),
                                                 {.data = std::to_string(session->id)})};
     }

@@ -26,6 +26,9 @@ constexpr std::size_t kElders = 3;  // never ended, so that their growth shows
 constexpr seconds kHang{30};
 constexpr seconds kAftermath{5};  // by when the last freeze and outage are over
 constexpr seconds kCalm{15};      // in each minute; longer than a connection may stand still
+constexpr std::array kDevices{"mock0", "mock1", "mockub0", "mockub1"};
+constexpr const char* kMachine =
+    "[device mock0]\n[device mock1]\n[device mockub0]\napi = urma\n[device mockub1]\napi = urma";
 
 struct Footprint {
   double private_mib = 0;
@@ -47,7 +50,10 @@ Footprint footprint_of(pid_t pid) {
 class Supervisor {
  public:
   Supervisor(minutes length, std::uint64_t seed)
-      : length_(length), seed_(seed), random_(seed), fabric_({.strict = false, .chaos_seed = seed}) {
+      : length_(length),
+        seed_(seed),
+        random_(seed),
+        fabric_({.machine = kMachine, .strict = false, .chaos_seed = seed}) {
     for (std::size_t seat = 0; seat < kPeers; ++seat) start(seat);
   }
 
@@ -168,7 +174,7 @@ class Supervisor {
 
   void cut_a_link() {
     const std::string kind = outages_++ % 2 == 0 ? "flap:" : "blackhole:";
-    fabric_.inject(kind + (random_() % 2 == 0 ? "mock0" : "mockub0") + ",for=" + std::to_string(1 + random_() % 2000) +
+    fabric_.inject(kind + kDevices.at(random_() % kDevices.size()) + ",for=" + std::to_string(1 + random_() % 2000) +
                    "ms");
   }
 
@@ -201,6 +207,12 @@ class Supervisor {
     std::printf("%zu overloads, with %" PRIu64 " slow messages; %" PRIu64
                 " connections ended, all gracefully, while overload was the only trouble\n",
                 overloads_, board_.slow_messages.load(), board_.ends_under_overload_alone.load());
+    std::printf("%" PRIu64 " batches written, and %" PRIu64 " refused for a stale key; %" PRIu64
+                " rail failures, and %" PRIu64 " failovers of messages\n",
+                board_.batches.load(), board_.stale_keys.load(), board_.rail_failures.load(),
+                board_.message_failovers.load());
+    check(board_.batches.load() != 0 && board_.stale_keys.load() != 0, "batches are tested");
+    check(board_.rail_failures.load() != 0 && board_.message_failovers.load() != 0, "the loss of a rail is tested");
     check(board_.slow_messages.load() != 0 && board_.ends_under_overload_alone.load() != 0, "overload is tested");
     for (std::size_t index = 0; index < kBackends.size(); ++index) {
       std::printf("%" PRIu64 " messages acknowledged on %s\n", board_.acknowledged[index].load(), kBackends[index]);

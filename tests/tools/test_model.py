@@ -1,4 +1,4 @@
-"""Model-checks the inbox, credits and closing with spin. Each model's first comment explains its variants."""
+"""Model-checks the inbox, credits, closing and failover with spin. Each model's first comment explains its variants."""
 import shutil
 import tempfile
 
@@ -87,3 +87,17 @@ class Closing(ModelTest):
 
     def test_abort_in_a_handler_is_reported_if_it_drops_messages(self):
         self.assert_holds("ABORT_IN_HANDLER", *self.ONE_WAY)
+
+
+class Failover(ModelTest):
+    model = "failover.pml"
+
+    def test_the_design_holds_in_every_interleaving(self):
+        self.assert_holds()
+        self.assert_holds("MESSAGES")
+
+    def test_the_checker_finds_each_broken_variant(self):
+        self.assert_violates("has_noticed", "NO_WAIT")
+        self.assert_violates("placed==|has_noticed", "NO_RECEIPT")
+        for variant in ("NO_WAIT", "NO_RECEIPT", "EARLY_COUNT"):
+            self.assert_violates("delivered", variant, "MESSAGES")

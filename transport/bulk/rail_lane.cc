@@ -143,8 +143,10 @@ void RailLane::leave() noexcept {
   shard_.remove(*this);
 }
 
-// The completion that names a stale key may come after whatever ended the lane, but it comes before the drain's end.
+// The completion that names the cause, or a stale key, may come after whatever ended the lane, but it comes before the
+// drain's end.
 void RailLane::blame_batches() noexcept {
+  if (const Error failure = lane_->failure()) ending_.cause = failure;
   const std::optional<std::uint32_t> request = lane_->denied_request();
   if (BatchRun* denied = request ? slices_.batch_of(*request) : nullptr) {
     ending_.is_rail_healthy = true;

@@ -52,10 +52,10 @@ void RailSet::collect_slices() noexcept {
 // Once this side's link has been destroyed, a read cannot land any more. A write can, until the peer's link has gone
 // too; only a batch that has failed does not wait for that.
 void RailSet::collect_slices_of(RailLane& lane) noexcept {
-  while (const std::optional<Slice> slice = lane.slices().take_done()) {
-    lane.record()->bytes.add(slice->range.bytes);
-    observer_.on_slice_done(*slice);
-  }
+  lane.slices().take_done([&](const Slice& slice) {
+    lane.record()->bytes.add(slice.range.bytes);
+    observer_.on_slice_done(slice);
+  });
   if (lane.state() != State::destroyed) return;
   RailLane::Ending& ending = lane.ending();
   lane.slices().take_lost([&](const Slice& slice) {

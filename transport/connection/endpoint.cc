@@ -24,11 +24,12 @@ void Endpoint::transmit() noexcept try {
   }
   if (state_ > State::open || !lane_) return;
   // An operation waits until the messages before it are posted, and starting it lets the messages behind it follow.
+  // The end of stream waits for the other streams in the same way.
   do {
     if (close_.has_begun()) sender_.end_stream_if_empty();
     if (is_paused_) apply_pause();
     if (!sender_.post_packets()) return;
-  } while (sender_.advance_operations());
+  } while (sender_.advance_operations() || (close_.has_begun() && sender_.end_stream_if_empty()));
   if (state_ > State::open) return;
   sender_.finish_transmit();
   if (lane_->has_packet_ready()) shard_.schedule_next_turn(*this);

@@ -161,6 +161,9 @@ void Sender::add_operation(const std::shared_ptr<Operation>& operation) {
 void Sender::finish_transmit() {
   constexpr std::size_t kLongQueue = 8192;
   tx_queue_.shrink_above(kLongQueue);
+  if (!is_plain()) [[unlikely]] {
+    ask_for_pong();
+  }
   note_queued_bytes();
   const bool has_waiting = !tx_queue_.empty() || (streams_ && !streams_->are_others_empty());
   if (has_waiting && lane_->note_credit_wait()) record_.credit_waits.add(1);

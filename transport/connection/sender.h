@@ -42,9 +42,10 @@ class Sender {
   void on_lane_up(bool has_streams);
   // Messages may have been taken before the peer's limit was known. If one is above the limit, the connection fails.
   void limit_message_size(std::size_t peer_limit);
-  // Queues the end of stream if the gate is closed and everything that it took is ahead of that.
-  void end_stream_if_empty() {
-    if (gate_.is_closed_and_empty() && !has_work_beside_stream_0()) tx_queue_.push_end();
+  // Queues the end of stream if the gate is closed and everything that it took is ahead of that. Returns whether this
+  // call has queued it.
+  bool end_stream_if_empty() {
+    return gate_.is_closed_and_empty() && !has_work_beside_stream_0() && tx_queue_.push_end();
   }
   bool is_running() const { return state_ == State::running; }
   bool has_written_end() const { return tx_queue_.has_written_end(); }

@@ -53,9 +53,12 @@ class TxQueue final : public FrameSource {
   // Drops the user's messages that have not begun to go out. Returns how many.
   std::size_t cancel_waiting();
 
-  // The end of stream goes out behind the queued messages. Only operations may be pushed afterwards.
-  void push_end() {
-    if (end_ == End::none) end_ = End::queued;
+  // The end of stream goes out behind the queued messages. Only operations may be pushed afterwards. Returns false
+  // if it had been pushed already.
+  bool push_end() {
+    if (end_ != End::none) return false;
+    end_ = End::queued;
+    return true;
   }
   bool has_written_end() const { return end_ == End::written; }
 
