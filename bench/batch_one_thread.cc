@@ -1,12 +1,28 @@
-// Batches of scattered pieces, with both ends on one hand-driven poller; bench/bulk.py counts what they cost.
+// Batches of scattered pieces, with both ends on one hand-driven poller; bench/bulk.py counts what they cost. It prints
+// how often that thread has allocated, apart from the warm-up.
 //
 //   batch_one_thread write|read PIECES BATCHES DEVICES
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <numeric>
 #include <random>
 
 #include "cqpoll/transport.h"
+
+namespace {
+
+thread_local unsigned long allocations = 0;
+
+}  // namespace
+
+[[gnu::noinline]] void* operator new(std::size_t size) {
+  ++allocations;
+  if (void* memory = std::malloc(size)) return memory;
+  throw std::bad_alloc();
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, std::size_t /*size*/) noexcept { std::free(memory); }
 
 namespace {
 
@@ -69,7 +85,9 @@ int main(int argc, char** argv) try {
   const auto rails = static_cast<std::size_t>(std::ranges::count(std::string_view(argv[4]), ',')) + 1;
   while (client.is_open() && client.stats().rails.size() < rails) poller.poll_once();
   run_batch(work);  // to warm up
+  allocations = 0;
   measured_batches(work, std::stoul(argv[3]));
+  std::printf("%lu\n", allocations);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "batch_one_thread: %s\n", error.what());
   return 1;

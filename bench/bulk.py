@@ -20,11 +20,13 @@ def costs_of_a_piece(direction: str, devices: str, machine: str) -> Figures:
         trace = trace_of([machine], "batch_one_thread", direction, PIECES, batches, devices)
         return sum(trace.count(f": ibv_post_{queue} ") for queue in ("send", "srq_recv")), trace.count(", SUCCESS")
 
-    instructions, _, allocations = instructions_and_allocations(
+    allocations = int(output_of(PROGRAMS / "cqpoll", "mock", machine, "--", PROGRAMS / "batch_one_thread", direction,
+                                PIECES, 10, devices))
+    instructions, _, _ = instructions_and_allocations(
         [machine], "measured_batches", "batch_one_thread", direction, PIECES, 2, devices)
     doorbells, cqes = ((long - short) / (2 * PIECES) for long, short in zip(counts(2), counts(0)))
     return {"instructions for each piece": instructions / (2 * PIECES), "doorbells for each piece": doorbells,
-            "CQEs for each piece": cqes, "allocations for each batch": allocations / 2}
+            "CQEs for each piece": cqes, "allocations for each batch": allocations / 10}
 
 
 def costs_table() -> str:

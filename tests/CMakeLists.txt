@@ -198,7 +198,7 @@ if(NOT CQPOLL_SANITIZE) # they cannot load a sanitized mock
   set(topics_of_others loading other_programs pyverbs sysfs)
   set(topics_of_source layers scripts) # no build changes these
 endif()
-foreach(topic ${adapter_topics} ${topics_of_others} ${topics_of_source} command_line docs doctor fabric instruments mock_command model perf_command random_exits shm_commands urma_module)
+foreach(topic ${adapter_topics} ${topics_of_others} ${topics_of_source} command_line docs doctor fabric instruments mock_command model perf_batches perf_command random_exits shm_commands urma_module)
   add_test(NAME ${topic} COMMAND Python3::Interpreter -B -m unittest test_${topic}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/tools)
   set_tests_properties(${topic} PROPERTIES

@@ -13,7 +13,7 @@ fi
 bin=build/release/bin
 $bin/cqpoll doctor --urma_backend=verbs
 for mode in --urma_use_polling --urma_spin_us=0 --urma_spin_us=200; do
-  for workload in --size=64 --size=1M "--size=4K --pattern=stream"; do
+  for workload in --size=64 --size=1M "--size=4K --pattern=stream" "--size=4K --pattern="{write,read}; do
     # shellcheck disable=SC2086
     $bin/cqpoll perf --verify --json --seconds=1 --urma_backend=verbs --urma_device=rxe0 $mode $workload
   done

@@ -13,10 +13,7 @@ class Pacer {
     std::uint64_t bandwidth = 0;
   };
 
-  void connect(End near, End far) {
-    near_ = near;
-    far_ = far;
-  }
+  Pacer(End near, End far) : near_(near), far_(far) {}
 
   // Call it for each attempt at the oldest request. Returns false if the request has to wait until due_at().
   bool is_due(std::size_t bytes, bool is_fetch) {
@@ -39,8 +36,8 @@ class Pacer {
   void on_idle() { has_reserved_ = is_backlogged_ = false; }
 
  private:
-  End near_;
-  End far_;
+  const End near_;
+  const End far_;
   Clock::time_point due_at_;
   bool has_reserved_ = false;
   bool is_backlogged_ = false;

@@ -26,7 +26,7 @@ void Requester::connect(std::uint32_t own_qpn, const ibv_qp_attr& attributes) {
   may_fetch_ = attributes.max_rd_atomic != 0;
   address_ = attributes.ah_attr;
   route_ = {};
-  pacer_ = {};
+  pacer_.reset();
   arena_ = slot_of(peer_qpn_) != 0 ? &node_.arena_of(slot_of(peer_qpn_)) : nullptr;
   if (arena_ == nullptr) return;
   mapping_ = &node_.mapping_of(slot_of(peer_qpn_));
@@ -63,8 +63,8 @@ Outcome Requester::send_datagram(const ibv_send_wr& request, const SgList& local
 Outcome Requester::execute_connected(const ibv_send_wr& request, const SgList& local, std::uint8_t receive_status) {
   for (;;) {
     if (!enter()) return {Kind::no_response};
-    Outcome outcome = route_.is_paced ? execute_when_due(request, local, receive_status)
-                                      : execute_at_responder(request, local, receive_status);
+    Outcome outcome = pacer_ ? execute_when_due(request, local, receive_status)
+                             : execute_at_responder(request, local, receive_status);
     if (!record_->gate.leave()) return {Kind::no_response};
     outcome.length = static_cast<std::uint32_t>(local.size());
     if (outcome.kind == Kind::finished && outcome.status == IBV_WC_SUCCESS) {
@@ -159,20 +159,21 @@ bool Requester::refresh_route(ResponderGate::State gate, std::uint32_t incarnati
             is_limited_by_switch ? switch_mtu : largest,
             is_limited_by_switch,
             responder.serves_fetches,
-            near->bandwidth != 0 || far->bandwidth != 0,
             receives,
             SubCqWriter(*mapping_, responder.sub_cq),
             &counters.traffic(counter_stripe_, port_index(), far_index),
             &counters.traffic(counter_stripe_, far_index, port_index())};
-  pacer_.connect({&link_state_.devices[context_.device()].ports[port_ - 1], near->bandwidth},
-                 {&link_state_.devices[responder.device].ports[responder.port - 1], far->bandwidth});
+  if (pacer_ || (near->bandwidth == 0 && far->bandwidth == 0)) return true;
+  pacer_ = std::make_unique<Pacer>(
+      Pacer::End{&link_state_.devices[context_.device()].ports[port_ - 1], near->bandwidth},
+      Pacer::End{&link_state_.devices[responder.device].ports[responder.port - 1], far->bandwidth});
   return true;
 }
 
 Outcome Requester::execute_when_due(const ibv_send_wr& request, const SgList& local, std::uint8_t receive_status) {
-  if (!pacer_.is_due(local.size(), is_among(request.opcode, kFetches))) return {Kind::paced};
+  if (!pacer_->is_due(local.size(), is_among(request.opcode, kFetches))) return {Kind::paced};
   const Outcome outcome = execute_at_responder(request, local, receive_status);
-  if (outcome.kind == Kind::finished) pacer_.on_executed();
+  if (outcome.kind == Kind::finished) pacer_->on_executed();
   return outcome;
 }
 

@@ -3,6 +3,7 @@
 #include <infiniband/verbs.h>
 
 #include <cstdint>
+#include <memory>
 
 #include "mock_verbs/engine/context.h"
 #include "mock_verbs/engine/node.h"
@@ -53,7 +54,8 @@ class Requester {
   }
   std::uint32_t port_index() const { return PortCounters::index_of(context_.device(), port_); }
 
-  Pacer& pacer() { return pacer_; }
+  // Null unless a port of the route has a bandwidth.
+  Pacer* pacer() const { return pacer_.get(); }
 
   // If `receive_status` is an error, a SEND fails the receive that it claims with that status. Fault injection uses
   // this.
@@ -70,7 +72,6 @@ class Requester {
     std::uint32_t largest_message = 0;  // A longer message meets a difference in MTU, or a switch that drops it.
     bool is_limited_by_switch = false;
     bool serves_fetches = false;
-    bool is_paced = false;
     ReceiveRing receives;
     SubCqWriter sub_cq;
     PortCounters::Traffic* outbound = nullptr;
@@ -125,7 +126,7 @@ class Requester {
   ArenaMapping* mapping_ = nullptr;
   QpRecord* record_ = nullptr;
   Route route_;
-  Pacer pacer_;
+  std::unique_ptr<Pacer> pacer_;
   RemoteMemory memory_;
 };
 

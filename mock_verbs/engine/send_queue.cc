@@ -73,7 +73,7 @@ void SendQueue::reset() {
 }
 
 int SendQueue::post(ibv_send_wr* request, ibv_send_wr** bad_wr) {
-  if (deferred_.empty()) requester_.pacer().on_idle();
+  if (requester_.pacer() != nullptr && deferred_.empty()) requester_.pacer()->on_idle();
   for (; request != nullptr; request = request->next) {
     if (const int error = slots_.free_count() == 0 ? ENOMEM : validate(*request); error != 0) [[unlikely]] {
       *bad_wr = request;
@@ -279,10 +279,10 @@ bool SendQueue::retry_later(const ibv_send_wr& request, Outcome outcome) {
     return true;
   }
   if (outcome.kind == Outcome::Kind::paced) {
-    resume_at_ = requester_.pacer().due_at();
+    resume_at_ = requester_.pacer()->due_at();
     return true;
   }
-  requester_.pacer().on_idle();
+  if (requester_.pacer() != nullptr) requester_.pacer()->on_idle();
   PortCounters::Retries& retries = fabric_.port_counters().retries(requester_.port_index());
   ++(outcome.kind == Outcome::Kind::receiver_not_ready ? retries.rnr_naks : retries.ack_timeouts);
   if (outcome.kind == Outcome::Kind::receiver_not_ready) {

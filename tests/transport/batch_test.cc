@@ -87,8 +87,20 @@ TEST_P(Batches, RefusedOneStaysWithTheCaller) {
   EXPECT_EQ(with({0, UINT64_MAX - 3, 8}), Errc::access_denied);
   EXPECT_EQ(with({pages.near.size() - 7, 0, 8}), Errc::invalid_option);
   EXPECT_EQ(with({UINT64_MAX - 3, 0, 8}), Errc::invalid_option);
+  Batch wrapping;
+  wrapping.pieces.add_pages({pages.in_a_row, 1}, {std::vector<std::uint32_t>(700, 2), std::uint64_t{1} << 63}, 1);
+  EXPECT_EQ(pages.write(peers.client, std::move(wrapping)), Errc::access_denied);
   EXPECT_EQ(pages.write(peers.client, {.notice_stream = Connection::kStreams}), Errc::invalid_option);
   EXPECT_TRUE(pages.outcomes.empty());
+}
+
+TEST_P(Batches, OneThatWasTakenCanBeFilledAgain) {
+  Batch batch = pages.batch();
+  ASSERT_FALSE(pages.write(peers.client, std::move(batch)));
+  batch.pieces.add({0, 699 * PagedText::kPage, 1});  // NOLINT(bugprone-use-after-move)
+  ASSERT_FALSE(pages.write(peers.client, std::move(batch)));
+  EXPECT_TRUE(pages.succeeds() && pages.succeeds() && pages.are_sides_equal());
+  EXPECT_EQ(peers.client.stats().traffic.bytes_written, 700 * PagedText::kPage + 1);
 }
 
 TEST_P(Batches, StaleKeyFailsOnlyItsOwnBatch) {
@@ -185,6 +197,17 @@ TEST_P(Batches, PeerWithoutThemGetsOrdinaryOperations) {
   EXPECT_TRUE(pages.succeeds() && pages.are_sides_equal());
   EXPECT_TRUE(connection.stats().rails.empty());
   EXPECT_EQ(connection.stats().traffic.bytes_read, 700 * PagedText::kPage);
+  if (!is_on_device()) return;
+
+  // The operations wait behind a message that the paused peer gives no credit for.
+  peers.at_server.opened.take().pause();
+  peers.server.poller().synchronize();
+  connection.send(std::string(4 << 20, 'x'));
+  Batch late = pages.batch();
+  late.timeout = std::chrono::milliseconds(20);
+  ASSERT_FALSE(pages.write(connection, std::move(late)));
+  EXPECT_EQ(pages.outcomes.take().code(), Errc::timed_out);
+  connection.abort();
 }
 
 }  // namespace

@@ -265,6 +265,47 @@ TEST(Rails, StaleKeyOnAllRailsLeavesTheConnectionWhole) {
   }
 }
 
+// The port is slow, so the server has a slice in flight whenever a stale key ends the lane.
+TEST(Rails, OneSidesStaleKeysDoNotFailTheOthersBatch) {
+  Machine machine(machine_of({"[port 1]\nbandwidth = 4M"}, {""}));
+  RailPeers peers(milliseconds(2000), "c0", "s0");
+  Scattered pages(peers.server_host.transport, peers.client_host.transport, 1, 1 << 20);
+  std::deque<Scattered> evicted;
+  for (int key = 0; key < 40; ++key)
+    evicted.emplace_back(peers.client_host.transport, peers.server_host.transport, 1, 8).exposure.revoke();
+  ASSERT_FALSE(pages.write(peers.server, pages.batch()));
+  for (Scattered& each : evicted) {
+    ASSERT_FALSE(each.write(peers.client, each.batch()));
+    EXPECT_EQ(each.outcomes.take().code(), Errc::access_denied);
+  }
+  EXPECT_TRUE(pages.succeeds() && pages.are_sides_equal());
+
+  const std::uint64_t made = machine.fabric.calls("ibv_create_qp");
+  Blockade together(peers.client.poller());
+  for (int count = 0; count < 100; ++count) ASSERT_FALSE(evicted[0].write(peers.client, evicted[0].batch()));
+  together.release();
+  for (int count = 0; count < 100; ++count) EXPECT_EQ(evicted[0].outcomes.take().code(), Errc::access_denied);
+  EXPECT_LE(machine.fabric.calls("ibv_create_qp"), made + 4) << "one key ends one lane, however many batches have it";
+}
+
+TEST(Rails, PeerThatNeverDestroysItsLinkFailsTheConnection) {
+  if (path_has("urma") || path_has("own")) GTEST_SKIP() << "it takes seconds, and does not depend on the device";
+  Machine machine(kTwoRails);
+  Peers peers(Waiting::event, {.device = "c0", .peer_timeout = milliseconds(1000), .rail_timeout = milliseconds(40)},
+              {.device = "s0"});
+  Scattered pages(peers.client_host.transport, peers.server_host.transport, 1);
+  ASSERT_FALSE(pages.read(peers.client, pages.batch()));
+  ASSERT_TRUE(pages.succeeds());
+  machine.fabric.inject("delay:5s,call=ibv_destroy_qp,nth=2");
+  Blockade second(peers.server.poller());
+  const std::uint64_t destroyed = machine.fabric.calls("ibv_destroy_qp");
+  machine.fabric.inject("status:RETRY_EXC_ERR");
+  ASSERT_FALSE(pages.write(peers.client, pages.batch()));
+  ASSERT_TRUE(comes_true([&] { return machine.fabric.calls("ibv_destroy_qp") > destroyed; }));
+  second.release();
+  EXPECT_TRUE(says(pages.outcomes.take(), Errc::timed_out, "has not destroyed its end"));
+}
+
 TEST(Rails, ConnectionFailsWithItsLastRail) {
   Machine machine(kTwoRails);
   RailPeers peers;

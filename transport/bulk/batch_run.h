@@ -48,7 +48,7 @@ struct SliceLimits {
 
 // A batch that a connection has taken, and how far it has come. It hands out slices, and counts them back in. Once it
 // has reached the connection's poller, only that poller may call it.
-class BatchRun {
+class BatchRun : public std::enable_shared_from_this<BatchRun> {
  public:
   struct Transfer {
     bool is_read = false;

@@ -153,8 +153,8 @@ void RailLane::blame_batches() noexcept {
     denied->fail(make_error([] {
       return Error(Errc::access_denied, "the peer's device refused the batch's key; has the peer revoked that memory?");
     }));
-  } else if (BatchRun* oldest = slices_.oldest_unacknowledged(); oldest != nullptr && ending_.cause) {
-    oldest->on_lane_lost(ending_.cause);
+  } else if (BatchRun* oldest = slices_.oldest_unacknowledged()) {
+    ending_.oldest_batch = oldest->weak_from_this();
   }
 }
 
@@ -186,6 +186,7 @@ void RailLane::destroy_link(Lane& lane) noexcept {
 void RailLane::finish() noexcept {
   if (!is_link_destroyed_.load()) destroy_link(*lane_);
   state_ = State::destroyed;
+  ending_.age_when_destroyed = age_;
   shard_.remove(*this);
   observer_.on_destroyed(*this);
 }

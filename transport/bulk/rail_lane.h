@@ -47,6 +47,8 @@ class RailLane final : public LaneOwner, FrameSink, FrameSource {
     bool is_rail_healthy = false;     // the lane was not needed, or a stale key has ended it
     bool was_sending_frames = false;  // so the messages go on from the peer's count
     bool has_abandoned_writes = false;
+    std::weak_ptr<BatchRun> oldest_batch;  // that of the oldest slice in flight, which may be the cause
+    unsigned age_when_destroyed = 0;
     std::optional<std::uint32_t> peer_count;  // set once the peer has destroyed its link
   };
 

@@ -98,10 +98,13 @@ Violation RailSet::take_note(const RailNote& note) {
   return nullptr;
 }
 
-// The lane may be one that this side never started, because it could not connect its link.
+// The lane may be one that this side has not started, because it is still connecting its link or could not.
 Violation RailSet::on_peer_destroyed(const RailNote& note) {
   RailLane* lane = find(note.fixed.lane);
-  if (lane == nullptr) return nullptr;
+  if (lane == nullptr) {
+    if (attempt_ && attempt_->number == note.fixed.lane) attempt_->has_peer_destroyed = true;
+    return nullptr;
+  }
   if (lane == message_lane_ && !config_.has_failover) return "it has ended the only lane for messages";
   RailLane::Ending& ending = lane->ending();
   ending.peer_count = note.fixed.count;
@@ -180,8 +183,8 @@ bool RailSet::on_message_lane_failure() noexcept {
 // If one lane after another fails at once, the cause is in what they are given to send.
 bool RailSet::can_replace_message_lane() const {
   constexpr unsigned kMostShortLived = 8;
-  const auto is_other_lane_up = [](const auto& lane) { return lane->state() == State::carries_slices; };
-  return short_lived_message_lanes_ < kMostShortLived && std::ranges::any_of(lanes_, is_other_lane_up);
+  const auto may_carry_notes = [](const auto& lane) { return lane->state() <= State::carries_slices; };
+  return short_lived_message_lanes_ < kMostShortLived && std::ranges::any_of(lanes_, may_carry_notes);
 }
 
 // The lane of the messages stays in place until another has been proved, so the connection always has one.
@@ -241,6 +244,7 @@ void RailSet::forget_if_gone(RailLane& lane) {
   }
   if (ending.was_sending_frames) observer_.on_earlier_lane_gone(ending.peer_count.value_or(0));
   if (lane.record() == nullptr || ending.is_rail_healthy) return;
+  if (const std::shared_ptr<BatchRun> batch = ending.oldest_batch.lock()) batch->on_lane_lost(ending.cause);
   records_.rail_failures.add(1);
   observer_.report(describe(lane.identity()) + " has failed: " + ending.cause.what());
 }
@@ -262,6 +266,7 @@ bool RailSet::has_earlier_message_lane() const {
 }
 
 void RailSet::check() noexcept {
+  if (has_lost_a_step_.load()) return connection_.on_out_of_memory();
   for (const auto& lane : lanes_) lane->check();
   run([this] {
     for (std::size_t index = 0; index < lanes_.size() && !is_closed_; ++index) check_lane(*lanes_[index]);
@@ -272,11 +277,23 @@ void RailSet::check() noexcept {
   observer_.on_check();
 }
 
+// The peer's drain may take eight rail timeouts, rounded up to whole seconds. Its device then gets a peer timeout.
+void RailSet::check_wait_for_peer(RailLane& lane) {
+  const RailLane::Ending& ending = lane.ending();
+  if (!ending.was_sending_frames && !ending.has_abandoned_writes && lane.slices().empty()) return;
+  const std::chrono::nanoseconds interval = check_interval_of(options_);
+  const auto longest = 8 * kChecksPerRailTimeout * interval + std::chrono::seconds(2) + options_.peer_timeout;
+  if ((lane.age() - ending.age_when_destroyed) * interval <= longest) return;
+  connection_.fail(Error(Errc::timed_out,
+                         "a rail has failed, and the peer has not destroyed its end; check the peer's NIC and driver"));
+}
+
 // A lane counts as silent only if a lane on another rail has had an answer meanwhile. Otherwise the peer may be busy,
 // or the whole fabric may be out for a moment, and the peer timeout decides. A rail that is merely slow gets more time
 // with each lane that it loses before any slice is through.
 void RailSet::check_lane(RailLane& lane) {
   constexpr int kWholeCheck = 2;
+  if (lane.state() == State::destroyed) return check_wait_for_peer(lane);
   const unsigned longest_probe = (is_client() ? 1 : 8) * static_cast<unsigned>(checks_until_silent_) / 2;
   if (lane.state() == State::probing && lane.age() > longest_probe) {
     give_up(lane, Error(Errc::timed_out, "nothing came back through it"));

@@ -85,6 +85,7 @@ class RailSet final : RailLane::Observer, Checked {
     std::uint32_t number = 0;
     RailSearch::Choice choice;
     bool is_for_messages = false;
+    bool has_peer_destroyed = false;
     Made offered{};  // only while the server's answer is due
   };
 
@@ -112,6 +113,7 @@ class RailSet final : RailLane::Observer, Checked {
   void forget_if_gone(RailLane& lane);
   void check() noexcept override;
   void check_lane(RailLane& lane);
+  void check_wait_for_peer(RailLane& lane);
 
   // rail_set_making.cc
   void run_blocking(std::function<void()> work, std::function<void(const Error&)> next);
@@ -160,6 +162,7 @@ class RailSet final : RailLane::Observer, Checked {
   std::optional<Rail> failed_for_messages_;  // the latest such attempt
   bool has_failed_for_messages_since_check_ = false;
   bool is_answering_ = false;
+  std::atomic<bool> has_lost_a_step_{false};  // a blocking thread had no memory to report back
 };
 
 }  // namespace cqpoll::detail

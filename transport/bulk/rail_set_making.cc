@@ -32,9 +32,12 @@ void RailSet::run_blocking(std::function<void()> work, std::function<void(const 
     } catch (const std::bad_alloc&) {
       error = out_of_memory();
     }
-    self->shard_.post_until_stopped([self, next = std::move(next), error] {
-      if (!self->is_closed_) self->run([&] { next(error); });
+    const bool had_memory = unless_out_of_memory([&] {
+      self->shard_.post_until_stopped([self, next = std::move(next), error] {
+        if (!self->is_closed_) self->run([&] { next(error); });
+      });
     });
+    if (!had_memory) self->has_lost_a_step_.store(true);
   });
 }
 
@@ -124,12 +127,14 @@ Violation RailSet::on_answer(const RailNote& note) {
   }
   if (peer == 0) return "it answers with a NIC that was not asked for";
   const Made made = std::move(attempt_->offered);
-  run_blocking([this, made, note] { connect(*made->link, note.address); },
-               [this, made, note, peer](const Error& error) {
-                 if (!error && attempt_ && start_lane(*made, note, attempt_->is_for_messages)) return;
-                 send({{.kind = Kind::destroyed, .lane = note.fixed.lane}});
-                 on_attempt_failed(peer);
-               });
+  run_blocking(
+      [this, made, note] { connect(*made->link, note.address); },
+      [this, made, note, peer](const Error& error) {
+        if (!error && attempt_ && !attempt_->has_peer_destroyed && start_lane(*made, note, attempt_->is_for_messages))
+          return;
+        send({{.kind = Kind::destroyed, .lane = note.fixed.lane}});
+        on_attempt_failed(peer);
+      });
   return nullptr;
 }
 

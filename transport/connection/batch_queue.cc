@@ -60,7 +60,10 @@ void BatchQueue::fail(QueuedBatch& batch, const Error& error) noexcept {
 
 // Puts the batch into the list in which it belongs now.
 void BatchQueue::review(QueuedBatch& batch) noexcept {
-  if (batch.error()) emulated_.abandon(batch);
+  if (batch.error() && !std::exchange(batch.was_withdrawn_, true)) {
+    withdraw_slices(batch);
+    if (batch.error().code() == Errc::access_denied && !is_closed_) fail_others_with_key_of(batch);
+  }
   if (!batch.has_slice()) {
     batch.waiting_hook_.unlink();
     if (!batch.has_slices_out()) finished_.push_back(batch);
@@ -68,6 +71,25 @@ void BatchQueue::review(QueuedBatch& batch) noexcept {
     unrouted_.push_back(batch);
   }
   shard_.schedule_transmit(connection_);
+}
+
+void BatchQueue::withdraw_slices(QueuedBatch& batch) noexcept {
+  emulated_.abandon(batch);
+  for (std::size_t left = operations_out_ != 0 ? sender_.rma()->withdraw(batch) : 0; left != 0; --left) {
+    --operations_out_;
+    batch.on_slice_lost({});
+  }
+}
+
+// Each of them would otherwise end a lane to learn the same.
+void BatchQueue::fail_others_with_key_of(const QueuedBatch& denied) noexcept {
+  for (QueuedBatch& other : all_) {
+    if (!other.has_slice() || other.is_read() != denied.is_read() || other.key() != denied.key()) continue;
+    other.fail(denied.error());
+    other.was_withdrawn_ = true;
+    withdraw_slices(other);
+    review(other);
+  }
 }
 
 void BatchQueue::on_slice_done(const Slice& slice) noexcept {

@@ -33,6 +33,7 @@ class QueuedBatch final : public BatchRun {
   ShardTimer deadline_;
   std::optional<std::stop_callback<std::function<void()>>> on_cancel_;
   bool was_emulated_ = false;
+  bool was_withdrawn_ = false;
 };
 
 // The unfinished batches of one connection. They take turns, slice by slice. A slice goes to a rail if the devices can
@@ -85,6 +86,8 @@ class BatchQueue {
   void watch_for_ending(const std::shared_ptr<QueuedBatch>& batch);
   void fail(QueuedBatch& batch, const Error& error) noexcept;
   void review(QueuedBatch& batch) noexcept;
+  void withdraw_slices(QueuedBatch& batch) noexcept;
+  void fail_others_with_key_of(const QueuedBatch& denied) noexcept;
   void end_finished() noexcept;
   void send_notice(QueuedBatch& batch) noexcept;
 

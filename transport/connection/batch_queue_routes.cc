@@ -99,7 +99,7 @@ bool BatchQueue::start_operation(QueuedBatch& batch) {
   constexpr std::uint64_t kMostBytes = 1 << 20;
   if (operations_out_ == 2 * OperationHeader::kMaxOutstanding) return false;
   const auto operation = std::make_shared<Operation>(
-      Operation{.is_read = batch.is_read(), .key = batch.key(), .memory = batch.memory(), .is_of_batch = true});
+      Operation{.is_read = batch.is_read(), .key = batch.key(), .memory = batch.memory(), .batch = &batch});
   operation->done = [this, &batch](const Error& error) {
     --operations_out_;
     if (error) batch.fail(error);

@@ -117,11 +117,12 @@ std::error_code Connection::start_batch(Access access, std::string_view key, con
   auto registered = memory.core_ ? memory.core_->get() : nullptr;
   const PieceList& pieces = batch.pieces;
   if (!remote || !registered || !done || batch.notice_stream >= kStreams ||
-      pieces.local_end_ > registered->bytes().size() || pieces.bytes_ == UINT64_MAX) {
+      pieces.sums_.local_end > registered->bytes().size() || pieces.sums_.bytes == UINT64_MAX) {
     return Errc::invalid_option;
   }
-  if (!remote->allows(access, 0, pieces.remote_end_) || pieces.remote_end_ == UINT64_MAX) return Errc::access_denied;
-  return endpoint_->start_batch({access == Access::read, std::move(*remote), std::move(registered), pieces.bytes_},
+  if (!remote->allows(access, 0, pieces.sums_.remote_end) || pieces.sums_.remote_end == UINT64_MAX)
+    return Errc::access_denied;
+  return endpoint_->start_batch({access == Access::read, std::move(*remote), std::move(registered), pieces.sums_.bytes},
                                 std::move(batch), std::move(done));
 }
 

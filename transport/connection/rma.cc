@@ -29,7 +29,7 @@ void call_done(Connection::Done& done, const Error& error) noexcept {
 }
 
 void Operation::end(const Error& error) noexcept {
-  if (is_of_batch) {
+  if (batch != nullptr) {
     std::exchange(done, nullptr)(error);
   } else {
     call_done(done, error);
@@ -147,6 +147,13 @@ std::size_t Rma::cancel_waiting() {
   };
   return drop_waiting(static_cast<std::size_t>(std::ranges::find_if_not(waiting_, has_begun) - waiting_.begin()),
                       Error(Errc::cancelled, "the operation was cancelled before it began"));
+}
+
+std::size_t Rma::withdraw(const BatchRun& batch) noexcept {
+  return std::erase_if(waiting_, [&](const auto& each) {
+    const auto* operation = std::get_if<std::shared_ptr<Operation>>(&each);
+    return operation != nullptr && (*operation)->batch == &batch && !(*operation)->has_begun;
+  });
 }
 
 void Rma::fail(const Error& error) noexcept {

@@ -19,7 +19,7 @@ struct Operation {
 
   // Calls `done`, which must not have been called yet.
   void end(const Error& error) noexcept;
-  std::size_t cost() const { return is_of_batch ? 0 : kCost; }
+  std::size_t cost() const { return batch != nullptr ? 0 : kCost; }
 
   bool is_read = false;
   RemoteKey key;
@@ -28,7 +28,8 @@ struct Operation {
   std::span<std::byte> bytes;
   Connection::Done done;
   bool may_be_emulated = true;
-  bool is_of_batch = false;  // so `done` is not the user's, and the batch has been counted against the send queue
+  const BatchRun* batch =
+      nullptr;  // if it is a batch's, `done` is not the user's, and the batch has been counted against the send queue
   bool has_begun = false;
 };
 
@@ -66,6 +67,8 @@ class Rma {
 
   // Cancels the operations that have not begun, and drops the messages. Returns how many messages that was.
   std::size_t cancel_waiting();
+  // Drops that batch's operations that have not begun, without a call of their `done`. Returns how many.
+  std::size_t withdraw(const BatchRun& batch) noexcept;
   // Ends every operation. The memory of the chunks in flight stays registered until this object is destroyed.
   void fail(const Error& error) noexcept;
 

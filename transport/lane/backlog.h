@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <boost/intrusive/slist.hpp>
 #include <cstring>
 #include <memory>
@@ -46,10 +47,14 @@ class Backlog {
     std::destroy_at(&entry);
   }
 
-  // Puts the entries of another lane's backlog first. That lane's credits have ended with it.
-  void take_over(Backlog& earlier) noexcept {
-    for (Entry& entry : earlier.entries_) entry.withholds_credit = false;
-    if (!earlier.empty()) entries_.splice(entries_.begin(), earlier.entries_);
+  // Puts the entries of another lane's backlog first. That lane's credits have ended with it, and the last entries
+  // withhold up to `credits` of this lane's in their place. Returns how many.
+  std::uint32_t take_over(Backlog& earlier, std::uint32_t credits) noexcept {
+    const std::size_t count = earlier.entries_.size();
+    std::size_t left = count;
+    for (Entry& entry : earlier.entries_) entry.withholds_credit = left-- <= credits;
+    if (count != 0) entries_.splice(entries_.begin(), earlier.entries_);
+    return static_cast<std::uint32_t>(std::min<std::size_t>(count, credits));
   }
 
   void clear() noexcept {

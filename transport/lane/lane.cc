@@ -36,7 +36,11 @@ void Lane::attach(LaneOwner& owner, FrameSink& sink, TxBatch& batch, TimeSlice& 
 void Lane::take_over(Lane& earlier) noexcept {
   owner_ = earlier.owner_;
   sink_ = std::exchange(earlier.sink_, nullptr);
-  backlog_.take_over(earlier.backlog_);
+  // Otherwise each new lane would let the peer add to the backlog.
+  for (std::uint32_t left = backlog_.take_over(earlier.backlog_, rx_credits_.owed); left != 0; --left) {
+    --rx_credits_.owed;
+    rx_credits_.withhold();
+  }
   if (!backlog_.empty()) owner_->on_backlog();
 }
 

@@ -59,7 +59,7 @@ class LaneOwner : public std::enable_shared_from_this<LaneOwner> {
   // Packets have passed in both directions.
   virtual void on_lane_up() {}
   virtual void on_round_trip(std::chrono::nanoseconds /*time*/) noexcept {}
-  // The peer has answered the lane's ping, and so has received every packet up to that ping's.
+  // The peer has answered a ping other than the probe's, and so has received every packet up to that ping's.
   virtual void on_pong() noexcept {}
   virtual Violation on_note(std::string_view /*bytes*/) { return nullptr; }
   // The peer has acknowledged an end of stream, and says whether it has dropped a message before it.

@@ -90,7 +90,7 @@ Violation Lane::take_control(const PacketHeader& header, bool has_frames) {
     rx_credits_.open(Link::kFirstWindow, config_.max_window);
     owner_->on_lane_up();
   }
-  if (is_awaited_pong) owner_->on_pong();
+  if (is_awaited_pong && !ends_probe) owner_->on_pong();
   const bool has_dropped = has(PacketHeader::dropped);
   return has(PacketHeader::end_seen) || has_dropped ? owner_->on_end_seen(has_dropped) : nullptr;
 }

@@ -42,6 +42,8 @@ struct RemoteKey {
     std::uint64_t length = 0;
     std::uint32_t access = 0;
     std::uint32_t device_count = 0;
+
+    bool operator==(const Fixed&) const = default;
   };
   static constexpr std::size_t kDeviceBytes = 16;
   static constexpr std::uint32_t kOnGpu = 4;  // beside the rights in `access`
@@ -69,6 +71,7 @@ struct RemoteKey {
            length <= fixed.length - offset;
   }
 
+  bool operator==(const RemoteKey&) const = default;
   bool is_on_gpu() const { return (fixed.access & kOnGpu) != 0; }
 
   RemoteRegion region(MemoryKey key) const {

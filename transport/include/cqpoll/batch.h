@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <stop_token>
+#include <utility>
 #include <vector>
 
 #include "cqpoll/message.h"
@@ -29,9 +30,19 @@ class PieceList {
     std::uint64_t length = 0;
   };
 
+  PieceList() = default;
+  PieceList(const PieceList&) = default;
+  // It leaves `other` empty, and ready for new pieces.
+  PieceList(PieceList&& other) noexcept : pieces_(std::move(other.pieces_)), sums_(std::exchange(other.sums_, {})) {}
+  PieceList& operator=(PieceList other) noexcept {
+    pieces_.swap(other.pieces_);
+    sums_ = other.sums_;
+    return *this;
+  }
+
   void add(const Piece& piece);
   // Adds `length` bytes for each pair of pages. Throws Error unless both sides have the same number of indices.
-  void add_pages(const Pages& local, const Pages& remote, std::uint64_t length);
+  void add_pages(Pages local, Pages remote, std::uint64_t length);
   void reserve(std::size_t pieces) { pieces_.reserve(pieces); }
 
   // After merging. No piece is empty.
@@ -40,11 +51,15 @@ class PieceList {
  private:
   friend class Connection;
 
+  // They stop at the largest value, which no memory has.
+  struct Sums {
+    std::uint64_t local_end = 0;
+    std::uint64_t remote_end = 0;
+    std::uint64_t bytes = 0;
+  };
+
   std::vector<Piece> pieces_;
-  // These sums stop at the largest value, which no memory has.
-  std::uint64_t local_end_ = 0;
-  std::uint64_t remote_end_ = 0;
-  std::uint64_t bytes_ = 0;
+  Sums sums_;
 };
 
 // Reads or writes that end as one: see Connection::write_batch(). The pieces are moved in any order, and in no order

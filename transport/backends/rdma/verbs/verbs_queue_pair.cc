@@ -202,13 +202,19 @@ bool VerbsQueuePair::post_rma(const RmaChain& chain) noexcept {
   std::array<ibv_send_wr, RmaChain::kMaxRequests> requests;
   std::array<ibv_sge, RmaChain::kMaxRequests> sges;
   // NOLINTEND(cppcoreguidelines-pro-type-member-init)
+  const std::uint64_t id_without_number = work_id(WorkId::Kind::send);  // the number is its lower half
+  const ibv_wr_opcode opcode = chain.is_read ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
   std::uint32_t count = 0;
   for (const RmaRequest& rma : chain.requests) {
     ibv_send_wr& request = requests[count];
     sges[count] = sge_of(rma.local, rma.length, chain.local_key);
-    fill_send(request, chain.first_number + count, 0, {&sges[count], rma.length != 0 ? 1U : 0U});
-    request.opcode = chain.is_read ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
-    request.wr.rdma = {chain.region.address + rma.offset, static_cast<std::uint32_t>(chain.region.key)};
+    request.wr_id = id_without_number | (chain.first_number + count);
+    request.sg_list = &sges[count];
+    request.num_sge = rma.length != 0 ? 1 : 0;
+    request.opcode = opcode;
+    request.send_flags = 0;
+    request.wr.rdma.remote_addr = chain.region.address + rma.offset;
+    request.wr.rdma.rkey = static_cast<std::uint32_t>(chain.region.key);
     request.next = &request + 1;
     ++count;
   }
