@@ -25,3 +25,20 @@ $bin/runtime_test --gtest_brief=1 --gtest_filter='*OwnQueue*'
 # The emulated CPUs are too slow for several spinning pollers and the kernel's own work, so one waiting mode must do.
 $bin/transport_test --gtest_brief=1 --gtest_filter='*/Event:Protocol.*:Joining.*:Messages.*'
 CQPOLL_TEST_PATH=own $bin/transport_test --gtest_brief=1 --gtest_filter='*Traffic*/Event'
+
+# A second device is a second rail. The first, which also has the messages, loses its address while batches are under way.
+ip link add rdma1 type dummy
+ip addr add 198.51.100.1/24 dev rdma1
+ip link set rdma1 up
+rdma link add rxe1 type rxe netdev rdma1
+report=$(mktemp)
+$bin/cqpoll perf --verify --json --seconds=6 --urma_backend=verbs --urma_device=rxe0,rxe1 --pattern=write --size=4K \
+  >"$report" &
+perf=$!
+until (($(cat /sys/class/infiniband/rxe1/ports/1/hw_counters/sent_pkts) > 1000)); do
+  kill -0 $perf
+  sleep 0.1
+done
+ip addr flush dev rdma0
+wait $perf
+grep -E '"rails":2,"rail_failures":[1-9]' "$report"

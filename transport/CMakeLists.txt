@@ -34,6 +34,7 @@ cqpoll_add_library(transport
   bulk/rail_lane.cc
   bulk/rail_search.cc
   bulk/rail_set.cc
+  bulk/rail_set_checks.cc
   bulk/rail_set_making.cc
   bulk/rail_set_slices.cc
   connection/batch_queue.cc

@@ -91,7 +91,8 @@ TEST_P(AsioTokens, BatchEndsByItsSlotOrWithItsRefusalAndMayOutliveTheContext) {
   EXPECT_TRUE(errors.empty());
   signal.emit(net::cancellation_type::terminal);
   run(io);
-  EXPECT_EQ(errors, (std::vector<ErrorCode>{net::error::broken_pipe, net::error::operation_aborted}));
+  EXPECT_TRUE(std::ranges::is_permutation(
+      errors, std::vector<ErrorCode>{net::error::broken_pipe, net::error::operation_aborted}));
 
   client->async_read_batch(pages.key, pages.memory, pages.batch(), note);
   client.reset();

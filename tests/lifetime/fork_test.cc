@@ -92,6 +92,7 @@ TEST_P(Fork, InheritedHandlesFailAtOnceAndTheParentGoesOn) {
     in_child({&traffic->server, &traffic->client}, [&] {
       Runtime& runtime = traffic->client.runtime;
       EXPECT_EQ(traffic->connection.send("from the child"), Errc::forked);
+      EXPECT_EQ(traffic->connection.send_on(1, Message("from the child")), Errc::forked);
       EXPECT_FALSE(traffic->connection.is_open() || traffic->listener.is_open());
       EXPECT_EQ(poller.post([] {}), Errc::forked);
       EXPECT_EQ(runtime.stop(), Errc::forked);

@@ -8,6 +8,7 @@
 #include "cqpoll/scope.h"
 #include "cqpoll/transport.h"
 #include "tests/runtime/counting_source.h"
+#include "tests/support/paged_text.h"
 
 namespace cqpoll::test {
 namespace {
@@ -127,7 +128,10 @@ class Actor {
     keep(world().runtimes, std::make_shared<Runtime>(RuntimeOptions{{group}}));
   }
   void make_transport() {
-    const TransportOptions options{.rq_size = 8, .buffer_size = 1024, .peer_timeout = std::chrono::milliseconds(200)};
+    const TransportOptions options{.device = random_() % 2 == 0 ? "all" : "",
+                                   .rq_size = 8,
+                                   .buffer_size = 1024,
+                                   .peer_timeout = std::chrono::milliseconds(200)};
     if (const auto runtime = world().runtimes.get(place_))
       keep(world().transports, std::make_shared<Transport>(*runtime, options));
   }
@@ -154,6 +158,24 @@ class Actor {
   }
   void make_scope() { keep(world().scopes, std::make_shared<ResourceScope>()); }
 
+  // The connection's ends may belong to other transports by now, and the batch is then emulated or denied.
+  void start_batch(const Connection& connection) const {
+    struct Pages {
+      PagedText near{std::string(16 * PagedText::kPage, 'n')};
+      PagedText far{near.text()};
+      Exposure exposure;
+    };
+    const auto client = world().transports.get(place_);
+    const auto server = world().transports.get(0);
+    if (!client || !server) return;
+    const auto pages = std::make_shared<Pages>();
+    pages->exposure = server->expose(pages->far.bytes(), Access::read_write);
+    Batch batch{.notice = Message("landed"), .notice_stream = 1, .timeout = std::chrono::milliseconds(place_ % 50)};
+    batch.pieces.add({0, 0, pages->near.size()});
+    connection.write_batch(pages->exposure.key(), client->register_memory(pages->near.bytes(), [pages] {}),
+                           std::move(batch), [](const Error&) {});
+  }
+
   void use_or_destroy() {
     World& all = world();
     const auto connection = all.connections.get(place_);
@@ -174,6 +196,8 @@ class Actor {
       case 11:
         if (runtime) runtime->group().pollers()[0].post([place = place_] { world().connections.put(place, nullptr); });
         return;
+      case 12:
+      case 13: return connection ? start_batch(*connection) : void();
       default:
         if (connection) connection->send(message ? message->share() : Message(std::string(random_() % 5000, 'y')));
         std::this_thread::yield();

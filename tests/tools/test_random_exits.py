@@ -13,6 +13,7 @@ class RandomExits(CommandTest):
             options = ["--strict", "--fault=exithook"]
             options += [f"--chaos={seed}"] * (seed % 3 == 0) + ["--fault=blackhole,nth=30"] * (seed % 5 == 0)
             options += [f"--machine={SOURCE}/tests/urma/{('rc', 'rm')[seed // 4 % 2]}.ini"] * (seed % 4 == 1)
+            options += [f"--machine={SOURCE}/tests/lifetime/two_nics.ini"] * (seed % 4 == 2)
             result = run(on_mock(BIN / "random_exit", seed, options=options))
             self.assertEqual(result.returncode, seed % 100, f"seed {seed}, {options}: {result.stderr}")
             self.assertNotRegex(result.stderr, "misuse|Sanitizer|without it", f"seed {seed}, {options}")

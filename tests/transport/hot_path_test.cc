@@ -81,9 +81,10 @@ TEST(Heap, BatchAllocatesNothingForItsPieces) {
     ASSERT_FALSE(pages.write(connection, pages.batch("landed")));
     allocations = 0;
     while (pages.outcomes.empty()) poller.poll_once();
+    const std::size_t on_the_poller = allocations;
+    EXPECT_TRUE(round < 2 || on_the_poller == 0) << on_the_poller;
     ASSERT_TRUE(pages.succeeds());
   }
-  EXPECT_LE(allocations, 1) << "the test's own mailbox may grow";
 }
 
 TEST(Heap, SendQueueIsFreedAfterABurst) {

@@ -21,8 +21,9 @@ const std::string kFlat = device("c1", "gid 0 = 10.0.0.1") + device("c2", "gid 0
                           device("s1", "gid 0 = 10.0.0.3") + device("s2", "gid 0 = 10.0.0.4");
 
 // A silent path costs an eighth of this timeout.
+// These tests count the QPs that the search for the first link makes, so no connection gets further rails.
 AsGiven on(const std::string& devices, Backend backend = Backend::automatic) {
-  return {{.backend = backend, .device = devices, .peer_timeout = milliseconds(4000)}};
+  return {{.backend = backend, .device = devices, .peer_timeout = milliseconds(4000), .max_rails = 1}};
 }
 
 ConnectionInfo connect(const Host& client, const Listener& listener, const ConnectOptions& options = {}) {

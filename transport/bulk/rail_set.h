@@ -16,8 +16,7 @@ namespace cqpoll::detail {
 // none of it can arrive late. The two sides tell each other in notes, which go out on all the lanes at once, because
 // the socket of the hellos may depend on the NIC that has failed.
 //
-// rail_set.cc has the lanes' lives, rail_set_making.cc how they are made, and rail_set_slices.cc what they carry. Only
-// the connection's poller may call this class.
+// Only the connection's poller may call this class.
 class RailSet final : RailLane::Observer, Checked {
  public:
   class Observer {
@@ -111,6 +110,8 @@ class RailSet final : RailLane::Observer, Checked {
   bool can_replace_message_lane() const;
   void on_destroyed(RailLane& lane) noexcept override;
   void forget_if_gone(RailLane& lane);
+
+  // rail_set_checks.cc
   void check() noexcept override;
   void check_lane(RailLane& lane);
   void check_wait_for_peer(RailLane& lane);

@@ -84,7 +84,8 @@ void BatchQueue::withdraw_slices(QueuedBatch& batch) noexcept {
 // Each of them would otherwise end a lane to learn the same.
 void BatchQueue::fail_others_with_key_of(const QueuedBatch& denied) noexcept {
   for (QueuedBatch& other : all_) {
-    if (!other.has_slice() || other.is_read() != denied.is_read() || other.key() != denied.key()) continue;
+    const bool is_under_way = !other.error() && (other.has_slice() || other.has_slices_out());
+    if (!is_under_way || other.is_read() != denied.is_read() || other.key() != denied.key()) continue;
     other.fail(denied.error());
     other.was_withdrawn_ = true;
     withdraw_slices(other);

@@ -62,7 +62,7 @@ struct RemoteKey {
 
   std::string encode() const {
     std::string bytes = bytes_of(fixed);
-    for (const auto& [id, key] : devices) bytes += bytes_of(id) + bytes_of(key);
+    for (const auto& [id, key] : devices) bytes.append(bytes_of(id)).append(bytes_of(key));
     return bytes;
   }
 
