@@ -34,8 +34,8 @@ def costs_table() -> str:
         print("[device a]", "[device b]", sep="\n", file=machine, flush=True)
         columns = {f"{direction.title()}, {rails}": costs_of_a_piece(direction, devices, f"--machine={machine.name}")
                    for rails, devices in (("one rail", "a"), ("two rails", "a,b")) for direction in ("write", "read")}
-    return table([f"{PIECES:,} pieces of 4 KiB", *columns],
-                 [[name, *(f"{column[name]:.3g}" for column in columns.values())] for name in columns["Read, one rail"]])
+    rows = [[name, *(f"{column[name]:.3g}" for column in columns.values())] for name in columns["Read, one rail"]]
+    return table([f"{PIECES:,} pieces of 4 KiB", *columns], rows)
 
 
 def perf_on_rails(direction: str, rails: int, *options: str, flags: tuple[str, ...] = ()) -> Figures:

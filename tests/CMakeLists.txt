@@ -25,9 +25,10 @@ cqpoll_add_test_program(runtime_test
           runtime/verbs_source_test.cc runtime/worker_test.cc
   LIBRARIES verbs_fixture cqpoll::verbs_source)
 cqpoll_add_test_program(transport_test
-  SOURCES transport/batch_test.cc transport/bundle_test.cc transport/ending_test.cc transport/hello_test.cc transport/joining_test.cc transport/memory_test.cc
-          transport/message_test.cc transport/notices_test.cc transport/property_test.cc transport/protocol_test.cc
-          transport/stats_test.cc transport/streams_test.cc transport/traffic_test.cc
+  SOURCES transport/batch_test.cc transport/bundle_test.cc transport/ending_test.cc transport/hello_test.cc
+          transport/joining_test.cc transport/memory_test.cc transport/message_test.cc transport/notices_test.cc
+          transport/property_test.cc transport/protocol_test.cc transport/stats_test.cc transport/streams_test.cc
+          transport/traffic_test.cc
   LIBRARIES verbs_fixture cqpoll::transport PkgConfig::cqpoll_verbs rapidcheck)
 
 # The two programs above run on any device. The other tests need the mock and its launcher.
@@ -54,8 +55,8 @@ cqpoll_add_test_program(conformance_test
     conformance/work_queue_test.cc
   LIBRARIES verbs_fixture PkgConfig::cqpoll_rdmacm PkgConfig::cqpoll_verbs)
 cqpoll_add_test_program(mock_test
-  SOURCES mock/bandwidth_test.cc mock/chaos_test.cc mock/control_test.cc mock/diagnosis_test.cc mock/fault_test.cc mock/machine_test.cc
-          mock/reply_test.cc mock/sysfs_test.cc mock/vendor_test.cc
+  SOURCES mock/bandwidth_test.cc mock/chaos_test.cc mock/control_test.cc mock/diagnosis_test.cc mock/fault_test.cc
+          mock/machine_test.cc mock/reply_test.cc mock/sysfs_test.cc mock/vendor_test.cc
   LIBRARIES verbs_fixture cqpoll::mock_control)
 cqpoll_add_test_program(cm_faults_test SOURCES mock/cm_faults_test.cc LIBRARIES verbs_fixture cqpoll::mock_control)
 add_test(NAME cm_faults COMMAND cm_faults_test)
@@ -71,7 +72,8 @@ cqpoll_add_test_program(transport_faults_test
 cqpoll_add_test_program(shm_test
   SOURCES shm/bad_peer_test.cc shm/in_place_test.cc shm/setup_test.cc LIBRARIES cqpoll::mock_control cqpoll::transport)
 cqpoll_add_test_program(fabric_test
-  SOURCES transport/gpu_test.cc transport/on_call_test.cc transport/paths_test.cc transport/rails_test.cc transport/vendors_test.cc
+  SOURCES transport/gpu_test.cc transport/on_call_test.cc transport/paths_test.cc transport/rails_test.cc
+          transport/vendors_test.cc
   LIBRARIES cqpoll::mock_control cqpoll::transport)
 add_library(plugin MODULE lifetime/plugin.cc)
 cqpoll_configure(plugin)

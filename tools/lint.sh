@@ -10,7 +10,7 @@ files() { git ls-files --cached --others --exclude-standard -- "$@"; }
 
 python3 -B tools/check_layers.py
 files '*.h' '*.cc' | xargs clang-format --dry-run --Werror
-files '*.sh' '.ci/*' tools/rxe-run bench/compare | xargs shellcheck --external-sources
+files '*.sh' '.ci/*' tools/rxe-run bench/bulk bench/compare | xargs shellcheck --external-sources
 files '*.py' | xargs flake8 --max-line-length=120
 files '*.py' ':!tests' | xargs -r mypy --strict --cache-dir=build/mypy
 

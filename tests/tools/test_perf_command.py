@@ -295,7 +295,8 @@ class Perf(CommandTest):
             self.assert_fails_in_one_line(run(required), connect.split("=")[1])
 
     def test_wrong_flag_gets_one_line(self):
-        for flag, words in (("--pattern=ping", "stream, write or read"), ("--size=-1", "--size"), ("--size=1025M", "at most"),
+        for flag, words in (("--pattern=ping", "stream, write or read"), ("--size=-1", "--size"),
+                            ("--size=1025M", "at most"),
                             ("--depth=x", "depth"), ("--seconds=0", "--seconds"), ("--seconds=nan", "--seconds"),
                             ("--connections=0", "from 1"), ("--connect=nowhere", "HOST:PORT"), ("--sise=1", "sise"),
                             ("stray", "not an option"), ("--urma_backend=ib", "auto, verbs"),

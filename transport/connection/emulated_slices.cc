@@ -13,8 +13,8 @@ bool EmulatedSlices::has_abandoned_writes() const {
 
 void EmulatedSlices::start(BatchRun& batch, TxQueue& queue) {
   using Kind = OperationHeader::Kind;
-  std::array<RemotePiece, OperationHeader::kMaxPieces>
-      pieces;  // NOLINT(cppcoreguidelines-pro-type-member-init): it is large
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): it is large
+  std::array<RemotePiece, OperationHeader::kMaxPieces> pieces;
   constexpr std::uint64_t kMostBytes = OperationHeader::kMaxBytes - sizeof(pieces);
   entries_.reserve(entries_.size() + 1);
   std::size_t count = 0;

@@ -30,8 +30,8 @@ std::error_code Endpoint::start_batch(BatchRun::Transfer transfer, Batch&& batch
   const bool is_reserved = gate.reserve(cost);
   const std::error_code refusal = is_reserved ? poller().post(*task) : gate.reason();
   if (!refusal) {
-    static_cast<void>(task.release());  // an accepted task frees itself
-    return {};
+    static_cast<void>(task.release());
+    return {};  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): an accepted task frees itself
   }
   if (is_reserved) gate.unreserve(cost);
   batch = std::move(queued->batch);

@@ -15,8 +15,8 @@ Violation serve_operation(const ExposureTable& exposures, Message request, Messa
   if (header.length > OperationHeader::kMaxBytes || (is_of_batch && header.offset > OperationHeader::kMaxPieces))
     return kWrongLength;
 
-  std::array<RemotePiece, OperationHeader::kMaxPieces>
-      space;  // NOLINT(cppcoreguidelines-pro-type-member-init): it is large
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): it is large
+  std::array<RemotePiece, OperationHeader::kMaxPieces> space;
   const std::span pieces(space.data(), is_of_batch ? header.offset : 1);
   space[0] = {header.offset, header.length};
   const std::size_t list_size = is_of_batch ? pieces.size_bytes() : 0;

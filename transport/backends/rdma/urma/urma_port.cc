@@ -80,8 +80,8 @@ class UrmaPort final : public nic::Port {
 
   std::unique_ptr<nic::MemoryRegion> register_memory(const MemoryRange& range, std::optional<Access> remote) override {
     if (range.is_on_gpu) return nullptr;
-    return register_segment(context_, range.bytes,
-                            remote);  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): a unique_ptr
+    // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): a unique_ptr
+    return register_segment(context_, range.bytes, remote);
   }
 
   // liburma does not say which EID reaches which peer, so each of them may be needed.
