@@ -76,6 +76,9 @@ class PairTest(CommandTest):
 
     def check_fi_pingpong(self, provider, kind, *wrapper):
         port = free_port()
-        command = [*wrapper, "fi_pingpong", "-p", provider, "-e", kind, "-c", "-I", 20, "-S", 65536]
+        # If rxm learns of the peer's shutdown before it has polled the last message, it reposts that buffer to the
+        # endpoint that it has just freed, and crashes. With a shared receive queue it reposts to that instead.
+        command = [*wrapper, "env", "FI_OFI_RXM_USE_SRX=1",
+                   "fi_pingpong", "-p", provider, "-e", kind, "-c", "-I", 20, "-S", 65536]
         report = self.run_pair([*command, "-B", port], [*command, "-P", port, "127.0.0.1"], tcp_port=port)
         self.assertRegex(report, r"64k +20 +=20 ")
