@@ -8,6 +8,13 @@ namespace {
 struct Batches : testing::TestWithParam<Waiting> {
   ~Batches() override { peers.client_host.runtime.stop(); }
 
+  // For a write without a notice. Each end maps a ring of shared memory at its own address, so ThreadSanitizer cannot
+  // see that the server's copy came before the client's `done`.
+  bool has_landed(const Scattered& written) const {
+    peers.server.poller().synchronize();
+    return written.are_sides_equal();
+  }
+
   Peers peers{GetParam()};
   Scattered pages{peers.client_host.transport, peers.server_host.transport, 700};
 };
@@ -62,7 +69,7 @@ TEST_P(Batches, MayHaveVeryManyPiecesOrNone) {
   Scattered tiny(peers.client_host.transport, peers.server_host.transport,
                  GetParam() == Waiting::adaptive ? 100'000 : 1000, 3);
   ASSERT_FALSE(tiny.write(peers.client, tiny.batch()));
-  EXPECT_TRUE(tiny.succeeds() && tiny.are_sides_equal());
+  EXPECT_TRUE(tiny.succeeds() && has_landed(tiny));
   ASSERT_FALSE(tiny.write(peers.client, {.notice = Message("nothing"), .notice_stream = 3}));
   EXPECT_TRUE(tiny.succeeds());
   EXPECT_EQ(peers.at_server.next_text(), "nothing");
@@ -99,7 +106,7 @@ TEST_P(Batches, OneThatWasTakenCanBeFilledAgain) {
   ASSERT_FALSE(pages.write(peers.client, std::move(batch)));
   batch.pieces.add({0, 699 * PagedText::kPage, 1});  // NOLINT(bugprone-use-after-move)
   ASSERT_FALSE(pages.write(peers.client, std::move(batch)));
-  EXPECT_TRUE(pages.succeeds() && pages.succeeds() && pages.are_sides_equal());
+  EXPECT_TRUE(pages.succeeds() && pages.succeeds() && has_landed(pages));
   EXPECT_EQ(peers.client.stats().traffic.bytes_written, 700 * PagedText::kPage + 1);
 }
 
@@ -112,7 +119,7 @@ TEST_P(Batches, StaleKeyFailsOnlyItsOwnBatch) {
     ASSERT_FALSE(pages.write(peers.client, pages.batch()));
     ASSERT_FALSE((evicted.*start)(peers.client, evicted.batch("must not come")));
     EXPECT_TRUE(says(evicted.outcomes.take(), Errc::access_denied, "revoked"));
-    EXPECT_TRUE(pages.succeeds() && pages.are_sides_equal());
+    EXPECT_TRUE(pages.succeeds() && has_landed(pages));
     EXPECT_TRUE(evicted.far.text() == random_text(evicted.far.size(), 2));
     peers.client.send("after");
     EXPECT_EQ(peers.at_server.next_text(), "before");

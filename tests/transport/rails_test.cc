@@ -169,6 +169,36 @@ TEST(Rails, WriteIsDoneAgainOnlyWhenThePeerHasDestroyedItsLink) {
   EXPECT_TRUE(pages.succeeds() && pages.are_sides_equal());
 }
 
+// The write that timed out might still land, and must not undo the later one.
+TEST(Rails, LaterWriteWaitsUntilThePeerHasDestroyedTheLinkOfAnAbandonedOne) {
+  Machine machine(kTwoRails);
+  RailPeers peers(milliseconds(2000));
+  ASSERT_TRUE(peers.come_to_have("c0s0 c1s1 "));
+  Scattered pages(peers.client_host.transport, peers.server_host.transport, 1);
+  ASSERT_FALSE(pages.read(peers.client, pages.batch("quiet now")));
+  ASSERT_TRUE(pages.succeeds());
+  peers.at_server.next_text();
+
+  Blockade stuck(peers.server.poller());
+  const std::uint64_t destroyed = machine.fabric.calls("ibv_destroy_qp");
+  peers.client.poller().synchronize();
+  machine.fabric.inject("status:RETRY_EXC_ERR");
+  std::stop_source cancel;
+  Batch abandoned = pages.batch();
+  abandoned.cancel = cancel.get_token();
+  ASSERT_FALSE(pages.write(peers.client, std::move(abandoned)));
+  ASSERT_TRUE(comes_true([&] { return machine.fabric.calls("ibv_destroy_qp") > destroyed; }));
+  cancel.request_stop();
+  EXPECT_EQ(pages.outcomes.take().code(), Errc::cancelled);
+
+  pages.change_near_side();
+  ASSERT_FALSE(pages.write(peers.client, pages.batch()));
+  for (int turn = 0; turn < 100; ++turn) peers.client.poller().synchronize();
+  EXPECT_TRUE(pages.outcomes.empty() && !pages.are_sides_equal());
+  stuck.release();
+  EXPECT_TRUE(pages.succeeds() && pages.are_sides_equal());
+}
+
 TEST(Rails, NoticeWaitsUntilThePeerHasSeenEachRailsWrites) {
   const Machine machine(kTwoRails);
   RailPeers peers(milliseconds(2000));

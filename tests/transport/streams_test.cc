@@ -44,6 +44,30 @@ TEST_P(Streams, SmallMessagePassesALargeOneOnlyOnAnotherStream) {
   EXPECT_FALSE(observer.closed.take());
 }
 
+// The server takes nothing for a while, so the client would use up all its credits on the long queue.
+TEST_P(Streams, SmallMessageFindsOnlyAWindowOfPacketsAheadOfIt) {
+  constexpr std::size_t kLargestPacket = 64 << 10;
+  const Host server(GetParam());
+  const Host host(GetParam(), {.peer_timeout = std::chrono::seconds(100), .stream_window = 2});
+  const Listener listener = listen(server);
+  const Connection client = host.transport.connect(listener.address(), observer.handlers());
+  ASSERT_FALSE(client.send(std::string(3 << 20, 'x')));  // widens the credit window
+  arrivals.take();
+  ASSERT_FALSE(client.send_on(1, Message("first")));
+  EXPECT_EQ(arrivals.take().text, "first");
+  Blockade stuck(server.runtime.group().pollers()[0]);
+  Blockade together(client.poller());
+  for (int count = 0; count < 300; ++count) ASSERT_FALSE(client.send(std::string(4000, 'x')));
+  together.release();
+  for (int turn = 0; turn < 100; ++turn) client.poller().synchronize();
+  ASSERT_FALSE(client.send_on(1, Message("second")));
+  client.poller().synchronize();
+  stuck.release();
+  std::size_t ahead = 0;
+  for (Arrival arrival = arrivals.take(); arrival.stream == 0; arrival = arrivals.take()) ahead += arrival.text.size();
+  EXPECT_LE(ahead, 2 * kLargestPacket);
+}
+
 // The receiver has room for only one message of the largest size, so the large ones have to take turns.
 TEST_P(Streams, EachKeepsItsOrderWithinTheReceiversLimits) {
   constexpr std::size_t kLargest = 700'000;

@@ -168,8 +168,7 @@ std::span<std::byte> Message::extend(std::size_t wanted) {
   if (chain_.count != 0) {
     Piece& last = own_pieces().back();
     std::byte* end = last.data + last.size;
-    std::byte* limit = last.block->data + last.block->capacity;
-    if (!last.block->is_borrowed() && end < limit && last.block->has_one_holder()) {
+    if (std::byte* limit = last.block->data + last.block->capacity; end < limit && last.block->has_one_holder()) {
       const std::size_t taken = std::min(wanted, static_cast<std::size_t>(limit - end));
       last.size += taken;
       chain_.size += taken;
