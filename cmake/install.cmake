@@ -47,10 +47,12 @@ cqpoll_install_component(runtime HEADERS error.h poller.h poller_group.h process
                          ${glog_for_pkg_config} MODULES hwloc FLAGS -pthread -ldl)
 cqpoll_install_component(verbs_source HEADERS verbs_source.h NEEDS runtime MODULES libibverbs)
 cqpoll_install_component(urma_source HEADERS urma_source.h NEEDS runtime FLAGS -lurma)
-cqpoll_install_component(transport HEADERS connection.h memory.h message.h transport.h NEEDS runtime MODULES libibverbs)
+cqpoll_install_component(transport HEADERS batch.h connection.h memory.h message.h transport.h
+                         NEEDS runtime MODULES libibverbs)
 cqpoll_install_component(flags HEADERS flags.h NEEDS transport MODULES gflags)
 cqpoll_install_component(stream NEEDS transport)
-cqpoll_install_component(asio HEADERS asio.h beast.h detail/asio_actions.h detail/asio_blocking.h detail/asio_operation.h NEEDS stream)
+cqpoll_install_component(asio HEADERS asio.h beast.h detail/asio_actions.h detail/asio_batch.h detail/asio_blocking.h
+                         detail/asio_operation.h NEEDS stream)
 cqpoll_install_component(protobuf HEADERS protobuf.h NEEDS stream MODULES protobuf)
 cqpoll_install_component(prometheus HEADERS prometheus.h NEEDS transport MODULES prometheus-cpp-core)
 cqpoll_install_component(thrift HEADERS thrift.h NEEDS stream MODULES thrift)
