@@ -103,7 +103,7 @@ class Lane {
   // lane_tx.cc: what the lane sends.
 
   // A packet with this flag goes out even if there are no frames.
-  void raise(PacketHeader::Flag flag) { flags_ |= flag; }
+  void raise(PacketHeader::Flag flag) { flags_ = static_cast<std::uint16_t>(flags_ | flag); }
   bool has_sent_end_seen() const { return end_seen_ == EndSeen::sent; }
   bool has_free_slot() const { return slots_.has_free_slot(); }
   const SendSlots& slots() const { return slots_; }
