@@ -46,8 +46,10 @@ TEST_F(ShmChoice, SideThatRequiresItSaysSo) {
   const Host usual(AsGiven{{}});
   const Listener at_usual = usual.echo();
   const Listener at_strict = strict.echo();
-  EXPECT_TRUE(says(error_of([&] { echoes(strict, at_usual.address()); }), Errc::refused, "client requires shm"));
-  EXPECT_TRUE(says(error_of([&] { echoes(usual, at_strict.address()); }), Errc::refused, "shm only"));
+  EXPECT_TRUE(says(error_of([&] { static_cast<void>(echoes(strict, at_usual.address())); }), Errc::refused,
+                   "client requires shm"));
+  EXPECT_TRUE(
+      says(error_of([&] { static_cast<void>(echoes(usual, at_strict.address())); }), Errc::refused, "shm only"));
 }
 
 TEST_F(ShmChoice, MemoryIsStillRegisteredOnTheDeviceBehindIt) {
