@@ -70,6 +70,9 @@ struct Apart : OnShm {
 
   // Returns nothing if this user may not make the move.
   std::optional<ConnectionInfo> connect(const ShmSettings& for_client, const ShmSettings& for_server, int (*move)()) {
+    // The threads of an earlier call may still be ending, and the child would inherit a sanitizer's locks as they hold
+    // them.
+    EXPECT_TRUE(comes_true([this] { return running_threads() <= threads_at_start; }));
     std::array<int, 2> ends{};
     EXPECT_EQ(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()), 0);
     const Worker server = Worker::start([&] {
@@ -99,6 +102,7 @@ struct Apart : OnShm {
     return connection.info();
   }
 
+  const std::ptrdiff_t threads_at_start = running_threads();
   const std::string directory = [] {
     std::string pattern = "/tmp/cqpoll-test-XXXXXX";
     return std::string(::mkdtemp(pattern.data()));
