@@ -2,6 +2,7 @@
 find_package(PkgConfig QUIET)
 
 set(CQPOLL_OLDEST_VERBS "libibverbs>=1.14.39") # The third number is rdma-core's version.
+set(CQPOLL_OLDEST_GRPC "grpc++>=1.80") # the first in which a server or a channel can be given an EventEngine
 
 # These three set cqpoll_lacks if they find nothing.
 function(cqpoll_find_module name module)
@@ -57,6 +58,8 @@ function(cqpoll_find_needs_of component)
     cqpoll_find_module(verbs ${CQPOLL_OLDEST_VERBS})
   elseif(component STREQUAL "flags")
     cqpoll_find_module(gflags gflags)
+  elseif(component STREQUAL "grpc")
+    cqpoll_find_module(grpc ${CQPOLL_OLDEST_GRPC})
   elseif(component STREQUAL "prometheus")
     cqpoll_find_module(prometheus prometheus-cpp-core)
   elseif(component MATCHES "^(protobuf|thrift)$")

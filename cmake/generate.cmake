@@ -1,5 +1,6 @@
 # Generated code for the examples, tests and benchmarks. It is not ours to lint or to warn about.
 find_program(CQPOLL_PROTOC protoc)
+find_program(CQPOLL_GRPC_PLUGIN grpc_cpp_plugin)
 find_program(CQPOLL_THRIFT thrift)
 set(CQPOLL_GENERATED ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${CQPOLL_GENERATED})

@@ -53,6 +53,7 @@ cqpoll_install_component(flags HEADERS flags.h NEEDS transport MODULES gflags)
 cqpoll_install_component(stream NEEDS transport)
 cqpoll_install_component(asio HEADERS asio.h beast.h detail/asio_actions.h detail/asio_batch.h detail/asio_blocking.h
                          detail/asio_operation.h NEEDS stream)
+cqpoll_install_component(grpc HEADERS grpc.h NEEDS stream MODULES grpc++)
 cqpoll_install_component(protobuf HEADERS protobuf.h NEEDS stream MODULES protobuf)
 cqpoll_install_component(prometheus HEADERS prometheus.h NEEDS transport MODULES prometheus-cpp-core)
 cqpoll_install_component(thrift HEADERS thrift.h NEEDS stream MODULES thrift)

@@ -24,6 +24,14 @@ if(TARGET cqpoll::protobuf AND CQPOLL_PROTOC)
                        OUTPUT echo.pb.cc echo.pb.h LIBRARIES cqpoll::protobuf)
   cqpoll_add_program(example_protobuf_echo SOURCES protobuf_echo.cc LIBRARIES echo_proto cqpoll::flags)
 endif()
+if(TARGET cqpoll::grpc AND TARGET PkgConfig::cqpoll_protobuf AND CQPOLL_PROTOC AND CQPOLL_GRPC_PLUGIN)
+  cqpoll_add_generated(mirror_proto FROM mirror.proto
+                       COMMAND ${CQPOLL_PROTOC} --cpp_out=${CQPOLL_GENERATED} --grpc_out=${CQPOLL_GENERATED}
+                               --plugin=protoc-gen-grpc=${CQPOLL_GRPC_PLUGIN}
+                       OUTPUT mirror.pb.cc mirror.pb.h mirror.grpc.pb.cc mirror.grpc.pb.h
+                       LIBRARIES PkgConfig::cqpoll_grpc PkgConfig::cqpoll_protobuf)
+  cqpoll_add_program(example_grpc_echo SOURCES grpc_echo.cc LIBRARIES mirror_proto cqpoll::grpc cqpoll::flags)
+endif()
 if(TARGET cqpoll::thrift AND CQPOLL_THRIFT)
   cqpoll_add_generated(echo_thrift FROM echo.thrift COMMAND ${CQPOLL_THRIFT} --gen cpp:no_skeleton -out ${CQPOLL_GENERATED}
                        OUTPUT Mirror.cpp Mirror.h LIBRARIES cqpoll::thrift)

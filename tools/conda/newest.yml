@@ -20,6 +20,8 @@ dependencies:
   - libprotobuf
   - libthrift
   - thrift-compiler
+  - libgrpc
+  - grpcurl
   - prometheus-cpp
   - gtest
   - openssl

@@ -100,6 +100,7 @@ void Transport::call_after(std::chrono::nanoseconds delay, std::function<void()>
 
 std::string_view Transport::backend() const noexcept { return core_->devices().first_backend(); }
 std::string_view Transport::device() const noexcept { return core_->devices().first_device(); }
+bool Transport::allows_tcp() const noexcept { return core_->devices().in_band_provider() != nullptr; }
 std::string Transport::explain() const { return core_->devices().explain(); }
 TransportStats Transport::stats() const { return core_->stats(); }
 

@@ -118,7 +118,7 @@ void Handshake::use_offered_link(Lane::Config config, std::function<void()> then
   run_when(EPOLLIN, [this] { read_after_hello(); });
   note_path();
   if (!name_in_history_.empty()) probe_ = {new_link_.candidate.id(), std::chrono::steady_clock::now()};
-  hand_over_link(config, {}, std::move(then));
+  hand_over_link(config, {.local_address = local_address_of(socket_.get())}, std::move(then));
 }
 
 void Handshake::use_in_band_link(const std::string& fallback_reason) {
@@ -128,12 +128,13 @@ void Handshake::use_in_band_link(const std::string& fallback_reason) {
   std::vector<std::string> no_reasons;
   const Candidate tcp = devices.candidates(*devices.in_band_provider(), {}, no_reasons).at(0);
   new_link_ = DeviceSet::make_link(tcp, shard_.index(), shard_.poller());
-  connect_link({});
+  ConnectionInfo info{.fallback_reason = fallback_reason, .local_address = local_address_of(socket_.get())};
+  connect_link({});  // which takes the socket
   path_.clear();
-  hand_over_link({.is_in_band = true}, fallback_reason, {});
+  hand_over_link({.is_in_band = true}, std::move(info), {});
 }
 
-void Handshake::hand_over_link(Lane::Config config, const std::string& fallback_reason, std::function<void()> then) {
+void Handshake::hand_over_link(Lane::Config config, ConnectionInfo info, std::function<void()> then) {
   auto [link, candidate] = std::exchange(new_link_, {});
   const Device& device = *candidate.device;
   uses_device_ = !config.is_in_band;
@@ -146,13 +147,12 @@ void Handshake::hand_over_link(Lane::Config config, const std::string& fallback_
   config.path_number = static_cast<std::uint16_t>(candidate.path.number);
   config.takes_notes = (features & kBulk) != 0 && device.provider().is_rdma();
   config.has_failover = config.takes_notes && (features & kFailover) != 0;
-  ConnectionTerms terms{.info = {.backend = std::string(device.provider().name()),
-                                 .device = device.name(),
-                                 .fallback_reason = fallback_reason,
-                                 .peer_data = peer_.data,
-                                 .max_message_size = std::min(core_->options.max_message_size, peer_.max_message_size),
-                                 .path = path_},
-                        .features = features};
+  info.backend = device.provider().name();
+  info.device = device.name();
+  info.peer_data = peer_.data;
+  info.max_message_size = std::min(core_->options.max_message_size, peer_.max_message_size);
+  info.path = path_;
+  ConnectionTerms terms{std::move(info), features};
   auto attach = [lane = make_guarded<Lane>(std::move(link), config), terms = std::move(terms),
                  then = std::move(then)](Endpoint& self) mutable {
     self.attach_lane(std::move(lane), std::move(terms));

@@ -105,7 +105,8 @@ class Handshake : public ControlChannel, public std::enable_shared_from_this<Han
     std::chrono::steady_clock::time_point since;
   };
 
-  void hand_over_link(Lane::Config config, const std::string& fallback_reason, std::function<void()> then);
+  // `info` needs only the fallback reason and the local address.
+  void hand_over_link(Lane::Config config, ConnectionInfo info, std::function<void()> then);
   void read_after_hello();
 
   const Lane::Role role_;

@@ -93,6 +93,11 @@ std::string peer_address_of(int socket) {
   return peer.storage.ss_family == AF_UNIX ? "a local peer" : peer.to_string();
 }
 
+std::string local_address_of(int socket) {
+  SocketAddress own;
+  return ::getsockname(socket, own.get(), &own.size) != 0 || own.storage.ss_family == AF_UNIX ? "" : own.to_string();
+}
+
 Destination destination_of(int socket) noexcept {
   SocketAddress own;
   SocketAddress peer;

@@ -34,6 +34,8 @@ bool reset_if_connected_to_itself(int socket) noexcept;
 
 // Returns "HOST:PORT", or a short description if the peer has no such address.
 std::string peer_address_of(int socket);
+// Returns "HOST:PORT", or nothing if the socket has no such address.
+std::string local_address_of(int socket);
 
 // Its `link_address` is empty.
 Destination destination_of(int socket) noexcept;

@@ -30,6 +30,7 @@ struct ConnectionInfo {
   std::string peer_data;             // from the peer's hello
   std::size_t max_message_size = 0;  // the smaller of the two sides' limits
   std::string path{};                // both sides' devices and GIDs, as text; empty on TCP
+  std::string local_address{};       // "HOST:PORT" of this side of the hello's socket; empty for a Unix socket
 };
 
 struct Traffic {

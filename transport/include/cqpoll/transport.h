@@ -262,6 +262,8 @@ class Transport {
   // The transport's first choice when it was opened. Connection::info() tells what each connection got.
   std::string_view backend() const noexcept;
   std::string_view device() const noexcept;
+  // False if the options require RDMA or shared memory.
+  bool allows_tcp() const noexcept;
   // Returns a line for each device, port and GID that the transport chose or passed over, with the reason.
   std::string explain() const;
   // Waits for no poller, so it also works while a poller is stuck. The result is empty in a forked child.

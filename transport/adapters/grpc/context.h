@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "cqpoll/transport.h"
+#include "transport/adapters/grpc/connection_table.h"
+#include "transport/adapters/grpc/grpc_types.h"
+#include "transport/adapters/grpc/socket_watcher.h"
+
+namespace cqpoll::detail {
+
+// Both sides' hellos carry this, so that a cqpoll program of another kind is refused before it gets any HTTP/2.
+inline constexpr std::string_view kGrpcHelloData = "grpc";
+
+// What an engine shares with its listeners, connectors and endpoints, each of which may outlive it. Any thread may use
+// the context, and may be the one that destroys it.
+struct GrpcContext {
+  // gRPC's own engine, which has the thread pool, the timers and the resolver.
+  const std::shared_ptr<EventEngine> native;
+  const std::unique_ptr<Runtime> own_runtime;  // null if the transport is the user's
+  const Transport transport;
+  const bool read_on_pollers;
+  const std::unique_ptr<SocketWatcherThread> plain_sockets;  // null unless plain gRPC is allowed
+  GrpcConnectionTable connections;
+};
+
+}  // namespace cqpoll::detail

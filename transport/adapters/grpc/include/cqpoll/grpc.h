@@ -1,0 +1,66 @@
+#pragma once
+
+// gRPC 1.80 or later on cqpoll. Services, stubs and credentials stay as they are:
+//
+//   const cqpoll::GrpcEngine engine;
+//   builder.SetEventEngine(engine);                                              // a server
+//   grpc::CreateCustomChannel(target, credentials, engine.channel_arguments());  // a client
+#include <grpc/event_engine/event_engine.h>
+#include <grpcpp/support/channel_arguments.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cqpoll/transport.h"
+
+namespace cqpoll {
+
+namespace detail {
+class GrpcEventEngine;
+}  // namespace detail
+
+struct GrpcOptions {
+  // Whether to talk plain gRPC, on a TCP socket, with peers that do not use cqpoll. If empty, Transport::allows_tcp()
+  // decides, so a transport that requires RDMA refuses such peers.
+  std::optional<bool> allow_plain;
+  // Whether gRPC decrypts and parses received bytes on the poller, which saves a thread's wake-up for each read. If
+  // false, it does so on its own threads. Your handlers never run on a poller.
+  bool read_on_pollers = true;
+};
+
+struct GrpcConnection {
+  std::string target;  // the channel's target as a URI, such as "dns:///host:50051"; empty on a server
+  std::string peer;    // as ClientContext::peer() and ServerContext::peer() give it, such as "ipv4:10.0.0.7:50051"
+  // If the peer talks plain gRPC, the back end is "plain", and there is only the fallback reason and the local address.
+  ConnectionInfo info;
+};
+
+// Makes gRPC's connections with cqpoll, apart from those to a Unix or vsock address or through an HTTP proxy. Copies
+// share the engine, and the servers and channels that were given it keep it alive. Every call is safe on any thread.
+class GrpcEngine {
+ public:
+  // The first constructor starts a runtime and a transport of the engine's own, with the default options. Both throw
+  // Error.
+  GrpcEngine();
+  explicit GrpcEngine(const Transport& transport, const GrpcOptions& options = {});
+
+  // There is no move, so no GrpcEngine is ever empty.
+  GrpcEngine(const GrpcEngine&) = default;
+  GrpcEngine& operator=(const GrpcEngine&) = default;
+
+  // For ServerBuilder::SetEventEngine() and SetDefaultEventEngine().
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  operator std::shared_ptr<grpc_event_engine::experimental::EventEngine>() const;
+  // Returns `arguments` with the engine added, for CreateCustomChannel().
+  grpc::ChannelArguments channel_arguments(grpc::ChannelArguments arguments = {}) const;
+
+  // The connections that gRPC is using now, the oldest first. The result is empty in a forked child.
+  std::vector<GrpcConnection> connections() const;
+
+ private:
+  std::shared_ptr<detail::GrpcEventEngine> engine_;
+};
+
+}  // namespace cqpoll
