@@ -52,6 +52,10 @@ std::error_code PollerHandle::post(std::function<void()> task) const {
 
 bool PollerHandle::synchronize() const noexcept { return !core_ || core_->synchronize(); }
 
+void PollerHandle::yield_when_idle() const noexcept {
+  if (core_) core_->yield_when_idle();
+}
+
 void PollerHandle::request_stop() const noexcept {
   if (core_) core_->request_stop();
 }

@@ -73,6 +73,8 @@ class PollerCore final : public ExitForkListener, public std::enable_shared_from
   bool post(Task& task, Inbox::Admit admit = Inbox::Admit::while_running) noexcept;
   bool synchronize() noexcept;
   void request_stop() noexcept;
+  void yield_when_idle() noexcept { yields_when_idle_.store(true); }
+  bool yields_when_idle() const noexcept { return yields_when_idle_.load(); }
   RunState state() const noexcept { return inbox_.state(); }
   // When a thread that began to wait for the poller at `wait_start` gives up. Lingering turns move the deadline on.
   std::chrono::steady_clock::time_point stuck_deadline(std::chrono::steady_clock::time_point wait_start) const noexcept;
@@ -145,6 +147,7 @@ class PollerCore final : public ExitForkListener, public std::enable_shared_from
   const UniqueFd wake_fd_;
   const ForkGeneration generation_;
   std::atomic<bool> abandoned_{false};
+  std::atomic<bool> yields_when_idle_{false};
   // The thread that polled last, plus kInTurn during a turn. It is 0 before the first turn, and between the turns of a
   // poller that changes threads.
   std::atomic<std::uintptr_t> polling_thread_{0};

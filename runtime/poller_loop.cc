@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -22,26 +23,26 @@ namespace {
 // only in every 64th idle turn unless the turns are slow.
 class SpinBudget {
  public:
-  SpinBudget(std::chrono::microseconds length, bool turns_are_slow)
-      : length_(length), turn_mask_(turns_are_slow ? 0 : 63) {}
+  explicit SpinBudget(std::chrono::microseconds length) : length_(length) {}
 
-  void reset() { idle_turns_ = 0; }
+  void reset() {
+    idle_turns_ = 0;
+    idle_since_.reset();
+  }
 
   // Call this once in each idle turn.
-  bool is_exhausted() {
+  bool is_exhausted(bool turns_are_slow) {
     if (length_.count() == 0) return true;
-    ++idle_turns_;
-    if ((idle_turns_ & turn_mask_) != 0) return false;
+    if (++idle_turns_ % 64 != 0 && !turns_are_slow) return false;
     const auto now = std::chrono::steady_clock::now();
-    if (idle_turns_ == turn_mask_ + 1) idle_since_ = now;
-    return std::chrono::duration_cast<std::chrono::microseconds>(now - idle_since_) >= length_;
+    if (!idle_since_) idle_since_ = now;
+    return std::chrono::duration_cast<std::chrono::microseconds>(now - *idle_since_) >= length_;
   }
 
  private:
   const std::chrono::microseconds length_;
-  const std::uint64_t turn_mask_;
   std::uint64_t idle_turns_ = 0;
-  std::chrono::steady_clock::time_point idle_since_;
+  std::optional<std::chrono::steady_clock::time_point> idle_since_;
 };
 
 void sleep_until_woken(PollerCore& poller) {
@@ -83,10 +84,10 @@ class TurnGuard {
 
 }  // namespace
 
-void run_poller_loop(PollerCore& poller, const PollerGroupOptions& options, std::size_t index, bool yield) noexcept {
+void run_poller_loop(PollerCore& poller, const PollerGroupOptions& options, std::size_t index) noexcept {
   const auto& on_idle = options.hooks.on_idle;
   const bool may_sleep = !options.poller.use_polling;
-  SpinBudget spin(options.spin_for, yield || on_idle);
+  SpinBudget spin(options.spin_for);
   // A reply often comes within this many idle turns, and would wait for the end of a spin hint.
   constexpr std::uint64_t kTurnsWithoutHint = 128;
   std::uint64_t idle_turns = 0;
@@ -101,7 +102,8 @@ void run_poller_loop(PollerCore& poller, const PollerGroupOptions& options, std:
     }
     if (poller.state() == RunState::stopped) return;
     if (on_idle) on_idle(index);
-    if (may_sleep && spin.is_exhausted()) {
+    const bool yield = poller.yields_when_idle();
+    if (may_sleep && spin.is_exhausted(yield || on_idle)) {
       if (poller.prepare_to_sleep()) {
         sleep_until_woken(poller);
       } else {

@@ -8,8 +8,7 @@
 namespace cqpoll::detail {
 
 // The loop of a poller's own thread, which must have set PollerCore::current and called begin_turn(). `index` is passed
-// to the idle hook. With `yield`, the thread gives up its CPU after each idle turn. Returns when the poller has
-// stopped.
-void run_poller_loop(PollerCore& poller, const PollerGroupOptions& options, std::size_t index, bool yield) noexcept;
+// to the idle hook. Returns when the poller has stopped.
+void run_poller_loop(PollerCore& poller, const PollerGroupOptions& options, std::size_t index) noexcept;
 
 }  // namespace cqpoll::detail

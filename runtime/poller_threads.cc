@@ -118,7 +118,8 @@ void PollerThreads::run_thread(std::size_t index) noexcept {
     changed_.notify_all();
   }
 
-  run_poller_loop(*slot.poller, options_, index, options_.yield || slot.assignment.shared);
+  if (options_.yield || slot.assignment.shared) slot.poller->yield_when_idle();
+  run_poller_loop(*slot.poller, options_, index);
 
   if (options_.hooks.on_stop && !slot.poller->is_abandoned()) options_.hooks.on_stop(index);
   slot.assignment.claim = {};

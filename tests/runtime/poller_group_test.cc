@@ -6,6 +6,7 @@
 #include "cqpoll/runtime.h"
 #include "tests/runtime/counting_source.h"
 #include "tests/support/waiting.h"
+#include "tests/support/yields.h"
 
 namespace cqpoll::test {
 namespace {
@@ -38,6 +39,20 @@ TEST_P(Group, NoWakeUpIsLost) {
     ASSERT_FALSE(poller.post([&] { handled.raise(); }));
     handled.wait();
   }
+}
+
+TEST(Yielding, SpinningPollerYieldsOnlyOnceItIsToldTo) {
+  std::atomic<std::uint64_t> idle_turns{0};
+  const PollerGroup group(
+      {.poller = {.use_polling = true}, .pin = false, .hooks = {.on_idle = [&](std::size_t) { ++idle_turns; }}});
+  const PollerHandle poller = group.pollers()[0];
+  const std::uint64_t at_start = yields_of(poller);
+  ASSERT_TRUE(comes_true([&, goal = idle_turns + 20] { return idle_turns > goal; }));
+  EXPECT_EQ(yields_of(poller), at_start);
+  poller.yield_when_idle();
+  const std::uint64_t told = yields_of(poller);
+  ASSERT_TRUE(comes_true([&, goal = idle_turns + 20] { return idle_turns > goal; }));
+  EXPECT_GE(yields_of(poller) - told, 19);
 }
 
 TEST_P(Group, SleepsOnlyWhereItsModeAllows) {

@@ -117,6 +117,10 @@ class PollerHandle {
   // thread that drives this poller. Also returns false after waiting for PollerOptions::stuck_timeout.
   bool synchronize() const noexcept;
 
+  // From now on the poller behaves as if PollerGroupOptions::yield were set. An adapter calls this if it hands its work
+  // to threads that may need the poller's CPU. It does nothing to a poller that your own loop drives.
+  void yield_when_idle() const noexcept;
+
   // Makes the poller refuse new sources and tasks. The poller stops once it has run the tasks that it had accepted.
   void request_stop() const noexcept;
   RunState state() const noexcept;
