@@ -74,6 +74,27 @@ TEST_P(Traffic, ThePollersMessageDoesNotOvertakeOneSentBeforeIt) {
   peers.client.poller().synchronize();
 }
 
+TEST_P(Traffic, OneConnectionsSendQueueCanBeLoweredButNotRaised) {
+  Peers peers(GetParam());
+  peers.client.limit_send_queue(20'000);
+  peers.client.limit_send_queue(SIZE_MAX);
+  Blockade sender(peers.client.poller());
+  std::uint32_t taken = 0;
+  while (taken < 100 && !peers.client.send(random_text(8000, taken))) ++taken;
+  EXPECT_GE(taken, 1);
+  EXPECT_LE(taken, 8);
+  sender.release();
+  peers.at_client.writable.wait();
+  for (std::uint32_t i = 0; i < taken; ++i) ASSERT_TRUE(peers.at_server.next_text() == random_text(8000, i));
+}
+
+TEST_P(Traffic, EachSideKnowsTheAddressThatTheOtherSees) {
+  const Peers peers(GetParam());
+  EXPECT_EQ(peers.client.info().local_address, peers.server.peer_address());
+  EXPECT_EQ(peers.server.info().local_address, peers.listener.address());
+  EXPECT_EQ(peers.client_host.transport.allows_tcp(), path_has("tcp"));
+}
+
 TEST_P(Traffic, SlowReaderPushesBackAndTheWriterIsToldWhenToGoOn) {
   Peers peers(GetParam(), {.send_queue_bytes = 64 * 1024}, {.rq_size = 4});
   Blockade reader(peers.server.poller());

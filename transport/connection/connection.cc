@@ -73,6 +73,10 @@ std::size_t Connection::queued_bytes() const noexcept {
   return endpoint_ != nullptr ? endpoint_->record().queued_bytes() : 0;
 }
 
+void Connection::limit_send_queue(std::size_t bytes) const noexcept {
+  if (endpoint_ != nullptr) endpoint_->sender().gate().lower_queue_limit(bytes);
+}
+
 std::span<std::byte> Connection::extend(Message& message, std::size_t wanted) const {
   return endpoint_ != nullptr ? endpoint_->sender().extend(message, wanted) : message.extend(wanted);
 }

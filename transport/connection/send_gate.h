@@ -25,16 +25,16 @@ class SendGate {
     const std::uint64_t word = word_.load();
     if ((word & kClosed) != 0) return reason();
     if (size > max_message_size_.load()) return Errc::message_too_large;
-    if (word + queued_bytes_.load() >= queue_limit_) return Errc::would_block;
+    if (word + queued_bytes_.load() >= queue_limit()) return Errc::would_block;
     return {};
   }
   // Whether check() would pass and nothing is reserved, so that the poller may queue the message directly.
   bool is_clear_for(std::size_t size) const {
-    return word_.load() == 0 && size <= max_message_size_.load() && queued_bytes_.load() < queue_limit_;
+    return word_.load() == 0 && size <= max_message_size_.load() && queued_bytes_.load() < queue_limit();
   }
   std::size_t queued_bytes() const { return (word_.load() & ~kClosed) + queued_bytes_.load(); }
   // From here on, a message that keeps much more memory than its size is worth copying.
-  bool is_quarter_full() const { return queued_bytes() >= queue_limit_ / 4; }
+  bool is_quarter_full() const { return queued_bytes() >= queue_limit() / 4; }
   // Returns false if the gate is closed. Otherwise unreserve() must follow, with the same cost.
   bool reserve(std::size_t cost) {
     std::uint64_t word = word_.load();
@@ -51,7 +51,8 @@ class SendGate {
   bool is_closed_and_empty() const { return word_.load() == kClosed; }
   // Why a closed gate refuses.
   std::error_code reason() const { return has_failure_.load() ? failure_ : Errc::closed; }
-  std::size_t queue_limit() const { return queue_limit_; }
+  std::size_t queue_limit() const { return queue_limit_.load(); }
+  void lower_queue_limit(std::size_t bytes) { queue_limit_.store(std::clamp<std::size_t>(bytes, 1, queue_limit())); }
   std::size_t max_message_size() const { return max_message_size_.load(); }
 
   // For a sender that was told Errc::would_block. Returns true if the caller must have the poller call
@@ -70,7 +71,7 @@ class SendGate {
   // Returns true once after watch_writable(), when half of the queue is free.
   bool take_writable() {
     if (writable_.load() != Writable::watching) return false;
-    if (queued_bytes() > queue_limit_ / 2) return false;
+    if (queued_bytes() > queue_limit() / 2) return false;
     writable_.store(Writable::idle);
     return true;
   }
@@ -97,7 +98,7 @@ class SendGate {
   std::atomic<std::uint64_t> word_{0};  // kClosed, and the sum of the reserved costs
   std::atomic<std::size_t> queued_bytes_{0};
   std::atomic<std::size_t> max_message_size_;
-  const std::size_t queue_limit_;
+  std::atomic<std::size_t> queue_limit_;
   std::atomic<Writable> writable_{Writable::idle};
   std::atomic<bool> has_failure_{false};
   std::error_code failure_;

@@ -103,6 +103,8 @@ class Connection {
   unsigned stream_of_message() const noexcept;
   // What counts against TransportOptions::send_queue_bytes.
   std::size_t queued_bytes() const noexcept;
+  // Lowers that limit for this connection. It cannot be raised again.
+  void limit_send_queue(std::size_t bytes) const noexcept;
 
   // Like Message::extend(), for a message that you will send on this connection. Where both sides have set
   // ShmSettings::in_place_bytes, the peer reads these bytes where you write them. Otherwise they are from the pool.
