@@ -1,13 +1,14 @@
 #pragma once
 
 // What the benchmarks with two processes share: PROGRAM VARIANT SECONDS forks a server, pins both sides, and prints one
-// JSON object with the round trips and the bytes that the client has counted.
+// JSON object with the round trips and the bytes that the client has counted, and the CPU time of both sides.
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <cstdio>
+#include <ctime>
 #include <map>
 
 #include "cqpoll/transport.h"
@@ -23,8 +24,9 @@ class Side {
  public:
   using Clock = std::chrono::steady_clock;
 
-  Side(int pipe, int cpu, double seconds)
+  Side(int pipe, pid_t server, int cpu, double seconds)
       : pipe_(pipe),
+        server_(server),
         cpu_(cpu),
         length_(std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds))) {}
 
@@ -49,19 +51,40 @@ class Side {
   // Before each request. Like cqpoll perf, it reads the clock once for each round trip.
   bool goes_on() {
     const Clock::time_point before = std::exchange(now_, Clock::now());
-    before == Clock::time_point() ? static_cast<void>(end_ = now_ + length_) : round_trips_.add(now_ - before);
+    if (before == Clock::time_point()) {
+      end_ = now_ + length_;
+      cpu_us_ = -cpu_us_of_both();
+      return true;
+    }
+    round_trips_.add(now_ - before);
+    ++calls_;
+    if (now_ >= end_) cpu_us_ += cpu_us_of_both();
     return now_ < end_;
   }
   void count_bytes(std::size_t bytes) { bytes_ += static_cast<double>(bytes); }
   void report() const {
-    std::printf(R"({"rtt_p50_us":%.3f,"rtt_p99_us":%.3f,"bytes_per_s":%.0f})"
+    const double seconds = std::chrono::duration<double>(now_ - end_ + length_).count();
+    std::printf(R"({"rtt_p50_us":%.3f,"rtt_p99_us":%.3f,"bytes_per_s":%.0f,"calls_per_s":%.0f,"cpu_us_per_call":%.3f})"
                 "\n",
-                round_trips_.quantile_us(0.5), round_trips_.quantile_us(0.99),
-                bytes_ / std::chrono::duration<double>(now_ - end_ + length_).count());
+                round_trips_.quantile_us(0.5), round_trips_.quantile_us(0.99), bytes_ / seconds, calls_ / seconds,
+                cpu_us_ / calls_);
   }
 
  private:
+  double cpu_us_of_both() const {
+    double sum = 0;
+    for (const pid_t process : {pid_t{0}, server_}) {
+      clockid_t clock{};
+      timespec used{};
+      if (::clock_getcpuclockid(process, &clock) != 0 || ::clock_gettime(clock, &used) != 0)
+        throw std::runtime_error("cannot read a side's CPU time");
+      sum += static_cast<double>(used.tv_sec) * 1e6 + static_cast<double>(used.tv_nsec) / 1e3;
+    }
+    return sum;
+  }
+
   const int pipe_;
+  const pid_t server_;
   const int cpu_;
   const Clock::duration length_;
   int port_ = 0;
@@ -69,6 +92,8 @@ class Side {
   Clock::time_point end_;
   tool::Latencies round_trips_;
   double bytes_ = 0;
+  double calls_ = 0;
+  double cpu_us_ = 0;
 };
 
 struct Variant {
@@ -76,7 +101,7 @@ struct Variant {
   void (*call)(Side&);
 };
 
-inline int run(int argc, char** argv, const std::map<std::string, Variant>& variants) try {
+inline int run(int argc, char** argv, const std::map<std::string, Variant>& variants, bool pins_sides = true) try {
   const double seconds = argc == 3 ? std::atof(argv[2]) : 0;
   if (!(seconds > 0 && seconds < 1e6) || !variants.contains(argv[1])) {
     std::string names;
@@ -91,9 +116,9 @@ inline int run(int argc, char** argv, const std::map<std::string, Variant>& vari
   if (is_server) ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   ::close(pipe[is_server ? 0 : 1]);
   const int cpu = cpus[is_server ? 0 : 1 % cpus.size()];
-  detail::confine_process({cpu});
+  if (pins_sides) detail::confine_process({cpu});
 
-  Side side(pipe[is_server ? 1 : 0], cpu, seconds);
+  Side side(pipe[is_server ? 1 : 0], server, cpu, seconds);
   const Variant& variant = variants.at(argv[1]);
   is_server ? variant.serve(side) : variant.call(side);
   if (is_server) return 1;

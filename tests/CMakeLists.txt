@@ -179,6 +179,9 @@ if(NOT CQPOLL_SANITIZE) # too slow there
 endif()
 
 include(adapters/adapters.cmake)
+if(TARGET mirror_proto)
+  include(grpc/grpc.cmake)
+endif()
 
 cqpoll_test_on_mock(example.echo COMMAND example_echo)
 cqpoll_test_on_mock(example.echo_test COMMAND example_echo_test)
@@ -204,7 +207,7 @@ foreach(topic ${adapter_topics} ${topics_of_others} ${topics_of_source} command_
   add_test(NAME ${topic} COMMAND Python3::Interpreter -B -m unittest test_${topic}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/tools)
   set_tests_properties(${topic} PROPERTIES
-    ENVIRONMENT "CQPOLL_BIN=${PROJECT_BINARY_DIR}/bin;CQPOLL_SANITIZE=${CQPOLL_SANITIZE};CQPOLL_SYSTEM_VERBS=${CQPOLL_SYSTEM_VERBS}")
+    ENVIRONMENT "CQPOLL_BIN=${PROJECT_BINARY_DIR}/bin;CQPOLL_SANITIZE=${CQPOLL_SANITIZE};CQPOLL_SYSTEM_VERBS=${CQPOLL_SYSTEM_VERBS};CQPOLL_GRPCURL=${CQPOLL_GRPCURL}")
 endforeach()
 
 add_subdirectory(fuzz)

@@ -127,9 +127,17 @@ class GrpcEndpoint final : public EventEngine::Endpoint, private Monitor::Observ
   bool has_read_failed_ = false;
 };
 
-// The streams of these two must have opened. What they read of a stream never changes after that, so they need no lock.
+// The streams of these two must have opened, and the caller must not hold the lock.
 inline std::unique_ptr<EventEngine::Endpoint> make_endpoint(std::shared_ptr<GrpcContext> context,
                                                             const std::shared_ptr<Pipe>& pipe, std::string target) {
+  // gRPC interleaves its calls only among the bytes that it has not written yet. A long queue would delay small calls
+  // and pings, and its bytes would leave the cache before the poller copies them.
+  constexpr std::size_t kSendQueueBytes = 1024 * 1024;
+  Monitor::Lock held = pipe->lock();
+  pipe->connection().limit_send_queue(kSendQueueBytes);
+  // gRPC runs handlers and callbacks on its own threads, which must not wait for the end of a poller's spinning.
+  pipe->connection().poller().yield_when_idle();
+  held.unlock();
   return std::make_unique<GrpcEndpoint<Pipe>>(std::move(context), pipe, parse_address(pipe->peer_address()),
                                               std::move(target), pipe->info());
 }

@@ -45,7 +45,9 @@ void append_slice(Slice slice, Message& message) {
     return;
   }
   // Only the count is captured, because that fits in a std::function without an allocation.
-  const Message borrowed = Message::borrow(bytes, [count = slice.c_slice().refcount] { grpc_slice_unref({count, {}}); });
+  const Message borrowed = Message::borrow(bytes, [count = slice.c_slice().refcount] {
+    grpc_slice_unref({count, {}});
+  });
   static_cast<void>(slice.TakeCSlice());
   message.append(borrowed);
 }
