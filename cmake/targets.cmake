@@ -40,7 +40,8 @@ function(cqpoll_configure target)
   endif()
   if(CQPOLL_SANITIZE)
     target_compile_options(${target} PRIVATE
-      -fsanitize=${CQPOLL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+      -fsanitize=${CQPOLL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer
+      $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>) # GCC's manual says that sanitizers cause false reports of it
     target_compile_definitions(${target} PRIVATE _GLIBCXX_ASSERTIONS)
     target_link_options(${target} PUBLIC -fsanitize=${CQPOLL_SANITIZE})
   endif()

@@ -28,9 +28,9 @@ int main(int argc, char** argv) try {
   const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (!server) throw std::runtime_error("the server cannot start");
 
-  const auto channel =
-      grpc::CreateCustomChannel("127.0.0.1:" + std::to_string(port), grpc::InsecureChannelCredentials(),
-                                engine.channel_arguments());  // the client's one changed line
+  const std::string target = "127.0.0.1:" + std::to_string(port);
+  const auto channel = grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(),
+                                                 engine.channel_arguments());  // the client's one changed line
   grpc::ClientContext context;
   mirror::Text request;
   mirror::Text response;

@@ -3,6 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source tools/packages.sh
+source tools/conda.sh
 
 need_packages "${build_packages[@]}" "${test_packages[@]}" "${bench_packages[@]}" \
   git clang-format clang-tidy shellcheck flake8 mypy
@@ -10,26 +11,37 @@ files() { git ls-files --cached --others --exclude-standard -- "$@"; }
 
 python3 -B tools/check_layers.py
 files '*.h' '*.cc' | xargs clang-format --dry-run --Werror
-files '*.sh' '.ci/*' tools/rxe-run bench/bulk bench/compare | xargs shellcheck --external-sources
+files '*.sh' '.ci/*' tools/rxe-run bench/bulk bench/compare bench/grpc | xargs shellcheck --external-sources
 files '*.py' | xargs flake8 --max-line-length=120
 files '*.py' ':!tests' | xargs -r mypy --strict --cache-dir=build/mypy
 
 # Most of clang-tidy's time goes to the standard headers, so it takes the sources in the build's units of one folder
 # each, the largest first, and then those that are in no unit.
+units_of() {
+  grep -oP '"file": "\K[^"]*UnifiedSource[^"]*' "build/$1/compile_commands.json" | xargs -d '\n' ls -S
+}
 everything() {
-  local units
-  units=$(grep -oP '"file": "\K[^"]*UnifiedSource[^"]*' build/lint/compile_commands.json | xargs -d '\n' ls -S)
-  echo "$units"
-  files '*.cc' | grep -vxFf <(xargs -d '\n' grep -ohP "\"\\Q$(pwd -P)/\\E\\K[^\"]*" <<<"$units")
+  units_of lint
+  files '*.cc' | grep -vxFf <(units_of lint | xargs -d '\n' grep -ohP "\"\\Q$(pwd -P)/\\E\\K[^\"]*")
 }
 
-preset=release
-(($# > 0)) || preset=lint
-build $preset generated
-cp tests/.clang-tidy build/$preset/tests/ # for the units there
-if (($# > 0)); then printf '%s\n' "$@"; else everything; fi |
-  xargs -d '\n' -P "$(nproc)" -n 1 clang-tidy -p build/$preset --quiet \
+# tidy PRESET [OPTIONS OF CLANG-TIDY...]  It reads the files' names from its input.
+tidy() {
+  cp tests/.clang-tidy "build/$1/tests/" # for the units there
+  xargs -r -d '\n' -P "$(nproc)" -n 1 clang-tidy -p "build/$1" --quiet "${@:2}" \
     --extra-arg=-Wno-ignored-optimization-argument --extra-arg=-Wno-unknown-warning-option \
     --extra-arg=-Wno-sign-conversion --extra-arg=-fno-caret-diagnostics \
     --extra-arg=-Xclang --extra-arg=-analyzer-config --extra-arg=-Xclang --extra-arg=mode=shallow,max-inlinable-size=8
+}
+
+# What has "grpc" in its path is built only with conda-forge's gRPC. Debian's clang-tidy cannot read the standard
+# library that comes with that, so it is pointed at Debian's.
+preset=release
+(($# > 0)) || preset=lint
+build $preset generated
+if (($# > 0)); then printf '%s\n' "$@"; else everything; fi | sed "\|^$PWD/|b; /grpc/d" | tidy $preset
+if (($# == 0)) || [[ $* == *grpc* ]]; then
+  build_within newest conda generated >&2
+  units_of conda | grep -P '/build/conda/.*grpc' | tidy conda --extra-arg=--gcc-toolchain=/usr --extra-arg=--sysroot=/
+fi
 echo "The linters found nothing."

@@ -1,54 +1,39 @@
 #!/usr/bin/env bash
 # Builds and tests with conda-forge's packages:  tools/test-conda.sh [PART...] [CTEST OPTIONS]
 #
-# With no PART, it runs the first four:
+# With no PART, it runs all of these but the last:
 #   gcc       the newest gcc and libraries, in build/conda
 #   clang     the newest clang and the same libraries, in build/conda-clang
 #   oldest    what Ubuntu 22.04 and RHEL 9 have, as far as conda-forge offers it, in build/conda-oldest
 #   programs  conda-forge's RDMA programs, on the mock of build/release
+#   grpc      the newest gcc, but only the tests of gRPC, under ASan and UBSan, in build/conda-asan
 #   quick     as gcc, but only the libraries, the command, and one run of the main suites
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source tools/packages.sh
+source tools/conda.sh
 
-if ! command -v micromamba >/dev/null; then
-  echo "This needs micromamba, a single program, on the PATH. To get it, follow" >&2
-  echo "https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html" >&2
-  echo "or, if you have conda, run: conda install -c conda-forge micromamba" >&2
-  exit 1
-fi
-
+need_micromamba
 parts=()
 while [[ $# -gt 0 && $1 != -* ]]; do
-  if [[ ! $1 =~ ^(gcc|clang|oldest|programs|quick)$ ]]; then
-    echo "There is no part '$1'. The parts are gcc, clang, oldest, programs and quick." >&2
+  if [[ ! $1 =~ ^(gcc|clang|oldest|programs|grpc|quick)$ ]]; then
+    echo "There is no part '$1'. The parts are gcc, clang, oldest, programs, grpc and quick." >&2
     exit 2
   fi
   parts+=("$1")
   shift
 done
-((${#parts[@]} > 0)) || parts=(gcc clang oldest programs)
+((${#parts[@]} > 0)) || parts=(gcc clang oldest programs grpc)
 
-# within ENVIRONMENT COMMAND...  The environment is made from tools/conda/ENVIRONMENT.yml, and again if that changes.
-within() {
-  local file=tools/conda/$1.yml prefix=$PWD/build/environments/$1
-  shift
-  if ! cmp -s "$file" "$prefix/environment.yml"; then
-    rm -rf "$prefix"
-    local options=(--yes --override-channels --channel conda-forge --prefix "$prefix")
-    echo "Making the environment $prefix" >&2
-    micromamba create "${options[@]}" --file "$file" >/dev/null
-    # RapidCheck's package would dictate the version of GoogleTest, which the part of it that we use does not need.
-    micromamba install "${options[@]}" --no-deps rapidcheck >/dev/null
-    cp "$file" "$prefix/environment.yml"
-  fi
-  micromamba run --prefix "$prefix" "$@"
-}
-
-# build_within ENVIRONMENT PRESET [TARGET...]
-build_within() {
-  within "$1" cmake --preset "$2" --log-level=WARNING >/dev/null
-  within "$1" cmake --build --preset "$2" ${3:+--target "${@:3}"}
+# Builds and runs an outside project on the installed package. Debian's package has no cqpoll::grpc to try.
+test_installed_grpc() {
+  local folder=$PWD/build/conda/outside
+  rm -rf "$folder"
+  within newest cmake --install build/conda --prefix "$folder/prefix" >/dev/null
+  within newest cmake -G Ninja -S examples/outside_grpc -B "$folder" --log-level=WARNING -DCMAKE_CXX_COMPILER=g++ \
+    -DCMAKE_PREFIX_PATH="$folder/prefix;$PWD/build/environments/newest" >/dev/null
+  within newest cmake --build "$folder"
+  ctest --test-dir "$folder" --output-on-failure --no-tests=error
 }
 
 # The tests run outside the environment, so that the programs which they start by name are the system's.
@@ -58,11 +43,16 @@ for part in "${parts[@]}"; do
     gcc)
       build_within newest conda
       ctest --preset conda "$@"
+      test_installed_grpc
       ;;
     quick)
-      suites=(runtime transport asio protobuf thrift)
+      suites=(runtime transport asio grpc protobuf thrift)
       build_within newest conda cqpoll "${suites[@]/%/_test}"
       ctest --preset conda -R "^($(IFS='|' && echo "${suites[*]}")|loading|sysfs)$" "$@"
+      ;;
+    grpc)
+      build_within newest conda-asan cqpoll grpc_test grpc_peer example_grpc_echo
+      ctest --preset conda-asan -R '^grpc' "$@"
       ;;
     clang)
       build_within newest conda-clang

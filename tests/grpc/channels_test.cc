@@ -13,6 +13,8 @@ using namespace std::chrono_literals;
 
 struct GrpcChannels : GrpcTest, MovedPair {};
 
+void forbid_port_sharing(grpc::ServerBuilder& builder) { builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0); }
+
 TEST_F(GrpcChannels, NameIsResolvedAndEachSideFindsItsConnectionByThePeer) {
   MirrorService named;
   Mailbox<std::string> clients;
@@ -49,11 +51,17 @@ TEST_F(GrpcChannels, WildcardPortServesBothFamilies) {
   }
 }
 
-TEST_F(GrpcChannels, PortThatIsTakenFailsTheStart) {
+TEST_F(GrpcChannels, ServersShareAPortUnlessOneForbidsIt) {
   for (const std::string host : {"127.0.0.1:", "0.0.0.0:"}) {
-    MirrorService second;
-    EXPECT_EQ(TestServer(&server_host.engine, second, {host + std::to_string(server.port)}).server, nullptr);
+    MirrorService refused;
+    const ServerSettings exclusive{.address = host + std::to_string(server.port), .adjust = forbid_port_sharing};
+    EXPECT_EQ(TestServer(&server_host.engine, refused, exclusive).server, nullptr);
   }
+  MirrorService second;
+  const TestServer successor(&server_host.engine, second, {server.address()});
+  ASSERT_NE(successor.server, nullptr);
+  server.server->Shutdown();
+  EXPECT_TRUE(is_ok(echo(stub)));
 }
 
 TEST_F(GrpcChannels, RoundRobinUsesEveryReplicaAndGoesOnWithoutOne) {
@@ -81,7 +89,7 @@ TEST_F(GrpcChannels, ChannelReconnectsToANewServerOnThePortThatShutdownHasFreed)
   server.server->Shutdown();
   EXPECT_TRUE(fails(echo(stub), grpc::UNAVAILABLE));
   MirrorService again;
-  const TestServer restarted(&server_host.engine, again, {server.address()});
+  const TestServer restarted(&server_host.engine, again, {.address = server.address(), .adjust = forbid_port_sharing});
   ASSERT_NE(restarted.server, nullptr);
   EXPECT_TRUE(is_ok(echo_when_ready(stub)));
   EXPECT_TRUE(comes_true([&] { return backends_of(client_host.engine) == backend_name() + " "; }));

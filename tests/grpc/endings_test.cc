@@ -1,4 +1,4 @@
-// Faults, stops, and the order of destruction. tests/tools/test_grpc.py has the endings that need a process.
+// Faults, stops, and the order of destruction. tests/tools/test_grpc_processes.py has the endings that need a process.
 #include <array>
 #include <optional>
 #include <thread>

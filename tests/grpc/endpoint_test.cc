@@ -12,9 +12,11 @@ using grpc_event_engine::experimental::Slice;
 using grpc_event_engine::experimental::SliceBuffer;
 using EndpointOrFailure = absl::StatusOr<std::unique_ptr<EventEngine::Endpoint>>;
 
-struct NoConfig final : grpc_event_engine::experimental::EndpointConfig {
+struct ChannelConfig final : grpc_event_engine::experimental::EndpointConfig {
   std::optional<int> GetInt(absl::string_view /*key*/) const override { return std::nullopt; }
-  std::optional<absl::string_view> GetString(absl::string_view /*key*/) const override { return std::nullopt; }
+  std::optional<absl::string_view> GetString(absl::string_view key) const override {
+    return key == "grpc.server_uri" ? std::optional("test") : std::nullopt;
+  }
   void* GetVoidPointer(absl::string_view /*key*/) const override { return nullptr; }
 };
 
@@ -24,7 +26,7 @@ EndpointOrFailure connect(const std::shared_ptr<EventEngine>& engine, const std:
   const sockaddr_in name{.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
   Mailbox<EndpointOrFailure> outcome;
   engine->Connect([&](EndpointOrFailure result) { outcome.put(std::move(result)); },
-                  {reinterpret_cast<const sockaddr*>(&name), sizeof(name)}, NoConfig(), {}, timeout);
+                  {reinterpret_cast<const sockaddr*>(&name), sizeof(name)}, ChannelConfig(), {}, timeout);
   return outcome.take();
 }
 
@@ -49,7 +51,7 @@ struct GrpcEndpoint : GrpcTest {
   SliceBuffer unsent;
   Observer at_peer;
   const Host peer_host{Waiting::event, {.send_queue_bytes = 256 * 1024}};
-  const Listener listener = peer_host.listen(at_peer, {.data = "grpc"});
+  const Listener listener = peer_host.listen(at_peer, {.data = "grpc\r\n\r\n"});
   const GrpcHost host;
   std::unique_ptr<EventEngine::Endpoint> endpoint = connect(host.engine, listener.address()).value();
   const Connection peer = at_peer.opened.take();
@@ -154,6 +156,19 @@ TEST_F(GrpcEndpoint, LastBytesAreReadBeforeAnyWriteReportsTheEnd) {
   EXPECT_EQ(received.Length(), 0);
   ASSERT_FALSE(start_write("too late"));
   EXPECT_TRUE(absl::IsUnavailable(outcomes.take()));
+}
+
+TEST_F(GrpcEndpoint, WriteThatAStopRefusesDoesNotDiscardTheOneBefore) {
+  const PollerHandle poller = host.runtime.group().pollers().front();
+  Blockade sender(poller);
+  const std::string text = random_text(900'000, 4);
+  ASSERT_TRUE(start_write(text));
+  poller.request_stop();
+  start_write("too late");
+  sender.release();
+  std::string arrived;
+  while (arrived.size() < text.size()) arrived += at_peer.next_text();
+  EXPECT_TRUE(arrived.starts_with(text));
 }
 
 TEST_F(GrpcEndpoint, DestructorCancelsBothOperationsWithoutWaitingForThePoller) {

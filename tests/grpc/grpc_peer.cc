@@ -1,7 +1,8 @@
-// One side of a gRPC conversation, for tests/tools/test_grpc.py:  grpc_peer [--plain] [--urma_*] ROLE [ARGUMENT]
+// One side of a gRPC conversation, for test_grpc_processes.py:  grpc_peer [--plain] [--urma_*] ROLE [ARGUMENT]
 //
 //   serve ADDRESS   prints its address, then for each line of input the back ends of its connections
 //   call TARGET     for each line of input, which is a size, "try" or "wait", makes a call and prints how it ended
+//   default         makes one call with cqpoll as the default engine, and shuts that engine down
 //   exit HOW        ends the process in the midst of traffic
 //   fork            forks in the midst of traffic
 #include <cqpoll/flags.h>
@@ -136,10 +137,12 @@ void fork_during_traffic() {
   Process process;
   process.connect(process.serve("127.0.0.1:0"));
   const std::jthread caller = start_traffic(*process.stub);
+  std::optional<GrpcEngine> unshared(std::in_place);  // the child drops the last reference to this one
   for (int round = 0; round < 10; ++round) {
     const pid_t child = ::fork();
     if (child == 0) {
       const bool has_no_connections = process.engine->connections().empty();
+      unshared.reset();
       process.engine.reset();
       process.runtime.reset();
       std::exit(has_no_connections ? 7 : 1);
@@ -151,6 +154,17 @@ void fork_during_traffic() {
   std::cout << "has" << process.backends() << std::endl;
 }
 
+// It is run with --plain, so nothing else names an engine.
+void use_default_engine() {
+  grpc_event_engine::experimental::SetDefaultEventEngine(GrpcEngine());
+  {
+    Process process;
+    process.connect(process.serve("127.0.0.1:0"));
+    require(echo(*process.stub).ok(), "the call has failed");
+  }
+  grpc_event_engine::experimental::ShutdownDefaultEventEngine();
+}
+
 }  // namespace
 }  // namespace cqpoll::test
 
@@ -158,9 +172,11 @@ int main(int argc, char** argv) try {
   using namespace cqpoll::test;
   gflags::ParseCommandLineFlags(&argc, &argv, true);
   const std::map<std::string, void (*)(const std::string&)> roles{
-      {"serve", serve}, {"call", call}, {"exit", exit_during_traffic}, {"fork", [](const std::string&) {
-                                                                          fork_during_traffic();
-                                                                        }}};
+      {"serve", serve},
+      {"call", call},
+      {"default", [](const std::string&) { use_default_engine(); }},
+      {"exit", exit_during_traffic},
+      {"fork", [](const std::string&) { fork_during_traffic(); }}};
   roles.at(argc > 1 ? argv[1] : "")(argc > 2 ? argv[2] : "");
   return 0;
 } catch (const std::exception& error) {

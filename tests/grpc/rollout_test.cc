@@ -1,6 +1,5 @@
 // Fleets in which only some processes have moved.
-#include <thread>
-
+#include "cqpoll/scope.h"
 #include "tests/grpc/grpc_hosts.h"
 
 namespace cqpoll::test {
@@ -60,6 +59,25 @@ TEST_F(GrpcRollout, TransportThatRequiresRdmaRefusesPlainPeersAndTcp) {
   EXPECT_TRUE(fails(call(nullptr, strict_server), grpc::UNAVAILABLE));
   EXPECT_TRUE(is_ok(call(&on_tcp.engine, plain_server)));
   EXPECT_TRUE(is_ok(call(nullptr, tcp_server)));
+}
+
+TEST_F(GrpcRollout, ChosenTargetsAreLeftToGrpc) {
+  const TestServer plain(nullptr, service);
+  const GrpcHost host(
+      {.allow_plain = false, .leave_to_grpc = [](const std::string& target) { return target.starts_with("ipv4:"); }});
+  Mirror::Stub left(channel_to(&host.engine, "ipv4:" + plain.address()));
+  Mirror::Stub taken(channel_to(&host.engine, plain.address()));
+  EXPECT_TRUE(is_ok(echo(left)));
+  EXPECT_TRUE(fails(echo(taken), grpc::UNAVAILABLE, "allow_plain"));
+}
+
+TEST_F(GrpcRollout, EngineServesPlainClientsAfterTheScopeInWhichItWasMade) {
+  const Host host(Waiting::event);
+  const GrpcEngine engine = with_scope([&] { return GrpcEngine(host.transport, {.allow_plain = true}); });
+  const TestServer server(&engine, service);
+  Mirror::Stub plain(channel_to(nullptr, server.address()));
+  EXPECT_TRUE(is_ok(echo(plain)));
+  EXPECT_TRUE(is_ok(echo(plain)));
 }
 
 TEST_F(GrpcRollout, OtherCqpollProgramsAreToldApart) {

@@ -27,17 +27,35 @@ def ask(process, line=""):
     return process.stdout.readline().strip()
 
 
-def pass_on_one_tunnel(listener):
-    """An HTTP proxy that serves one CONNECT to loopback."""
+def read_head(client):
+    head = b""
+    while not head.endswith(b"\r\n\r\n") and (byte := client.recv(1)):
+        head += byte
+    return head
+
+
+def relay(client, address, first_bytes=b""):
+    with socket.create_connection(("127.0.0.1", int(address.split(":")[1]))) as server:
+        server.sendall(first_bytes)
+        with contextlib.suppress(ConnectionError):
+            while data := (ready := select.select([client, server], [], [])[0][0]).recv(65536):
+                (server if ready is client else client).sendall(data)
+
+
+def be_http_proxy(listener):
     with listener.accept()[0] as client:
-        request = b""
-        while not request.endswith(b"\r\n\r\n") and (byte := client.recv(1)):
-            request += byte
-        with socket.create_connection(("127.0.0.1", int(request.split()[1].split(b":")[1]))) as server:
-            client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
-            with contextlib.suppress(ConnectionError):
-                while data := (ready := select.select([client, server], [], [])[0][0]).recv(65536):
-                    (server if ready is client else client).sendall(data)
+        address = read_head(client).split()[1].decode()
+        client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+        relay(client, address)
+
+
+def be_front_end(listener, address):
+    """Like a server of both HTTP/1 and HTTP/2, it is silent until it has read the head of a request."""
+    while True:
+        with listener.accept()[0] as client:
+            if (head := read_head(client)).startswith(b"PRI * HTTP/2.0"):
+                return relay(client, address, head)
+            client.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
 
 
 class GrpcProcesses(CommandTest):
@@ -79,11 +97,21 @@ class GrpcProcesses(CommandTest):
 
     def test_moved_client_goes_through_an_http_proxy_as_a_plain_one(self):
         with self.server("auto") as (server, address), socket.create_server(("127.0.0.1", 0)) as listener:
-            threading.Thread(target=pass_on_one_tunnel, args=[listener], daemon=True).start()
+            threading.Thread(target=be_http_proxy, args=[listener], daemon=True).start()
             proxy = f"--proxy=http://127.0.0.1:{listener.getsockname()[1]}"
             with self.running("auto", proxy, "call", address) as client:
                 self.assertEqual(ask(client, 100_000), "ok")
                 self.assertEqual(ask(server), "has plain")
+
+    def test_moved_client_reaches_a_plain_server_that_also_speaks_http_1(self):
+        with self.server("plain") as (_, address), socket.create_server(("127.0.0.1", 0)) as listener:
+            threading.Thread(target=be_front_end, args=[listener, address], daemon=True).start()
+            with self.running("auto", "call", f"127.0.0.1:{listener.getsockname()[1]}") as client:
+                self.assertEqual(ask(client, "try"), "ok plain")
+
+    def test_default_engine_can_be_shut_down(self):
+        self.assert_succeeds(run(on_mock(BIN / "grpc_peer", "--plain", "default",
+                                         options=["--strict", "--require-device"])))
 
     def test_killed_server_gives_unavailable_and_the_client_finds_the_next(self):
         for of_client, of_server in (*zip(BACKENDS, BACKENDS), ("auto", "plain")):
@@ -131,6 +159,8 @@ class GrpcProcesses(CommandTest):
                     self.assertEqual(result.returncode, 7, result.stderr)
 
     def test_forked_children_exit_and_leave_the_parents_connection_alone(self):
+        """A child lacks the threads of gRPC and of the caller, so a leak checker would report all that they held."""
         for backend in BACKENDS:
             with self.subTest(backend):
-                self.assertEqual(self.assert_succeeds(run(peer(backend, "fork"))), f"has {backend} {backend}\n")
+                result = run(peer(backend, "fork"), env={**os.environ, "LSAN_OPTIONS": "detect_leaks=0"})
+                self.assertEqual(self.assert_succeeds(result), f"has {backend} {backend}\n")

@@ -99,7 +99,8 @@ class Package(Outside):
         folders = [folder for part in ("mock_verbs", "runtime", "transport", "transport/flags", "transport/adapters/*")
                    for folder in SOURCE.glob(f"{part}/include")]
         public = {path.relative_to(folder) for folder in folders for path in folder.rglob("*.h")}
-        self.assertEqual(public - installed, {pathlib.Path("cqpoll/urma_source.h")})
+        self.assertEqual(public - installed, {pathlib.Path("cqpoll/grpc.h"), pathlib.Path("cqpoll/urma_source.h")})
+        public.remove(pathlib.Path("cqpoll/grpc.h"))  # which Debian's gRPC is too old for
 
         def compile_alone(job):
             compiler, header = job
@@ -139,6 +140,12 @@ class Subproject(Outside):
             endif()"""
         said = self.assert_succeeds(self.configure(lines, env=self.without("thrift")))
         self.assertIn("Leaving out cqpoll::thrift", said)
+
+    def test_grpc_that_is_too_old_is_left_out_with_a_message(self):
+        environment = self.without("grpc")
+        pathlib.Path(environment["PKG_CONFIG_LIBDIR"], "grpc++.pc").write_text("Name: g\nDescription:\nVersion: 1.51.1\n")
+        said = self.assert_succeeds(self.configure(f"add_subdirectory({SOURCE} cqpoll)", env=environment))
+        self.assertIn("Leaving out cqpoll::grpc, which needs grpc++>=1.80", said)
 
     def test_runtime_needs_neither_rdma_core_nor_boost(self):
         lines = f"""add_subdirectory({SOURCE} cqpoll)

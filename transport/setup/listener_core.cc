@@ -28,7 +28,7 @@ ListenerCore::ListenerCore(std::shared_ptr<TransportCore> core, std::optional<st
   state_->options = std::move(options);
   if (!address) return;
   SocketAddress bound;
-  socket_ = listen_on(*address, bound);
+  socket_ = listen_on(*address, state_->options.reuse_port, bound);
   address_ = bound.to_string();
 }
 

@@ -128,12 +128,13 @@ UninheritedFd open_socket(const SocketAddress& address) {
   return socket;
 }
 
-UninheritedFd listen_on(std::string_view address, SocketAddress& bound) {
+UninheritedFd listen_on(std::string_view address, bool reuse_port, SocketAddress& bound) {
   int error = 0;
   for (const SocketAddress& candidate : resolve(address)) {
     UninheritedFd socket = open_socket(candidate);
     const int on = 1;
     ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+    if (reuse_port) ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEPORT, &on, sizeof(on));
     if (::bind(socket.get(), candidate.get(), candidate.size) == 0 && ::listen(socket.get(), SOMAXCONN) == 0 &&
         ::getsockname(socket.get(), bound.get(), &bound.size) == 0) {
       return socket;

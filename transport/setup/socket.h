@@ -46,6 +46,6 @@ UninheritedFd adopt_socket(int fd);
 
 // Both make a non-blocking TCP socket, and throw Error.
 UninheritedFd open_socket(const SocketAddress& address);
-UninheritedFd listen_on(std::string_view address, SocketAddress& bound);
+UninheritedFd listen_on(std::string_view address, bool reuse_port, SocketAddress& bound);
 
 }  // namespace cqpoll::detail

@@ -128,10 +128,11 @@ class GrpcConnector : public std::enable_shared_from_this<GrpcConnector> {
 
 }  // namespace
 
-void connect_for_grpc(std::shared_ptr<GrpcContext> context, const ResolvedAddress& address, std::string target,
+// If a connection fails at once, Pipe::connect() waits for the poller, which may want a lock that our caller holds.
+void connect_for_grpc(const std::shared_ptr<GrpcContext>& context, const ResolvedAddress& address, std::string target,
                       EventEngine::Duration timeout, EventEngine::OnConnectCallback on_connect) {
-  std::make_shared<GrpcConnector>(std::move(context), address, std::move(target), timeout, std::move(on_connect))
-      ->start();
+  auto connector = std::make_shared<GrpcConnector>(context, address, std::move(target), timeout, std::move(on_connect));
+  context->native->Run([connector = std::move(connector)] { connector->start(); });
 }
 
 }  // namespace cqpoll::detail

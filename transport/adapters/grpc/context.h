@@ -10,8 +10,9 @@
 
 namespace cqpoll::detail {
 
-// Both sides' hellos carry this, so that a cqpoll program of another kind is refused before it gets any HTTP/2.
-inline constexpr std::string_view kGrpcHelloData = "grpc";
+// Both sides' hellos carry this, so that a cqpoll program of another kind is refused before it gets any HTTP/2. It ends
+// the hello with a blank line, because a plain server that also speaks HTTP/1 says nothing until it has read one.
+inline constexpr std::string_view kGrpcHelloData = "grpc\r\n\r\n";
 
 // What an engine shares with its listeners, connectors and endpoints, each of which may outlive it. Any thread may use
 // the context, and may be the one that destroys it.

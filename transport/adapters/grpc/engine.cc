@@ -17,7 +17,7 @@ namespace detail {
 class GrpcEventEngine final : public EventEngine {
  public:
   GrpcEventEngine(std::unique_ptr<Runtime> own_runtime, const Transport& transport, const GrpcOptions& options)
-      : context_(make_context(std::move(own_runtime), transport, options)) {}
+      : context_(make_context(std::move(own_runtime), transport, options)), leaves_to_grpc_(options.leave_to_grpc) {}
 
   std::vector<GrpcConnection> connections() const { return context_->connections.snapshot(); }
 
@@ -30,11 +30,12 @@ class GrpcEventEngine final : public EventEngine {
   // No attempt can be cancelled, which the contract allows. Each ends by its timeout.
   ConnectionHandle Connect(OnConnectCallback on_connect, const ResolvedAddress& address, const EndpointConfig& config,
                            MemoryAllocator allocator, Duration timeout) override {
+    // What has no target is not a channel: gRPC fetches its tokens with HTTP/1.
+    const std::string target(config.GetString("grpc.server_uri").value_or(""));
     const bool is_proxy = config.GetString("grpc.http_connect_server").has_value();
-    if (is_proxy || !is_ip(address)) {
+    if (target.empty() || is_proxy || !is_ip(address) || (leaves_to_grpc_ && leaves_to_grpc_(target))) {
       native().Connect(std::move(on_connect), address, config, std::move(allocator), timeout);
     } else {
-      const std::string target(config.GetString("grpc.server_uri").value_or(""));
       connect_for_grpc(context_, address, target, timeout, std::move(on_connect));
     }
     return ConnectionHandle::kInvalid;
@@ -73,6 +74,7 @@ class GrpcEventEngine final : public EventEngine {
   EventEngine& native() const { return *context_->native; }
 
   const std::shared_ptr<GrpcContext> context_;
+  const std::function<bool(const std::string&)> leaves_to_grpc_;
 };
 
 }  // namespace detail

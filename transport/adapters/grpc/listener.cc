@@ -1,5 +1,7 @@
 #include "transport/adapters/grpc/listener.h"
 
+#include <grpc/impl/channel_arg_names.h>
+
 #include <mutex>
 #include <optional>
 #include <string>
@@ -97,8 +99,8 @@ void accept_plain_client(const std::shared_ptr<GrpcAcceptor>& acceptor, const st
 // gRPC makes one call at a time.
 class GrpcListener final : public EventEngine::Listener {
  public:
-  GrpcListener(std::shared_ptr<GrpcAcceptor> acceptor, std::unique_ptr<EventEngine::Listener> native)
-      : acceptor_(std::move(acceptor)), native_(std::move(native)) {}
+  GrpcListener(std::shared_ptr<GrpcAcceptor> acceptor, std::unique_ptr<EventEngine::Listener> native, bool reuse_port)
+      : acceptor_(std::move(acceptor)), native_(std::move(native)), reuse_port_(reuse_port) {}
 
   // Closing a cqpoll listener waits for the pollers, which may be waiting for a lock that the caller holds. So the pool
   // closes the listeners, and the ports are free by the time that the server hears of the shutdown.
@@ -127,7 +129,7 @@ class GrpcListener final : public EventEngine::Listener {
   int listen(const std::string& address) {
     const GrpcContext& context = *acceptor_->context;
     const std::weak_ptr<GrpcAcceptor> acceptor = acceptor_;
-    ListenOptions options{.data = std::string(kGrpcHelloData)};
+    ListenOptions options{.data = std::string(kGrpcHelloData), .reuse_port = reuse_port_};
     options.screen = [](const std::string& /*peer*/, std::string_view data) -> std::optional<std::string> {
       if (data == kGrpcHelloData) return std::nullopt;
       return "this port serves gRPC; connect with a cqpoll::GrpcEngine";
@@ -142,8 +144,8 @@ class GrpcListener final : public EventEngine::Listener {
     return port_of(parse_address(listeners_.back().address()));
   }
 
-  // The IPv6 socket usually takes IPv4 clients too, and then the second bind fails. But a host may lack IPv6, or keep
-  // the two families apart.
+  // The IPv6 socket usually takes IPv4 clients too, and the second bind is then free to fail. But a host may lack
+  // IPv6, or keep the two families apart.
   int listen_everywhere(int port) {
     const std::size_t bound_before = listeners_.size();
     for (const std::string host : {"[::]:", "0.0.0.0:"}) {
@@ -159,6 +161,7 @@ class GrpcListener final : public EventEngine::Listener {
 
   const std::shared_ptr<GrpcAcceptor> acceptor_;
   const std::unique_ptr<EventEngine::Listener> native_;
+  const bool reuse_port_;
   std::vector<cqpoll::Listener> listeners_;
 };
 
@@ -176,7 +179,8 @@ absl::StatusOr<std::unique_ptr<EventEngine::Listener>> make_grpc_listener(
       [](const absl::Status& /*outcome*/) {}, config, std::make_unique<SharedAllocators>(acceptor));
   if (!native.ok()) return native.status();
   acceptor->report_shutdown_to(std::move(on_shutdown));
-  return std::make_unique<GrpcListener>(acceptor, std::move(*native));
+  const bool reuse_port = config.GetInt(GRPC_ARG_ALLOW_REUSEPORT).value_or(1) != 0;
+  return std::make_unique<GrpcListener>(acceptor, std::move(*native), reuse_port);
 }
 
 }  // namespace cqpoll::detail

@@ -86,14 +86,12 @@ Attempt try_write(Pipe& pipe, SliceBuffer& data) try {
     std::error_code refusal = pipe.send(std::move(message));
     // NOLINTNEXTLINE(bugprone-use-after-move): a refused message is left with the caller
     if (refusal == Errc::would_block) refusal = pipe.send_beyond_limit(std::move(message));
-    if (refusal) {
-      if (pipe.connection().is_open()) pipe.abort();  // so that no later write leaves a hole in the stream
-      return unavailable(pipe.failure() ? pipe.failure().what() : refusal.message());
-    }
+    // Every other refusal is final, so no later write can leave a hole in the stream.
+    if (refusal) return unavailable(pipe.failure() ? pipe.failure().what() : refusal.message());
   }
   return absl::OkStatus();
 } catch (const std::bad_alloc&) {
-  pipe.abort();
+  pipe.abort();  // some of the data has been dropped
   return no_memory();
 }
 

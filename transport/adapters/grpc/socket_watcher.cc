@@ -8,6 +8,8 @@
 #include <span>
 #include <utility>
 
+#include "cqpoll/scope.h"
+
 namespace cqpoll::detail {
 
 SocketWatcher::SocketWatcher(std::shared_ptr<EventEngine> pool)
@@ -61,11 +63,12 @@ void SocketWatcher::tell(std::weak_ptr<Client> client, void (Client::*news)()) {
   });
 }
 
-// The timer never expires. It is there because a timer is told when its runtime stops.
+// The registration stays out of the caller's scope, whose close would leave the sockets unwatched and their reads
+// waiting. The timer never expires; it is there because a timer is told when its runtime stops.
 SocketWatcherThread::SocketWatcherThread(const Transport& transport, std::shared_ptr<EventEngine> pool)
     : watcher_(std::make_shared<SocketWatcher>(std::move(pool))),
       group_({.tag = "grpc", .spin_for = {}, .pin = false}),
-      registration_(group_.pollers().front().add(watcher_)),
+      registration_(ResourceScope(nullptr).run([this] { return group_.pollers().front().add(watcher_); })),
       stop_notice_(transport.start_timer(std::chrono::nanoseconds::max(),
                                          [poller = group_.pollers().front()](std::error_code stopped) {
                                            if (stopped) poller.request_stop();

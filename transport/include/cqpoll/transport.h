@@ -149,6 +149,8 @@ struct ListenOptions {
   // stopped, or all the transport's pollers have stopped. It may run before listen() has returned, and may destroy the
   // Listener. It is not called if listen() throws, in a forked child, or by a poller that exit() has abandoned.
   std::function<void()> on_close{};
+  // Sets SO_REUSEPORT, so that the listeners of one user that all set it can share a port and its clients.
+  bool reuse_port = false;
 };
 
 // Accepts connections, and owns them until they end. Destroying the listener gracefully closes the connections of which

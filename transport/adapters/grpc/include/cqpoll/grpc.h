@@ -8,6 +8,7 @@
 #include <grpc/event_engine/event_engine.h>
 #include <grpcpp/support/channel_arguments.h>
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -26,8 +27,12 @@ struct GrpcOptions {
   // decides, so a transport that requires RDMA refuses such peers.
   std::optional<bool> allow_plain;
   // Whether gRPC decrypts and parses received bytes on the poller, which saves a thread's wake-up for each read. If
-  // false, it does so on its own threads. Your handlers never run on a poller.
+  // false, it does so on its own threads. Handlers and reactions never run on a poller. But with this option, tracers
+  // and an AuthMetadataProcessor that says it does not block may run there.
   bool read_on_pollers = true;
+  // Returns true for a channel that gRPC is to connect by itself, whatever `allow_plain` says. It is given the target
+  // as GrpcConnection has it, on any thread, and must not block or throw.
+  std::function<bool(const std::string& target)> leave_to_grpc{};
 };
 
 struct GrpcConnection {
@@ -39,6 +44,9 @@ struct GrpcConnection {
 
 // Makes gRPC's connections with cqpoll, apart from those to a Unix or vsock address or through an HTTP proxy. Copies
 // share the engine, and the servers and channels that were given it keep it alive. Every call is safe on any thread.
+//
+// gRPC aborts if it is given a descriptor for a server or a channel that has this engine. docs/grpc.md lists those
+// calls.
 class GrpcEngine {
  public:
   // The first constructor starts a runtime and a transport of the engine's own, with the default options. Both throw
@@ -50,8 +58,8 @@ class GrpcEngine {
   GrpcEngine(const GrpcEngine&) = default;
   GrpcEngine& operator=(const GrpcEngine&) = default;
 
-  // For ServerBuilder::SetEventEngine() and SetDefaultEventEngine().
-  // NOLINTNEXTLINE(google-explicit-constructor)
+  // For ServerBuilder::SetEventEngine() and SetDefaultEventEngine(). ShutdownDefaultEventEngine() waits until every
+  // copy of the GrpcEngine has been destroyed. NOLINTNEXTLINE(google-explicit-constructor)
   operator std::shared_ptr<grpc_event_engine::experimental::EventEngine>() const;
   // Returns `arguments` with the engine added, for CreateCustomChannel().
   grpc::ChannelArguments channel_arguments(grpc::ChannelArguments arguments = {}) const;
