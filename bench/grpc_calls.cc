@@ -1,6 +1,7 @@
 // The same gRPC client and server on several paths:  grpc_calls --path=PATH [--urma_*] VARIANT SECONDS
 #include <gflags/gflags.h>
 #include <grpcpp/grpcpp.h>
+#include <malloc.h>
 
 #include <future>
 #include <optional>
@@ -23,7 +24,7 @@ using mirror::Text;
 constexpr std::size_t kStreamedSize = 1 << 20;
 constexpr std::size_t kCallsInFlight = 64;
 // In this time the pools start their threads, and HTTP/2 widens its windows.
-constexpr std::chrono::milliseconds kWarmUp{200};
+constexpr std::chrono::milliseconds kWarmUp{500};
 
 Text text_of(std::size_t size) {
   Text text;
@@ -183,6 +184,11 @@ int main(int argc, char** argv) {
     return path == "cqpoll" || path == "tcp" || path == "unix" || path == "shared_port";
   });
   gflags::ParseCommandLineFlags(&argc, &argv, true);
+  // Otherwise malloc returns the memory of large messages to the kernel, and the stream on TCP mostly measures page
+  // faults.
+  ::mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  ::mallopt(M_TRIM_THRESHOLD, 1 << 30);
+  ::mallopt(M_TOP_PAD, 64 << 20);
   return run(argc, argv,
              {{"sync", {serve<SyncService>, call_and_wait}},
               {"callback", {serve<CallbackService>, call_from_callbacks}},

@@ -30,6 +30,7 @@ ROWS = [
     ("64 B call, callbacks, CPU", "callback", "cpu_us_per_call"),
     ("Many calls", "many", "calls_per_s"),
     ("Many calls, CPU for each", "many", "cpu_us_per_call"),
+    ("Many calls, unpinned", "--nopin_sides many", "calls_per_s"),
     ("1 MiB stream", "stream", "bytes_per_s"),
     ("1 MiB stream, CPU for each message", "stream", "cpu_us_per_call"),
     ("1 MiB stream, unpinned", "--nopin_sides stream", "bytes_per_s"),
