@@ -103,7 +103,8 @@ struct Variant {
 
 inline int run(int argc, char** argv, const std::map<std::string, Variant>& variants, bool pins_sides = true) try {
   const double seconds = argc == 3 ? std::atof(argv[2]) : 0;
-  if (!(seconds > 0 && seconds < 1e6) || !variants.contains(argv[1])) {
+  const bool has_seconds = seconds > 0 && seconds < 1e6;
+  if (!has_seconds || !variants.contains(argv[1])) {
     std::string names;
     for (const auto& variant : variants) names.append(" ").append(variant.first);
     throw std::runtime_error("give a variant and a number of seconds; the variants are" + names);

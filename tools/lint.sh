@@ -25,23 +25,30 @@ everything() {
   files '*.cc' | grep -vxFf <(units_of lint | xargs -d '\n' grep -ohP "\"\\Q$(pwd -P)/\\E\\K[^\"]*")
 }
 
-# tidy PRESET [OPTIONS OF CLANG-TIDY...]  It reads the files' names from its input.
+# tidy PRESET CLANG-TIDY [OPTION...]  It reads the files' names from its input.
 tidy() {
   cp tests/.clang-tidy "build/$1/tests/" # for the units there
-  xargs -r -d '\n' -P "$(nproc)" -n 1 clang-tidy -p "build/$1" --quiet "${@:2}" \
+  xargs -r -d '\n' -P "$(nproc)" -n 1 "${@:2}" -p "build/$1" --quiet \
     --extra-arg=-Wno-ignored-optimization-argument --extra-arg=-Wno-unknown-warning-option \
     --extra-arg=-Wno-sign-conversion --extra-arg=-fno-caret-diagnostics \
     --extra-arg=-Xclang --extra-arg=-analyzer-config --extra-arg=-Xclang --extra-arg=mode=shallow,max-inlinable-size=8
 }
 
-# What has "grpc" in its path is built only with conda-forge's gRPC. Debian's clang-tidy cannot read the standard
-# library that comes with that, so it is pointed at Debian's.
 preset=release
 (($# > 0)) || preset=lint
 build $preset generated
-if (($# > 0)); then printf '%s\n' "$@"; else everything; fi | sed "\|^$PWD/|b; /grpc/d" | tidy $preset
+if (($# > 0)); then printf '%s\n' "$@"; else everything; fi | sed "\|^$PWD/|b; /grpc/d" | tidy $preset clang-tidy
+
+# What has "grpc" in its path is built only with conda-forge's gRPC. Abseil's headers need a newer clang-tidy than
+# Debian's default, and even that one cannot read conda-forge's standard library, so it is pointed at Debian's.
 if (($# == 0)) || [[ $* == *grpc* ]]; then
+  need_packages clang-tidy-19
   build_within newest conda generated >&2
-  units_of conda | grep -P '/build/conda/.*grpc' | tidy conda --extra-arg=--gcc-toolchain=/usr --extra-arg=--sysroot=/
+  # The same rules apply everywhere, so the later checks are off. So is the one that has since come to forbid ignoring
+  # what send() and post() return.
+  later=$(comm -13 <(clang-tidy --list-checks | sort) <(clang-tidy-19 --list-checks | sort) | sed 's/^ */-/' | paste -sd,)
+  units_of conda | grep -P '/build/conda/.*grpc' |
+    tidy conda clang-tidy-19 --checks="$later,-bugprone-unused-return-value" \
+      --extra-arg=--gcc-toolchain=/usr --extra-arg=--sysroot=/
 fi
 echo "The linters found nothing."

@@ -143,7 +143,8 @@ class Subproject(Outside):
 
     def test_grpc_that_is_too_old_is_left_out_with_a_message(self):
         environment = self.without("grpc")
-        pathlib.Path(environment["PKG_CONFIG_LIBDIR"], "grpc++.pc").write_text("Name: g\nDescription:\nVersion: 1.51.1\n")
+        module = pathlib.Path(environment["PKG_CONFIG_LIBDIR"], "grpc++.pc")
+        module.write_text("Name: g\nDescription:\nVersion: 1.51.1\n")
         said = self.assert_succeeds(self.configure(f"add_subdirectory({SOURCE} cqpoll)", env=environment))
         self.assertIn("Leaving out cqpoll::grpc, which needs grpc++>=1.80", said)
 

@@ -25,7 +25,7 @@ class GrpcEndpoint final : public EventEngine::Endpoint, private Monitor::Observ
         local_(parse_address(info.local_address)),
         peer_(peer),
         row_(context_->connections, {std::move(target), uri_of(peer), info}),
-        may_complete_inline_(std::is_same_v<Stream, PlainSocket> || context_->read_on_pollers) {
+        may_complete_inline_(std::is_same_v<Stream, PlainSocket> || context_->options.read_on_pollers) {
     const Monitor::Lock held = stream_->lock();
     stream_->observe(this);
   }

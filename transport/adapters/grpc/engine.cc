@@ -17,7 +17,7 @@ namespace detail {
 class GrpcEventEngine final : public EventEngine {
  public:
   GrpcEventEngine(std::unique_ptr<Runtime> own_runtime, const Transport& transport, const GrpcOptions& options)
-      : context_(make_context(std::move(own_runtime), transport, options)), leaves_to_grpc_(options.leave_to_grpc) {}
+      : context_(make_uninherited<GrpcContext>(find_native_engine(), std::move(own_runtime), transport, options)) {}
 
   std::vector<GrpcConnection> connections() const { return context_->connections.snapshot(); }
 
@@ -33,7 +33,8 @@ class GrpcEventEngine final : public EventEngine {
     // What has no target is not a channel: gRPC fetches its tokens with HTTP/1.
     const std::string target(config.GetString("grpc.server_uri").value_or(""));
     const bool is_proxy = config.GetString("grpc.http_connect_server").has_value();
-    if (target.empty() || is_proxy || !is_ip(address) || (leaves_to_grpc_ && leaves_to_grpc_(target))) {
+    const auto& is_left = context_->options.leave_to_grpc;
+    if (target.empty() || is_proxy || !is_ip(address) || (is_left && is_left(target))) {
       native().Connect(std::move(on_connect), address, config, std::move(allocator), timeout);
     } else {
       connect_for_grpc(context_, address, target, timeout, std::move(on_connect));
@@ -62,19 +63,9 @@ class GrpcEventEngine final : public EventEngine {
     return ours != nullptr ? ours->context_->native : engine;
   }
 
-  static std::shared_ptr<GrpcContext> make_context(std::unique_ptr<Runtime> own_runtime, const Transport& transport,
-                                                   const GrpcOptions& options) {
-    std::shared_ptr<EventEngine> native = find_native_engine();
-    const bool allows_plain = options.allow_plain.value_or(transport.allows_tcp());
-    auto plain_sockets = allows_plain ? std::make_unique<SocketWatcherThread>(transport, native) : nullptr;
-    return make_uninherited<GrpcContext>(std::move(native), std::move(own_runtime), transport, options.read_on_pollers,
-                                         std::move(plain_sockets));
-  }
-
   EventEngine& native() const { return *context_->native; }
 
   const std::shared_ptr<GrpcContext> context_;
-  const std::function<bool(const std::string&)> leaves_to_grpc_;
 };
 
 }  // namespace detail
