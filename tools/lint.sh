@@ -44,11 +44,11 @@ if (($# > 0)); then printf '%s\n' "$@"; else everything; fi | sed "\|^$PWD/|b; /
 if (($# == 0)) || [[ $* == *grpc* ]]; then
   need_packages clang-tidy-19
   build_within newest conda generated >&2
-  # The same rules apply everywhere, so the later checks are off. So is the one that has since come to forbid ignoring
-  # what send() and post() return.
+  # The same rules apply everywhere, so the later checks are off. So are two that have changed: one now forbids ignoring
+  # what send() and post() return, and the other spends 20 s in protobuf's headers for each unit.
   later=$(comm -13 <(clang-tidy --list-checks | sort) <(clang-tidy-19 --list-checks | sort) | sed 's/^ */-/' | paste -sd,)
+  later+=,-bugprone-unused-return-value,-performance-unnecessary-value-param
   units_of conda | grep -P '/build/conda/.*grpc' |
-    tidy conda clang-tidy-19 --checks="$later,-bugprone-unused-return-value" \
-      --extra-arg=--gcc-toolchain=/usr --extra-arg=--sysroot=/
+    tidy conda clang-tidy-19 --checks="$later" --extra-arg=--gcc-toolchain=/usr --extra-arg=--sysroot=/
 fi
 echo "The linters found nothing."

@@ -20,6 +20,8 @@ TEST_F(GrpcEndings, DeviceFaultGivesUnavailableAndTheChannelRecovers) {
     ASSERT_TRUE(is_ok(echo(pair.stub)));
     fabric.inject(fault);
     EXPECT_TRUE(fails(echo(pair.stub, random_text(2'000'000, 1)), grpc::UNAVAILABLE)) << fault;
+    // gRPC fails the calls before it gives up the connection, and would start the next call there meanwhile.
+    ASSERT_TRUE(comes_true([&] { return pair.channel->GetState(false) != GRPC_CHANNEL_READY; }));
     fabric.heal();
     EXPECT_TRUE(is_ok(echo_when_ready(pair.stub, random_text(100'000, 2)))) << fault;
     pair.server.shut_down_now();
