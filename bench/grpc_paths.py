@@ -8,13 +8,14 @@ import sys
 from compare import replace_tables, table
 from runs import Figures, output_of
 
-ROUNDS = 9
+ROUNDS = 11
 SECONDS = 0.5
 PATHS = {
     "TCP": ["--path=tcp"],
     "Unix socket": ["--path=unix"],
     "shm": ["--urma_backend=shm"],
     "shm, no spinning": ["--urma_backend=shm", "--urma_spin_us=0"],
+    "Our TCP": ["--urma_backend=tcp"],
     "Plain, on our port": ["--urma_backend=shm", "--path=shared_port"],
 }
 # For each figure: its unit, what to divide it by, and whether more is better.
@@ -46,9 +47,10 @@ def rounds_of(work: str) -> list[dict[str, Figures]]:
 def cell(work: str, figure: str, path: str) -> str:
     unit, divisor, is_more_better = UNITS[figure]
     value = statistics.median(each[path][figure] for each in rounds_of(work)) / divisor
-    ratio = statistics.median(each[path][figure] / each["TCP"][figure] for each in rounds_of(work))
+    ratios = [each[path][figure] / each["TCP"][figure] for each in rounds_of(work)]
+    low, middle, high = statistics.quantiles(ratio if is_more_better else 1 / ratio for ratio in ratios)
     text = f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
-    return text if path == "TCP" else f"{text} (**{ratio if is_more_better else 1 / ratio:.2f}**)"
+    return text if path == "TCP" else f"{text}, **{middle:.2f}** ({low:.2f} to {high:.2f})"
 
 
 def main() -> None:

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "cqpoll/poller_group.h"
+#include "runtime/process.h"
 #include "runtime/system.h"
 #include "runtime/topology.h"
-#include "runtime/uninherited_fd.h"
 
 // Chooses CPUs for pollers. Any thread may call these functions, and those of topology.h.
 namespace cqpoll::detail {

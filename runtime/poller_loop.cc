@@ -10,7 +10,6 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
-#include <optional>
 #include <span>
 #include <utility>
 
@@ -27,7 +26,7 @@ class SpinBudget {
 
   void reset() {
     idle_turns_ = 0;
-    idle_since_.reset();
+    has_read_clock_ = false;
   }
 
   // Call this once in each idle turn.
@@ -35,14 +34,15 @@ class SpinBudget {
     if (length_.count() == 0) return true;
     if (++idle_turns_ % 64 != 0 && !turns_are_slow) return false;
     const auto now = std::chrono::steady_clock::now();
-    if (!idle_since_) idle_since_ = now;
-    return std::chrono::duration_cast<std::chrono::microseconds>(now - *idle_since_) >= length_;
+    if (!std::exchange(has_read_clock_, true)) idle_since_ = now;
+    return std::chrono::duration_cast<std::chrono::microseconds>(now - idle_since_) >= length_;
   }
 
  private:
   const std::chrono::microseconds length_;
   std::uint64_t idle_turns_ = 0;
-  std::optional<std::chrono::steady_clock::time_point> idle_since_;
+  bool has_read_clock_ = false;
+  std::chrono::steady_clock::time_point idle_since_;
 };
 
 void sleep_until_woken(PollerCore& poller) {

@@ -37,6 +37,7 @@ tidy() {
 preset=release
 (($# > 0)) || preset=lint
 build $preset generated
+# The sed drops the gRPC sources, and spares the units, whose absolute paths may have any word in them.
 if (($# > 0)); then printf '%s\n' "$@"; else everything; fi | sed "\|^$PWD/|b; /grpc/d" | tidy $preset clang-tidy
 
 # What has "grpc" in its path is built only with conda-forge's gRPC. Abseil's headers need a newer clang-tidy than
@@ -44,8 +45,8 @@ if (($# > 0)); then printf '%s\n' "$@"; else everything; fi | sed "\|^$PWD/|b; /
 if (($# == 0)) || [[ $* == *grpc* ]]; then
   need_packages clang-tidy-19
   build_within newest conda generated >&2
-  # The same rules apply everywhere, so the later checks are off. So are two that have changed: one now forbids ignoring
-  # what send() and post() return, and the other spends 20 s in protobuf's headers for each unit.
+  # The same rules apply everywhere, so the checks that only this release has are off. So are two that have changed:
+  # one now forbids ignoring what send() returns, and the other spends 20 s in protobuf's headers for each unit.
   later=$(comm -13 <(clang-tidy --list-checks | sort) <(clang-tidy-19 --list-checks | sort) | sed 's/^ */-/' | paste -sd,)
   later+=,-bugprone-unused-return-value,-performance-unnecessary-value-param
   units_of conda | grep -P '/build/conda/.*grpc' |

@@ -206,7 +206,8 @@ TEST_F(GrpcCalls, StreamsWriterWaitsForAReaderThatHasStopped) {
   // The writer is taken to be stuck once it has made no progress during many other calls on the same connection.
   for (int calls = 0, seen = 0; calls < 100; ++calls) {
     ASSERT_TRUE(is_ok(echo(caller)));
-    if (std::exchange(seen, written) != seen) calls = 0;
+    const int now = written;
+    if (std::exchange(seen, now) != now) calls = 0;
   }
   const int stuck_at = written;
   EXPECT_LT(stuck_at, kMessages);

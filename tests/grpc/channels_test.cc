@@ -110,13 +110,17 @@ TEST_F(GrpcChannels, GracefulShutdownLetsCallsFinishWithAllTheirBytes) {
 }
 
 TEST_F(GrpcChannels, KeepaliveFindsAStuckPeerLongBeforeThePeerTimeout) {
-  const TransportOptions trusting{.peer_timeout = 1h};
-  MovedPair pair(trusting);
+  MovedPair pair({.peer_timeout = 1h});
+  MirrorService pinged;
+  const TestServer tolerant(&pair.server_host.engine, pinged, {.adjust = [](grpc::ServerBuilder& builder) {
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+  }});
   grpc::ChannelArguments arguments = test_arguments();
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 100);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 1000);
   arguments.SetInt("grpc.http2.ping_timeout_ms", 1000);
-  Mirror::Stub caller(channel_to(&pair.client_host.engine, pair.server.address(), arguments));
+  Mirror::Stub caller(channel_to(&pair.client_host.engine, tolerant.address(), arguments));
   const OpenCall call(caller);
   const Blockade stuck(pair.server_host.runtime.group().pollers().front());
   EXPECT_TRUE(fails(call.await_end(), grpc::UNAVAILABLE, "timeout"));

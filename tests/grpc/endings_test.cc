@@ -17,9 +17,10 @@ TEST_F(GrpcEndings, DeviceFaultGivesUnavailableAndTheChannelRecovers) {
   for (const char* fault : {"status:RETRY_EXC_ERR,nth=20", "status:LOC_PROT_ERR,on=recv,nth=20", "blackhole,nth=20",
                             "fail:post_send,nth=5", "flap,nth=20,for=60s"}) {
     MovedPair pair({.peer_timeout = 2s});
-    ASSERT_TRUE(is_ok(echo(pair.stub)));
+    const OpenCall call(pair.stub);
     fabric.inject(fault);
-    EXPECT_TRUE(fails(echo(pair.stub, random_text(2'000'000, 1)), grpc::UNAVAILABLE)) << fault;
+    ASSERT_FALSE(call.echoes(random_text(2'000'000, 1))) << fault;
+    EXPECT_TRUE(fails(call.await_end(), grpc::UNAVAILABLE)) << fault;
     // gRPC fails the calls before it gives up the connection, and would start the next call there meanwhile.
     ASSERT_TRUE(comes_true([&] { return pair.channel->GetState(false) != GRPC_CHANNEL_READY; }));
     fabric.heal();

@@ -31,7 +31,7 @@ EndpointOrFailure connect(const std::shared_ptr<EventEngine>& engine, const std:
 }
 
 struct GrpcEndpoint : GrpcTest {
-  explicit GrpcEndpoint(const GrpcOptions& options = {}) : host(options) {}
+  explicit GrpcEndpoint(const GrpcOptions& options = {}) : host(options, {.linger = kPatience}) {}
 
   auto report() {
     return [this](absl::Status status) {

@@ -1,6 +1,7 @@
 // One side of a gRPC conversation, for test_grpc_processes.py:  grpc_peer [--plain] [--urma_*] ROLE [ARGUMENT]
 //
-//   serve ADDRESS   prints its address, then for each line of input the back ends of its connections
+//   serve ADDRESS   prints its address, then for each line of input the back ends of its connections; if the line is
+//                   "fork", it first starts a child that lives until the input ends
 //   call TARGET     for each line of input, which is a size, "try" or "wait", makes a call and prints how it ended
 //   default         makes one call with cqpoll as the default engine, and shuts that engine down
 //   exit HOW        ends the process in the midst of traffic
@@ -9,6 +10,7 @@
 #include <cqpoll/grpc.h>
 #include <gflags/gflags.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <poll.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -75,7 +77,14 @@ void require(bool condition, const char* otherwise) {
 void serve(const std::string& address) {
   Process process;
   std::cout << process.serve(address) << std::endl;
-  for (std::string line; std::getline(std::cin, line);) std::cout << "has" << process.backends() << std::endl;
+  for (std::string line; std::getline(std::cin, line);) {
+    if (line == "fork" && ::fork() == 0) {
+      pollfd input{STDIN_FILENO, 0, 0};  // a hang-up is always reported
+      ::poll(&input, 1, -1);
+      ::_exit(0);
+    }
+    std::cout << "has" << process.backends() << std::endl;
+  }
 }
 
 // Waits in a stream for a message that never comes.

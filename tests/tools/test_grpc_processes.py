@@ -125,6 +125,15 @@ class GrpcProcesses(CommandTest):
                 with self.server(of_server, address):
                     self.assertEqual(ask(client, 64), f"ok {of_server}")
 
+    def test_living_child_does_not_hide_a_servers_death_from_a_plain_client(self):
+        command = [BIN / "grpc_peer", "--urma_backend=tcp", "serve", "127.0.0.1:0"]
+        with started(command, stdin=subprocess.PIPE) as server:
+            with self.running("plain", "call", server.stdout.readline().strip()) as client:
+                self.assertEqual(ask(client, "wait"), "waiting")
+                self.assertEqual(ask(server, "fork"), "has plain")
+                server.kill()
+                self.assertRegex(client.stdout.readline(), "^unavailable: ")
+
     def test_frozen_server_gives_unavailable_without_keepalive(self):
         """The servers are frozen together, so that the peer timeout passes only twice."""
         with contextlib.ExitStack() as stack:

@@ -62,7 +62,7 @@ Connection Transport::start_connect(std::string_view address, Handlers handlers,
 }
 
 Connection Transport::start_connect(OpenSocket socket, Handlers handlers, const ConnectOptions& options) const {
-  detail::UninheritedFd adopted = detail::adopt_socket(socket.fd);
+  UninheritedFd adopted = detail::adopt_socket(socket.fd);
   return detail::ClientHandshake::connect(
       core_, {detail::peer_address_of(socket.fd), {}, std::move(adopted), std::move(socket.bytes_read)},
       std::move(handlers), options);
@@ -77,7 +77,7 @@ Connection Transport::connect(std::string_view address, Handlers handlers, const
 
 // The socket is adopted first, so that it is closed whatever is thrown.
 Connection Transport::connect(OpenSocket socket, Handlers handlers, const ConnectOptions& options) const {
-  detail::UninheritedFd adopted = detail::adopt_socket(socket.fd);
+  UninheritedFd adopted = detail::adopt_socket(socket.fd);
   const auto start = [&](Handlers wrapped) {
     return start_connect({adopted.release(), std::move(socket.bytes_read)}, std::move(wrapped), options);
   };

@@ -9,7 +9,7 @@
 #include <string_view>
 
 #include "cqpoll/transport.h"
-#include "runtime/uninherited_fd.h"
+#include "runtime/process.h"
 #include "transport/backend_api/work_request.h"
 #include "transport/memory/block.h"
 #include "transport/memory/in_place_blocks.h"

@@ -4,7 +4,6 @@
 #include <span>
 
 #include "runtime/process.h"
-#include "runtime/uninherited_fd.h"
 
 namespace cqpoll::detail {
 

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "runtime/process.h"
 #include "runtime/system.h"
-#include "runtime/uninherited_fd.h"
 #include "transport/backend_api/path.h"
 
 namespace cqpoll::detail {

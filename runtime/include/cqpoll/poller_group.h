@@ -30,7 +30,8 @@ struct PollerGroupOptions {
   // How long a poller spins after its last work before it sleeps. Zero is pure event mode. Ignored if
   // poller.use_polling is set.
   std::chrono::microseconds spin_for{200};
-  // Give up the CPU after each poll that found no work. A poller that knows that it shares its CPU always does so.
+  // Give up the CPU after each poll that found no work. A poller that knows that it shares its CPU always does so, as
+  // does one that is told to by PollerHandle::yield_when_idle().
   bool yield = false;
 
   bool pin = true;

@@ -128,7 +128,8 @@ class GrpcConnector : public std::enable_shared_from_this<GrpcConnector> {
 
 }  // namespace
 
-// If a connection fails at once, Pipe::connect() waits for the poller, which may want a lock that our caller holds.
+// The attempt starts on the pool, because Pipe::connect() waits for the poller if the connection fails at once, and the
+// poller may want a lock that our caller holds.
 void connect_for_grpc(const std::shared_ptr<GrpcContext>& context, const ResolvedAddress& address, std::string target,
                       EventEngine::Duration timeout, EventEngine::OnConnectCallback on_connect) {
   auto connector = std::make_shared<GrpcConnector>(context, address, std::move(target), timeout, std::move(on_connect));

@@ -68,7 +68,8 @@ class GrpcEndpoint final : public EventEngine::Endpoint, private Monitor::Observ
   }
 
   // A failed write makes gRPC fail every call, even one whose response has arrived and waits to be read. A peer that
-  // answers and then closes would cause that. So the reader, which is about to find the end too, reports it first.
+  // answers and then closes would cause that. So a write that fails counts as done until a read has reported the end,
+  // which it is about to do.
   Attempt attempt_write(SliceBuffer& data) {
     const Attempt outcome = try_write(*stream_, data);
     return outcome && !has_read_failed_ ? absl::OkStatus() : outcome;

@@ -30,7 +30,7 @@ class GrpcEventEngine final : public EventEngine {
   // No attempt can be cancelled, which the contract allows. Each ends by its timeout.
   ConnectionHandle Connect(OnConnectCallback on_connect, const ResolvedAddress& address, const EndpointConfig& config,
                            MemoryAllocator allocator, Duration timeout) override {
-    // What has no target is not a channel: gRPC fetches its tokens with HTTP/1.
+    // Only channels have a target. gRPC also connects through the engine to fetch tokens, with HTTP/1.
     const std::string target(config.GetString("grpc.server_uri").value_or(""));
     const bool is_proxy = config.GetString("grpc.http_connect_server").has_value();
     const auto& is_left = context_->options.leave_to_grpc;

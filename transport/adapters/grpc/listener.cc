@@ -144,16 +144,16 @@ class GrpcListener final : public EventEngine::Listener {
     return port_of(parse_address(listeners_.back().address()));
   }
 
-  // The IPv6 socket usually takes IPv4 clients too, and the second bind is then free to fail. But a host may lack
-  // IPv6, or keep the two families apart.
+  // One of the two binds is enough: the IPv6 socket usually takes IPv4 clients too, and a host may lack IPv6. But if
+  // the IPv6 port is taken, we give up, because some of our clients would reach the other server.
   int listen_everywhere(int port) {
     const std::size_t bound_before = listeners_.size();
     for (const std::string host : {"[::]:", "0.0.0.0:"}) {
       try {
         port = listen(host + std::to_string(port));
       } catch (const Error& error) {
-        const bool is_last_hope = host != "[::]:" || error.code() == std::errc::address_in_use;
-        if (is_last_hope && listeners_.size() == bound_before) throw;
+        const bool is_final = host != "[::]:" || error.code() == std::errc::address_in_use;
+        if (is_final && listeners_.size() == bound_before) throw;
       }
     }
     return port;

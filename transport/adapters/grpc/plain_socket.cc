@@ -3,7 +3,6 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 #include <cerrno>
 #include <utility>
@@ -13,15 +12,14 @@
 
 namespace cqpoll::detail {
 
-PlainSocket::PlainSocket(std::shared_ptr<SocketWatcher> watcher, OpenSocket socket)
-    : watcher_(std::move(watcher)), socket_(std::move(socket)) {}
-
 std::shared_ptr<PlainSocket> PlainSocket::connect(std::shared_ptr<SocketWatcher> watcher,
                                                   const ResolvedAddress& address) {
-  auto self = make_uninherited<PlainSocket>(std::move(watcher), OpenSocket());
+  auto self = make_uninherited<PlainSocket>(std::move(watcher));
   const Lock held = self->lock();
-  const int fd = self->socket_.fd = ::socket(family_of(address), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-  if (fd >= 0 && (::connect(fd, address.address(), address.size()) == 0 || errno == EINPROGRESS)) {
+  self->socket_ =
+      UninheritedFd([&] { return ::socket(family_of(address), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+  if (self->socket_ &&
+      (::connect(self->socket_.get(), address.address(), address.size()) == 0 || errno == EINPROGRESS)) {
     self->start(self);
   } else {
     self->fail(unavailable("cannot connect", errno));
@@ -30,8 +28,11 @@ std::shared_ptr<PlainSocket> PlainSocket::connect(std::shared_ptr<SocketWatcher>
 }
 
 std::shared_ptr<PlainSocket> PlainSocket::adopt(std::shared_ptr<SocketWatcher> watcher, OpenSocket socket) {
-  auto self = make_uninherited<PlainSocket>(std::move(watcher), std::move(socket));
+  UninheritedFd adopted([&] { return socket.fd; });
+  auto self = make_uninherited<PlainSocket>(std::move(watcher));
   const Lock held = self->lock();
+  self->socket_ = std::move(adopted);
+  self->bytes_read_ = std::move(socket.bytes_read);
   self->check_for_opening();
   if (self->has_opened_) self->start(self);
   return self;
@@ -39,20 +40,20 @@ std::shared_ptr<PlainSocket> PlainSocket::adopt(std::shared_ptr<SocketWatcher> w
 
 void PlainSocket::start(const std::shared_ptr<PlainSocket>& self) {
   const int on = 1;
-  ::setsockopt(socket_.fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
-  if (absl::Status refusal = watcher_->watch(socket_.fd, self); !refusal.ok()) fail(std::move(refusal));
+  ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+  if (absl::Status refusal = watcher_->watch(socket_.get(), self); !refusal.ok()) fail(std::move(refusal));
 }
 
 void PlainSocket::check_for_opening() {
   int error = 0;
   socklen_t size = sizeof(error);
-  ::getsockopt(socket_.fd, SOL_SOCKET, SO_ERROR, &error, &size);
+  ::getsockopt(socket_.get(), SOL_SOCKET, SO_ERROR, &error, &size);
   if (error != 0) {
     fail(unavailable("cannot connect", error));
     return;
   }
-  local_address_ = socket_name(socket_.fd);
-  peer_address_ = peer_name(socket_.fd);
+  local_address_ = socket_name(socket_.get());
+  peer_address_ = peer_name(socket_.get());
   has_opened_ = is_ip(peer_address_);
 }
 
@@ -78,13 +79,8 @@ void PlainSocket::fail(absl::Status failure) {
   close_socket();
 }
 
-// The shutdown tells the peer even if a forked child has a copy of the descriptor.
 void PlainSocket::close_socket() {
-  const int fd = std::exchange(socket_.fd, -1);
-  if (fd < 0) return;
-  watcher_->unwatch(fd);
-  ::shutdown(fd, SHUT_WR);
-  ::close(fd);
+  if (const UninheritedFd closed = std::move(socket_)) watcher_->unwatch(closed.get());
 }
 
 }  // namespace cqpoll::detail

@@ -2,7 +2,9 @@
 
 #include <memory>
 #include <string>
+#include <utility>
 
+#include "cqpoll/process.h"
 #include "cqpoll/transport.h"
 #include "transport/adapters/grpc/grpc_types.h"
 #include "transport/adapters/grpc/socket_watcher.h"
@@ -20,7 +22,7 @@ class PlainSocket final : public Monitor, public SocketWatcher::Client {
   static std::shared_ptr<PlainSocket> connect(std::shared_ptr<SocketWatcher> watcher, const ResolvedAddress& address);
   static std::shared_ptr<PlainSocket> adopt(std::shared_ptr<SocketWatcher> watcher, OpenSocket socket);
 
-  PlainSocket(std::shared_ptr<SocketWatcher> watcher, OpenSocket socket);
+  explicit PlainSocket(std::shared_ptr<SocketWatcher> watcher) : watcher_(std::move(watcher)) {}
   ~PlainSocket() override { close_socket(); }
 
   // Stays true after the socket has ended. The two addresses are known from then on.
@@ -31,9 +33,9 @@ class PlainSocket final : public Monitor, public SocketWatcher::Client {
   const absl::Status& failure() const { return failure_; }
 
   // For calls that do not block. It is -1 once the socket has ended.
-  int descriptor() const { return socket_.fd; }
+  int descriptor() const { return socket_.get(); }
   // The start of the stream, which the listener has read from the socket. Later calls return nothing.
-  std::string take_bytes_read() { return std::exchange(socket_.bytes_read, {}); }
+  std::string take_bytes_read() { return std::exchange(bytes_read_, {}); }
 
   void close(Lock lock) override;
 
@@ -48,7 +50,8 @@ class PlainSocket final : public Monitor, public SocketWatcher::Client {
   void close_socket();
 
   const std::shared_ptr<SocketWatcher> watcher_;
-  OpenSocket socket_;
+  UninheritedFd socket_;
+  std::string bytes_read_;
   ResolvedAddress local_address_;
   ResolvedAddress peer_address_;
   absl::Status failure_;

@@ -32,8 +32,8 @@ void append_without_copy(Message message, SliceBuffer& buffer) {
   }
 }
 
-// The slice of a string literal has 1 in place of its reference count. So has one whose bytes belong to the caller, and
-// those bytes may go as soon as the write has completed.
+// In place of a pointer to a reference count, an inlined slice has 0, and a slice of the caller's own bytes has 1. The
+// bytes of either may be gone as soon as the write has completed.
 bool owns_its_bytes(const Slice& slice) { return reinterpret_cast<std::uintptr_t>(slice.c_slice().refcount) > 1; }
 
 // The poller copies a borrowed slice as it sends it. A short slice is cheaper to copy twice than to keep track of.
@@ -44,7 +44,7 @@ void append_slice(Slice slice, Message& message) {
     message.append(bytes);
     return;
   }
-  // Only the count is captured, because that fits in a std::function without an allocation.
+  // Only the pointer to the reference count is captured, because that fits in a std::function without an allocation.
   const Message borrowed = Message::borrow(bytes, [count = slice.c_slice().refcount] {
     grpc_slice_unref({count, {}});
   });

@@ -1,7 +1,6 @@
 #include "transport/adapters/grpc/socket_watcher.h"
 
 #include <sys/epoll.h>
-#include <unistd.h>
 
 #include <array>
 #include <cerrno>
@@ -13,35 +12,33 @@
 namespace cqpoll::detail {
 
 SocketWatcher::SocketWatcher(std::shared_ptr<EventEngine> pool)
-    : pool_(std::move(pool)), epoll_(::epoll_create1(EPOLL_CLOEXEC)) {
-  if (epoll_ >= 0) return;
+    : pool_(std::move(pool)), epoll_([] { return ::epoll_create1(EPOLL_CLOEXEC); }) {
+  if (epoll_) return;
   const std::error_code code(errno, std::system_category());
   throw Error(code, "cannot make an epoll set for plain gRPC sockets: " + code.message());
 }
-
-SocketWatcher::~SocketWatcher() { ::close(epoll_); }
 
 absl::Status SocketWatcher::watch(int socket, std::weak_ptr<Client> client) {
   const std::lock_guard lock(mutex_);
   if (has_stopped_) return unavailable("the runtime has stopped");
   epoll_event event{EPOLLIN | EPOLLOUT | EPOLLET, {}};
   event.data.fd = socket;
-  if (::epoll_ctl(epoll_, EPOLL_CTL_ADD, socket, &event) != 0) return unavailable("cannot watch a socket", errno);
+  if (::epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, socket, &event) != 0) return unavailable("cannot watch a socket", errno);
   clients_[socket] = std::move(client);
   return absl::OkStatus();
 }
 
-// Closing the socket would not take it out of the set while a forked child has a copy of it.
+// Closing the socket would not take it out of the set while a child that is being spawned has a copy of it.
 void SocketWatcher::unwatch(int socket) {
   const std::lock_guard lock(mutex_);
-  if (clients_.erase(socket) != 0) ::epoll_ctl(epoll_, EPOLL_CTL_DEL, socket, nullptr);
+  if (clients_.erase(socket) != 0) ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, socket, nullptr);
 }
 
 // Events beyond one batch keep the descriptor readable, so the poller comes back for them in place of sleeping.
 std::size_t SocketWatcher::drain(std::size_t /*budget*/) noexcept {
   if (!std::exchange(has_events_, false)) return 0;
   std::array<epoll_event, 64> events{};
-  const auto count = static_cast<std::size_t>(std::max(::epoll_wait(epoll_, events.data(), events.size(), 0), 0));
+  const auto count = static_cast<std::size_t>(std::max(::epoll_wait(epoll_.get(), events.data(), events.size(), 0), 0));
   const std::lock_guard lock(mutex_);
   for (const epoll_event& event : std::span(events).first(count)) {
     if (const auto found = clients_.find(event.data.fd); found != clients_.end()) {

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "cqpoll/process.h"
 #include "cqpoll/transport.h"
 #include "transport/adapters/grpc/grpc_types.h"
 
@@ -27,7 +28,6 @@ class SocketWatcher final : public Source {
 
   // Throws Error.
   explicit SocketWatcher(std::shared_ptr<EventEngine> pool);
-  ~SocketWatcher() override;
 
   // The watch is edge-triggered, so the client must read or write until it gets EAGAIN before it waits.
   absl::Status watch(int socket, std::weak_ptr<Client> client);
@@ -36,14 +36,14 @@ class SocketWatcher final : public Source {
 
  private:
   std::size_t drain(std::size_t budget) noexcept override;
-  int descriptor() const noexcept override { return epoll_; }
+  int descriptor() const noexcept override { return epoll_.get(); }
   void consume_events() noexcept override { has_events_ = true; }
   void on_stop() noexcept override;
 
   void tell(std::weak_ptr<Client> client, void (Client::*news)());
 
   const std::shared_ptr<EventEngine> pool_;
-  const int epoll_;
+  const UninheritedFd epoll_;
   bool has_events_ = false;  // only the poller uses this
 
   std::mutex mutex_;  // guards the members below

@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "cqpoll/transport.h"
-#include "runtime/uninherited_fd.h"
+#include "runtime/process.h"
 
 // How a server hands a link's shared memory to its client. The client listens on a Unix socket with a random name while
 // its hello is on the way, and the server connects to that socket before it replies. So reaching the socket shows that

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "runtime/uninherited_fd.h"
+#include "runtime/process.h"
 #include "transport/backends/tcp/tcp_poller.h"
 
 namespace cqpoll::detail {

@@ -26,9 +26,9 @@ struct GrpcOptions {
   // Whether to talk plain gRPC, on a TCP socket, with peers that do not use cqpoll. If empty, Transport::allows_tcp()
   // decides, so a transport that requires RDMA refuses such peers.
   std::optional<bool> allow_plain;
-  // Whether gRPC decrypts and parses received bytes on the poller, which saves a thread's wake-up for each read. If
-  // false, it does so on its own threads. Handlers and reactions never run on a poller. But with this option, tracers
-  // and an AuthMetadataProcessor that says it does not block may run there.
+  // Whether gRPC decrypts and parses received bytes on the poller, and goes on there with a write that had to wait.
+  // That saves a thread's wake-up each time. Handlers and reactions never run on a poller, but if this is true, tracers
+  // and an AuthMetadataProcessor that says it does not block may.
   bool read_on_pollers = true;
   // Returns true for a channel that gRPC is to connect by itself, whatever `allow_plain` says. It is given the target
   // as GrpcConnection has it, on any thread, and must not block or throw.
@@ -42,8 +42,9 @@ struct GrpcConnection {
   ConnectionInfo info;
 };
 
-// Makes gRPC's connections with cqpoll, apart from those to a Unix or vsock address or through an HTTP proxy. Copies
-// share the engine, and the servers and channels that were given it keep it alive. Every call is safe on any thread.
+// Makes the connections of gRPC's servers and channels with cqpoll, apart from those to a Unix or vsock address,
+// through an HTTP proxy, or chosen by GrpcOptions::leave_to_grpc. Copies share the engine, and the servers and channels
+// that were given it keep it alive. Every call is safe on any thread.
 //
 // gRPC aborts if it is given a descriptor for a server or a channel that has this engine. docs/grpc.md lists those
 // calls.
