@@ -50,6 +50,7 @@ if (($# == 0)) || [[ $* == *grpc* ]]; then
   later=$(comm -13 <(clang-tidy --list-checks | sort) <(clang-tidy-19 --list-checks | sort) | sed 's/^ */-/' | paste -sd,)
   later+=,-bugprone-unused-return-value,-performance-unnecessary-value-param
   units_of conda | grep -P '/build/conda/.*grpc' |
-    tidy conda clang-tidy-19 --checks="$later" --extra-arg=--gcc-toolchain=/usr --extra-arg=--sysroot=/
+    tidy conda clang-tidy-19 --checks="$later" --extra-arg=--gcc-toolchain=/usr --extra-arg=--sysroot=/ \
+      --extra-arg="-isystem$PWD/build/environments/newest/include"
 fi
 echo "The linters found nothing."
