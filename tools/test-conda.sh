@@ -30,8 +30,9 @@ test_installed_grpc() {
   local folder=$PWD/build/conda/outside
   rm -rf "$folder"
   within newest cmake --install build/conda --prefix "$folder/prefix" >/dev/null
+  # conda-forge's Abseil lacks a function that gRPC's headers call unless NDEBUG is defined.
   within newest cmake -G Ninja -S examples/outside_grpc -B "$folder" --log-level=WARNING -DCMAKE_CXX_COMPILER=g++ \
-    -DCMAKE_PREFIX_PATH="$folder/prefix;$PWD/build/environments/newest" >/dev/null
+    -DCMAKE_BUILD_TYPE=Release -DCMAKE_PREFIX_PATH="$folder/prefix;$PWD/build/environments/newest" >/dev/null
   within newest cmake --build "$folder"
   ctest --test-dir "$folder" --output-on-failure --no-tests=error
 }
