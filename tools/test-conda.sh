@@ -1,13 +1,12 @@
 #!/usr/bin/env bash
 # Builds and tests with conda-forge's packages:  tools/test-conda.sh [PART...] [CTEST OPTIONS]
 #
-# With no PART, it runs all of these but the last:
+# With no PART, it runs all of these:
 #   gcc       the newest gcc and libraries, in build/conda
 #   clang     the newest clang and the same libraries, in build/conda-clang
 #   oldest    what Ubuntu 22.04 and RHEL 9 have, as far as conda-forge offers it, in build/conda-oldest
 #   programs  conda-forge's RDMA programs, on the mock of build/release
 #   grpc      the newest gcc, but only the tests of gRPC, under ASan and UBSan, in build/conda-asan
-#   quick     as gcc, but only the libraries, the command, and one run of the main suites
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source tools/packages.sh
@@ -16,8 +15,8 @@ source tools/conda.sh
 need_micromamba
 parts=()
 while [[ $# -gt 0 && $1 != -* ]]; do
-  if [[ ! $1 =~ ^(gcc|clang|oldest|programs|grpc|quick)$ ]]; then
-    echo "There is no part '$1'. The parts are gcc, clang, oldest, programs, grpc and quick." >&2
+  if [[ ! $1 =~ ^(gcc|clang|oldest|programs|grpc)$ ]]; then
+    echo "There is no part '$1'. The parts are gcc, clang, oldest, programs and grpc." >&2
     exit 2
   fi
   parts+=("$1")
@@ -45,11 +44,6 @@ for part in "${parts[@]}"; do
       build_within newest conda
       ctest --preset conda "$@"
       test_installed_grpc
-      ;;
-    quick)
-      suites=(runtime transport asio grpc protobuf thrift)
-      build_within newest conda cqpoll "${suites[@]/%/_test}"
-      ctest --preset conda -R "^($(IFS='|' && echo "${suites[*]}")|loading|sysfs)$" "$@"
       ;;
     grpc)
       build_within newest conda-asan cqpoll grpc_test grpc_peer example_grpc_echo
