@@ -29,6 +29,9 @@ class Category final : public std::error_category {
       case Errc::no_such_method: return "the server has no such method";
       case Errc::call_failed: return "the call failed";
       case Errc::needs_device: return "no device can reach that memory, and it may not be copied";
+      case Errc::overloaded: return "the server is overloaded";
+      case Errc::draining: return "the server is draining";
+      case Errc::unavailable: return "no replica is up";
     }
     return "unknown error";
   }

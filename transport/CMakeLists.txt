@@ -31,6 +31,10 @@ cqpoll_add_library(transport
   backends/tcp/tcp_link.cc
   backends/tcp/tcp_poller.cc
   backends/tcp/tcp_provider.cc
+  brpc/brpc_client_handshake.cc
+  brpc/brpc_hello.cc
+  brpc/brpc_link.cc
+  brpc/brpc_server_handshake.cc
   bulk/rail_lane.cc
   bulk/rail_search.cc
   bulk/rail_set.cc
@@ -47,6 +51,7 @@ cqpoll_add_library(transport
   connection/endpoint_ending.cc
   connection/endpoint_opening.cc
   connection/endpoint_stopping.cc
+  connection/endpoint_unframed.cc
   connection/rma.cc
   connection/rx_queue.cc
   connection/sender.cc
@@ -55,10 +60,12 @@ cqpoll_add_library(transport
   connection/served_operations.cc
   connection/tx_queue.cc
   connection/tx_streams.cc
+  connection/unframed_sink.cc
   lane/lane.cc
   lane/lane_reaper.cc
   lane/lane_rx.cc
   lane/lane_tx.cc
+  lane/lane_unframed.cc
   lane/shard.cc
   lane/shard_backlog.cc
   lane/shard_pings.cc
@@ -72,7 +79,9 @@ cqpoll_add_library(transport
   memory/region.cc
   memory/registered_memory.cc
   memory/shared_memory.cc
+  setup/accepting_handshake.cc
   setup/client_handshake.cc
+  setup/connecting_handshake.cc
   setup/device_set.cc
   setup/dialer.cc
   setup/handshake.cc

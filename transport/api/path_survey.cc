@@ -50,8 +50,9 @@ TrialResult run_trial(const std::shared_ptr<TransportCore>& core, const std::str
   try {
     const Connection connection = connect_and_wait({}, options, *options.timeout, [&](Handlers handlers) {
       ClientHandshake::Target target{address, NameLookup::start(core->name_lookups(), address)};
-      target.trial = std::make_shared<PathTrial>(std::move(trial));
-      return ClientHandshake::connect(core, std::move(target), std::move(handlers), options);
+      const auto handshake = std::make_shared<ClientHandshake>(core, std::move(target), options,
+                                                               std::make_shared<PathTrial>(std::move(trial)));
+      return ClientHandshake::connect(handshake, std::move(handlers));
     });
     result.round_trip = connection.stats().round_trip;
   } catch (const Error& error) {

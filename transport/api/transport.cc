@@ -4,11 +4,28 @@
 #include "transport/api/blocking_connect.h"
 #include "transport/api/wait_for_closes.h"
 #include "transport/backends/providers.h"
+#include "transport/brpc/brpc_client_handshake.h"
+#include "transport/brpc/brpc_server_handshake.h"
 #include "transport/setup/client_handshake.h"
 #include "transport/setup/listener_core.h"
 #include "transport/setup/option_ranges.h"
 
 namespace cqpoll {
+namespace {
+
+Connection start_handshake(const std::shared_ptr<detail::TransportCore>& core,
+                           detail::ConnectingHandshake::Target target, Handlers handlers,
+                           const ConnectOptions& options) {
+  std::shared_ptr<detail::ConnectingHandshake> handshake;
+  if (options.wire == Wire::brpc) {
+    handshake = std::make_shared<detail::BrpcClientHandshake>(core, std::move(target), options);
+  } else {
+    handshake = std::make_shared<detail::ClientHandshake>(core, std::move(target), options);
+  }
+  return detail::ConnectingHandshake::connect(handshake, std::move(handlers));
+}
+
+}  // namespace
 
 Transport::Transport(const Runtime& runtime, const TransportOptions& options)
     : Transport(runtime, runtime.group().pollers(), options) {}
@@ -26,7 +43,9 @@ Transport::Transport(const Runtime& runtime, const std::vector<PollerHandle>& po
 Listener Transport::start(std::optional<std::string_view> address, std::function<Handlers(Connection&)> on_accept,
                           ListenOptions options) const {
   Listener listener;
-  listener.core_ = std::make_shared<detail::ListenerCore>(core_, address, std::move(on_accept), std::move(options));
+  detail::OtherWire* const other_wire = options.takes_brpc ? detail::BrpcServerHandshake::make_if_brpc : nullptr;
+  listener.core_ =
+      std::make_shared<detail::ListenerCore>(core_, address, std::move(on_accept), std::move(options), other_wire);
   listener.core_->start();
   detail::join_current_scope(listener.core_);
   return listener;
@@ -56,16 +75,16 @@ Listener Transport::listen(std::string_view address, MessageHandler on_message, 
 Connection Transport::start_connect(std::string_view address, Handlers handlers, const ConnectOptions& options) const {
   const std::shared_ptr<detail::NameLookup> lookup = detail::NameLookup::start(core_->name_lookups(), address);
   core_->require_running("cannot connect");
-  const bool may_wait = !PollerHandle::is_any_current();
+  const bool may_wait = options.lookup_wait.count() > 0 && !PollerHandle::is_any_current();
   if (may_wait && lookup->wait_for(options.lookup_wait)) static_cast<void>(lookup->addresses());  // which may throw
-  return detail::ClientHandshake::connect(core_, {std::string(address), lookup}, std::move(handlers), options);
+  return start_handshake(core_, {std::string(address), lookup}, std::move(handlers), options);
 }
 
 Connection Transport::start_connect(OpenSocket socket, Handlers handlers, const ConnectOptions& options) const {
   UninheritedFd adopted = detail::adopt_socket(socket.fd);
-  return detail::ClientHandshake::connect(
-      core_, {detail::peer_address_of(socket.fd), {}, std::move(adopted), std::move(socket.bytes_read)},
-      std::move(handlers), options);
+  return start_handshake(core_,
+                         {detail::peer_address_of(socket.fd), {}, std::move(adopted), std::move(socket.bytes_read)},
+                         std::move(handlers), options);
 }
 
 Connection Transport::connect(std::string_view address, Handlers handlers, const ConnectOptions& options) const {
@@ -101,6 +120,7 @@ void Transport::call_after(std::chrono::nanoseconds delay, std::function<void()>
 std::string_view Transport::backend() const noexcept { return core_->devices().first_backend(); }
 std::string_view Transport::device() const noexcept { return core_->devices().first_device(); }
 bool Transport::allows_tcp() const noexcept { return core_->devices().in_band_provider() != nullptr; }
+std::chrono::milliseconds Transport::peer_timeout() const noexcept { return core_->options.peer_timeout; }
 std::string Transport::explain() const { return core_->devices().explain(); }
 TransportStats Transport::stats() const { return core_->stats(); }
 

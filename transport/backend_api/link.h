@@ -78,6 +78,7 @@ struct LinkPeer {
   std::string_view address;       // the peer's Link::local_address()
   std::uint32_t buffer_size = 0;  // of the peer's receive buffers
   UninheritedFd& socket;          // carried the hellos; only an in-band link may take it
+  std::string_view bytes_read{};  // from that socket; they are the first bytes of an unframed in-band link
 };
 
 // A reliable, ordered channel to one peer. Making, connecting and destroying a link are slow, so blocking threads do
@@ -103,6 +104,11 @@ class Link {
   // attach() throws Error and std::bad_alloc, and the link is then not attached.
   virtual void attach(void* context) = 0;
   virtual void detach() noexcept = 0;
+
+  // Only for an unframed link of a device. Returns the credits that the peer has granted since the previous call.
+  virtual std::uint64_t take_credits() noexcept { return 0; }
+  // Only for an unframed in-band link, which has no credits. While its input is held, it reads nothing.
+  virtual void hold_input(bool /*is_held*/) noexcept {}
 
   // Makes room to receive up to `packets` more packets at once. Returns how many more there is room for.
   virtual std::uint32_t add_receives(std::uint32_t packets) noexcept = 0;

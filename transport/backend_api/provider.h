@@ -65,6 +65,11 @@ class Device {
   virtual void prepare(std::size_t shard, const PollerHandle& poller) = 0;
   // The shard must have been prepared. The link and its LinkPoller may outlive the device. Throws Error.
   virtual std::unique_ptr<Link> make_link(std::size_t shard, const Path& path) = 0;
+  // The same for a peer on a ForeignWire, and with no need for prepare(). The link sends only the bytes of its packets.
+  virtual std::unique_ptr<Link> make_unframed_link(std::size_t /*shard*/, const PollerHandle& /*poller*/,
+                                                   const Path& /*path*/) {
+    throw Error(Errc::no_device, "it can carry only cqpoll's own wire");
+  }
   // Returns nothing if the device is not in use, or has no counters.
   virtual std::optional<PortStats> read_counters() const { return std::nullopt; }
 

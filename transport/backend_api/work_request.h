@@ -25,8 +25,9 @@ struct Packet {
   std::array<Sge, kMaxSges> sges;
   std::uint32_t sge_count;
   std::uint32_t number;
-  bool is_inline;  // the link copies the bytes before post() returns
-  bool signal;     // asks for a `sent` event, which covers all earlier requests too
+  bool is_inline;         // the link copies the bytes before post() returns
+  bool signal;            // asks for a `sent` event, which covers all earlier requests too
+  std::uint16_t credits;  // only for an unframed link, which grants them beside the bytes
 };
 
 // An inline packet that holds one small message. It is the commonest packet, so links have a shorter path for it.
@@ -82,6 +83,8 @@ struct LinkLimits {
   // The link's packets lie outside the pool. Each is assembled in Link::send_buffer() as a single SGE, and is posted by
   // itself. No message can keep a received packet.
   bool has_own_buffers = false;
+  // The receives that an unframed link of a device posts when it is attached, and keeps posted.
+  std::uint32_t receive_depth = 0;
 };
 
 }  // namespace cqpoll::detail

@@ -96,7 +96,7 @@ std::error_code Connection::start_operation(Access access, std::string_view key,
   if (endpoint_ == nullptr) return Errc::closed;
   std::optional<detail::RemoteKey> remote = detail::RemoteKey::parse(key);
   auto registered = memory.core_ ? memory.core_->get() : nullptr;
-  if (!remote || !registered || !done) return Errc::invalid_option;
+  if (!remote || !registered || !done || endpoint_->is_unframed()) return Errc::invalid_option;
   if (registered->is_on_gpu() || remote->is_on_gpu()) return Errc::needs_device;
   if (!registered->contains(bytes)) return Errc::invalid_option;
   if (!remote->allows(access, offset, bytes.size())) return Errc::access_denied;
@@ -120,7 +120,7 @@ std::error_code Connection::start_batch(Access access, std::string_view key, con
   std::optional<detail::RemoteKey> remote = detail::RemoteKey::parse(key);
   auto registered = memory.core_ ? memory.core_->get() : nullptr;
   const PieceList& pieces = batch.pieces;
-  if (!remote || !registered || !done || batch.notice_stream >= kStreams ||
+  if (!remote || !registered || !done || endpoint_->is_unframed() || batch.notice_stream >= kStreams ||
       pieces.sums_.local_end > registered->bytes().size() || pieces.sums_.bytes == UINT64_MAX) {
     return Errc::invalid_option;
   }

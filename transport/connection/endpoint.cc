@@ -9,14 +9,19 @@
 namespace cqpoll::detail {
 
 Endpoint::Endpoint(std::shared_ptr<ConnectionContext> context, Shard& shard, std::string peer_address,
-                   Handlers handlers, std::shared_ptr<const ListenerState> listener)
+                   Handlers handlers, std::shared_ptr<const ListenerState> listener, const ForeignWire* foreign_wire)
     : context_(std::move(context)),
       shard_(shard),
       record_(std::move(peer_address)),
       handlers_(this, std::move(handlers), std::move(listener)),
       sender_(*this, shard, record_, context_->options),
       rx_queue_(context_->options, shard.reassembly_budget(), shard.time_slice(), handlers_, *this,
-                record_.bytes_received) {}
+                record_.bytes_received),
+      unframed_(foreign_wire != nullptr
+                    ? new Unframed{{*foreign_wire, rx_queue_, shard.time_slice(), context_->options.max_message_size}}
+                    : nullptr) {
+  if (unframed_) sender_.leave_out_frames();
+}
 
 void Endpoint::transmit() noexcept try {
   if (batches_) [[unlikely]] {
@@ -34,7 +39,8 @@ void Endpoint::transmit() noexcept try {
   sender_.finish_transmit();
   if (lane_->has_packet_ready()) shard_.schedule_next_turn(*this);
 
-  if (close_.is_graceful() && lane_->has_sent_end_seen()) {
+  const bool has_closed = close_.has_begun() && (unframed_ ? advance_unframed_close() : lane_->has_sent_end_seen());
+  if (has_closed && close_.is_graceful()) {
     begin_drain(State::draining);
   } else if (close_.must_hang_up()) {
     fail(Error(Errc::aborted, "a message from " + record_.peer_address() + " arrived after the last handle had gone"));
@@ -53,6 +59,7 @@ bool Endpoint::deliver() noexcept {
 }
 
 void Endpoint::on_sent(std::uint32_t request_number) noexcept {
+  if (state_ == State::connecting && unframed_) report_acknowledged_probe();
   Rma* rma = sender_.rma();
   if (rma != nullptr) rma->on_sent(request_number);
   if (close_.has_begun() || rma != nullptr || lane_->has_packet_ready()) shard_.schedule_transmit(*this);
@@ -122,6 +129,8 @@ void Endpoint::tick() {
   const Lane::Health health = lane_->tick();
   const std::uint32_t chunks_done =
       (sender_.rma() != nullptr ? sender_.rma()->chunks_done() : 0) + (batches_ ? batches_->slices_done() : 0);
+  const std::uint32_t progress =
+      unframed_ ? lane_->slots().completed() : lane_->useful_packets_received() + chunks_done;
   // A peer that is closing sees nothing of the slices on the rails, and would take the wait for a stall.
   if (batches_ && batches_->has_progressed_since_last_call() && close_.has_begun() && lane_->ping())
     lane_->raise(PacketHeader::busy);
@@ -131,7 +140,7 @@ void Endpoint::tick() {
     fail(timeout(" has been silent for ", "; it is frozen or cut off"));
   } else if (health == Lane::Health::peer_has_no_room) {
     fail(timeout(" has had no room to receive for ", ""));
-  } else if (close_.has_timed_out(lane_->useful_packets_received() + chunks_done, lane_->has_backlog())) {
+  } else if (close_.has_timed_out(progress, lane_->has_backlog())) {
     fail(timeout(" has taken nothing for ", " while closing"));
   } else if (rx_queue_.has_stalled_others(lane_->has_backlog())) {
     fail(timeout(" has stalled inside a message for ", ", while other peers wait for its part of reassembly_bytes"));

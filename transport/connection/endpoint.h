@@ -14,6 +14,7 @@
 #include "transport/connection/requests.h"
 #include "transport/connection/rx_queue.h"
 #include "transport/connection/sender.h"
+#include "transport/connection/unframed_sink.h"
 #include "transport/wire/hello.h"
 
 namespace cqpoll::detail {
@@ -30,6 +31,8 @@ class ControlChannel {
   virtual void say_why(const Error& outcome) noexcept = 0;
   // The probe has succeeded.
   virtual void on_opened() noexcept = 0;
+  // On a client with an unframed lane: the probe has arrived, and the endpoint waits for open_unframed_lane().
+  virtual void on_probe_acknowledged() noexcept {}
   // On a client: the probe has failed. The endpoint gets another lane, or an error.
   virtual void on_probe_failure(const Error& /*cause*/) noexcept {}
 
@@ -47,14 +50,15 @@ struct ConnectionTerms {
 // opens and ends. One poller owns this state, and other threads reach it through that poller's tasks.
 class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer, RailSet::Observer {
  public:
-  // `listener` is null on the side that connects.
+  // `listener` is null on the side that connects, and `foreign_wire` on cqpoll's own wire.
   Endpoint(std::shared_ptr<ConnectionContext> context, Shard& shard, std::string peer_address, Handlers handlers,
-           std::shared_ptr<const ListenerState> listener);
+           std::shared_ptr<const ListenerState> listener, const ForeignWire* foreign_wire);
 
   // Any thread may call this group.
   std::shared_ptr<Endpoint> share() { return std::static_pointer_cast<Endpoint>(shared_from_this()); }
   const PollerHandle& poller() const { return shard_.poller(); }
   const ConnectionRecord& record() const { return record_; }
+  bool is_unframed() const { return unframed_ != nullptr; }
   HandlerSet& handlers() { return handlers_; }
   Sender& sender() { return sender_; }
   // Leaves `batch` with the caller if it is refused. Throws std::bad_alloc.
@@ -80,6 +84,8 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer, Rai
   void start(std::shared_ptr<ControlChannel> channel, std::chrono::milliseconds timeout);
   // Begins to probe the lane. The lane replaces any earlier lane, whose probe has not succeeded.
   void attach_lane(std::shared_ptr<Lane> lane, ConnectionTerms terms);
+  // Does nothing if the lane has opened or been given up.
+  void open_unframed_lane();
   // Stops probing the lane, if the handshake can go on to another.
   void give_up_lane(const Error& cause);
 
@@ -106,6 +112,11 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer, Rai
   enum class State : std::uint8_t { connecting, open, draining, draining_after_hang_up, closed };
 
   class BatchTask;
+  // What only a connection on a ForeignWire has.
+  struct Unframed {
+    UnframedSink sink;
+    std::chrono::steady_clock::time_point hang_up_at{};  // set once a close has delivered everything
+  };
 
   template <class Action>
   auto as_task(Action action) {
@@ -169,6 +180,10 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer, Rai
   void fail_operations() noexcept;
   Error error_for_unfinished() const noexcept;
 
+  // endpoint_unframed.cc
+  void report_acknowledged_probe() noexcept;
+  [[gnu::noinline]] bool advance_unframed_close();
+
   // endpoint_stopping.cc
   bool linger() noexcept override;
   void end_linger() noexcept override;
@@ -191,6 +206,7 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer, Rai
   bool is_lane_drained_ = false;
   Features features_ = 0;
   RxQueue rx_queue_;
+  const std::unique_ptr<Unframed> unframed_;  // any thread may check whether it is null
   CloseHandshake close_;
   std::shared_ptr<Lane> lane_;  // declared after the sender, so that it is destroyed before the memory that it may use
   std::unique_ptr<BatchQueue> batches_;  // null until the first batch

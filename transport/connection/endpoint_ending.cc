@@ -132,6 +132,9 @@ Error Endpoint::outcome() const {
   if (seems_peer_lost && has_hung_up && !record_.has_opened()) {
     return {Errc::peer_lost, peer + " hung up before anything had passed both ways"};
   }
+  if (seems_peer_lost && unframed_ && (has_hung_up || lane_->config().is_in_band)) {
+    return {Errc::peer_lost, peer + " has hung up or become unreachable"};  // its wire has no way to say that it closes
+  }
   if (seems_peer_lost && close_.has_peer_ended() && !close_.is_delivered()) {
     return {Errc::peer_lost, peer + " closed the connection, and left before it had taken every message"};
   }

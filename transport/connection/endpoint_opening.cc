@@ -31,7 +31,7 @@ void Endpoint::attach_lane(std::shared_ptr<Lane> lane, ConnectionTerms terms) {
   try {
     if (state_ == State::connecting) {
       reap_current_lane();
-      shard_.attach(*lane, *this, rx_queue_);
+      shard_.attach(*lane, *this, unframed_ ? static_cast<FrameSink&>(unframed_->sink) : rx_queue_);
     }
   } catch (const Error& error) {
     fail(error);
@@ -50,6 +50,7 @@ void Endpoint::attach_lane(std::shared_ptr<Lane> lane, ConnectionTerms terms) {
   sender_.limit_message_size(terms.info.max_message_size);
   record_.set_info(std::move(terms.info));
   shard_.schedule_transmit(*this);
+  if (unframed_ && lane_->config().is_in_band) open_unframed_lane();
 }
 
 void Endpoint::reap_current_lane() {

@@ -20,6 +20,7 @@ bool Endpoint::linger() noexcept {
     const bool can_open = context_->background.state() == RunState::running && !is_lingering_at_exit();
     if (close_.has_begun() && can_open && sender_.has_unsent_messages()) return true;
   } else if (close_.has_begun()) {
+    if (unframed_) shard_.schedule_transmit(*this);  // the timer of its close may no longer run
     return true;
   } else {
     if (!std::exchange(is_stopping_, true)) {

@@ -46,6 +46,9 @@ class RxQueue final : public FrameSink, ReassemblyBudget::Claim {
   void on_frames_deferred(const Piece& frames) noexcept override;
   Status status() const noexcept override;
 
+  // For a sink that finds the frames by itself. After a refusal, which status() shows, the frame must be given again.
+  [[gnu::noinline]] Violation take_frame(FrameKind kind, const Piece& bytes);
+
   // A paused queue begins no further message.
   void set_paused(bool is_paused) noexcept;
   // Nothing more will arrive. What is in the backlog has its memory already, so it no longer waits for room.
@@ -63,7 +66,6 @@ class RxQueue final : public FrameSink, ReassemblyBudget::Claim {
 
   template <class Make>
   void deliver(std::size_t size, Make make);
-  [[gnu::noinline]] Violation take_frame(FrameKind kind, const Piece& bytes);
   Violation take_loan(const Piece& bytes);
   Violation take_stream(unsigned stream, const Piece& bytes);
   Violation take_end(const Piece& bytes);

@@ -87,6 +87,7 @@ void Sender::on_lane_up(bool has_streams) {
   bundle_limits_ = {
       link.has_own_buffers ? kCopiedTwiceBelow : PacketBuilder::kCopyBelow,
       std::bit_floor(std::min({std::size_t{link.packet_bytes}, kLargestBundle, gate_.queue_limit() / 16}))};
+  if (lane_->config().is_unframed) bundle_limits_ = {};
   in_place_ = lane_->in_place_blocks();
   tx_queue_.lend_from(in_place_.get());
   own_rma_device_ = link.rma_bytes != 0 ? lane_->config().own_device : 0;

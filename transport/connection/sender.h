@@ -38,6 +38,8 @@ class Sender {
 
   // Gives the sender its lane, or takes the lane away. Messages wait while there is none.
   void set_lane(Lane* lane) { lane_ = lane; }
+  // For a connection on a ForeignWire. It may be called on any thread, but only before the first message.
+  void leave_out_frames() { tx_queue_.leave_out_frames(); }
   // The connection has opened. Throws std::bad_alloc.
   void on_lane_up(bool has_streams);
   // Messages may have been taken before the peer's limit was known. If one is above the limit, the connection fails.

@@ -37,6 +37,7 @@ bool TxQueue::has_message_above(std::size_t size) const {
 }
 
 void TxQueue::push(Message&& message) {
+  if (is_unframed_ && message.empty()) return;  // a packet without bytes would lose its credit
   close_bundle();
   const std::size_t cost = cost_of(message);
   const std::size_t size = message.size();
@@ -192,10 +193,7 @@ std::optional<Loan> TxQueue::next_loan(const Message& message) const {
   return in_place_->loan_of(MessageBlocks::piece(message, progress_.piece));
 }
 
-// Writes one frame with as much of the message as fits. Returns whether that frame was the message's last.
-bool TxQueue::write_next_frame(const Message& message, PacketBuilder& builder) {
-  std::byte* header = builder.write(sizeof(FrameHeader));
-  const std::size_t room_before = builder.room();
+[[gnu::always_inline]] inline void TxQueue::write_bytes(const Message& message, PacketBuilder& builder) {
   while (progress_.piece < message.piece_count() && builder.room() != 0 && !next_loan(message)) {
     const Piece& piece = MessageBlocks::piece(message, progress_.piece);
     const std::size_t length = std::min(piece.size - progress_.offset, builder.room());
@@ -206,7 +204,18 @@ bool TxQueue::write_next_frame(const Message& message, PacketBuilder& builder) {
       progress_.offset = 0;
     }
   }
+}
 
+// Writes one frame with as much of the message as fits. Returns whether that frame was the message's last.
+bool TxQueue::write_next_frame(const Message& message, PacketBuilder& builder) {
+  if (is_unframed_) [[unlikely]] {
+    write_bytes(message, builder);
+    progress_.is_inside_message = true;
+    return progress_.piece == message.piece_count();
+  }
+  std::byte* header = builder.write(sizeof(FrameHeader));
+  const std::size_t room_before = builder.room();
+  write_bytes(message, builder);
   const std::size_t length = room_before - builder.room();
   if (progress_.piece < message.piece_count()) {
     store(header, FrameHeader(FrameKind::part, length));

@@ -20,6 +20,10 @@ class TxQueue final : public FrameSource {
   // From now on, pieces in these blocks are lent to the peer. The blocks must outlive the calls of write_frames().
   void lend_from(InPlaceBlocks* blocks) { in_place_ = blocks; }
 
+  // For an unframed lane: the queue writes only its messages' bytes, and nothing for the end of stream. It must be
+  // given no bundle and no operation.
+  void leave_out_frames() { is_unframed_ = true; }
+
   bool empty() const { return entries_.empty(); }
   std::size_t size() const { return entries_.size(); }
   // The sum of the entries' costs.
@@ -57,7 +61,7 @@ class TxQueue final : public FrameSource {
   // if it had been pushed already.
   bool push_end() {
     if (end_ != End::none) return false;
-    end_ = End::queued;
+    end_ = is_unframed_ ? End::written : End::queued;
     return true;
   }
   bool has_written_end() const { return end_ == End::written; }
@@ -86,6 +90,7 @@ class TxQueue final : public FrameSource {
   bool write_bundle(const Piece& frames, PacketBuilder& builder, bool is_first_in_packet);
   void split_frame(std::byte* frame, PacketBuilder& builder);
   bool write_message(const Message& message, PacketBuilder& builder);
+  void write_bytes(const Message& message, PacketBuilder& builder);
   bool write_next_frame(const Message& message, PacketBuilder& builder);
   std::optional<Loan> next_loan(const Message& message) const;
 
@@ -101,6 +106,7 @@ class TxQueue final : public FrameSource {
   std::size_t operations_ = 0;
   Progress progress_;
   End end_ = End::none;
+  bool is_unframed_ = false;
   InPlaceBlocks* in_place_ = nullptr;
 };
 

@@ -18,7 +18,7 @@ std::uint32_t largest_inline_message(const LinkLimits& limits) {
 Lane::Lane(std::unique_ptr<Link> link, const Config& config)
     : config_(config),
       limits_(link->limits()),
-      largest_inline_message_(config.has_failover ? 0 : largest_inline_message(limits_)),
+      largest_inline_message_(config.has_failover || config.is_unframed ? 0 : largest_inline_message(limits_)),
       slots_(limits_),
       link_(std::move(link)) {}
 
@@ -29,7 +29,9 @@ void Lane::attach(LaneOwner& owner, FrameSink& sink, TxBatch& batch, TimeSlice& 
   batch_ = &batch;
   slice_ = &slice;
   // The server's link is ready before the client's, so the client sends first.
-  if (config_.role == Role::client) ping_for_keepalive();
+  if (config_.role == Role::client && !config_.is_unframed) ping_for_keepalive();
+  // An unframed client's probe is an empty packet, which only the peer's device has to acknowledge.
+  if (config_.role == Role::client && config_.is_unframed && !config_.is_in_band) flags_ |= kSendNow;
   if (config_.pads_probe) raise(PacketHeader::padded);
 }
 
@@ -65,6 +67,7 @@ void Lane::on_event(const LinkEvent& event) noexcept {
 }
 
 Lane::Health Lane::tick() {
+  if (config_.is_unframed) return tick_unframed();
   // The blocks that the device holds while it retries may be scratch blocks, which other lanes need.
   const bool is_waiting_for_device = limits_.may_retry_for_ever && slots_.holds_blocks();
   keepalive_.tick({packets_received_, packets_made_, slots_.completed()}, is_waiting_for_device);

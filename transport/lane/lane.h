@@ -43,6 +43,7 @@ class Lane {
     bool pads_probe = false;       // the client's first ping, and so its pong, are as long as a packet may be
     bool takes_notes = false;
     bool has_failover = false;  // pings and pongs are signalled, so that the loss of either shows at its sender
+    bool is_unframed = false;   // see ForeignWire; both windows are then fixed from the start
   };
 
   // The link must be connected.
@@ -100,6 +101,11 @@ class Lane {
   // From now on the lane ignores packets, headers included, and drops its backlog.
   void discard_input() noexcept;
 
+  // lane_unframed.cc: what is different if the packets have no headers, and so no flags, pings or notes.
+
+  // Ends the probing, unless the peer's first bytes have done so. Throws std::bad_alloc.
+  void open_unframed();
+
   // lane_tx.cc: what the lane sends.
 
   // A packet with this flag goes out even if there are no frames.
@@ -155,6 +161,10 @@ class Lane {
   [[gnu::noinline]] Violation review_window();
   [[gnu::noinline]] void defer(const Piece& frames, bool withholds_credit);
   Violation deliver_to_end_of_message();
+
+  [[gnu::noinline]] Violation receive_unframed(const LinkEvent& packet);
+  [[gnu::noinline]] void write_unframed_packet(PacketBuilder& builder, FrameSource* source);
+  Health tick_unframed();
 
   bool has_credit() const { return tx_credits_.granted != tx_credits_.spent; }
   bool is_packet_due(bool has_frames) const {

@@ -7,7 +7,7 @@ namespace cqpoll::detail {
 
 bool Lane::on_packet(const LinkEvent& packet) noexcept try {
   if (sink_ == nullptr) return false;
-  if (const Violation violation = receive(packet)) [[unlikely]] {
+  if (const Violation violation = config_.is_unframed ? receive_unframed(packet) : receive(packet)) [[unlikely]] {
     owner_->on_violation(violation);
     return false;
   }
@@ -131,6 +131,7 @@ bool Lane::deliver_backlog() noexcept {
   }
   if (sink_ != nullptr && !backlog_.empty()) return sink_->status() < FrameSink::Status::refuses_for_room;
   if (sink_ == nullptr) backlog_.clear();
+  if (config_.is_unframed && state_ == State::up) link_->hold_input(false);
   report_drain();
   return false;
 }

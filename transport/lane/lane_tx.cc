@@ -76,14 +76,19 @@ std::size_t Lane::make_batch(FrameSource& source, std::size_t max_packets) {
     make_packet(source, batch_->packets[count++]);
   } while (has_packet_ready() && count < max_packets && batch_->has_scratch_for(limits_.packet_bytes));
 
-  // Without a signal at the end, a lane that falls idle here would keep its blocks for ever.
-  if (slots_.holds_blocks()) slots_.signal(batch_->packets[count - 1]);
+  // Without a signal at the end, a lane that falls idle here would keep its blocks for ever. An unframed lane
+  // has no other way to learn that its bytes have arrived.
+  if (slots_.holds_blocks() || config_.is_unframed) slots_.signal(batch_->packets[count - 1]);
   return count;
 }
 
 // A packet without frames needs no credit, so a grant can always go out. Such a packet earns no credit either, so one
 // grant never provokes another.
 [[gnu::always_inline]] inline void Lane::write_packet(PacketBuilder& builder, FrameSource* source) {
+  if (config_.is_unframed) [[unlikely]] {
+    write_unframed_packet(builder, source);
+    return;
+  }
   store(builder.write(sizeof(PacketHeader)), next_header(flags_));
   if ((flags_ & (PacketHeader::padded | PacketHeader::note)) != 0) [[unlikely]] {
     write_in_place_of_frames(builder);
@@ -137,6 +142,7 @@ std::size_t Lane::make_packet_without_scratch(FrameSource& source) {
   write_packet(builder, takes_frames ? &source : nullptr);
   packet.is_inline = true;
   finish_packet(packet);
+  if (config_.is_unframed) slots_.signal(packet);
   return 1;
 }
 

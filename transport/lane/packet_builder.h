@@ -44,6 +44,9 @@ class PacketBuilder {
   // How many more bytes the packet can take.
   std::size_t room() const { return room_; }
 
+  // For an unframed packet, which has no header to hold them.
+  void grant(std::uint16_t credits) { packet_.credits = credits; }
+
   bool can_write() const { return open_run_ != nullptr || can_refer(); }
   // Returns the place in the scratch block that the caller must fill.
   std::byte* write(std::size_t length) {

@@ -3,8 +3,6 @@
 #include <utility>
 
 #include "runtime/log.h"
-#include "runtime/poller_access.h"
-#include "transport/setup/option_ranges.h"
 
 namespace cqpoll::detail {
 namespace {
@@ -15,88 +13,30 @@ Error not_offered() { return {Errc::protocol_error, "the peer chose a back end t
 
 }  // namespace
 
-Connection ClientHandshake::connect(const std::shared_ptr<TransportCore>& core, Target target, Handlers handlers,
-                                    const ConnectOptions& options) {
-  core->require_running("cannot connect");
-  in_range("the length of a hello's data", options.data.size(), kHelloDataSizes);
-  if (options.timeout) in_range("a connect's timeout (ms)", options.timeout->count(), kTimeoutsMs);
-  Shard& shard = core->next_shard();
-  const auto endpoint = make_guarded<Endpoint>(core, shard, target.peer_address, std::move(handlers), nullptr);
-  const auto handshake = std::make_shared<ClientHandshake>(core, shard, std::move(target), options);
-  Connection connection = endpoint->handlers().make_handle();
-
-  // The endpoint joins its shard before the handshake starts, so that a stop at any moment finds the endpoint.
-  const bool is_posted = endpoint->post([core, handshake](Endpoint& self) {
-    self.start(handshake, handshake->timeout_);
-    const std::error_code refusal =
-        core->background.post([handshake, shared = self.share()] { handshake->start(shared); });
-    if (refusal) self.fail(Error(Errc::stopped, "cannot connect: the runtime has stopped"));
-  });
-  if (!is_posted) throw refusal_of(shard.poller(), "cannot connect");
-  join_current_scope(endpoint);
-  return connection;
-}
-
-ClientHandshake::ClientHandshake(std::shared_ptr<TransportCore> core, Shard& shard, Target target,
-                                 const ConnectOptions& options)
-    : Handshake(std::move(core), shard, Lane::Role::client),
-      timeout_(options.timeout.value_or(core_->options.peer_timeout)),
-      lookup_(std::move(target.lookup)),
-      is_looking_up_name_(lookup_ && !lookup_->wait_for({})),
-      trial_(std::move(target.trial)),
-      search_(std::make_unique<PathSearch>(core_->devices(), target.peer_address, options.device, timeout_)) {
+ClientHandshake::ClientHandshake(const std::shared_ptr<TransportCore>& core, Target target,
+                                 const ConnectOptions& options, std::shared_ptr<const PathTrial> trial)
+    : ConnectingHandshake(core, std::move(target), options, nullptr),
+      trial_(std::move(trial)),
+      search_(std::make_unique<PathSearch>(core_->devices(), peer_address_, options.device, timeout_)) {
   const DeviceSet& devices = core_->devices();
   if (devices.spreads() && core_->options.max_rails > 1 && options.device.empty() && !trial_) {
     features_ |= kFailover | (devices.nics().has_several() ? kSeveralNics : 0);
   }
+  features_ |= Features{options.features} << kFirstApplicationFeature;
   hello_ = own_hello(options.data);
-  peer_address_ = std::move(target.peer_address);
   if (!trial_) name_in_history_ = peer_address_;
-  socket_ = std::move(target.socket);
-  read_ahead_ = std::move(target.bytes_read);
-}
-
-void ClientHandshake::start(const std::shared_ptr<Endpoint>& endpoint) noexcept {
-  endpoint_ = endpoint;
-  run([this] {
-    if (socket_) {
-      begin_search();
-      return;
-    }
-    std::shared_ptr(lookup_)->then([weak = weak_self()] {
-      if (const auto self = weak.lock()) self->run([&] { self->on_lookup_end(); });
-    });
-  });
-}
-
-void ClientHandshake::on_lookup_end() {
-  is_looking_up_name_.store(false);
-  dialer_ = std::make_shared<Dialer>(core_, std::exchange(lookup_, nullptr)->addresses());
-  dial();
-}
-
-void ClientHandshake::dial() {
-  dialer_->dial([weak = weak_self()](UninheritedFd socket, const Error& error) {
-    if (const auto self = weak.lock()) self->run([&] { self->on_dialed(std::move(socket), error); });
-  });
 }
 
 // A silent server is given up only for one that accepts, because it may just be slow.
-void ClientHandshake::on_dialed(UninheritedFd socket, const Error& error) {
-  const bool has_silent_server = static_cast<bool>(socket_);
-  if (error && has_silent_server) return;
-  if (error) throw Error(error);
+void ClientHandshake::on_dialed_again(UninheritedFd socket, const Error& error) {
+  if (error) return;
   core_->watcher().unwatch(socket_.get());
   socket_ = std::move(socket);
-  if (has_silent_server) {
-    reader_.reset();
-    send_hello();
-  } else {
-    begin_search();
-  }
+  reader_.reset();
+  send_hello();
 }
 
-void ClientHandshake::begin_search() {
+void ClientHandshake::on_connected() {
   search_->set_destination(destination_of(socket_.get()));
   if (trial_) search_->restrict_to(trial_->own);
   make_hello();
@@ -141,19 +81,15 @@ void ClientHandshake::offer_next_link() {
 
 // A server that accepts the socket and then says nothing gets only its share of the time before the next is tried.
 void ClientHandshake::send_hello() {
-  write((std::exchange(server_awaits_probe_, false) ? std::string(1, kAnotherHello) : "") + encode(hello_));
+  std::string bytes(std::exchange(server_awaits_probe_, false) ? 1 : 0, kAnotherHello);
+  write(bytes += encode(hello_));
   if (dialer_ && dialer_->addresses_left() != 0) {
     const auto share = timeout_ / static_cast<std::int64_t>(2 * (dialer_->addresses_left() + 1));
-    timer_ = core_->timers().start(share, [weak = weak_self()](std::error_code stopped) {
-      if (const auto self = weak.lock(); self && !stopped) self->run([&] { self->dial(); });
+    timer_ = core_->timers().start(share, [this, weak = weak_from_this()](std::error_code stopped) {
+      if (const auto self = weak.lock(); self && !stopped) run([this] { dial(); });
     });
   }
   read_hello();
-}
-
-void ClientHandshake::hang_up() noexcept {
-  if (dialer_) dialer_->cancel();
-  Handshake::hang_up();
 }
 
 void ClientHandshake::on_opened() noexcept {
@@ -219,16 +155,7 @@ void ClientHandshake::on_link_connected(const Error& error) {
   use_offered_link({.has_alternative = !trial_ && (both_take_tcp() || has_path_search()),
                     .pads_probe = trial_ && trial_->is_large && has_path_search()});
 
-  const std::optional<std::chrono::milliseconds> probe_time = search_->start_probe();
-  if (!probe_time) return;
-  timer_ = core_->timers().start(*probe_time, [weak = endpoint_, time = *probe_time](std::error_code stopped) {
-    const std::shared_ptr<Endpoint> endpoint = weak.lock();
-    if (stopped || !endpoint) return;
-    endpoint->post_until_stopped([time](Endpoint& self) {
-      self.give_up_lane({Errc::timed_out, "the peer answers over TCP, but nothing came back through the device in " +
-                                              std::to_string(time.count()) + " ms; check the GID and the route"});
-    });
-  });
+  if (const std::optional<std::chrono::milliseconds> probe_time = search_->start_probe()) limit_probe(*probe_time);
 }
 
 void ClientHandshake::on_probe_failure(const Error& cause) noexcept {

@@ -234,6 +234,13 @@ DeviceSet::NewLink DeviceSet::make_link(const Candidate& candidate, std::size_t 
   throw Error(error.code(), candidate.device->name() + ": " + error.what());
 }
 
+DeviceSet::NewLink DeviceSet::make_unframed_link(const Candidate& candidate, std::size_t shard,
+                                                 const PollerHandle& poller) try {
+  return {candidate.device->make_unframed_link(shard, poller, candidate.path), candidate};
+} catch (const Error& error) {
+  throw Error(error.code(), candidate.device->name() + ": " + error.what());
+}
+
 std::vector<PortStats> DeviceSet::read_counters() const {
   std::vector<PortStats> ports;
   for (const auto& device : devices()) {

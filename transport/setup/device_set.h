@@ -61,8 +61,9 @@ class DeviceSet : public std::enable_shared_from_this<DeviceSet> {
   // Every path of the provider's usable devices that may lead to the destination, in the order of the devices. Adds to
   // `reasons` for each device that has none. Throws Error if the destination's link address is malformed.
   Candidates candidates(const Provider& provider, const Destination& destination, std::vector<std::string>& reasons);
-  // Throws Error, which names the device.
+  // Both throw Error, which names the device.
   static NewLink make_link(const Candidate& candidate, std::size_t shard, const PollerHandle& poller);
+  static NewLink make_unframed_link(const Candidate& candidate, std::size_t shard, const PollerHandle& poller);
   // Whether the options allow the provider, and it has a usable device now.
   bool can_use(const Provider& provider);
 

@@ -12,14 +12,22 @@ namespace {
 
 constexpr std::size_t kLongestWhy = 256;
 
-Error hung_up() { return {Errc::peer_lost, "the peer hung up during the handshake; is it a cqpoll program?"}; }
+Error hung_up(const ForeignWire* foreign_wire) {
+  const char* question = foreign_wire == nullptr ? "; is it a cqpoll program?" : "";
+  return {Errc::peer_lost, std::string("the peer hung up during the handshake") + question};
+}
 
 Error stray_bytes() { return {Errc::protocol_error, "the peer sent stray bytes after its hello"}; }
 
 }  // namespace
 
-Handshake::Handshake(std::shared_ptr<TransportCore> core, Shard& shard, Lane::Role role)
-    : core_(std::move(core)), shard_(shard), reader_(core_->devices().known_codes()), role_(role) {}
+Handshake::Handshake(std::shared_ptr<TransportCore> core, Shard& shard, Lane::Role role,
+                     const ForeignWire* foreign_wire)
+    : core_(std::move(core)),
+      shard_(shard),
+      foreign_wire_(foreign_wire),
+      reader_(core_->devices().known_codes()),
+      role_(role) {}
 
 void Handshake::run_blocking(std::function<void()> work, std::function<void(const Error&)> next) {
   core_->watcher().unwatch(socket_.get());
@@ -42,21 +50,26 @@ void Handshake::run_when(std::uint32_t events, std::function<void()> step) {
   core_->watcher().watch(socket_.get(), events, [self = share(), step = std::move(step)] { self->run(step); });
 }
 
+std::string Handshake::read_some(std::size_t most, const std::function<void()>& retry) {
+  std::string bytes = read_ahead_.substr(0, most);
+  read_ahead_.erase(0, bytes.size());
+  if (!bytes.empty()) return bytes;
+  bytes.resize(most);
+  const ssize_t count = ::recv(socket_.get(), bytes.data(), bytes.size(), MSG_DONTWAIT);
+  if (count < 0 && errno == EAGAIN) {
+    run_when(EPOLLIN, retry);
+    return {};
+  }
+  if (count <= 0) throw hung_up(foreign_wire_);
+  bytes.resize(static_cast<std::size_t>(count));
+  return bytes;
+}
+
 void Handshake::read_hello() {
   std::optional<Hello> hello;
   while (!hello) {
-    std::string bytes = read_ahead_.substr(0, reader_.bytes_wanted());
-    read_ahead_.erase(0, bytes.size());
-    if (bytes.empty()) {
-      bytes.resize(reader_.bytes_wanted());
-      const ssize_t count = ::recv(socket_.get(), bytes.data(), bytes.size(), MSG_DONTWAIT);
-      if (count < 0 && errno == EAGAIN) {
-        run_when(EPOLLIN, [this] { read_hello(); });
-        return;
-      }
-      if (count <= 0) throw hung_up();
-      bytes.resize(static_cast<std::size_t>(count));
-    }
+    const std::string bytes = read_some(reader_.bytes_wanted(), [this] { read_hello(); });
+    if (bytes.empty()) return;
     hello = reader_.feed(bytes);
   }
   if (!read_ahead_.empty()) throw stray_bytes();
@@ -72,7 +85,7 @@ void Handshake::read_hello() {
 // Everything that a handshake writes is far smaller than an idle socket's buffer, so it is taken whole or not at all.
 void Handshake::write(std::string_view bytes) {
   const ssize_t count = ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
-  if (count != std::ssize(bytes)) throw hung_up();
+  if (count != std::ssize(bytes)) throw hung_up(foreign_wire_);
 }
 
 Hello Handshake::own_hello(const std::string& data) const {
@@ -111,11 +124,15 @@ std::string Handshake::describe_broken_path() const {
 }
 
 void Handshake::connect_link(std::string_view peer_address) {
-  new_link_.link->connect({peer_address, peer_.buffer_size, socket_});
+  new_link_.link->connect({peer_address, peer_.buffer_size, socket_, std::exchange(read_ahead_, {})});
+}
+
+void Handshake::watch_for_hang_up() {
+  run_when(EPOLLIN, [this] { read_after_hello(); });
 }
 
 void Handshake::use_offered_link(Lane::Config config, std::function<void()> then) {
-  run_when(EPOLLIN, [this] { read_after_hello(); });
+  watch_for_hang_up();
   note_path();
   if (!name_in_history_.empty()) probe_ = {new_link_.candidate.id(), std::chrono::steady_clock::now()};
   hand_over_link(config, {.local_address = local_address_of(socket_.get())}, std::move(then));
@@ -127,11 +144,12 @@ void Handshake::use_in_band_link(const std::string& fallback_reason) {
   DeviceSet& devices = core_->devices();
   std::vector<std::string> no_reasons;
   const Candidate tcp = devices.candidates(*devices.in_band_provider(), {}, no_reasons).at(0);
-  new_link_ = DeviceSet::make_link(tcp, shard_.index(), shard_.poller());
+  new_link_ = foreign_wire_ != nullptr ? DeviceSet::make_unframed_link(tcp, shard_.index(), shard_.poller())
+                                       : DeviceSet::make_link(tcp, shard_.index(), shard_.poller());
   ConnectionInfo info{.fallback_reason = fallback_reason, .local_address = local_address_of(socket_.get())};
   connect_link({});  // which takes the socket
   path_.clear();
-  hand_over_link({.is_in_band = true}, std::move(info), {});
+  hand_over_link({.max_window = 1, .peer_window = 1, .is_in_band = true}, std::move(info), {});
 }
 
 void Handshake::hand_over_link(Lane::Config config, ConnectionInfo info, std::function<void()> then) {
@@ -139,8 +157,11 @@ void Handshake::hand_over_link(Lane::Config config, ConnectionInfo info, std::fu
   const Device& device = *candidate.device;
   uses_device_ = !config.is_in_band;
   config.role = role_;
-  config.max_window = static_cast<std::uint32_t>(core_->options.rq_size);
-  config.peer_window = peer_.window;
+  config.is_unframed = foreign_wire_ != nullptr;
+  if (!config.is_unframed) {
+    config.max_window = static_cast<std::uint32_t>(core_->options.rq_size);
+    config.peer_window = peer_.window;
+  }
   config.own_device = device.id();
   config.peer_device = peer_.link && uses_device_ ? peer_.link->device_id : 0;
   const Features features = peer_.features & features_;
@@ -152,6 +173,8 @@ void Handshake::hand_over_link(Lane::Config config, ConnectionInfo info, std::fu
   info.peer_data = peer_.data;
   info.max_message_size = std::min(core_->options.max_message_size, peer_.max_message_size);
   info.path = path_;
+  info.features = static_cast<std::uint32_t>(features >> kFirstApplicationFeature);
+  info.wire = foreign_wire_ != nullptr ? foreign_wire_->name : Wire::cqpoll;
   ConnectionTerms terms{std::move(info), features};
   auto attach = [lane = make_guarded<Lane>(std::move(link), config), terms = std::move(terms),
                  then = std::move(then)](Endpoint& self) mutable {

@@ -25,7 +25,7 @@ class Handshake : public ControlChannel, public std::enable_shared_from_this<Han
   void on_opened() noexcept override;
 
  protected:
-  Handshake(std::shared_ptr<TransportCore> core, Shard& shard, Lane::Role role);
+  Handshake(std::shared_ptr<TransportCore> core, Shard& shard, Lane::Role role, const ForeignWire* foreign_wire);
 
   // Like shared_from_this(), but it cannot throw, so a step may call it.
   std::shared_ptr<Handshake> share() noexcept { return weak_from_this().lock(); }
@@ -52,6 +52,8 @@ class Handshake : public ControlChannel, public std::enable_shared_from_this<Han
   void run_blocking(std::function<void()> work, std::function<void(const Error&)> next);
   // Runs the step whenever the socket has one of those epoll events.
   void run_when(std::uint32_t events, std::function<void()> step);
+  // Returns at most `most` bytes. If none has arrived, it returns none and has `retry` run when some have.
+  std::string read_some(std::size_t most, const std::function<void()>& retry);
   // Calls on_hello() once `peer_` holds the peer's next hello.
   void read_hello();
   void write(std::string_view bytes);
@@ -72,10 +74,12 @@ class Handshake : public ControlChannel, public std::enable_shared_from_this<Han
   bool prefers_tcp() const { return core_->devices().allowed_providers().front()->is_in_band(); }
   bool has_path_search() const { return (peer_.features & kPathSearch) != 0; }
 
-  // One of these two gives the endpoint its lane. `config` needs only what concerns the probe. `then` runs on the
-  // endpoint's poller afterwards.
+  // One of these two gives the endpoint its lane. `config` needs only what concerns the probe, and on a foreign wire
+  // the windows. `then` runs on the endpoint's poller afterwards.
   void use_offered_link(Lane::Config config, std::function<void()> then = {});
   void use_in_band_link(const std::string& fallback_reason);
+  // From here on, the end of the socket is the end of the connection.
+  void watch_for_hang_up();
   // Tells the history, if a probe is under way.
   void note_probe_failure(PathFailure failure);
 
@@ -86,6 +90,7 @@ class Handshake : public ControlChannel, public std::enable_shared_from_this<Han
 
   const std::shared_ptr<TransportCore> core_;
   Shard& shard_;
+  const ForeignWire* const foreign_wire_;  // null on cqpoll's own wire
   std::weak_ptr<Endpoint> endpoint_;
   std::string peer_address_;
   UninheritedFd socket_;

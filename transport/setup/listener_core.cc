@@ -5,6 +5,7 @@
 #include "runtime/log.h"
 #include "runtime/poller_access.h"
 #include "transport/setup/option_ranges.h"
+#include "transport/setup/server_handshake.h"
 
 namespace cqpoll::detail {
 namespace {
@@ -18,8 +19,8 @@ void close_abandoned_endpoints(Shard& shard) {
 }  // namespace
 
 ListenerCore::ListenerCore(std::shared_ptr<TransportCore> core, std::optional<std::string_view> address,
-                           std::function<Handlers(Connection&)> on_accept, ListenOptions options)
-    : core_(std::move(core)), on_close_(std::exchange(options.on_close, nullptr)) {
+                           std::function<Handlers(Connection&)> on_accept, ListenOptions options, OtherWire* other_wire)
+    : core_(std::move(core)), other_wire_(other_wire), on_close_(std::exchange(options.on_close, nullptr)) {
   core_->require_running("cannot listen");
   if (!on_accept) throw Error(Errc::invalid_option, "a listener needs a handler");
   in_range("the length of a hello's data", options.data.size(), kHelloDataSizes);
@@ -87,12 +88,27 @@ void ListenerCore::accept_next() {
   }
 }
 
+AcceptingHandshake::Origin ListenerCore::origin_of(std::uint64_t serial) {
+  return {state_, [self = shared_from_this(), serial] { self->half_open_.erase(serial); }};
+}
+
 void ListenerCore::start_handshake(UninheritedFd socket, std::string bytes_read) {
   const std::uint64_t serial = ++handshakes_started_;
-  const auto on_half_open_end = [self = shared_from_this(), serial] { self->half_open_.erase(serial); };
-  const auto handshake = std::make_shared<ServerHandshake>(core_, state_, on_half_open_end);
+  AcceptingHandshake::Origin origin = origin_of(serial);
+  if (other_wire_ != nullptr)
+    origin.try_other_wire = std::bind_front(&ListenerCore::start_other_handshake, shared_from_this());
+  const auto handshake = std::make_shared<ServerHandshake>(core_, std::move(origin));
   half_open_[serial] = handshake;
   handshake->start(std::move(socket), std::move(bytes_read));
+}
+
+bool ListenerCore::start_other_handshake(UninheritedFd& socket, const std::string& bytes_read) {
+  const std::uint64_t serial = ++handshakes_started_;
+  const std::shared_ptr<AcceptingHandshake> handshake = other_wire_(core_, origin_of(serial), bytes_read);
+  if (!handshake) return false;
+  half_open_[serial] = handshake;
+  handshake->start(std::move(socket), bytes_read);
+  return true;
 }
 
 // At max_half_open, this refuses the oldest client that has owed a hello for `least_age`. Returns false if there is
@@ -101,7 +117,7 @@ bool ListenerCore::make_room(std::chrono::nanoseconds least_age) {
   if (half_open_.size() < state_->options.max_half_open) return true;
   const auto latest = std::chrono::steady_clock::now() - least_age;
   const auto oldest = std::ranges::find_if(half_open_, [&](const auto& entry) {
-    const std::shared_ptr<ServerHandshake> handshake = entry.second.lock();
+    const std::shared_ptr<AcceptingHandshake> handshake = entry.second.lock();
     return !handshake || (handshake->awaits_hello() && handshake->awaits_hello_since() <= latest);
   });
   if (oldest == half_open_.end()) return false;

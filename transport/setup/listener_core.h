@@ -6,16 +6,20 @@
 #include <string>
 
 #include "runtime/resource.h"
-#include "transport/setup/server_handshake.h"
+#include "transport/setup/accepting_handshake.h"
 
 namespace cqpoll::detail {
+
+// Makes the handshake for a client that does not speak cqpoll, or returns null if its first bytes are not of this wire.
+using OtherWire = std::shared_ptr<AcceptingHandshake>(const std::shared_ptr<TransportCore>& core,
+                                                      AcceptingHandshake::Origin origin, std::string_view first_bytes);
 
 // The state behind a Listener. It accepts sockets on the background poller, and starts a handshake on each.
 class ListenerCore final : public Resource, public std::enable_shared_from_this<ListenerCore> {
  public:
   // Any thread may make the public calls. The first three throw Error.
   ListenerCore(std::shared_ptr<TransportCore> core, std::optional<std::string_view> address,
-               std::function<Handlers(Connection&)> on_accept, ListenOptions options);
+               std::function<Handlers(Connection&)> on_accept, ListenOptions options, OtherWire* other_wire);
   void start();
   void adopt(OpenSocket socket);
   void release(const ReleaseToken& token) noexcept override;
@@ -27,6 +31,8 @@ class ListenerCore final : public Resource, public std::enable_shared_from_this<
   void watch_socket();
   void accept_next();
   void start_handshake(UninheritedFd socket, std::string bytes_read);
+  bool start_other_handshake(UninheritedFd& socket, const std::string& bytes_read);
+  AcceptingHandshake::Origin origin_of(std::uint64_t serial);
   bool make_room(std::chrono::nanoseconds least_age);
   void pause_accepting(std::chrono::milliseconds length);
   void pause_for_shortage(const Error& cause);
@@ -34,6 +40,7 @@ class ListenerCore final : public Resource, public std::enable_shared_from_this<
 
   const std::shared_ptr<TransportCore> core_;
   const std::shared_ptr<ListenerState> state_ = std::make_shared<ListenerState>();
+  OtherWire* const other_wire_;  // may be null
   std::string address_;
 
   // Once the listener has started, only the background poller uses the remaining members.
@@ -41,7 +48,7 @@ class ListenerCore final : public Resource, public std::enable_shared_from_this<
   std::function<void()> on_close_;
   TimerHandle resume_timer_;
   bool has_warned_of_shortage_ = false;
-  std::map<std::uint64_t, std::weak_ptr<ServerHandshake>> half_open_;  // by serial number, and so the oldest first
+  std::map<std::uint64_t, std::weak_ptr<AcceptingHandshake>> half_open_;  // by serial number, and so the oldest first
   std::uint64_t handshakes_started_ = 0;
 };
 

@@ -34,6 +34,10 @@ struct Candidate {
     if (device->provider().is_local()) return device->name();
     return device->name() + ":" + std::to_string(device->port_number()) + ":" + std::to_string(path.address_index);
   }
+  // Takes "NAME[:PORT]".
+  bool is_on(const std::string& wanted) const {
+    return wanted == device->name() || wanted == device->name() + ":" + std::to_string(device->port_number());
+  }
 
   std::shared_ptr<Device> device;
   Path path;

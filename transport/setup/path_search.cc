@@ -11,10 +11,6 @@ namespace {
 
 using std::chrono::milliseconds;
 
-bool is_named(const Device& device, const std::string& wanted) {
-  return wanted == device.name() || wanted == device.name() + ":" + std::to_string(device.port_number());
-}
-
 bool is_local(const Candidate& candidate) { return candidate.device->provider().is_local(); }
 
 }  // namespace
@@ -50,7 +46,7 @@ void PathSearch::restrict_to(const Candidate& candidate) {
 void PathSearch::load(const Provider& provider) {
   Candidates found = devices_.candidates(provider, destination_, passed_over_);
   if (!wanted_device_.empty() && !found.empty()) {
-    std::erase_if(found, [this](const Candidate& each) { return !is_named(*each.device, wanted_device_); });
+    std::erase_if(found, [this](const Candidate& each) { return !each.is_on(wanted_device_); });
     if (found.empty())
       passed_over_.push_back(std::string(provider.name()) + " has no usable " + in_quotes(wanted_device_));
   }

@@ -4,35 +4,9 @@
 
 namespace cqpoll::detail {
 
-ServerHandshake::ServerHandshake(const std::shared_ptr<TransportCore>& core,
-                                 std::shared_ptr<const ListenerState> listener, std::function<void()> on_half_open_end)
-    : Handshake(core, core->next_shard(), Lane::Role::server),
-      listener_(std::move(listener)),
-      on_half_open_end_(std::move(on_half_open_end)) {}
-
-void ServerHandshake::start(UninheritedFd socket, std::string bytes_read) noexcept {
-  socket_ = std::move(socket);
-  read_ahead_ = std::move(bytes_read);
-  run([this] {
-    peer_address_ = peer_address_of(socket_.get());
-    start_deadline();
-    read_hello();
-  });
-}
-
-void ServerHandshake::start_deadline() {
-  const std::chrono::milliseconds timeout = core_->options.peer_timeout;
-  timer_ = core_->timers().start(timeout, [weak = weak_from_this(), timeout](std::error_code stopped) {
-    if (stopped) return;
-    const auto self = std::static_pointer_cast<ServerHandshake>(weak.lock());
-    if (!self) return;
-    const char* stage = self->awaits_hello() ? "no hello arrived" : "the server could not make a link";
-    self->refuse(Error(Errc::timed_out, stage + (" within " + std::to_string(timeout.count()) + " ms")));
-  });
-}
-
-void ServerHandshake::refuse(const Error& error) {
-  if (is_half_open()) give_up(error);
+ServerHandshake::ServerHandshake(const std::shared_ptr<TransportCore>& core, Origin origin)
+    : AcceptingHandshake(core, std::move(origin), nullptr) {
+  features_ |= Features{listen_options().features} << kFirstApplicationFeature;
 }
 
 void ServerHandshake::on_hello() {
@@ -46,7 +20,7 @@ void ServerHandshake::on_hello() {
     throw Error(Errc::protocol_error, "the client has offered more than 256 links");
 
   // A client without the search keeps only the latest hello's data, and never sends a hello once it has been accepted.
-  reply_ = own_hello(is_half_open() ? listener_->options.data : "");
+  reply_ = own_hello(is_half_open() ? listen_options().data : "");
   reply_.features &= peer_.features;
   if (!peer_.link) {
     reply_.path.set_if(PathNote::wants_another, is_first && client_says(PathNote::has_other) && !takes_tcp());
@@ -96,26 +70,20 @@ void ServerHandshake::reply(const Error& link_failure) {
   }
 }
 
-void ServerHandshake::screen_client() {
-  if (!listener_->is_open.load()) throw Error(Errc::refused, "the listener is closed");
-  if (const auto& screen = listener_->options.screen) {
-    if (const std::optional<std::string> reason = screen(peer_address_, peer_.data))
-      throw Error(Errc::refused, *reason);
-  }
-}
-
 void ServerHandshake::accept_in_band() {
   const Hello hello = std::exchange(reply_, {});
   std::string reason = peer_.link ? hello.why_no_link : "the peer says: " + in_quotes(peer_.why_no_link);
   if (!peer_.link && link_failure_) reason = link_failure_.what();
   if (!peer_.link && !path_.empty()) reason = "the client found that " + describe_broken_path();
   write(encode(hello));
+  if (is_half_open()) link_failure_ = {};
   make_endpoint();
   use_in_band_link(prefers_tcp() ? "" : reason);
 }
 
 // The client sends its first packet as soon as it has the reply. So the reply waits until the data poller has the lane.
 void ServerHandshake::accept_offered_link() {
+  if (is_half_open()) link_failure_ = {};
   make_endpoint();
   const bool has_other = reply_.path.has(PathNote::has_other) || peer_.path.has(PathNote::has_other);
   const auto send_reply = [weak = weak_from_this(), bytes = encode(std::exchange(reply_, {}))] {
@@ -126,24 +94,8 @@ void ServerHandshake::accept_offered_link() {
                    [background = core_->background, send_reply] { background.post(send_reply); });
 }
 
-// The endpoint of an earlier link takes the next link too.
-void ServerHandshake::make_endpoint() {
-  owes_reply_ = false;
-  if (!is_half_open()) return;
-  const auto endpoint = make_guarded<Endpoint>(core_, shard_, peer_address_, Handlers{}, end_half_open());
-  const bool is_posted = endpoint->post([channel = shared_from_this(), timeout = core_->options.peer_timeout](
-                                            Endpoint& self) { self.start(channel, timeout); });
-  if (!is_posted) throw Error(Errc::stopped, "the server's poller has stopped");
-  endpoint_ = endpoint;
-}
-
-// Returns the listener, which this object does not need any longer.
-std::shared_ptr<const ListenerState> ServerHandshake::end_half_open() {
-  timer_ = {};
-  link_failure_ = {};
-  const std::function<void()> on_half_open_end = std::exchange(on_half_open_end_, nullptr);
-  on_half_open_end();
-  return std::move(listener_);
+std::optional<std::string> ServerHandshake::foreign_bytes() const {
+  return hellos_read_ == 0 && !reader_.has_magic() ? std::optional(reader_.received()) : std::nullopt;
 }
 
 void ServerHandshake::send_refusal(const Error& error) const {
@@ -153,30 +105,8 @@ void ServerHandshake::send_refusal(const Error& error) const {
 
 // A client that leaves because this side could make no link for it has in effect been refused.
 void ServerHandshake::give_up(const Error& cause) noexcept {
-  if (!is_half_open()) {
-    if (owes_reply_) unless_out_of_memory([&] { send_refusal(cause); });
-    Handshake::give_up(cause);
-    return;
-  }
-  const Error error = cause.code() == Errc::peer_lost && link_failure_ ? link_failure_ : cause;
-  const std::shared_ptr<Handshake> self = weak_from_this().lock();  // ending the watch would destroy this object
-  const bool is_foreign = hellos_read_ == 0 && !reader_.has_magic();
-  const std::shared_ptr<const ListenerState> listener = end_half_open();
-  unless_out_of_memory([&] {
-    if (is_foreign && listener->is_open.load() && listener->options.on_foreign) {
-      std::string bytes_read = reader_.received() + read_ahead_;
-      core_->watcher().unwatch(socket_.get());
-      listener->options.on_foreign({socket_.release(), std::move(bytes_read)});
-      return;
-    }
-    // A client that says nothing and leaves is a port scan or a health check, and not worth a line in the log.
-    if (error.code() != Errc::peer_lost) {
-      core_->registry.note_refusal(error);
-      log_traffic_warning("refused " + peer_address_ + ": " + error.what());
-    }
-    send_refusal(error);
-  });
-  hang_up();
+  const bool is_for_want_of_link = is_half_open() && cause.code() == Errc::peer_lost && link_failure_;
+  AcceptingHandshake::give_up(is_for_want_of_link ? Error(link_failure_) : cause);
 }
 
 }  // namespace cqpoll::detail

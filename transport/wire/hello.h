@@ -27,6 +27,8 @@ inline constexpr Features kBulk = 2;
 inline constexpr Features kFailover = 4;
 // From a client: it has several NICs.
 inline constexpr Features kSeveralNics = 8;
+// The bits from this one on are the application's: ConnectOptions::features and ListenOptions::features.
+inline constexpr int kFirstApplicationFeature = 32;
 
 // A link that one side has prepared for the other side.
 struct LinkOffer {

@@ -30,6 +30,9 @@ enum class Errc {
   no_such_method,     // the RPC server does not have the method
   call_failed,        // the RPC's handler reported a failure
   needs_device,       // no device can carry out the read or write, and the CPU may not
+  overloaded,         // the RPC server has shed the call without running it, so a retry is safe
+  draining,           // the RPC server is leaving and has not run the call, so a retry is safe
+  unavailable,        // none of the RPC channel's replicas is up; the call was not sent, so a retry is safe
 };
 
 const std::error_category& error_category() noexcept;

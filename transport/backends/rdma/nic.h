@@ -39,13 +39,17 @@ struct WorkId {
 
 // It has the layout of an ibv_wc, so that verbs polls straight into it.
 struct alignas(8) Completion {
+  static constexpr std::uint32_t kHasImmediate = 2;  // among the flags; only verbs sets them
+
   WorkId id{};
   int status = 0;  // 0 for success; Port::failure_of() explains any other value
   std::array<std::uint32_t, 2> unused_before_length{};
-  std::uint32_t length = 0;  // the bytes received
-  std::uint32_t unused_before_qp_number = 0;
+  std::uint32_t length = 0;     // the bytes received
+  std::uint32_t immediate = 0;  // in network order
   std::uint32_t qp_number = 0;
-  std::array<std::uint32_t, 4> unused_at_end{};
+  std::uint32_t unused_before_flags = 0;
+  std::uint32_t flags = 0;
+  std::array<std::uint32_t, 2> unused_at_end{};
 };
 
 struct Receive {
@@ -124,6 +128,9 @@ class QueuePair {
     std::uint32_t max_sges;   // the device may allow fewer
     std::uintptr_t identity;  // unlike a QP's number or address, it is never reused
     unsigned path;            // Path::number
+    // Only on verbs. The first PSN is 0, every packet has a GRH, and every SEND is solicited and has Packet::credits as
+    // its immediate.
+    bool is_unframed;
 
     std::uint16_t serial() const { return static_cast<std::uint16_t>(identity); }
   };

@@ -61,26 +61,36 @@ void RdmaDevice::check() try {
   throw;
 }
 
-std::shared_ptr<RdmaPoller> RdmaDevice::poller_of(std::size_t shard) const {
+std::shared_ptr<RdmaPoller> RdmaDevice::poller_of(std::size_t shard, RdmaPoller::Links links) const {
   const std::lock_guard lock(mutex_);
-  return shard < pollers_.size() ? pollers_[shard] : nullptr;
+  const auto found = pollers_.find({shard, links});
+  return found != pollers_.end() ? found->second : nullptr;
 }
 
-void RdmaDevice::prepare(std::size_t shard, const PollerHandle& poller) {
+std::shared_ptr<RdmaPoller> RdmaDevice::prepared_poller(std::size_t shard, const PollerHandle& poller,
+                                                        RdmaPoller::Links links) {
   const std::lock_guard preparing(prepare_mutex_);
-  const std::shared_ptr<RdmaPoller> present = poller_of(shard);
-  if (present && !present->refuses_new_links()) return;
-  const auto made = std::make_shared<RdmaPoller>(domain_, poller);
+  std::shared_ptr<RdmaPoller> present = poller_of(shard, links);
+  if (present && !present->refuses_new_links()) return present;
+  auto made = std::make_shared<RdmaPoller>(domain_, poller, links);
   const std::lock_guard lock(mutex_);
   std::erase_if(living_pollers_, [](const auto& each) { return each.expired(); });
   living_pollers_.emplace_back(made);
-  if (shard >= pollers_.size()) pollers_.resize(shard + 1);
-  pollers_[shard] = made;
+  pollers_[{shard, links}] = made;
   was_prepared_.store(true);
+  return made;
+}
+
+void RdmaDevice::prepare(std::size_t shard, const PollerHandle& poller) {
+  prepared_poller(shard, poller, RdmaPoller::Links::framed);
 }
 
 std::unique_ptr<Link> RdmaDevice::make_link(std::size_t shard, const Path& path) {
-  return std::make_unique<RdmaLink>(poller_of(shard), path);
+  return std::make_unique<RdmaLink>(poller_of(shard, RdmaPoller::Links::framed), path);
+}
+
+std::unique_ptr<Link> RdmaDevice::make_unframed_link(std::size_t shard, const PollerHandle& poller, const Path& path) {
+  return std::make_unique<RdmaLink>(prepared_poller(shard, poller, RdmaPoller::Links::unframed), path);
 }
 
 std::optional<PortStats> RdmaDevice::read_counters() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -33,6 +34,7 @@ class RdmaDevice final : public Device {
   }
   void prepare(std::size_t shard, const PollerHandle& poller) override;
   std::unique_ptr<Link> make_link(std::size_t shard, const Path& path) override;
+  std::unique_ptr<Link> make_unframed_link(std::size_t shard, const PollerHandle& poller, const Path& path) override;
   std::optional<PortStats> read_counters() const override;
   void drop_retired_regions() override { domain_->drop_retired_regions(); }
   int event_descriptor() const noexcept override { return domain_->port().event_descriptor(); }
@@ -45,7 +47,8 @@ class RdmaDevice final : public Device {
 
   bool is_idle() const { return is_standby() && !was_prepared_.load(); }
   std::string describe() const;
-  std::shared_ptr<RdmaPoller> poller_of(std::size_t shard) const;
+  std::shared_ptr<RdmaPoller> poller_of(std::size_t shard, RdmaPoller::Links links) const;
+  std::shared_ptr<RdmaPoller> prepared_poller(std::size_t shard, const PollerHandle& poller, RdmaPoller::Links links);
 
   const std::shared_ptr<ProtectionDomain> domain_;
   const bool was_named_;
@@ -57,7 +60,7 @@ class RdmaDevice final : public Device {
 
   mutable std::mutex mutex_;  // guards the remaining members, and is never held during a call to the device
   std::string explanation_;
-  std::vector<std::shared_ptr<RdmaPoller>> pollers_;  // by shard
+  std::map<std::pair<std::size_t, RdmaPoller::Links>, std::shared_ptr<RdmaPoller>> pollers_;  // by shard
   // Asynchronous events go to all of these, which include replaced pollers that only their links keep alive.
   std::vector<std::weak_ptr<RdmaPoller>> living_pollers_;
 };

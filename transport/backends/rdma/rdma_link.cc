@@ -19,7 +19,9 @@ RdmaLink::RdmaLink(std::shared_ptr<RdmaPoller> poller, const Path& path)
     : poller_(std::move(poller)), cq_slot_(&poller_->reserve_cqes(), {poller_.get()}), identity_(++links_made) {
   ProtectionDomain& domain = poller_->domain();
   const TransportOptions& options = domain.options();
-  while (has_own_receives() && first_buffers_.size() < kFirstWindow + kSparePackets) {
+  const bool is_unframed = poller_->is_for_unframed_links();
+  limits_ = {.send_depth = poller_->depths().send, .receive_depth = is_unframed ? poller_->depths().own_receive : 0};
+  while (has_own_receives() && first_buffers_.size() < std::max(kFirstWindow + kSparePackets, limits_.receive_depth)) {
     first_buffers_.push_back(domain.reserve_block(options.buffer_size));
   }
   posted_buffers_.reserve(first_buffers_.size());
@@ -30,7 +32,8 @@ RdmaLink::RdmaLink(std::shared_ptr<RdmaPoller> poller, const Path& path)
                                        .send_depth = poller_->depths().send,
                                        .max_sges = static_cast<std::uint32_t>(sges),
                                        .identity = identity_,
-                                       .path = path.number});
+                                       .path = path.number,
+                                       .is_unframed = is_unframed});
 }
 
 RdmaLink::~RdmaLink() {
@@ -39,7 +42,9 @@ RdmaLink::~RdmaLink() {
 }
 
 void RdmaLink::connect(const LinkPeer& peer) {
+  const std::uint32_t receive_depth = limits_.receive_depth;
   limits_ = qp_->connect(peer.address);
+  limits_.receive_depth = receive_depth;
   const auto half_of_scratch = static_cast<std::uint32_t>(poller_->scratch_size() / 2);
   limits_.packet_bytes = std::min({limits_.packet_bytes, peer.buffer_size, half_of_scratch});
   limits_.may_retry_for_ever = true;
@@ -148,6 +153,9 @@ bool RdmaLink::on_completion(const nic::Completion& completion, LinkEvent& event
     event.kind = LinkEvent::Kind::sent;
     event.value = completion.id.value;
   } else {
+    if (limits_.receive_depth != 0 && (completion.flags & nic::Completion::kHasImmediate) != 0) {
+      credits_ += ntohl(completion.immediate);
+    }
     on_own_receive(event);
   }
   return true;

@@ -20,6 +20,7 @@ class RdmaLink final : public Link, RdmaPoller::Member {
   std::shared_ptr<LinkPoller> poller() const override { return poller_; }
   void attach(void* context) override;
   void detach() noexcept override;
+  std::uint64_t take_credits() noexcept override { return std::exchange(credits_, 0); }
   std::uint32_t add_receives(std::uint32_t packets) noexcept override;
   std::uint32_t reserve_send_depth(std::uint32_t wanted) noexcept override;
   bool post(std::span<const Packet> packets) noexcept override { return qp_->post(packets); }
@@ -82,6 +83,7 @@ class RdmaLink final : public Link, RdmaPoller::Member {
   LinkLimits limits_;
   Error failure_;
   std::uint32_t added_receives_ = 0;
+  std::uint64_t credits_ = 0;                         // from the immediates of an unframed link
   std::optional<std::uint32_t> last_unfinished_rma_;  // the request's number
   std::optional<std::uint32_t> denied_request_;
   // How far the device has come. A device that fails may get ahead of begin_drain(), so that call is noted apart.

@@ -25,7 +25,7 @@ Error device_failure(const char* why, const char* prefix = "") noexcept {
 }  // namespace
 
 // A shared receive queue has room for the whole windows of four peers. If more peers send at once, their devices retry.
-RdmaPoller::Depths::Depths(const ProtectionDomain& domain) {
+RdmaPoller::Depths::Depths(const ProtectionDomain& domain, Links links) {
   const TransportOptions& options = domain.options();
   const nic::PortLimits limits = domain.port().limits();
   const auto least = [](std::initializer_list<std::size_t> all) { return static_cast<std::uint32_t>(std::min(all)); };
@@ -35,7 +35,7 @@ RdmaPoller::Depths::Depths(const ProtectionDomain& domain) {
   constexpr std::uint32_t kIdleSendDepth = 18;
   static_assert(kIdleSendDepth > RmaChain::kMaxOutstanding);
   idle_send = std::min(send, kIdleSendDepth);
-  if (options.shared_receives && limits.shared_receives != 0) {
+  if (links == Links::framed && options.shared_receives && limits.shared_receives != 0) {
     shared_receive = least({4 * options.rq_size + kMaxEvents, limits.shared_receives, limits.completions / 2});
   } else {
     const std::size_t window = std::max<std::size_t>(options.rq_size, Link::kFirstWindow);
@@ -46,10 +46,11 @@ RdmaPoller::Depths::Depths(const ProtectionDomain& domain) {
   }
 }
 
-RdmaPoller::RdmaPoller(std::shared_ptr<ProtectionDomain> domain, PollerHandle data_poller)
+RdmaPoller::RdmaPoller(std::shared_ptr<ProtectionDomain> domain, PollerHandle data_poller, Links links)
     : domain_(std::move(domain)),
       data_poller_(std::move(data_poller)),
-      depths_(*domain_),
+      link_kind_(links),
+      depths_(*domain_, links),
       keys_(*domain_),
       channel_(domain_->port().make_channel()),
       buffers_(*domain_, keys_, depths_.shared_receive) {

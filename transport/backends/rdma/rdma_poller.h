@@ -56,9 +56,12 @@ class RdmaPoller final : public LinkPoller, public std::enable_shared_from_this<
     }
   };
 
+  // Unframed links need receive queues of their own, and so have a poller of their own.
+  enum class Links : std::uint8_t { framed, unframed };
+
   // The queue depths that the options ask for, cut down to what the device allows.
   struct Depths {
-    explicit Depths(const ProtectionDomain& domain);
+    Depths(const ProtectionDomain& domain, Links links);
     std::size_t cqes_of_idle_link() const { return idle_send + nic::QueuePair::kMaxMarkers + own_receive; }
     std::size_t further_cqes_of_busy_link() const { return send - idle_send; }
 
@@ -69,7 +72,7 @@ class RdmaPoller final : public LinkPoller, public std::enable_shared_from_this<
   };
 
   // Throws Error.
-  RdmaPoller(std::shared_ptr<ProtectionDomain> domain, PollerHandle data_poller);
+  RdmaPoller(std::shared_ptr<ProtectionDomain> domain, PollerHandle data_poller, Links links);
 
   std::size_t poll(std::span<LinkEvent> events) noexcept override;
   void replenish() noexcept override {
@@ -85,6 +88,7 @@ class RdmaPoller final : public LinkPoller, public std::enable_shared_from_this<
   // Any thread may call this group.
   ProtectionDomain& domain() const { return *domain_; }
   const PollerHandle& data_poller() const { return data_poller_; }
+  bool is_for_unframed_links() const { return link_kind_ == Links::unframed; }
   const Depths& depths() const { return depths_; }
   std::size_t scratch_size() const { return reserved_scratch_[0]->capacity; }
   // A failure may have cost the poller some of its buffers. The poller is then given no new link.
@@ -131,6 +135,7 @@ class RdmaPoller final : public LinkPoller, public std::enable_shared_from_this<
 
   const std::shared_ptr<ProtectionDomain> domain_;
   const PollerHandle data_poller_;
+  const Links link_kind_;
   const Depths depths_;
   LocalKeys keys_;
   std::array<BlockRef, 4> reserved_scratch_;

@@ -33,10 +33,17 @@ ssize_t send_pieces(int socket, std::span<iovec> pieces) {
 
 }  // namespace
 
-TcpLink::TcpLink(std::shared_ptr<TcpPoller> poller, std::size_t sq_size)
-    : poller_(std::move(poller)), send_depth_(static_cast<std::uint32_t>(std::min<std::size_t>(sq_size, 32))) {}
+TcpLink::TcpLink(std::shared_ptr<TcpPoller> poller, std::size_t sq_size, Records records)
+    : poller_(std::move(poller)),
+      send_depth_(static_cast<std::uint32_t>(std::min<std::size_t>(sq_size, 32))),
+      records_(records) {}
 
 void TcpLink::connect(const LinkPeer& peer) {
+  if (peer.bytes_read.size() > kLargestBlock) throw Error(Errc::invalid_option, "bytes_read is longer than 1 MiB");
+  if (!peer.bytes_read.empty()) {
+    input_.reset(allocate_block(peer.bytes_read.size()));
+    input_end_ = peer.bytes_read.copy(reinterpret_cast<char*>(input_->data), peer.bytes_read.size());
+  }
   make_nonblocking(peer.socket.get());
   socket_ = std::move(peer.socket);
   const int on = 1;
@@ -55,6 +62,7 @@ void TcpLink::attach(void* context) {
   if (const int error = poller_->watch(EPOLL_CTL_ADD, socket_.get(), EPOLLIN, *this)) {
     fail(make_error([&] { return system_failure("cannot watch the socket", error); }));
   }
+  if (input_) schedule();
 }
 
 void TcpLink::detach() noexcept {
@@ -71,8 +79,13 @@ bool TcpLink::has_unacknowledged_bytes() const noexcept {
 }
 
 void TcpLink::set_watched(bool is_watched) noexcept {
-  const std::uint32_t events = unsent_.empty() ? EPOLLIN : EPOLLIN | EPOLLOUT;
+  const std::uint32_t input = is_input_held_ ? EPOLLRDHUP : EPOLLIN;
+  const std::uint32_t events = unsent_.empty() ? input : input | EPOLLOUT;
   poller_->watch(EPOLL_CTL_MOD, socket_.get(), is_watched ? events : 0, *this);
+}
+
+void TcpLink::hold_input(bool is_held) noexcept {
+  if (std::exchange(is_input_held_, is_held) != is_held) set_watched(true);
 }
 
 void TcpLink::schedule() {
@@ -102,7 +115,7 @@ bool TcpLink::post(std::span<const Packet> packets) noexcept {
   Length* length = lengths.data();
   for (const Packet& packet : packets) {
     *length = 0;
-    pieces[count++] = {length, sizeof(Length)};
+    if (records_ == Records::have_lengths) pieces[count++] = {length, sizeof(Length)};
     for (const Sge& sge : std::span(packet.sges.data(), packet.sge_count)) {
       pieces[count++] = {const_cast<std::byte*>(sge.data), sge.length};
       *length += sge.length;
@@ -163,7 +176,9 @@ void TcpLink::write_unsent() {
 
 void TcpLink::on_ready(std::uint32_t epoll_events) noexcept {
   if ((epoll_events & EPOLLOUT) != 0 && !unsent_.empty()) write_unsent();
-  const bool is_readable = (epoll_events & ~std::uint32_t{EPOLLOUT}) != 0;
+  // Once the peer has hung up, no more can come than the socket holds, so even a held input is read.
+  const std::uint32_t ignored = is_input_held_ ? EPOLLOUT | EPOLLIN : EPOLLOUT;
+  const bool is_readable = (epoll_events & ~ignored) != 0;
   if (is_readable && input_state_ == Input::idle) input_state_ = Input::readable;
   schedule();
 }
@@ -208,12 +223,26 @@ void TcpLink::read() {
 
 // A length above the limit fails the link.
 bool TcpLink::has_whole_record() {
+  if (records_ == Records::are_bare) return input_end_ != input_start_;
   if (input_end_ - input_start_ < sizeof(Length)) return false;
   const std::size_t bytes = sizeof(Length) + load<Length>(input_->data + input_start_);
   if (bytes <= kMaxRecordBytes) return bytes <= input_end_ - input_start_;
   input_start_ = input_end_;
   end_input(error_with(Errc::protocol_error, "the peer sent a packet longer than 65532 bytes"));
   return false;
+}
+
+// A short packet is copied out, so that a few bytes do not keep a whole block.
+LinkEvent TcpLink::take_record() {
+  auto length = static_cast<Length>(input_end_ - input_start_);
+  if (records_ == Records::have_lengths) {
+    length = load<Length>(input_->data + input_start_);
+    input_start_ += sizeof(Length);
+  }
+  std::byte* const packet = input_->data + input_start_;
+  input_start_ += length;
+  Block* block = length >= kMaxRecordBytes / 4 && input_->is_pooled() ? input_.get() : nullptr;
+  return {LinkEvent::Kind::received, length, context_, packet, block};
 }
 
 std::size_t TcpLink::report(std::span<LinkEvent> events) noexcept {
@@ -228,14 +257,7 @@ std::size_t TcpLink::report(std::span<LinkEvent> events) noexcept {
     events[count++] = {LinkEvent::Kind::sent, *signalled_, context_};
     signalled_.reset();
   }
-  while (count < events.size() && has_whole_record()) {
-    const auto length = load<Length>(input_->data + input_start_);
-    // A short packet is copied out, so that a few bytes do not keep a whole block.
-    Block* block = length >= kMaxRecordBytes / 4 && input_->is_pooled() ? input_.get() : nullptr;
-    events[count++] = {LinkEvent::Kind::received, length, context_, input_->data + input_start_ + sizeof(Length),
-                       block};
-    input_start_ += sizeof(Length) + length;
-  }
+  while (count < events.size() && has_whole_record()) events[count++] = take_record();
   if (input_ && input_start_ == input_end_) {
     if (count != 0) poller_->keep_until_replenished(std::move(input_));
     input_.reset();

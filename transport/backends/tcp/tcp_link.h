@@ -12,7 +12,10 @@ namespace cqpoll::detail {
 // Sends and receives packets, as records, on the socket that carried the hellos.
 class TcpLink final : public Link, TcpPoller::Socket {
  public:
-  TcpLink(std::shared_ptr<TcpPoller> poller, std::size_t sq_size);
+  // The records of an unframed link are bare, so whatever one read returns is a packet.
+  enum class Records : std::uint8_t { have_lengths, are_bare };
+
+  TcpLink(std::shared_ptr<TcpPoller> poller, std::size_t sq_size, Records records);
 
   void connect(const LinkPeer& peer) override;
   LinkLimits limits() const override;
@@ -21,6 +24,7 @@ class TcpLink final : public Link, TcpPoller::Socket {
   void attach(void* context) override;
   void detach() noexcept override;
   std::uint32_t add_receives(std::uint32_t packets) noexcept override { return packets; }
+  void hold_input(bool is_held) noexcept override;
   bool post(std::span<const Packet> packets) noexcept override;
   bool post_inline(const InlinePacket& packet) noexcept override;
   bool has_unacknowledged_bytes() const noexcept override;
@@ -47,9 +51,11 @@ class TcpLink final : public Link, TcpPoller::Socket {
   bool wants_to_read();
   void read();
   bool has_whole_record();
+  LinkEvent take_record();
 
   const std::shared_ptr<TcpPoller> poller_;
   const std::uint32_t send_depth_;
+  const Records records_;
   UninheritedFd socket_;
   void* context_ = nullptr;
   Error failure_;
@@ -57,6 +63,7 @@ class TcpLink final : public Link, TcpPoller::Socket {
   bool is_scheduled_ = false;
 
   Input input_state_ = Input::idle;
+  bool is_input_held_ = false;
   BlockRef input_;  // held only while it has bytes that have not been reported
   std::size_t input_start_ = 0;
   std::size_t input_end_ = 0;

@@ -22,7 +22,13 @@ class TcpDevice final : public Device {
   }
 
   std::unique_ptr<Link> make_link(std::size_t shard, const Path& /*path*/) override {
-    return std::make_unique<TcpLink>(pollers_.at(shard), sq_size_);
+    return std::make_unique<TcpLink>(pollers_.at(shard), sq_size_, TcpLink::Records::have_lengths);
+  }
+
+  std::unique_ptr<Link> make_unframed_link(std::size_t shard, const PollerHandle& poller,
+                                           const Path& /*path*/) override {
+    prepare(shard, poller);
+    return std::make_unique<TcpLink>(pollers_.at(shard), sq_size_, TcpLink::Records::are_bare);
   }
 
  private:

@@ -22,6 +22,10 @@ class Endpoint;
 class HandlerSet;
 }  // namespace detail
 
+// What a connection speaks. On brpc's wire each message is one whole baidu_std frame, and there are no streams, no
+// one-sided operations and no receipts. It exists for the protobuf adapter; see docs/brpc.md.
+enum class Wire { cqpoll, brpc };
+
 // Empty until the connection has opened.
 struct ConnectionInfo {
   std::string backend;  // "verbs", "urma", "shm" or "tcp"
@@ -31,6 +35,8 @@ struct ConnectionInfo {
   std::size_t max_message_size = 0;  // the smaller of the two sides' limits
   std::string path{};                // both sides' devices and GIDs, as text; empty on TCP
   std::string local_address{};       // "HOST:PORT" of this side of the hello's socket; empty for a Unix socket
+  std::uint32_t features = 0;        // the bits that both ConnectOptions::features and ListenOptions::features have
+  Wire wire = Wire::cqpoll;
 };
 
 struct Traffic {

@@ -132,6 +132,10 @@ struct ConnectOptions {
   std::chrono::milliseconds lookup_wait{100};
   // "NAME[:PORT]" of the only one of the transport's devices that this connection may use. If empty, any of them.
   std::string device{};
+  // One bit for each addition to the protocol that runs on the connection. See ConnectionInfo::features.
+  std::uint32_t features = 0;
+  // brpc's wire has no place for `data`, and cannot begin on an OpenSocket.
+  Wire wire = Wire::cqpoll;
 };
 
 // The hooks run on the runtime's background poller.
@@ -151,6 +155,10 @@ struct ListenOptions {
   std::function<void()> on_close{};
   // Sets SO_REUSEPORT, so that the listeners of one user that all set it can share a port and its clients.
   bool reuse_port = false;
+  // As in ConnectOptions.
+  std::uint32_t features = 0;
+  // Accepts clients on brpc's wire too, ahead of `on_foreign`. `screen` is called for them with empty data.
+  bool takes_brpc = false;
 };
 
 // Accepts connections, and owns them until they end. Destroying the listener gracefully closes the connections of which
@@ -266,6 +274,7 @@ class Transport {
   std::string_view device() const noexcept;
   // False if the options require RDMA or shared memory.
   bool allows_tcp() const noexcept;
+  std::chrono::milliseconds peer_timeout() const noexcept;
   // Returns a line for each device, port and GID that the transport chose or passed over, with the reason.
   std::string explain() const;
   // Waits for no poller, so it also works while a poller is stuck. The result is empty in a forked child.

@@ -43,9 +43,10 @@ VerbsQueuePair::VerbsQueuePair(std::shared_ptr<const ChosenPort> chosen_port, ib
     : port_(std::move(chosen_port)),
       options_(options),
       gid_index_(static_cast<std::uint8_t>(config.path)),
-      first_psn_(random_bits() & 0xff'ffff),
+      first_psn_(config.is_unframed ? 0 : random_bits() & 0xff'ffff),
       serial_(config.serial()),
       has_own_receives_(config.shared_receives == nullptr),
+      is_unframed_(config.is_unframed),
       loses_markers_(DriverFaults::of(port_->device).loses_markers),
       receives_ended_(has_own_receives_) {
   const ChosenPort& port = *port_;
@@ -128,7 +129,7 @@ LinkLimits VerbsQueuePair::connect(std::string_view peer_address) {
   ibv_ah_attr path{.dlid = peer.lid,
                    .sl = static_cast<std::uint8_t>(options_.fabric.service_level.value_or(0)),
                    .port_num = port->number};
-  if (port->is_ethernet() || (port->attributes.flags & IBV_QPF_GRH_REQUIRED) != 0) {
+  if (port->is_ethernet() || is_unframed_ || (port->attributes.flags & IBV_QPF_GRH_REQUIRED) != 0) {
     path.is_global = 1;
     path.grh = {.dgid = load<ibv_gid>(peer.gid.data()),
                 .sgid_index = gid_index_,
@@ -179,6 +180,11 @@ bool VerbsQueuePair::post(std::span<const Packet> packets) noexcept {
   for (const Packet& packet : packets) {
     const unsigned flags = (packet.is_inline ? IBV_SEND_INLINE : 0) | (packet.signal ? IBV_SEND_SIGNALED : 0);
     fill_send(*request, packet.number, flags, {sge, packet.sge_count});
+    if (is_unframed_) [[unlikely]] {
+      request->opcode = IBV_WR_SEND_WITH_IMM;
+      request->imm_data = htonl(packet.credits);
+      request->send_flags |= IBV_SEND_SOLICITED;
+    }
     request->next = request + 1;
     ++request;
     for (const Sge& source : std::span(packet.sges.data(), packet.sge_count)) {

@@ -49,6 +49,7 @@ class VerbsQueuePair final : public nic::QueuePair {
   LinkLimits limits_;
   Error post_error_;
   const bool has_own_receives_;
+  const bool is_unframed_;
   const bool loses_markers_;
   bool is_in_error_state_ = false;
   bool receives_ended_;  // the QP has no SRQ, or will take no more receives from its SRQ

@@ -55,6 +55,9 @@ class VerbsCompletionQueue final : public nic::CompletionQueue {
     static_assert(sizeof(nic::Completion) == sizeof(ibv_wc) && offsetof(ibv_wc, wr_id) == 0 &&
                   offsetof(nic::Completion, status) == offsetof(ibv_wc, status) &&
                   offsetof(nic::Completion, length) == offsetof(ibv_wc, byte_len) &&
+                  offsetof(nic::Completion, immediate) == offsetof(ibv_wc, imm_data) &&
+                  offsetof(nic::Completion, flags) == offsetof(ibv_wc, wc_flags) &&
+                  nic::Completion::kHasImmediate == IBV_WC_WITH_IMM &&
                   offsetof(nic::Completion, qp_number) == offsetof(ibv_wc, qp_num));
     return ibv_poll_cq(get(), static_cast<int>(completions.size()), reinterpret_cast<ibv_wc*>(completions.data()));
   }
