@@ -47,7 +47,7 @@ cqpoll_install_component(runtime HEADERS error.h poller.h poller_group.h process
                          ${glog_for_pkg_config} MODULES hwloc FLAGS -pthread -ldl)
 cqpoll_install_component(verbs_source HEADERS verbs_source.h NEEDS runtime MODULES libibverbs)
 cqpoll_install_component(urma_source HEADERS urma_source.h NEEDS runtime FLAGS -lurma)
-cqpoll_install_component(transport HEADERS batch.h connection.h memory.h message.h transport.h
+cqpoll_install_component(transport HEADERS batch.h connection.h memory.h message.h method_stats.h transport.h
                          NEEDS runtime MODULES libibverbs)
 cqpoll_install_component(flags HEADERS flags.h NEEDS transport MODULES gflags)
 cqpoll_install_component(stream NEEDS transport)

@@ -1,13 +1,23 @@
 cqpoll_add_library(protobuf
+  baidu_std_codec.cc
+  baidu_std_reader.cc
   call_table.cc
   channel.cc
   client_core.cc
   client_core_connection.cc
+  client_core_health.cc
+  client_core_routing.cc
+  codec.cc
   controller.cc
   dispatcher.cc
-  envelope.cc
+  envelope_codec.cc
+  message_io.cc
+  method_counters.cc
+  method_table.cc
   reply_queue.cc
   server.cc
-  session.cc)
+  session.cc
+  session_calls.cc
+  session_executor.cc)
 target_link_libraries(cqpoll_protobuf PUBLIC cqpoll::transport PkgConfig::cqpoll_protobuf PRIVATE cqpoll::stream $<BUILD_INTERFACE:Boost::headers>)
 cqpoll_optimise_across_files(cqpoll_protobuf)

@@ -12,7 +12,6 @@ CallTable::Call& CallTable::add() {
   ++size_;
   call.id = std::uint64_t{++calls_added_} << 32 | static_cast<std::uint32_t>(call.id);
   call.is_live = true;
-  call.was_sent = false;
   return call;
 }
 
@@ -27,6 +26,9 @@ void CallTable::remove(Call& call) noexcept {
   constexpr std::size_t kSlotsToKeep = 1024;
   call.is_live = false;
   call.request = {};
+  call.refused_by.reset();
+  call.refusal.reset();
+  call.application_code = 0;
   call.unlink();
   free_slots_.push_front(call);
   --size_;

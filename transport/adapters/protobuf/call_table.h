@@ -1,16 +1,23 @@
 #pragma once
 
-#include <google/protobuf/service.h>
-
+#include <bitset>
 #include <boost/intrusive/list.hpp>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <optional>
+#include <typeinfo>
 
-#include "cqpoll/message.h"
+#include "cqpoll/protobuf.h"
+#include "transport/adapters/protobuf/outbox.h"
 
 namespace cqpoll::detail {
+
+struct Replica;
+
+inline constexpr std::size_t kMaxReplicas = 64;
+using ReplicaSet = std::bitset<kMaxReplicas>;  // by Replica::index
 
 // The arguments of CallMethod() through which the application learns how a call ended. The application owns them, and
 // they may be gone once `done` has run.
@@ -18,6 +25,10 @@ struct CallCompletion {
   google::protobuf::RpcController* controller = nullptr;  // may be null, or of a class other than rpc::Controller
   google::protobuf::Message* response = nullptr;
   google::protobuf::Closure* done = nullptr;
+  // The same as `controller` if that is an rpc::Controller, and otherwise null.
+  rpc::Controller* own_controller = controller != nullptr && typeid(*controller) == typeid(rpc::Controller)
+                                        ? static_cast<rpc::Controller*>(controller)
+                                        : nullptr;
 };
 
 // A channel's unfinished calls, by id. Slots are reused, so the table stops allocating once it has grown. The owner
@@ -30,16 +41,23 @@ class CallTable {
     // The low 32 bits are the index of the slot. The high 32 bits count the table's calls, so that a late reply does
     // not match a newer call.
     std::uint64_t id = 0;
-    bool is_live = false;  // false while the slot is free, and once the owner has decided to fail the call
-    bool was_sent = false;
+    bool is_live = false;       // false while the slot is free, and once the owner has decided to fail the call
+    bool is_plain = true;       // see Contents
+    bool may_have_run = false;  // it is set when the owner decides to fail the call
+    RpcStream stream = RpcStream::ordinary;
+    Replica* replica = nullptr;  // the one whose answer the call is waiting for
     CallCompletion completion;
-    Message request;  // empty once the request has been sent
+    Message request;  // empty once the request has been sent, unless it may be sent again
     std::chrono::steady_clock::time_point deadline;
+    // The replicas that have refused the call, and the latest refusal, with which it fails if no other takes it.
+    ReplicaSet refused_by;
+    std::optional<Error> refusal;
+    std::int32_t application_code = 0;
   };
   using List = boost::intrusive::list<Call, boost::intrusive::constant_time_size<false>>;
 
   std::size_t size() const { return size_; }
-  // Returns a live call with a new id. The caller fills in the completion, the request and the deadline.
+  // Returns a live call with a new id. It has not been sent or refused, and the caller fills in the rest.
   Call& add();
   // Returns null if no live call has this id.
   Call* find(std::uint64_t id);

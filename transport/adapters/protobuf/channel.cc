@@ -1,5 +1,3 @@
-#include <google/protobuf/descriptor.h>
-
 #include <memory>
 #include <utility>
 
@@ -32,8 +30,15 @@ class Latch final : public google::protobuf::Closure, detail::Monitor {
 }  // namespace
 
 Channel::Channel(const Transport& transport, std::string address, const ChannelOptions& options)
-    : core_(detail::make_uninherited<detail::ClientCore>(transport, std::move(address), options)) {
-  core_->connect();
+    : core_(detail::make_uninherited<detail::ClientCore>(transport, std::vector{std::move(address)}, options,
+                                                         detail::ClientCore::Reconnect::for_a_call)) {
+  core_->start();
+}
+
+Channel::Channel(const Transport& transport, const Replicas& replicas, const ChannelOptions& options)
+    : core_(detail::make_uninherited<detail::ClientCore>(transport, replicas.addresses, options,
+                                                         detail::ClientCore::Reconnect::in_background)) {
+  core_->start();
 }
 
 Channel::~Channel() { core_->close(); }
@@ -42,7 +47,7 @@ void Channel::CallMethod(const google::protobuf::MethodDescriptor* method, googl
                          const google::protobuf::Message* request, google::protobuf::Message* response,
                          google::protobuf::Closure* done) {
   if (done != nullptr) {
-    core_->start_call(method->full_name(), *request, {controller, response, done});
+    core_->start_call(*method, *request, {controller, response, done});
     return;
   }
   Latch latch;
@@ -51,10 +56,12 @@ void Channel::CallMethod(const google::protobuf::MethodDescriptor* method, googl
     detail::ClientCore::fail({controller, response, &latch}, error, false);
     return;
   }
-  core_->start_call(method->full_name(), *request, {controller, response, &latch});
+  core_->start_call(*method, *request, {controller, response, &latch});
   latch.await();
 }
 
 ConnectionInfo Channel::info() const { return core_->info(); }
+
+std::vector<std::string> Channel::healthy_replicas() const { return core_->healthy_replicas(); }
 
 }  // namespace cqpoll::rpc

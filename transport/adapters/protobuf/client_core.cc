@@ -1,12 +1,10 @@
-// How a channel's calls start, are sent, and end.
+// How a channel's calls start and end.
 #include "transport/adapters/protobuf/client_core.h"
 
 #include <algorithm>
+#include <array>
 #include <new>
-#include <typeinfo>
 #include <utility>
-
-#include "transport/adapters/protobuf/envelope.h"
 
 namespace cqpoll::detail {
 
@@ -16,24 +14,34 @@ constexpr std::chrono::milliseconds kMaxTimeout = std::chrono::hours(24);
 
 bool is_valid_timeout(std::chrono::milliseconds length) { return length.count() >= 0 && length <= kMaxTimeout; }
 
-// A server may report only these codes. The other codes describe this side, so a peer must not be able to claim them.
-Errc code_of(const Envelope& envelope) {
-  const auto code = static_cast<Errc>(envelope.code);
-  for (const Errc known : {Errc::no_such_method, Errc::would_block, Errc::protocol_error, Errc::message_too_large,
-                           Errc::timed_out, Errc::closed}) {
-    if (code == known) return code;
+// A replica whose name cannot be looked up is only down, so a channel of replicas does not wait for the answer.
+rpc::ChannelOptions checked(rpc::ChannelOptions options, ClientCore::Reconnect reconnect) {
+  if (!is_valid_timeout(options.timeout) || !is_valid_timeout(options.longest_backoff) ||
+      options.first_backoff.count() < 1 || options.first_backoff > options.longest_backoff) {
+    throw Error(Errc::invalid_option,
+                "a channel's timeout is from 0 to a day, and its first_backoff from 1 ms to longest_backoff, which is "
+                "at most a day");
   }
-  return Errc::call_failed;
+  if (options.probe_interval.count() < 1 || options.probe_interval > kMaxTimeout) {
+    throw Error(Errc::invalid_option, "probe_interval must be from 1 ms to a day");
+  }
+  if (options.max_calls == 0 || options.max_calls > UINT32_MAX) {
+    throw Error(Errc::invalid_option, "max_calls must be from 1 to 4294967295");
+  }
+  options.connect.features = kRpcExtensions;
+  if (reconnect == ClientCore::Reconnect::in_background) options.connect.lookup_wait = {};
+  return options;
 }
 
-// Returns the reason if the message is no reply that `response` can take.
-std::optional<Error> read_reply(const Message& message, const Envelope& envelope, google::protobuf::Message& response) {
-  if (envelope.kind != Envelope::Kind::reply) {
-    std::string storage;
-    return Error(code_of(envelope), std::string(read_text(message, envelope, storage)));
-  }
-  if (read_body(message, envelope, response)) return std::nullopt;
-  return Error(Errc::protocol_error, "the reply is no " + std::string(response.GetTypeName()));
+std::vector<std::unique_ptr<Replica>> make_replicas(const std::vector<std::string>& addresses,
+                                                    std::chrono::milliseconds backoff) {
+  if (addresses.empty() || addresses.size() > kMaxReplicas)
+    throw Error(Errc::invalid_option, "a channel has from 1 to 64 replicas");
+  std::vector<std::unique_ptr<Replica>> replicas;
+  replicas.reserve(addresses.size());
+  for (const std::string& address : addresses)
+    replicas.push_back(std::make_unique<Replica>(replicas.size(), address, backoff));
+  return replicas;
 }
 
 // A short text needs no memory.
@@ -43,37 +51,29 @@ void set_failed(google::protobuf::RpcController& controller, const Error& error)
   controller.SetFailed("out of memory");
 }
 
-// Returns null if the call has no controller, or has a controller of another class.
-rpc::Controller* rpc_controller_of(const CallCompletion& completion) {
-  google::protobuf::RpcController* controller = completion.controller;
-  if (controller == nullptr || typeid(*controller) != typeid(rpc::Controller)) return nullptr;
-  return static_cast<rpc::Controller*>(controller);
-}
-
 }  // namespace
 
-ClientCore::ClientCore(const Transport& transport, std::string address, rpc::ChannelOptions options)
+ClientCore::ClientCore(const Transport& transport, const std::vector<std::string>& addresses,
+                       rpc::ChannelOptions options, Reconnect reconnect)
     : transport_(transport),
-      address_(std::move(address)),
-      options_(std::move(options)),
-      backoff_(options_.first_backoff) {
-  if (!is_valid_timeout(options_.timeout) || !is_valid_timeout(options_.longest_backoff) || backoff_.count() < 1 ||
-      backoff_ > options_.longest_backoff) {
-    throw Error(Errc::invalid_option,
-                "a channel's timeout is from 0 to a day, and its first_backoff from 1 ms to longest_backoff, which is "
-                "at most a day");
-  }
-  if (options_.max_calls == 0 || options_.max_calls > UINT32_MAX) {
-    throw Error(Errc::invalid_option, "max_calls must be from 1 to 4294967295");
-  }
+      options_(checked(std::move(options), reconnect)),
+      reconnect_(reconnect),
+      request_codec_(Codec::of(options_.connect.wire)),
+      checks_health_(reconnect == Reconnect::in_background || options_.connect.wire == Wire::brpc),
+      replicas_(make_replicas(addresses, options_.first_backoff)),
+      timed_out_(Errc::timed_out,
+                 (addresses.size() == 1 ? addresses[0] : "the replica") + " did not reply by the call's deadline"),
+      draining_(Errc::draining, (addresses.size() == 1 ? addresses[0] : "every replica that is up") + " is draining") {
+  last_chosen_ = random_() % replicas_.size();  // or all clients would begin with the same replica
 }
 
 // A `done` that runs out of memory must not keep the other calls from ending.
-void ClientCore::fail(const CallCompletion& completion, const Error& error, bool may_have_run) noexcept try {
-  if (rpc::Controller* controller = rpc_controller_of(completion)) {
+void ClientCore::fail(const CallCompletion& completion, const Error& error, bool may_have_run,
+                      std::int32_t application_code) noexcept try {
+  if (rpc::Controller* controller = completion.own_controller) {
     const std::lock_guard lock(controller->mutex_);
-    controller->state_.error = error;
-    controller->state_.may_have_run = may_have_run;
+    controller->may_have_run_ = may_have_run;
+    controller->set_error(error, application_code);
   } else if (completion.controller != nullptr) {
     set_failed(*completion.controller, error);
   }
@@ -84,26 +84,38 @@ void ClientCore::fail(const CallCompletion& completion, const Error& error, bool
 
 // Moves a call that has had no reply to `failing`, and tells the server if the request was sent. If the send queue is
 // full or memory is short, the server is not told, and its reply will be ignored.
-void ClientCore::withdraw(Call& call, CallTable::List& failing) noexcept try {
+void ClientCore::withdraw(Call& call, CallTable::List& failing) noexcept {
   call.is_live = false;
   call.unlink();
   failing.push_back(call);
-  if (call.was_sent && connection_.is_open())
-    connection_.send(encode_message({.kind = Envelope::Kind::cancel, .call = call.id}));
-} catch (const std::exception&) {
-  return;
+  call.may_have_run = call.replica != nullptr;
+  if (call.replica == nullptr) return;
+  Outbox& outbox = call.replica->outbox;
+  try {
+    std::optional<Message> notice =
+        outbox.connection().is_open() ? request_codec_.encode_cancel(call.id) : std::nullopt;
+    if (notice) outbox.send(std::move(*notice), call.stream);  // on that stream it cannot overtake the request
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): as the comment above says
+  }
+  take_off_replica(call);
 }
 
-void ClientCore::fail_withdrawn(Lock lock, CallTable::List& failing, const Error& error) noexcept {
+void ClientCore::fail_withdrawn(Lock lock, CallTable::List& failing, const Error* error) noexcept {
+  if (failing.empty()) return;
   const std::shared_ptr<ClientCore> self = weak_from_this().lock();  // a `done` may destroy the channel
   const bool is_on_poller = PollerHandle::is_any_current();
   if (is_on_poller) ++pollers_failing_calls_;
   while (!failing.empty()) {
-    const CallCompletion completion = failing.front().completion;
-    const bool was_sent = failing.front().was_sent;
-    calls_.remove(failing.front());
+    Call& call = failing.front();
+    const CallCompletion completion = call.completion;
+    const bool may_have_run = call.may_have_run;
+    const Error cause = error != nullptr ? *error : call.refusal.value_or(cancelled_);
+    const std::int32_t application_code = error != nullptr ? 0 : call.application_code;
+    Message request = std::move(call.request);
+    calls_.remove(call);
     lock.unlock();
-    fail(completion, error, was_sent);
+    request = {};  // releasing its attachment may run the application's code
+    fail(completion, cause, may_have_run, application_code);
     lock.lock();
   }
   if (is_on_poller) --pollers_failing_calls_;
@@ -111,92 +123,78 @@ void ClientCore::fail_withdrawn(Lock lock, CallTable::List& failing, const Error
   lock.unlock();
 }
 
-// Returns an error only if the call can never be sent. After any other refusal, `was_sent` stays false and the call
-// waits for room or for the next connection.
-std::error_code ClientCore::send(Call& call) noexcept try {
-  const std::error_code refusal = connection_.send(std::move(call.request));
-  call.was_sent = !refusal;
-  return refusal && refusal == Errc::message_too_large ? refusal : std::error_code();
-} catch (const std::bad_alloc&) {
-  connection_.abort();
-  return {};
-}
-
 std::chrono::milliseconds ClientCore::timeout_of(const CallCompletion& completion) const {
-  rpc::Controller* controller = rpc_controller_of(completion);
-  if (controller == nullptr) return options_.timeout;
-  const std::lock_guard lock(controller->mutex_);
-  const std::chrono::milliseconds timeout = controller->state_.timeout.value_or(options_.timeout);
+  if (completion.own_controller == nullptr) return options_.timeout;
+  const std::chrono::milliseconds timeout = completion.own_controller->timeout_.load();
+  if (timeout == rpc::Controller::kNoTimeout) return options_.timeout;
   if (!is_valid_timeout(timeout)) throw Error(Errc::invalid_option, "a call's timeout must be from 0 to a day");
   return timeout;
 }
 
 // Lets Controller::StartCancel() find the call. Returns false if StartCancel() has been called already.
 bool ClientCore::bind_controller(const Call& call) {
-  rpc::Controller* controller = rpc_controller_of(call.completion);
+  rpc::Controller* controller = call.completion.own_controller;
   if (controller == nullptr) return true;
   const std::lock_guard lock(controller->mutex_);
-  controller->state_.client = weak_from_this();
-  controller->state_.call = call.id;
-  controller->state_.may_have_run = true;
-  return !controller->state_.is_cancelled;
+  controller->client_ = weak_from_this();
+  controller->call_ = call.id;
+  controller->may_have_run_ = true;
+  return !controller->is_cancelled_.load();
 }
 
-void ClientCore::start_call(std::string_view method, const google::protobuf::Message& request,
+// The request leaves as early as it can. The lock keeps its reply from being handled before the rest has been done.
+void ClientCore::start_call(const google::protobuf::MethodDescriptor& method, const google::protobuf::Message& request,
                             const CallCompletion& completion) try {
   if (generation_.is_inherited()) throw Error(Errc::forked, "the channel was made by the parent of this process");
   const std::chrono::milliseconds timeout = timeout_of(completion);
-  // Serialising may be slow, so it is done before taking the lock, and the call's id is filled in afterwards.
-  Message encoded = encode_message({.timeout_ms = static_cast<std::uint32_t>(timeout.count())}, method, &request);
+  Contents contents{request};
+  if (const rpc::Controller* controller = completion.own_controller) {
+    if (controller->is_cancelled_.load()) throw Error(cancelled_);
+    contents.metadata = unless_empty(controller->request_metadata_);
+    contents.attachment = unless_empty(controller->request_attachment_);
+  }
+  // Serialising may be slow, so it is done before taking the lock.
+  Message encoded = request_codec_.encode_request(method, contents, timeout.count() != 0);
 
   Lock lock(mutex_);
-  if (state_ == State::closed) throw Error(cancelled_);
+  if (is_closed_) throw Error(cancelled_);
   if (calls_.size() == options_.max_calls) throw Error(Errc::would_block, "the channel has max_calls unfinished calls");
-  const Clock::time_point deadline = timeout.count() != 0 ? Clock::now() + timeout : Clock::time_point::max();
-  arm_deadline_timer(deadline);
   Call& call = calls_.add();
-  call.deadline = deadline;
   call.completion = completion;
-  set_call_id(encoded, call.id);
   call.request = std::move(encoded);
-  std::error_code refusal;
-  if (!bind_controller(call)) {
-    refusal = Errc::cancelled;
-  } else if (state_ == State::open && unsent_.empty()) {
-    refusal = send(call);
+  call.stream = stream_for_attachment(contents.attachment_size());
+  call.is_plain = contents.is_plain();
+  const Error* failure = unsent_[call.stream].empty() ? route(call, timeout) : nullptr;
+
+  call.deadline = timeout.count() != 0 ? Clock::now() + timeout : Clock::time_point::max();
+  try {
+    arm_deadline_timer(call.deadline);
+  } catch (const std::bad_alloc&) {
+    failure = &out_of_memory_;
   }
-  if (refusal) {
-    calls_.remove(call);
-    throw Error(refusal, "the request was not sent: " + refusal.message());
+  if (!bind_controller(call)) failure = &cancelled_;
+  if (failure == nullptr && call.replica == nullptr) {
+    unsent_[call.stream].push_back(call);
+    if (reconnect_ == Reconnect::for_a_call && replicas_[0]->state == Replica::State::idle) must_reconnect_ = true;
+  }
+  if (failure == nullptr && !must_reconnect_) [[likely]] {
+    return;
   }
 
-  if (!call.was_sent) unsent_.push_back(call);
-  if (state_ != State::idle) return;
   const std::shared_ptr<ClientCore> self = shared_from_this();  // a `done` may destroy the channel
-  lock.unlock();
-  connect_after_backoff();
+  const bool must_reconnect = std::exchange(must_reconnect_, false);
+  CallTable::List failing;
+  if (failure != nullptr) {
+    call.refusal = *failure;
+    withdraw(call, failing);
+  }
+  fail_withdrawn(std::move(lock), failing, nullptr);
+  if (!must_reconnect) return;
+  for (const auto& replica : replicas_) connect_after_backoff(*replica);
 } catch (const Error& error) {
   fail(completion, error, false);
 } catch (const std::bad_alloc&) {
   fail(completion, out_of_memory_, false);
-}
-
-// Sends the waiting calls in order, until the connection has no more room.
-void ClientCore::send_waiting(Lock lock) {
-  if (unsent_.empty()) return;
-  CallTable::List failing;
-  while (!unsent_.empty()) {
-    Call& call = unsent_.front();
-    const std::error_code permanent_refusal = send(call);
-    if (permanent_refusal) {
-      withdraw(call, failing);
-    } else if (call.was_sent) {
-      unsent_.pop_front();
-    } else {
-      break;
-    }
-  }
-  fail_withdrawn(std::move(lock), failing, too_large_);
 }
 
 void ClientCore::cancel(std::uint64_t id) {
@@ -204,36 +202,75 @@ void ClientCore::cancel(std::uint64_t id) {
   CallTable::List failing;
   Lock lock(mutex_);
   if (Call* call = calls_.find(id)) withdraw(*call, failing);
-  fail_withdrawn(std::move(lock), failing, cancelled_);
+  fail_withdrawn(std::move(lock), failing, &cancelled_);
 }
 
-void ClientCore::on_message(const Connection& connection, const Message& message) {
-  const std::optional<Envelope> envelope = read_envelope(message);
+// on_open() has set the replica's codec, on this very poller.
+void ClientCore::on_message(Replica& replica, const Connection& connection, Message&& message) {
+  Header header;
+  std::string storage;
+  const bool is_valid = replica.codec->decode(message, header, storage) && !header.is_from_client();
   Lock lock(mutex_);
-  if (!envelope || envelope->kind < Envelope::Kind::reply) [[unlikely]] {
+  if (!is_valid) [[unlikely]] {
     connection.abort();
-    fail_calls(std::move(lock), Error(Errc::protocol_error, address_ + " is not an RPC server of cqpoll's"),
-               [](const Call& call) { return call.was_sent; });
+    fail_calls(std::move(lock),
+               Error(Errc::protocol_error, replica.address + " is not an RPC server on this channel's wire"),
+               [&](const Call& call) { return call.replica == &replica; });
     return;
   }
-  backoff_ = options_.first_backoff;
-  Call* call = calls_.find(envelope->call);
-  if (call == nullptr || !call->was_sent) return;
-  const CallCompletion completion = call->completion;
-  calls_.remove(*call);
-  lock.unlock();
+  replica.backoff = options_.first_backoff;
+  const bool was_avoided = replica.health != Replica::Health::answers;
+  note_heard(replica);
+  const bool is_leaving = header.kind == Header::Kind::drain_notice || header.code == Errc::draining;
+  if (is_leaving) begin_draining(replica);
 
+  Call* call = header.kind != Header::Kind::drain_notice ? calls_.find(header.call) : nullptr;
+  const bool is_awaited = call != nullptr && call->replica == &replica;
+  if (is_awaited) take_off_replica(*call);
+  if (!is_awaited || (header.kind == Header::Kind::refusal && queue_for_retry(*call, replica, header))) {
+    send_waiting(std::move(lock));
+    return;
+  }
+  const CallCompletion completion = call->completion;
+  Message request = std::move(call->request);
+  calls_.remove(*call);
+  if (is_leaving || was_avoided) [[unlikely]] {
+    send_waiting(std::move(lock));
+  } else {
+    lock.unlock();
+  }
+  request = {};
+  complete(completion, header, std::move(message));
+}
+
+// Takes a reply, a failure or a refusal.
+void ClientCore::complete(const CallCompletion& completion, Header& header, Message&& message) const {
+  rpc::Controller* controller = completion.own_controller;
+  const bool has_attachment = message.size() != header.body.end();
   std::optional<Error> failure;
   try {
-    failure = read_reply(message, *envelope, *completion.response);
+    if (header.kind != Header::Kind::reply) {
+      failure.emplace(header.code, std::string(header.text));
+    } else if (header.unsupported != nullptr) {
+      failure.emplace(Errc::protocol_error, std::string("the reply cannot be read: ") + header.unsupported);
+    } else if (has_attachment && controller == nullptr) {
+      failure.emplace(Errc::protocol_error, "the reply has an attachment, so the call needs an rpc::Controller");
+    } else if (!read_body(message, header.body, *completion.response)) {
+      failure.emplace(Errc::protocol_error, "the reply is no " + std::string(completion.response->GetTypeName()));
+    }
   } catch (const std::bad_alloc&) {
     failure = out_of_memory_;
   }
+  if (controller != nullptr && !header.metadata.empty()) controller->response_metadata_ = std::move(header.metadata);
   if (failure) {
-    fail(completion, *failure, envelope->kind != Envelope::Kind::refusal);
-  } else {
-    completion.done->Run();
+    fail(completion, *failure, header.kind != Header::Kind::refusal, header.application_code);
+    return;
   }
+  if (has_attachment) {
+    message.drop_front(header.body.end());
+    controller->response_attachment_ = std::move(message);
+  }
+  completion.done->Run();
 }
 
 // Makes sure that on_deadline() runs by `deadline`. All calls share one timer, which is set for the earliest deadline
@@ -245,7 +282,7 @@ void ClientCore::arm_deadline_timer(Clock::time_point deadline) {
   // The lock is held until the timer is stored, so an older timer can never replace a newer timer.
   deadline_timer_ = transport_.start_timer(delay, [weak = weak_from_this(), deadline](std::error_code error) {
     // An error may be reported inside start_timer(), so this path must not take the lock. The error means that the
-    // runtime has stopped, which ends the connection and with it the calls.
+    // runtime has stopped, which ends the connections and with them the calls.
     if (error) return;
     if (const auto self = weak.lock()) self->on_deadline(deadline);
   });
@@ -273,12 +310,15 @@ void ClientCore::on_deadline(Clock::time_point deadline) {
 
 void ClientCore::close() noexcept {
   if (generation_.is_inherited()) return;
-  // Dropping the connection silences its handlers and waits for a running handler, which may need the lock. So this
-  // handle is declared before the lock.
-  Connection ended;
+  // Dropping a connection silences its handlers and waits for a running handler, which may need the lock. So these
+  // handles are declared before the lock.
+  std::array<Connection, kMaxReplicas> ended;
   Lock lock(mutex_);
-  state_ = State::closed;
-  ended = std::move(connection_);
+  is_closed_ = true;
+  for (const auto& replica : replicas_) {
+    replica->state = Replica::State::closed;
+    ended[replica->index] = replica->outbox.take_connection();
+  }
   // A poller must not block, and may itself be failing calls. At exit, a poller that is still there may never return.
   if (!PollerHandle::is_any_current() && !is_exiting()) {
     has_failed_calls_.wait(lock, [this] { return pollers_failing_calls_ == 0; });

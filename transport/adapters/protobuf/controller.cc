@@ -3,23 +3,37 @@
 
 namespace cqpoll::rpc {
 
+// The attachments go without the lock, because releasing one may run the application's code.
 void Controller::Reset() {
+  request_attachment_ = {};
+  response_attachment_ = {};
+  if (!request_metadata_.empty()) request_metadata_.clear();
+  if (!response_metadata_.empty()) response_metadata_.clear();
   const std::lock_guard lock(mutex_);
-  state_ = {};
+  // Relaxed: whoever uses the controller for its next call is ordered after this function.
+  has_failed_.store(false, std::memory_order_relaxed);
+  is_cancelled_.store(false, std::memory_order_relaxed);
+  timeout_.store(kNoTimeout, std::memory_order_relaxed);
+  error_.reset();
+  application_code_ = 0;
+  may_have_run_ = false;
+  call_.reset();
+  deadline_.reset();
+  on_cancel_ = nullptr;
 }
 
+// Relaxed: it has to come before the call, which orders it.
 void Controller::set_timeout(std::chrono::milliseconds timeout) {
-  const std::lock_guard lock(mutex_);
-  state_.timeout = timeout;
+  timeout_.store(std::max(timeout, std::chrono::milliseconds(-1)), std::memory_order_relaxed);
 }
 
 void Controller::StartCancel() {
   std::unique_lock lock(mutex_);
-  state_.is_cancelled = true;
-  const std::shared_ptr<detail::ClientCore> client = state_.client.lock();
-  const std::uint64_t call = state_.call;
+  is_cancelled_.store(true);
+  const std::optional<std::uint64_t> call = call_;
+  const std::shared_ptr<detail::ClientCore> client = call ? client_.lock() : nullptr;
   lock.unlock();  // cancel() takes this lock to store the error
-  if (client) client->cancel(call);
+  if (client) client->cancel(*call);
 }
 
 std::string Controller::ErrorText() const {
@@ -29,43 +43,50 @@ std::string Controller::ErrorText() const {
 
 Error Controller::error() const {
   const std::lock_guard lock(mutex_);
-  return state_.error.value_or(Error());
+  return error_.value_or(Error());
 }
 
-bool Controller::Failed() const {
+std::int32_t Controller::application_code() const {
   const std::lock_guard lock(mutex_);
-  return state_.error.has_value();
+  return application_code_;
 }
 
 bool Controller::may_have_run() const {
   const std::lock_guard lock(mutex_);
-  return state_.may_have_run;
+  return may_have_run_;
 }
 
-void Controller::SetFailed(const std::string& reason) {
+void Controller::fail(std::int32_t application_code, const std::string& reason) {
+  const Error error(Errc::call_failed, reason);
   const std::lock_guard lock(mutex_);
-  state_.error = Error(Errc::call_failed, reason);
+  set_error(error, application_code);
+}
+
+void Controller::set_error(const Error& error, std::int32_t application_code) {
+  error_ = error;
+  application_code_ = application_code;
+  has_failed_.store(true);
 }
 
 bool Controller::IsCanceled() const {
   const std::lock_guard lock(mutex_);
-  return state_.is_cancelled || (state_.deadline && Clock::now() >= *state_.deadline);
+  return is_cancelled_.load() || (deadline_ && Clock::now() >= *deadline_);
 }
 
 void Controller::NotifyOnCancel(google::protobuf::Closure* callback) {
   std::unique_lock lock(mutex_);
-  if (!state_.is_cancelled) {
-    state_.on_cancel = callback;
+  if (!is_cancelled_.load()) {
+    on_cancel_ = callback;
     return;
   }
-  state_.on_cancel = nullptr;
+  on_cancel_ = nullptr;
   lock.unlock();
   callback->Run();
 }
 
 std::optional<Controller::Clock::time_point> Controller::deadline() const {
   const std::lock_guard lock(mutex_);
-  return state_.deadline;
+  return deadline_;
 }
 
 }  // namespace cqpoll::rpc

@@ -1,7 +1,5 @@
 #include "transport/adapters/protobuf/dispatcher.h"
 
-#include <google/protobuf/descriptor.h>
-
 #include <chrono>
 #include <utility>
 
@@ -14,23 +12,16 @@ constinit thread_local const Dispatcher::Entry* innermost_entry = nullptr;
 
 Dispatcher::Dispatcher(const std::vector<google::protobuf::Service*>& services, rpc::Executor handler_executor,
                        const rpc::ServerOptions& options)
-    : executor(std::move(handler_executor)), max_calls(options.max_calls), max_bytes(options.max_bytes) {
+    : executor(std::move(handler_executor)),
+      max_calls(options.max_calls),
+      max_bytes(options.max_bytes),
+      methods(services),
+      load(options.max_total_calls, options.max_total_bytes) {
   if (max_calls == 0 || max_bytes == 0) throw Error(Errc::invalid_option, "max_calls and max_bytes must be at least 1");
-  for (google::protobuf::Service* service : services) {
-    if (service == nullptr) throw Error(Errc::invalid_option, "a server cannot have a null service");
-    const google::protobuf::ServiceDescriptor& descriptor = *service->GetDescriptor();
-    for (int index = 0; index < descriptor.method_count(); ++index) {
-      const google::protobuf::MethodDescriptor* method = descriptor.method(index);
-      const bool is_new = methods_.emplace(method->full_name(), Method{service, method}).second;
-      if (!is_new)
-        throw Error(Errc::invalid_option, "a server can have only one " + std::string(descriptor.full_name()));
-    }
+  if (options.max_total_calls == 0 || options.max_total_bytes == 0) {
+    throw Error(Errc::invalid_option,
+                "max_total_calls and max_total_bytes must be at least 1; SIZE_MAX means no limit");
   }
-}
-
-const Dispatcher::Method* Dispatcher::find(std::string_view name) const {
-  const auto found = methods_.find(name);
-  return found != methods_.end() ? &found->second : nullptr;
 }
 
 Dispatcher::Entry::Entry(const std::shared_ptr<Dispatcher>& dispatcher) : outer_(std::exchange(innermost_entry, this)) {
@@ -48,9 +39,14 @@ Dispatcher::Entry::~Entry() {
   if (dispatcher_->is_closed()) dispatcher_->has_left_.notify_all();
 }
 
+void Dispatcher::begin_drain() {
+  const std::lock_guard lock(mutex_);
+  if (!is_closed()) phase_.store(Phase::draining);
+}
+
 void Dispatcher::close() {
   const std::lock_guard lock(mutex_);
-  is_closed_.store(true);
+  phase_.store(Phase::closed);
 }
 
 void Dispatcher::await_handlers() {

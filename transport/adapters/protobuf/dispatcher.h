@@ -5,12 +5,12 @@
 #include <cstddef>
 #include <memory>
 #include <mutex>
-#include <string_view>
-#include <unordered_map>
 #include <vector>
 
 #include "cqpoll/process.h"
 #include "cqpoll/protobuf.h"
+#include "transport/adapters/protobuf/method_table.h"
+#include "transport/adapters/protobuf/server_load.h"
 
 namespace cqpoll::detail {
 
@@ -19,17 +19,12 @@ namespace cqpoll::detail {
 // call.
 class Dispatcher {
  public:
-  struct Method {
-    google::protobuf::Service* service;
-    const google::protobuf::MethodDescriptor* descriptor;
-  };
+  // While the server drains, it takes no new call, but still begins the handlers of the calls that it has taken.
+  enum class Phase : std::uint8_t { serving, draining, closed };
 
   // Throws Error for a bad option, or for a service that is null or is given twice.
   Dispatcher(const std::vector<google::protobuf::Service*>& services, rpc::Executor handler_executor,
              const rpc::ServerOptions& options);
-
-  // Returns null if the server has no method with this full name.
-  const Method* find(std::string_view name) const;
 
   // Hold one of these around a handler that runs on the executor. After close() it converts to false, and the handler
   // must not run.
@@ -47,7 +42,9 @@ class Dispatcher {
   };
 
   bool is_inherited() const { return generation_.is_inherited(); }
-  bool is_closed() const { return is_closed_.load(); }
+  Phase phase() const { return phase_.load(); }
+  bool is_closed() const { return phase() == Phase::closed; }
+  void begin_drain();
   void close();
   // After close(), blocks until every handler that entered on another thread has left. At exit a handler may be waiting
   // for something that will never come, so the wait is then bounded.
@@ -56,11 +53,12 @@ class Dispatcher {
   const rpc::Executor executor;  // empty if handlers run on the poller
   const std::size_t max_calls;
   const std::size_t max_bytes;
+  MethodTable methods;
+  ServerLoad load;
 
  private:
   const ForkGeneration generation_;
-  std::unordered_map<std::string_view, Method> methods_;  // never changes after construction
-  std::atomic<bool> is_closed_{false};                    // written under the lock
+  std::atomic<Phase> phase_{Phase::serving};  // written under the lock
   std::mutex mutex_;
   std::condition_variable has_left_;
   std::size_t running_ = 0;

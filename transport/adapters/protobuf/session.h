@@ -3,17 +3,18 @@
 #include <boost/intrusive/list.hpp>
 #include <boost/intrusive/set.hpp>
 #include <boost/intrusive/slist.hpp>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <string_view>
+#include <string>
 #include <vector>
 
 #include "cqpoll/protobuf.h"
+#include "transport/adapters/protobuf/codec.h"
 #include "transport/adapters/protobuf/dispatcher.h"
-#include "transport/adapters/protobuf/envelope.h"
 #include "transport/adapters/protobuf/reply_queue.h"
 
 namespace cqpoll::detail {
@@ -22,13 +23,29 @@ namespace cqpoll::detail {
 // connection's handlers and the unfinished calls share ownership of the session.
 class Session : public std::enable_shared_from_this<Session> {
  public:
-  Session(std::shared_ptr<Dispatcher> dispatcher, Connection connection);
+  using Clock = std::chrono::steady_clock;
+  // How long a draining server waits for what may be on its way from a client that it could not tell.
+  static constexpr std::chrono::milliseconds kDrainGrace{100};
+
+  // What a drain is still waiting for.
+  struct Remaining {
+    std::size_t calls = 0;
+    std::size_t connections = 0;
+  };
+
+  // The connection must be open.
+  Session(std::shared_ptr<Dispatcher> dispatcher, const Connection& connection);
 
   Handlers handlers();
-  // Any thread may call these two, more than once.
+
+  // Any thread may call this group, more than once.
   void cancel_all() noexcept { cancel(std::nullopt); }
+  // Tells the client to leave, or closes behind the last reply if the client cannot be told. Adds to `remaining`.
+  void advance_drain(Clock::time_point now, Remaining& remaining) noexcept;
   // Closes the connection and cancels the unfinished calls. The replies that have been made are still delivered.
   void close() noexcept;
+  // See rpc::shed().
+  static void shed(const std::function<void()>& task);
 
  private:
   // One request, and the `done` that its handler is given. A call owns itself and keeps its session alive until Run()
@@ -41,12 +58,13 @@ class Session : public std::enable_shared_from_this<Session> {
 
     std::shared_ptr<Session> session;
     std::uint64_t id = 0;
-    const Dispatcher::Method* method = nullptr;
+    MethodTable::Method* method = nullptr;
     std::unique_ptr<google::protobuf::Message> request;
     std::unique_ptr<google::protobuf::Message> response;
     rpc::Controller controller;
     Message encoded_request;  // empty once the request has been parsed
-    Envelope envelope;
+    BodyRange body;
+    Clock::time_point arrival;
     std::size_t request_bytes = 0;  // the memory that the call held when it arrived
     // The NotifyOnCancel() callback, from when cancel() takes it until it has returned. The callback may use the
     // controller, so if the call finishes meanwhile, cancel() deletes the call in place of finish(). The session's lock
@@ -57,31 +75,58 @@ class Session : public std::enable_shared_from_this<Session> {
     using type = std::uint64_t;
     type operator()(const Call& call) const { return call.id; }
   };
+  // A reply or a failure that is ready to be sent.
+  struct Answer {
+    Message message;
+    Status status = Status::ok;
+    RpcStream stream = RpcStream::ordinary;
+  };
+  enum class Drain : std::uint8_t { not_begun, client_was_told, client_cannot_be_told };
   class QueuedCall;
+  struct ExecutorTask;
 
-  // These run on the poller.
+  Session(std::shared_ptr<Dispatcher> dispatcher, const Connection& connection, ConnectionInfo info);
+
+  // session.cc: the connection, and which calls are taken. The first four run on the poller.
   void on_message(const Connection& connection, Message&& message);
   void on_writable(const Connection& connection);
-  void on_request(const Envelope& envelope, Message&& message);
+  void on_request(Header& header, Message&& message);
+  Call& add_call(Header& header, Message& message);
+  std::optional<Failure> try_admit(const Header& header);
+  void cancel(std::optional<std::uint64_t> id) noexcept;
 
+  // session_executor.cc: how calls wait for their handlers. The first two run on the poller.
   void execute(Call& call);
   void execute_next_deferred();
-
-  // Any thread may call these, without the lock.
-  static void run_handler(Call& call);
-  static void refuse(Call& call, Errc code, std::string_view reason) noexcept;
-  static Message reply_to(const Call& call);
-  template <class MakeReply>
-  void finish(Call& call, const MakeReply& make_reply) noexcept;
   bool defer_if_full(Call& call);
   void resume_deferred() noexcept;
-  void cancel(std::optional<std::uint64_t> id) noexcept;
+
+  // session_calls.cc: how a call runs and ends. Any thread may call these, without the lock.
+  static void run_handler(Call& call);
+  static void refuse(Call& call, const Failure& refusal) noexcept;
+  Answer answer_for(const Call& call, const Failure& failure) const;
+  Answer answer_of_handler(Call& call) const;
+  template <class MakeAnswer>
+  void finish(Call& call, const MakeAnswer& make_answer) noexcept;
 
   // This needs the lock.
   bool has_too_many_replies() const { return replies_.bytes() >= dispatcher_->max_bytes; }
 
+  static constexpr Failure kStopping{Status::stopping, "the server is stopping"};
+  static constexpr Failure kOutOfMemory{Status::out_of_memory, "the server is out of memory"};
+  // A protobuf keeps its memory when it is cleared, so a session keeps only a few calls for reuse, and only small
+  // calls.
+  static constexpr std::size_t kMaxSpareCalls = 16;
+  static constexpr std::size_t kMaxSpareCallBytes = 16 * 1024;
+
   const std::shared_ptr<Dispatcher> dispatcher_;
-  const Dispatcher::Method* last_method_ = nullptr;  // saves a look-up when a method repeats; only the poller uses it
+  const Codec& codec_;
+  const std::size_t max_message_size_;
+  const std::string peer_address_;
+  const std::string peer_data_;
+  // Only the poller uses these two.
+  MethodTable::Method* last_method_ = nullptr;  // saves a look-up when a method repeats
+  std::string text_storage_;
 
   std::mutex mutex_;  // guards the remaining members
   ReplyQueue replies_;
@@ -90,6 +135,8 @@ class Session : public std::enable_shared_from_this<Session> {
   boost::intrusive::list<Call> deferred_;  // their handlers wait until the client has read some replies
   std::vector<std::unique_ptr<Call>> spare_calls_;
   std::size_t request_bytes_ = 0;  // of the unfinished calls
+  Drain drain_ = Drain::not_begun;
+  Clock::time_point last_busy_;  // during a drain: when the session was last seen with a call or a waiting reply
 };
 
 }  // namespace cqpoll::detail
