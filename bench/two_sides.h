@@ -62,12 +62,16 @@ class Side {
     return now_ < end_;
   }
   void count_bytes(std::size_t bytes) { bytes_ += static_cast<double>(bytes); }
+  void add_figure(const std::string& name, double value) {
+    further_figures_ += ",\"" + name + "\":" + std::to_string(value);
+  }
   void report() const {
     const double seconds = std::chrono::duration<double>(now_ - end_ + length_).count();
-    std::printf(R"({"rtt_p50_us":%.3f,"rtt_p99_us":%.3f,"bytes_per_s":%.0f,"calls_per_s":%.0f,"cpu_us_per_call":%.3f})"
-                "\n",
-                round_trips_.quantile_us(0.5), round_trips_.quantile_us(0.99), bytes_ / seconds, calls_ / seconds,
-                cpu_us_ / calls_);
+    std::printf(
+        R"({"rtt_p50_us":%.3f,"rtt_p99_us":%.3f,"bytes_per_s":%.0f,"calls_per_s":%.0f,"cpu_us_per_call":%.3f%s})"
+        "\n",
+        round_trips_.quantile_us(0.5), round_trips_.quantile_us(0.99), bytes_ / seconds, calls_ / seconds,
+        cpu_us_ / calls_, further_figures_.c_str());
   }
 
  private:
@@ -94,6 +98,7 @@ class Side {
   double bytes_ = 0;
   double calls_ = 0;
   double cpu_us_ = 0;
+  std::string further_figures_;
 };
 
 struct Variant {
