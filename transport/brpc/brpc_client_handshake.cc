@@ -52,10 +52,7 @@ void BrpcClientHandshake::on_offer_made(const Error& failure) {
   }
   write(encode(BrpcHello{.offer = own_offer_}));
   if (takes_tcp()) {
-    timer_ = core_->timers().start(timeout_ / 4, [this, weak = weak_from_this()](std::error_code stopped) {
-      const std::shared_ptr<Handshake> self = stopped ? nullptr : weak.lock();
-      if (self) run([this] { fall_back({Errc::timed_out, "the server does not answer brpc's RDMA hello"}); });
-    });
+    run_after(timeout_ / 4, [this] { fall_back({Errc::timed_out, "the server does not answer brpc's RDMA hello"}); });
   }
   read_reply();
 }
@@ -84,7 +81,7 @@ void BrpcClientHandshake::on_hello() {
     return;
   }
   peer_offer_ = *offer;
-  peer_ = translate(*offer, new_link_.candidate.device->provider());
+  peer_ = translate(*offer, new_link_.candidate.device->provider(), link_layer_of(*new_link_.link));
   run_blocking([this] { connect_link(peer_.link->address); }, [this](const Error& error) { on_link_connected(error); });
 }
 
@@ -102,13 +99,20 @@ void BrpcClientHandshake::on_link_connected(const Error& error) {
   if (takes_tcp()) limit_probe(std::min<std::chrono::milliseconds>(timeout_ / 4, std::chrono::seconds(3)));
 }
 
+// Releases of brpc after 1.17 read the word and the QP's bytes into one buffer, and drop a client whose word does not
+// come alone. So the word keeps a little distance from the probe and from the first request.
 void BrpcClientHandshake::on_probe_acknowledged() noexcept {
-  run([this] {
-    if (!std::exchange(is_probing_, false)) return;
-    write(encode_brpc_word(true));
+  static constexpr std::chrono::milliseconds kDistance{2};
+  const auto open_lane = [this] {
     if (const auto endpoint = endpoint_.lock())
       endpoint->post_until_stopped(std::mem_fn(&Endpoint::open_unframed_lane));
-  });
+  };
+  const auto say_rdma = [this, open_lane] {
+    is_probing_ = false;
+    write(encode_brpc_word(true));
+    run_after(kDistance, open_lane);
+  };
+  if (is_probing_) run([&] { run_after(kDistance, say_rdma); });
 }
 
 // The probe's time may run out just after its acknowledgement, when the word has been written already.

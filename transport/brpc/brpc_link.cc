@@ -34,11 +34,16 @@ BrpcHello::Offer offer_of(const Link& link, const TransportOptions& options) {
   return offer;
 }
 
+LinkLayer link_layer_of(const Link& link) {
+  return VerbsAddress::parse(link.local_address()).has(VerbsAddress::ethernet) ? LinkLayer::ethernet
+                                                                               : LinkLayer::infiniband;
+}
+
 Hello translate_no_offer() { return {.max_message_size = UINT64_MAX}; }
 
-// brpc fixes the PSN and the MTU, and never retries on RNR. Only InfiniBand has LIDs.
-Hello translate(const BrpcHello::Offer& offer, const Provider& verbs) {
-  const int flags = VerbsAddress::own_receives | (offer.lid == 0 ? VerbsAddress::ethernet : 0);
+// brpc fixes the PSN and the MTU, and never retries on RNR.
+Hello translate(const BrpcHello::Offer& offer, const Provider& verbs, LinkLayer layer) {
+  const int flags = VerbsAddress::own_receives | (layer == LinkLayer::ethernet ? VerbsAddress::ethernet : 0);
   const VerbsAddress address{.qpn = offer.qp_number,
                              .psn = 0,
                              .lid = offer.lid,

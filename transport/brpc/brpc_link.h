@@ -16,8 +16,12 @@ const Provider& provider_for_brpc(const DeviceSet& devices);
 // Throws Error if the link's buffers or queues are smaller than brpc allows.
 BrpcHello::Offer offer_of(const Link& link, const TransportOptions& options);
 
+// An offer does not name its link layer. A LID does not settle it either, because irdma reports one on RoCE.
+enum class LinkLayer : std::uint8_t { infiniband, ethernet };
+LinkLayer link_layer_of(const Link& link);
+
 // Says the same as a hello of cqpoll's would. Without an offer, it is for a connection on TCP.
-Hello translate(const BrpcHello::Offer& offer, const Provider& verbs);
+Hello translate(const BrpcHello::Offer& offer, const Provider& verbs, LinkLayer layer);
 Hello translate_no_offer();
 
 // Sets only the two windows.

@@ -46,25 +46,38 @@ void BrpcServerHandshake::on_hello() {
                [this](const Error& failure) { reply(failure); });
 }
 
-// Runs on a blocking thread. It leaves a connected link in the reply, or throws Error.
+// This and the next run on a blocking thread. This one leaves a connected link in the reply, or throws Error.
 void BrpcServerHandshake::answer_offer(Destination destination) {
   if (!offered_.offer)
     throw Error(Errc::refused, "the client's hello has a version or a size that brpc does not allow");
   DeviceSet& devices = core_->devices();
   const Provider& verbs = provider_for_brpc(devices);
-  const Hello translated = translate(*offered_.offer, verbs);
-  peer_.buffer_size = translated.buffer_size;
-  peer_.link = translated.link;
-  destination.link_address = peer_.link->address;
-  name_in_history_ = verbs.describe(peer_.link->address);
   std::vector<std::string> reasons;
-  const Candidates candidates = devices.history().order(
-      name_in_history_, devices.candidates(verbs, destination, reasons), PathHistory::FailedPaths::last_of_equals);
-  if (candidates.empty()) throw no_usable_device(reasons);
-  new_link_ = DeviceSet::make_unframed_link(candidates.front(), shard_.index(), shard_.poller());
+  for (const LinkLayer layer : {LinkLayer::infiniband, LinkLayer::ethernet}) {
+    if (layer == LinkLayer::infiniband && offered_.offer->lid == 0) continue;
+    const Hello translated = translate(*offered_.offer, verbs, layer);
+    peer_.buffer_size = translated.buffer_size;
+    peer_.link = translated.link;
+    destination.link_address = peer_.link->address;
+    client_in_history_ = verbs.describe(peer_.link->address);
+    const Candidates candidates = devices.history().order(
+        client_in_history_, devices.candidates(verbs, destination, reasons), PathHistory::FailedPaths::last_of_equals);
+    if (std::ranges::any_of(candidates, [&](const Candidate& each) { return try_path(each, reasons); })) return;
+  }
+  throw no_usable_device(reasons);
+}
+
+bool BrpcServerHandshake::try_path(const Candidate& candidate, std::vector<std::string>& reasons) try {
+  path_tried_ = candidate.id();
+  new_link_ = DeviceSet::make_unframed_link(candidate, shard_.index(), shard_.poller());
   const BrpcHello::Offer offer = offer_of(*new_link_.link, core_->options);
   connect_link(peer_.link->address);
   reply_.offer = offer;
+  return true;
+} catch (const Error& error) {
+  new_link_ = {};
+  if (std::ranges::count(reasons, error.what()) == 0) reasons.emplace_back(error.what());
+  return false;
 }
 
 // brpc never retries on RNR, so the reply waits until the data poller has the lane, and has posted all its receives.
@@ -95,7 +108,7 @@ void BrpcServerHandshake::read_word() {
     word_ += bytes;
   }
   if (!says_rdma(word_)) {
-    note_probe_failure(PathFailure::silence);
+    if (reply_.offer) core_->devices().history().note_failure(client_in_history_, path_tried_, PathFailure::silence);
     accept_in_band(reply_.offer ? "the client found that " + describe_broken_path() : why_no_link_);
     return;
   }

@@ -20,6 +20,7 @@ class BrpcServerHandshake final : public AcceptingHandshake {
   std::optional<std::string> foreign_bytes() const override;
   void on_hello() override;
   void answer_offer(Destination destination);
+  bool try_path(const Candidate& candidate, std::vector<std::string>& reasons);
   void reply(const Error& link_failure);
   void read_word();
   void accept_in_band(const std::string& reason);
@@ -27,6 +28,9 @@ class BrpcServerHandshake final : public AcceptingHandshake {
   BrpcHelloReader first_bytes_;
   BrpcHello offered_;
   BrpcHello reply_;
+  // brpc says yes without a probe, so the history learns only of failures, and `name_in_history_` stays empty.
+  std::string client_in_history_;
+  PathId path_tried_;
   std::string word_;
   std::string why_no_link_;
 };

@@ -42,7 +42,7 @@ void Endpoint::transmit() noexcept try {
   const bool has_closed = close_.has_begun() && (unframed_ ? advance_unframed_close() : lane_->has_sent_end_seen());
   if (has_closed && close_.is_graceful()) {
     begin_drain(State::draining);
-  } else if (close_.must_hang_up()) {
+  } else if (close_.must_hang_up() && (has_closed || !unframed_)) {
     fail(Error(Errc::aborted, "a message from " + record_.peer_address() + " arrived after the last handle had gone"));
   } else if (sender_.gate().take_writable() && sender_.gate().is_open()) {
     handlers_.on_writable();

@@ -115,7 +115,7 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer, Rai
   // What only a connection on a ForeignWire has.
   struct Unframed {
     UnframedSink sink;
-    std::chrono::steady_clock::time_point hang_up_at{};  // set once a close has delivered everything
+    std::optional<std::chrono::steady_clock::time_point> hang_up_at{};  // set once the peer's host has everything
   };
 
   template <class Action>
@@ -182,6 +182,7 @@ class Endpoint final : public Resource, public LaneOwner, RxQueue::Observer, Rai
 
   // endpoint_unframed.cc
   void report_acknowledged_probe() noexcept;
+  bool has_left_time_to_read() noexcept;
   [[gnu::noinline]] bool advance_unframed_close();
 
   // endpoint_stopping.cc

@@ -29,7 +29,7 @@ bool Endpoint::linger() noexcept {
       rx_queue_.drop_messages();
       apply_pause();
     }
-    if (sender_.has_unsent_messages() || !lane_->confirm_sends()) {
+    if (sender_.has_unsent_messages() || !lane_->confirm_sends() || (unframed_ && !has_left_time_to_read())) {
       if (lane_->has_packet_ready()) shard_.schedule_transmit(*this);
       return true;
     }

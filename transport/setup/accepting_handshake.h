@@ -11,6 +11,7 @@ class AcceptingHandshake : public Handshake {
   // What the handshake has of its listener while the connection is half-open.
   struct Origin {
     std::shared_ptr<const ListenerState> listener;
+    Shard* shard = nullptr;  // for the connection
     // Is called once, when the connection stops being half-open.
     std::function<void()> on_half_open_end;
     // Is offered the socket of a client that speaks another protocol, ahead of ListenOptions::on_foreign. It returns
@@ -27,7 +28,7 @@ class AcceptingHandshake : public Handshake {
 
  protected:
   AcceptingHandshake(const std::shared_ptr<TransportCore>& core, Origin origin, const ForeignWire* foreign_wire)
-      : Handshake(core, core->next_shard(), Lane::Role::server, foreign_wire), origin_(std::move(origin)) {}
+      : Handshake(core, *origin.shard, Lane::Role::server, foreign_wire), origin_(std::move(origin)) {}
 
   bool is_half_open() const { return origin_.listener != nullptr; }
   // Only while the connection is half-open.

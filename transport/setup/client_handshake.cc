@@ -85,9 +85,7 @@ void ClientHandshake::send_hello() {
   write(bytes += encode(hello_));
   if (dialer_ && dialer_->addresses_left() != 0) {
     const auto share = timeout_ / static_cast<std::int64_t>(2 * (dialer_->addresses_left() + 1));
-    timer_ = core_->timers().start(share, [this, weak = weak_from_this()](std::error_code stopped) {
-      if (const auto self = weak.lock(); self && !stopped) run([this] { dial(); });
-    });
+    run_after(share, [this] { dial(); });
   }
   read_hello();
 }

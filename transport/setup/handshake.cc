@@ -50,6 +50,12 @@ void Handshake::run_when(std::uint32_t events, std::function<void()> step) {
   core_->watcher().watch(socket_.get(), events, [self = share(), step = std::move(step)] { self->run(step); });
 }
 
+void Handshake::run_after(std::chrono::nanoseconds delay, std::function<void()> step) {
+  timer_ = core_->timers().start(delay, [weak = weak_from_this(), step = std::move(step)](std::error_code stopped) {
+    if (const auto self = weak.lock(); self && !stopped) self->run(step);
+  });
+}
+
 std::string Handshake::read_some(std::size_t most, const std::function<void()>& retry) {
   std::string bytes = read_ahead_.substr(0, most);
   read_ahead_.erase(0, bytes.size());

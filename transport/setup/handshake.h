@@ -52,6 +52,8 @@ class Handshake : public ControlChannel, public std::enable_shared_from_this<Han
   void run_blocking(std::function<void()> work, std::function<void(const Error&)> next);
   // Runs the step whenever the socket has one of those epoll events.
   void run_when(std::uint32_t events, std::function<void()> step);
+  // Runs the step after that time, unless `timer_` is replaced first.
+  void run_after(std::chrono::nanoseconds delay, std::function<void()> step);
   // Returns at most `most` bytes. If none has arrived, it returns none and has `retry` run when some have.
   std::string read_some(std::size_t most, const std::function<void()>& retry);
   // Calls on_hello() once `peer_` holds the peer's next hello.

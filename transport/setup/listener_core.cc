@@ -88,23 +88,23 @@ void ListenerCore::accept_next() {
   }
 }
 
-AcceptingHandshake::Origin ListenerCore::origin_of(std::uint64_t serial) {
-  return {state_, [self = shared_from_this(), serial] { self->half_open_.erase(serial); }};
+AcceptingHandshake::Origin ListenerCore::origin_of(std::uint64_t serial, Shard* shard) {
+  return {state_, shard, [self = shared_from_this(), serial] { self->half_open_.erase(serial); }};
 }
 
 void ListenerCore::start_handshake(UninheritedFd socket, std::string bytes_read) {
   const std::uint64_t serial = ++handshakes_started_;
-  AcceptingHandshake::Origin origin = origin_of(serial);
+  AcceptingHandshake::Origin origin = origin_of(serial, &core_->next_shard());
   if (other_wire_ != nullptr)
-    origin.try_other_wire = std::bind_front(&ListenerCore::start_other_handshake, shared_from_this());
+    origin.try_other_wire = std::bind_front(&ListenerCore::start_other_handshake, shared_from_this(), origin.shard);
   const auto handshake = std::make_shared<ServerHandshake>(core_, std::move(origin));
   half_open_[serial] = handshake;
   handshake->start(std::move(socket), std::move(bytes_read));
 }
 
-bool ListenerCore::start_other_handshake(UninheritedFd& socket, const std::string& bytes_read) {
+bool ListenerCore::start_other_handshake(Shard* shard, UninheritedFd& socket, const std::string& bytes_read) {
   const std::uint64_t serial = ++handshakes_started_;
-  const std::shared_ptr<AcceptingHandshake> handshake = other_wire_(core_, origin_of(serial), bytes_read);
+  const std::shared_ptr<AcceptingHandshake> handshake = other_wire_(core_, origin_of(serial, shard), bytes_read);
   if (!handshake) return false;
   half_open_[serial] = handshake;
   handshake->start(std::move(socket), bytes_read);

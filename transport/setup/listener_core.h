@@ -31,8 +31,8 @@ class ListenerCore final : public Resource, public std::enable_shared_from_this<
   void watch_socket();
   void accept_next();
   void start_handshake(UninheritedFd socket, std::string bytes_read);
-  bool start_other_handshake(UninheritedFd& socket, const std::string& bytes_read);
-  AcceptingHandshake::Origin origin_of(std::uint64_t serial);
+  bool start_other_handshake(Shard* shard, UninheritedFd& socket, const std::string& bytes_read);
+  AcceptingHandshake::Origin origin_of(std::uint64_t serial, Shard* shard);
   bool make_room(std::chrono::nanoseconds least_age);
   void pause_accepting(std::chrono::milliseconds length);
   void pause_for_shortage(const Error& cause);

@@ -79,7 +79,7 @@ struct ResponseField {
   std::string_view text;
 };
 
-// A handler's own code must not read as success, nor as a refusal, after which the client would repeat the call.
+// A handler's own code must not read as success, nor as a refusal, which would say that the call has not run.
 std::int32_t code_of(const Failure& failure) {
   switch (failure.status) {
     case Status::failed:

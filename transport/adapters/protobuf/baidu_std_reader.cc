@@ -3,12 +3,14 @@
 #include <google/protobuf/wire_format_lite.h>
 
 #include <algorithm>
-#include <climits>
+#include <utility>
 
 #include "transport/adapters/protobuf/baidu_std.h"
 
 namespace cqpoll::detail::baidu_std {
 namespace {
+
+constexpr std::size_t kLargestMeta = 4 << 20;
 
 // Every call that returns a bool returns false if the meta is malformed.
 class MetaReader {
@@ -93,7 +95,7 @@ class MetaReader {
 
   bool read_field_of_request(std::uint32_t tag) {
     if (tag == kServiceName) {
-      text_.erase(0, dot_);
+      if (std::exchange(has_service_name_, true)) return false;  // each would move the method's name
       const std::size_t rest = text_.size();
       const bool is_read = read_text(text_, 0, kMaxTextSize);
       dot_ = text_.size() - rest;
@@ -147,6 +149,7 @@ class MetaReader {
   google::protobuf::io::CodedInputStream input_{&pieces_};
   Header& header_;
   std::string& text_;
+  bool has_service_name_ = false;
   std::size_t dot_ = 0;  // its place in the text of a request
   std::int32_t attachment_size_ = 0;
   std::string key_;
@@ -161,7 +164,7 @@ bool read_frame(const Message& frame, Header& header, std::string& storage) {
   FrameHeader sizes;
   if (frame.copy_to(std::as_writable_bytes(std::span(&sizes, 1))) != sizeof(sizes)) return false;
   const std::size_t meta_size = sizes.meta_size.value();
-  if (meta_size > std::min<std::size_t>(frame.size() - sizeof(sizes), INT_MAX - 1)) return false;
+  if (meta_size > std::min(frame.size() - sizeof(sizes), kLargestMeta)) return false;
   MetaReader reader(frame, header, storage);
   if (!reader.read(meta_size)) return false;
 

@@ -82,8 +82,8 @@ void ClientCore::fail(const CallCompletion& completion, const Error& error, bool
   return;
 }
 
-// Moves a call that has had no reply to `failing`, and tells the server if the request was sent. If the send queue is
-// full or memory is short, the server is not told, and its reply will be ignored.
+// Moves a call that has had no reply to `failing`, and tells the server if the request was sent. If memory is
+// short, the server is not told, and its reply will be ignored.
 void ClientCore::withdraw(Call& call, CallTable::List& failing) noexcept {
   call.is_live = false;
   call.unlink();
@@ -94,7 +94,7 @@ void ClientCore::withdraw(Call& call, CallTable::List& failing) noexcept {
   try {
     std::optional<Message> notice =
         outbox.connection().is_open() ? request_codec_.encode_cancel(call.id) : std::nullopt;
-    if (notice) outbox.send(std::move(*notice), call.stream);  // on that stream it cannot overtake the request
+    if (notice) outbox.send_notice(std::move(*notice), call.stream);  // on that stream it cannot overtake the request
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): as the comment above says
   }
   take_off_replica(call);
@@ -219,7 +219,8 @@ void ClientCore::on_message(Replica& replica, const Connection& connection, Mess
     return;
   }
   replica.backoff = options_.first_backoff;
-  const bool was_avoided = replica.health != Replica::Health::answers;
+  const bool was_avoided = replica.is_silent || replica.state == Replica::State::connecting;
+  if (replica.state == Replica::State::connecting) replica.state = Replica::State::open;
   note_heard(replica);
   const bool is_leaving = header.kind == Header::Kind::drain_notice || header.code == Errc::draining;
   if (is_leaving) begin_draining(replica);

@@ -80,6 +80,7 @@ class ClientCore : public std::enable_shared_from_this<ClientCore> {
   void connect(Replica& replica);
   void connect_after_backoff(Replica& replica) noexcept;
   void on_open(Replica& replica, const Connection& connection);
+  void on_writable(Replica& replica);
   void on_close(Replica& replica, const Error& error, std::uint64_t attempt) noexcept;
 
   // client_core_health.cc: how a silent replica is found. All but the last need the lock.

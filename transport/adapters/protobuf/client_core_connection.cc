@@ -32,13 +32,13 @@ void ClientCore::connect(Replica& replica) {
         {.on_open = [this, &replica](Connection& opened) { on_open(replica, opened); },
          .on_message = [this, &replica](Connection& from,
                                         Message message) { on_message(replica, from, std::move(message)); },
-         .on_writable = [this](Connection&) { send_waiting(Lock(mutex_)); },
+         .on_writable = [this, &replica](Connection&) { on_writable(replica); },
          .on_close = [this, &replica, attempt](Connection&, const Error& error) { on_close(replica, error, attempt); },
          .on_release = on_release},
         options_.connect);
     // The handlers may have run already. If so, on_open() has stored its own handle or the attempt has ended.
     const std::lock_guard held(mutex_);
-    if (replica.state == Replica::State::connecting && attempt == replica.attempts)
+    if (replica.state == Replica::State::connecting && attempt == replica.attempts && !replica.outbox.connection())
       replica.outbox = Outbox(std::move(connection));
   } catch (const Error& error) {
     on_close(replica, error, attempt);
@@ -85,7 +85,8 @@ void ClientCore::connect_after_backoff(Replica& replica) noexcept try {
     fail_calls(std::move(lock), out_of_memory_, [](const Call&) { return true; });
 }
 
-// On cqpoll's wire the handshake has shown that the server's poller runs. On brpc's, a frozen server's kernel accepts.
+// On cqpoll's wire the handshake has shown that the server's poller runs. On brpc's, only an answer shows that, because
+// the kernel of a frozen or draining server accepts too.
 void ClientCore::on_open(Replica& replica, const Connection& connection) {
   const Codec& codec = Codec::of(connection.info());
   Lock lock(mutex_);
@@ -94,10 +95,18 @@ void ClientCore::on_open(Replica& replica, const Connection& connection) {
     connection.close();
     return;
   }
-  replica.state = Replica::State::open;
   if (!replica.outbox.connection()) replica.outbox = Outbox(connection);
-  if (options_.connect.wire == Wire::cqpoll) note_heard(replica);
-  if (replica.health != Replica::Health::answers) send_probe(replica);
+  if (options_.connect.wire == Wire::brpc) {
+    send_probe(replica);
+    return;
+  }
+  replica.state = Replica::State::open;
+  send_waiting(std::move(lock));
+}
+
+void ClientCore::on_writable(Replica& replica) {
+  Lock lock(mutex_);
+  replica.outbox.send_waiting_notices();
   send_waiting(std::move(lock));
 }
 
@@ -113,9 +122,9 @@ void ClientCore::on_close(Replica& replica, const Error& error, std::uint64_t at
   replica.next_attempt = Clock::now() + std::chrono::microseconds(replica.backoff) * (500 + random_() % 501) / 1000;
   replica.backoff = std::min(2 * replica.backoff, options_.longest_backoff);
   replica.state = Replica::State::idle;
-  replica.is_check_pending = replica.has_probe = replica.owes_answer = false;
+  replica.is_silent = replica.is_check_pending = replica.has_probe = replica.owes_answer = false;
   replica.silent_checks = 0;
-  const Error cause = error ? error : replica.closed;
+  const Error cause = std::exchange(replica.is_frozen, false) ? replica.frozen : error ? error : replica.closed;
   replica.last_error = cause;
   try {
     unavailable_ = cause.code() == Errc::stopped
@@ -141,8 +150,7 @@ std::vector<std::string> ClientCore::healthy_replicas() const {
   const std::lock_guard lock(mutex_);
   std::vector<std::string> addresses;
   for (const auto& replica : replicas_) {
-    if (replica->state == Replica::State::open && replica->health == Replica::Health::answers)
-      addresses.push_back(replica->address);
+    if (replica->state == Replica::State::open && !replica->is_silent) addresses.push_back(replica->address);
   }
   return addresses;
 }

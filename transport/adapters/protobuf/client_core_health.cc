@@ -8,9 +8,8 @@
 namespace cqpoll::detail {
 
 void ClientCore::note_heard(Replica& replica) noexcept {
-  replica.health = Replica::Health::answers;
   replica.was_heard = true;
-  replica.owes_answer = replica.has_probe = false;
+  replica.is_silent = replica.owes_answer = replica.has_probe = false;
 }
 
 void ClientCore::note_request(Replica& replica) noexcept {
@@ -51,22 +50,22 @@ void ClientCore::schedule_check(Replica& replica) noexcept try {
 // On cqpoll's wire the transport ends the connection of a frozen replica. On brpc's, that has to be done here.
 void ClientCore::check(Replica& replica, std::uint64_t attempt) noexcept {
   Lock lock(mutex_);
-  if (attempt != replica.attempts || !replica.has_connection()) return;
+  if (attempt != replica.attempts || !replica.outbox.connection()) return;
   replica.is_check_pending = false;
   const bool was_heard = std::exchange(replica.was_heard, false);
   replica.silent_checks = was_heard ? 0 : replica.silent_checks + 1;
   if (replica.calls == 0 && !replica.owes_answer) return;
-  const bool has_ignored_probe = replica.has_probe && !was_heard;
-  if (has_ignored_probe) replica.health = std::max(replica.health, Replica::Health::is_silent);
+  replica.is_silent = replica.has_probe && !was_heard;
   const std::chrono::milliseconds silence = replica.silent_checks * options_.probe_interval;
-  if (!has_ignored_probe || options_.connect.wire == Wire::cqpoll || silence < transport_.peer_timeout()) {
-    was_heard || replica.has_probe ? schedule_check(replica) : send_probe(replica);
-    send_waiting(std::move(lock));
-    return;
+  if (replica.is_silent && options_.connect.wire == Wire::brpc && silence >= transport_.peer_timeout()) {
+    replica.is_frozen = true;
+    replica.outbox.connection().abort();
+  } else if (was_heard || replica.has_probe) {
+    schedule_check(replica);
+  } else {
+    send_probe(replica);
   }
-  replica.health = Replica::Health::is_frozen;
-  replica.outbox.connection().abort();
-  fail_calls(std::move(lock), replica.frozen, [&](const Call& call) { return call.replica == &replica; });
+  send_waiting(std::move(lock));
 }
 
 }  // namespace cqpoll::detail

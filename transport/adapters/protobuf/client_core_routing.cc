@@ -23,15 +23,14 @@ const Error* ClientCore::route(Call& call, std::chrono::milliseconds time_left) 
 // A silent replica may only be slow, so it is better than none. It is not better than a refusal, or a short wait.
 Replica* ClientCore::choose_replica(const Call& call, ReplicaSet full) {
   Replica* chosen = nullptr;
-  Replica::Health best_health =
-      reconnect_ == Reconnect::for_a_call ? Replica::Health::is_frozen : Replica::Health::is_silent;
+  bool has_one_that_answers = false;
   std::size_t index = last_chosen_;
   do {
     index = index + 1 == replicas_.size() ? 0 : index + 1;
     Replica& replica = *replicas_[index];
-    if (replica.state != Replica::State::open || replica.health > best_health) continue;
+    if (replica.state != Replica::State::open || (replica.is_silent && has_one_that_answers)) continue;
     if (!call.is_plain && !replica.codec->has_extensions()) continue;
-    if (std::exchange(best_health, replica.health) != replica.health) chosen = nullptr;
+    if (!replica.is_silent && !std::exchange(has_one_that_answers, true)) chosen = nullptr;
     if (full[index] || call.refused_by[index]) continue;
     if (chosen == nullptr || replica.calls < chosen->calls) chosen = &replica;
   } while (index != last_chosen_);

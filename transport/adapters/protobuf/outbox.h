@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "cqpoll/connection.h"
+#include "transport/adapters/stream/fifo.h"
 
 namespace cqpoll::detail {
 
@@ -49,11 +50,25 @@ class Outbox {
     return refusal && refusal == Errc::would_block ? send_on_allowance(std::move(message)) : refusal;
   }
 
+  // For a cancellation, which waits here if the send queue is full. The calls that were sent before bound their number.
+  void send_notice(Message&& notice, RpcStream stream) {
+    notices_[stream].push(std::move(notice));
+    send_waiting_notices();
+  }
+  // Call it when the connection is writable again.
+  void send_waiting_notices() {
+    for (const RpcStream stream : kRpcStreams) {
+      Fifo<Message>& notices = notices_[stream];
+      while (!notices.empty() && !connection_.send_on(static_cast<unsigned>(stream), std::move(notices.front())))
+        notices.pop();
+    }
+  }
+
  private:
   std::error_code send_large(Message&& message) {
     constexpr std::size_t kLeastAllowance = 4 << 20;
     const std::size_t size = message.size();
-    const std::error_code refusal = connection_.send_on(1, std::move(message));
+    const std::error_code refusal = connection_.send_on(static_cast<unsigned>(RpcStream::large), std::move(message));
     if (!refusal) allowance_ = std::max({allowance_, size, kLeastAllowance});
     return refusal;
   }
@@ -67,6 +82,7 @@ class Outbox {
 
   Connection connection_;
   std::size_t allowance_ = 0;
+  PerStream<Fifo<Message>> notices_;
 };
 
 }  // namespace cqpoll::detail

@@ -15,15 +15,10 @@ struct Replica {
   enum class State : std::uint8_t {
     idle,         // there is no connection, and no attempt is planned
     backing_off,  // a timer will start the next attempt
-    connecting,
+    connecting,   // on brpc's wire, until the first probe has been answered
     open,
     draining,  // the connection takes no new call, and is closed behind its last answer
     closed,    // the channel has been destroyed
-  };
-  enum class Health : std::uint8_t {
-    answers,
-    is_silent,  // it has not answered a probe, and gets calls only if no replica answers
-    is_frozen,  // it has lost a connection for its silence, and its kernel alone may have accepted the next
   };
 
   Replica(std::size_t its_index, std::string its_address, std::chrono::milliseconds first_backoff)
@@ -50,7 +45,8 @@ struct Replica {
   // The timers' handlers hold only weak pointers to the channel, so destroying the channel cancels them.
   TimerHandle backoff_timer;
 
-  Health health = Health::answers;
+  bool is_silent = false;    // it has not answered a probe, and gets calls only if every replica is silent
+  bool is_frozen = false;    // its connection has been aborted for its silence
   bool owes_answer = false;  // a request has been sent since its latest message
   bool has_probe = false;    // one of those requests was a probe
   bool was_heard = false;    // since the previous check

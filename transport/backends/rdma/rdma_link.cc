@@ -15,8 +15,15 @@ std::atomic<std::uintptr_t> links_made{0};
 
 }  // namespace
 
+constinit std::atomic<std::size_t> UnframedPoolShare::total_{0};
+
 RdmaLink::RdmaLink(std::shared_ptr<RdmaPoller> poller, const Path& path)
-    : poller_(std::move(poller)), cq_slot_(&poller_->reserve_cqes(), {poller_.get()}), identity_(++links_made) {
+    : poller_(std::move(poller)),
+      cq_slot_(&poller_->reserve_cqes(), {poller_.get()}),
+      identity_(++links_made),
+      pool_share_(poller_->is_for_unframed_links()
+                      ? poller_->depths().own_receive * poller_->domain().options().buffer_size
+                      : 0) {
   ProtectionDomain& domain = poller_->domain();
   const TransportOptions& options = domain.options();
   const bool is_unframed = poller_->is_for_unframed_links();

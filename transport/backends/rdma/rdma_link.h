@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "transport/backends/rdma/rdma_poller.h"
+#include "transport/backends/rdma/unframed_pool_share.h"
 #include "transport/memory/ring.h"
 
 namespace cqpoll::detail {
@@ -76,6 +77,7 @@ class RdmaLink final : public Link, RdmaPoller::Member {
   const std::shared_ptr<RdmaPoller> poller_;
   std::unique_ptr<RdmaPoller::CqSlot, ReleaseCqes> cq_slot_;
   const std::uintptr_t identity_;
+  const UnframedPoolShare pool_share_;
   std::vector<BlockRef> first_buffers_;  // for the link's own receive queue; attach() posts them
   Ring<BlockRef> posted_buffers_;        // declared before the QP, which must be destroyed first
   std::unique_ptr<nic::QueuePair> qp_;

@@ -23,7 +23,8 @@ class HandlerSet;
 }  // namespace detail
 
 // What a connection speaks. On brpc's wire each message is one whole baidu_std frame, and there are no streams, no
-// one-sided operations and no receipts. It exists for the protobuf adapter; see docs/brpc.md.
+// one-sided operations and no receipts, and a peer gives up on a pause that lasts for its peer timeout. It exists for
+// the protobuf adapter; see docs/brpc.md.
 enum class Wire { cqpoll, brpc };
 
 // Empty until the connection has opened.

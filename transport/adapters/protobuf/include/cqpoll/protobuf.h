@@ -51,7 +51,8 @@ class Controller final : public google::protobuf::RpcController {
   Error error() const;
   // The code that the handler gave to fail(), or 0. On brpc's wire it is the error code of any reply.
   std::int32_t application_code() const;
-  // False if no handler was given the request, in which case it is safe to make the call again.
+  // False if no handler was given the request, in which case it is safe to make the call again. A brpc server is
+  // believed if it gives one of its codes for a refusal, although its handlers can set those too.
   bool may_have_run() const;
 
   // The remaining calls are for the server's handler.
