@@ -72,7 +72,7 @@ void ClientCore::fail(const CallCompletion& completion, const Error& error, bool
                       std::int32_t application_code) noexcept try {
   if (rpc::Controller* controller = completion.own_controller) {
     const std::lock_guard lock(controller->mutex_);
-    controller->may_have_run_ = may_have_run;
+    controller->may_have_run_.store(may_have_run);
     controller->set_error(error, application_code);
   } else if (completion.controller != nullptr) {
     set_failed(*completion.controller, error);
@@ -137,8 +137,9 @@ bool ClientCore::bind_controller(const Call& call) {
   if (controller == nullptr) return true;
   const std::lock_guard lock(controller->mutex_);
   controller->client_ = weak_from_this();
-  controller->call_ = call.id;
-  controller->may_have_run_ = true;
+  // Relaxed: the controller's lock orders the first for StartCancel(), and the channel's lock the second for `done`.
+  controller->call_.store(call.id, std::memory_order_relaxed);
+  controller->may_have_run_.store(true, std::memory_order_relaxed);
   return !controller->is_cancelled_.load();
 }
 

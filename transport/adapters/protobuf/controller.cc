@@ -9,17 +9,16 @@ void Controller::Reset() {
   response_attachment_ = {};
   if (!request_metadata_.empty()) request_metadata_.clear();
   if (!response_metadata_.empty()) response_metadata_.clear();
-  const std::lock_guard lock(mutex_);
   // Relaxed: whoever uses the controller for its next call is ordered after this function.
-  has_failed_.store(false, std::memory_order_relaxed);
   is_cancelled_.store(false, std::memory_order_relaxed);
+  may_have_run_.store(false, std::memory_order_relaxed);
   timeout_.store(kNoTimeout, std::memory_order_relaxed);
+  call_.store(kNoCall, std::memory_order_relaxed);
+  if (!has_failed_.load()) return;
+  const std::lock_guard lock(mutex_);
+  has_failed_.store(false);
   error_.reset();
   application_code_ = 0;
-  may_have_run_ = false;
-  call_.reset();
-  deadline_.reset();
-  on_cancel_ = nullptr;
 }
 
 // Relaxed: it has to come before the call, which orders it.
@@ -30,10 +29,10 @@ void Controller::set_timeout(std::chrono::milliseconds timeout) {
 void Controller::StartCancel() {
   std::unique_lock lock(mutex_);
   is_cancelled_.store(true);
-  const std::optional<std::uint64_t> call = call_;
-  const std::shared_ptr<detail::ClientCore> client = call ? client_.lock() : nullptr;
+  const std::uint64_t call = call_.load();
+  const std::shared_ptr<detail::ClientCore> client = call != kNoCall ? client_.lock() : nullptr;
   lock.unlock();  // cancel() takes this lock to store the error
-  if (client) client->cancel(*call);
+  if (client) client->cancel(call);
 }
 
 std::string Controller::ErrorText() const {
@@ -49,11 +48,6 @@ Error Controller::error() const {
 std::int32_t Controller::application_code() const {
   const std::lock_guard lock(mutex_);
   return application_code_;
-}
-
-bool Controller::may_have_run() const {
-  const std::lock_guard lock(mutex_);
-  return may_have_run_;
 }
 
 void Controller::fail(std::int32_t application_code, const std::string& reason) {

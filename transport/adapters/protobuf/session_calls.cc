@@ -112,6 +112,7 @@ void Session::finish(Call& call, const MakeAnswer& make_answer) noexcept {
   google::protobuf::Closure* on_cancel = controller.on_cancel_;
   if (on_cancel == nullptr && is_small && spare_calls_.size() < kMaxSpareCalls) {
     controller.Reset();
+    controller.deadline_.reset();
     if (call.response) call.response->Clear();
     spare_calls_.push_back(std::move(owned));
   }

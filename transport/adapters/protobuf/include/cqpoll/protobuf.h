@@ -53,7 +53,7 @@ class Controller final : public google::protobuf::RpcController {
   std::int32_t application_code() const;
   // False if no handler was given the request, in which case it is safe to make the call again. A brpc server is
   // believed if it gives one of its codes for a refusal, although its handlers can set those too.
-  bool may_have_run() const;
+  bool may_have_run() const { return may_have_run_.load(); }
 
   // The remaining calls are for the server's handler.
   //
@@ -75,21 +75,22 @@ class Controller final : public google::protobuf::RpcController {
   friend detail::Session;
 
   static constexpr std::chrono::milliseconds kNoTimeout = std::chrono::milliseconds::min();
+  static constexpr std::uint64_t kNoCall = UINT64_MAX;
 
   // This needs the lock.
   void set_error(const Error& error, std::int32_t application_code);
 
-  // Every call reads these three, so they can be read without the lock.
+  // Every call uses this group, so a call that succeeds can do so without the lock.
   std::atomic<bool> has_failed_{false};
   std::atomic<bool> is_cancelled_{false};
+  std::atomic<bool> may_have_run_{false};
   std::atomic<std::chrono::milliseconds> timeout_{kNoTimeout};
+  std::atomic<std::uint64_t> call_{kNoCall};
 
   mutable std::mutex mutex_;  // guards the next group
   std::optional<Error> error_;
   std::int32_t application_code_ = 0;
-  bool may_have_run_ = false;
-  std::weak_ptr<detail::ClientCore> client_;  // it outlasts Reset(), because the next call is likely on that channel
-  std::optional<std::uint64_t> call_;
+  std::weak_ptr<detail::ClientCore> client_;  // it counts only while there is a `call_`
   std::optional<Clock::time_point> deadline_;
   google::protobuf::Closure* on_cancel_ = nullptr;
 
