@@ -13,6 +13,7 @@ cqpoll_add_library(protobuf
   envelope_codec.cc
   message_io.cc
   method_counters.cc
+  method_numbers.cc
   method_table.cc
   reply_queue.cc
   server.cc

@@ -104,10 +104,9 @@ std::int32_t code_of(const Failure& failure) {
 
 class BaiduStdCodec final : public Codec {
  public:
-  Message encode_request(const google::protobuf::MethodDescriptor& method, const Contents& contents,
-                         bool has_timeout) const override {
-    return encode(0, RequestField{method.service()->full_name(), method.name(), has_timeout}, &contents.body,
-                  contents.metadata, contents.attachment);
+  Message encode_request(const RequestHead& head, const Contents& contents) const override {
+    const RequestField field{head.method.service()->full_name(), head.method.name(), head.has_timeout};
+    return encode(0, field, &contents.body, contents.metadata, contents.attachment);
   }
 
   void stamp(Message& request, std::uint64_t call, std::uint32_t timeout_ms) const override {

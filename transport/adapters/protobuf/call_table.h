@@ -41,13 +41,14 @@ class CallTable {
     // The low 32 bits are the index of the slot. The high 32 bits count the table's calls, so that a late reply does
     // not match a newer call.
     std::uint64_t id = 0;
-    bool is_live = false;       // false while the slot is free, and once the owner has decided to fail the call
-    bool is_plain = true;       // see Contents
-    bool may_have_run = false;  // it is set when the owner decides to fail the call
+    bool is_live = false;            // false while the slot is free, and once the owner has decided to fail the call
+    bool is_plain = true;            // see Contents
+    bool may_have_run = false;       // it is set when the owner decides to fail the call
+    std::uint8_t method_number = 0;  // see MethodNumbers; 0 means none
     RpcStream stream = RpcStream::ordinary;
     Replica* replica = nullptr;  // the one whose answer the call is waiting for
     CallCompletion completion;
-    Message request;  // empty once the request has been sent, unless it may be sent again
+    Message request;  // it may be empty once the request has been sent
     std::chrono::steady_clock::time_point deadline;
     // The replicas that have refused the call, and the latest refusal, with which it fails if no other takes it.
     ReplicaSet refused_by;

@@ -155,7 +155,10 @@ void ClientCore::start_call(const google::protobuf::MethodDescriptor& method, co
     contents.attachment = unless_empty(controller->request_attachment_);
   }
   // Serialising may be slow, so it is done before taking the lock.
-  Message encoded = request_codec_.encode_request(method, contents, timeout.count() != 0);
+  const RpcStream stream = stream_for_attachment(contents.attachment_size());
+  const bool takes_number = options_.connect.wire == Wire::cqpoll && stream == RpcStream::ordinary;
+  const std::uint8_t number = takes_number ? method_numbers_.number_of(method.full_name()) : 0;
+  Message encoded = request_codec_.encode_request({method, number, timeout.count() != 0}, contents);
 
   Lock lock(mutex_);
   if (is_closed_) throw Error(cancelled_);
@@ -163,7 +166,8 @@ void ClientCore::start_call(const google::protobuf::MethodDescriptor& method, co
   Call& call = calls_.add();
   call.completion = completion;
   call.request = std::move(encoded);
-  call.stream = stream_for_attachment(contents.attachment_size());
+  call.stream = stream;
+  call.method_number = number;
   call.is_plain = contents.is_plain();
   const Error* failure = unsent_[call.stream].empty() ? route(call, timeout) : nullptr;
 

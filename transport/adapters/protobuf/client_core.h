@@ -12,6 +12,7 @@
 #include "cqpoll/process.h"
 #include "cqpoll/protobuf.h"
 #include "transport/adapters/protobuf/call_table.h"
+#include "transport/adapters/protobuf/method_numbers.h"
 #include "transport/adapters/protobuf/replica.h"
 
 namespace cqpoll::detail {
@@ -71,6 +72,7 @@ class ClientCore : public std::enable_shared_from_this<ClientCore> {
   Replica* choose_replica(const Call& call, ReplicaSet full);
   const Error* why_not_waiting(const Call& call) const;
   std::error_code send(Call& call, Replica& replica, std::chrono::milliseconds time_left) noexcept;
+  Message prepare_for_method(const Call& call, Replica& replica);
   static void take_off_replica(Call& call) noexcept;
   static void begin_draining(Replica& replica) noexcept;
   bool queue_for_retry(Call& call, const Replica& replica, const Header& refusal) noexcept;
@@ -97,6 +99,7 @@ class ClientCore : public std::enable_shared_from_this<ClientCore> {
   const bool checks_health_;  // on cqpoll's wire, the transport alone is quick enough for a single server
   const ForkGeneration generation_;
   const std::vector<std::unique_ptr<Replica>> replicas_;
+  MethodNumbers method_numbers_;
   // These are made ahead, so that calls can fail when there is no memory.
   const Error cancelled_{Errc::cancelled, "the call was cancelled"};
   const Error timed_out_;

@@ -100,6 +100,7 @@ void ClientCore::on_open(Replica& replica, const Connection& connection) {
     send_probe(replica);
     return;
   }
+  replica.announced_methods = 0;
   replica.state = Replica::State::open;
   send_waiting(std::move(lock));
 }

@@ -54,8 +54,9 @@ const Error* ClientCore::why_not_waiting(const Call& call) const {
 // With several replicas, the call keeps its request in case it is refused.
 std::error_code ClientCore::send(Call& call, Replica& replica, std::chrono::milliseconds time_left) noexcept try {
   request_codec_.stamp(call.request, call.id, static_cast<std::uint32_t>(time_left.count()));
-  const std::error_code refusal = replicas_.size() == 1 ? replica.outbox.send(std::move(call.request), call.stream)
-                                                        : replica.outbox.send(call.request.share(), call.stream);
+  Message copy = call.method_number > replica.announced_methods ? prepare_for_method(call, replica) : Message();
+  if (copy.empty() && replicas_.size() > 1) copy = call.request.share();
+  const std::error_code refusal = replica.outbox.send(std::move(copy.empty() ? call.request : copy), call.stream);
   if (refusal) return refusal;
   call.replica = &replica;
   ++replica.calls;
@@ -65,6 +66,20 @@ std::error_code ClientCore::send(Call& call, Replica& replica, std::chrono::mill
 } catch (const std::bad_alloc&) {
   replica.outbox.connection().abort();
   return Errc::aborted;
+}
+
+// Tells the replica what the call's method number stands for. If the replica takes no numbers, this returns the request
+// to send instead. Throws std::bad_alloc.
+Message ClientCore::prepare_for_method(const Call& call, Replica& replica) {
+  if (!replica.codec->has_extensions()) return method_numbers_.with_name(call.request, call.method_number);
+  while (replica.announced_methods < call.method_number) {
+    const Connection& connection = replica.outbox.connection();
+    const std::error_code refusal =
+        connection.send_beyond_limit(method_numbers_.announcement_of(replica.announced_methods + 1));
+    if (refusal) return method_numbers_.with_name(call.request, call.method_number);
+    ++replica.announced_methods;
+  }
+  return {};
 }
 
 void ClientCore::take_off_replica(Call& call) noexcept {

@@ -13,8 +13,8 @@
 
 namespace cqpoll::detail {
 
-// The bit of ConnectionInfo::features for attachments, metadata, application codes, and the codes and the notice of
-// overload and draining.
+// The bit of ConnectionInfo::features for attachments, metadata, application codes, method numbers, and the codes and
+// the notice of overload and draining.
 inline constexpr std::uint32_t kRpcExtensions = 1;
 
 // A method's name or an error's text is cut off at this length.
@@ -37,6 +37,12 @@ const Part* unless_empty(const Part& part) {
   return part.empty() ? nullptr : &part;
 }
 
+struct RequestHead {
+  const google::protobuf::MethodDescriptor& method;
+  std::uint8_t method_number = 0;  // see MethodNumbers; 0 means none
+  bool has_timeout = false;
+};
+
 // Why a server's call has no reply.
 struct Failure {
   Status status;
@@ -47,12 +53,13 @@ struct Failure {
 
 // What a peer's message says, apart from its protobuf and its attachment.
 struct Header {
-  // A client sends the first two kinds, and a server the others. A refusal means that no handler ran.
-  enum class Kind : std::uint8_t { request, cancel, reply, failure, refusal, drain_notice };
+  // A client sends the first two kinds and the last, and a server the others. A refusal means that no handler ran.
+  enum class Kind : std::uint8_t { request, cancel, reply, failure, refusal, drain_notice, method_number };
 
-  bool is_from_client() const { return kind <= Kind::cancel; }
+  bool is_from_client() const { return kind <= Kind::cancel || kind == Kind::method_number; }
 
   Kind kind = Kind::request;
+  std::uint8_t method_number = 0;  // see MethodNumbers; 0 means none
   std::uint64_t call = 0;
   std::uint32_t timeout_ms = 0;   // 0 means none
   Errc code = Errc::call_failed;  // this and the next are of a failure or a refusal
@@ -76,8 +83,7 @@ class Codec {
   static const Codec& of(Wire wire);
 
   // The request must be stamped before it is sent, and may be stamped again once it has been refused.
-  virtual Message encode_request(const google::protobuf::MethodDescriptor& method, const Contents& contents,
-                                 bool has_timeout) const = 0;
+  virtual Message encode_request(const RequestHead& head, const Contents& contents) const = 0;
   virtual void stamp(Message& request, std::uint64_t call, std::uint32_t timeout_ms) const = 0;
   // A request that any live server answers at once, without running a handler of the application's.
   virtual Message encode_probe() const = 0;

@@ -2,30 +2,10 @@
 // and perhaps an attachment. docs/protocol.md has the layout.
 #include <google/protobuf/io/coded_stream.h>
 
-#include <bit>
-
-#include "transport/adapters/protobuf/codec.h"
+#include "transport/adapters/protobuf/envelope.h"
 
 namespace cqpoll::detail {
 namespace {
-
-static_assert(std::endian::native == std::endian::little);
-
-struct Envelope {
-  static constexpr std::uint8_t kFirstKind = 0xc1;  // the others follow in the order of Header::Kind
-  static constexpr std::uint8_t kExtended = 0x10;   // is added to the kind if an Extension follows the text
-
-  static Envelope of(Header::Kind kind, std::uint64_t call) {
-    return {.kind = static_cast<std::uint8_t>(kFirstKind + static_cast<int>(kind)), .call = call};
-  }
-
-  std::uint8_t kind = 0;
-  std::uint8_t code = 0;  // an Errc, for a failure or a refusal
-  std::uint16_t text_size = 0;
-  std::uint32_t timeout_ms = 0;
-  std::uint64_t call = 0;
-};
-static_assert(sizeof(Envelope) == 16);
 
 struct Extension {
   std::uint32_t metadata_entries = 0;
@@ -100,10 +80,11 @@ class EnvelopeCodec final : public Codec {
  public:
   constexpr explicit EnvelopeCodec(bool has_extensions) : has_extensions_(has_extensions) {}
 
-  Message encode_request(const google::protobuf::MethodDescriptor& method, const Contents& contents,
-                         bool /*has_timeout*/) const override {
-    return encode(Envelope::of(Header::Kind::request, 0), method.full_name(),
-                  {&contents.body, contents.metadata, contents.attachment});
+  Message encode_request(const RequestHead& head, const Contents& contents) const override {
+    Envelope envelope = Envelope::of(Header::Kind::request, 0);
+    envelope.code = head.method_number;
+    const std::string_view name = head.method_number == 0 ? head.method.full_name() : std::string_view();
+    return encode(envelope, name, {&contents.body, contents.metadata, contents.attachment});
   }
 
   void stamp(Message& request, std::uint64_t call, std::uint32_t timeout_ms) const override {
@@ -154,13 +135,17 @@ class EnvelopeCodec final : public Codec {
         static_cast<std::uint8_t>(envelope.kind - (is_extended ? Envelope::kExtended : 0) - Envelope::kFirstKind);
     const std::size_t end_of_text = sizeof(envelope) + envelope.text_size;
     header.kind = Header::Kind{kind};
-    if (header.kind > (has_extensions_ ? Header::Kind::drain_notice : Header::Kind::refusal) ||
+    if (header.kind > (has_extensions_ ? Header::Kind::method_number : Header::Kind::refusal) ||
         message.size() < end_of_text)
       return false;
 
     header.call = envelope.call;
     header.timeout_ms = envelope.timeout_ms;
-    if (header.kind > Header::Kind::reply) header.code = reported_errc(envelope.code, header.kind);
+    if (header.kind == Header::Kind::failure || header.kind == Header::Kind::refusal) {
+      header.code = reported_errc(envelope.code, header.kind);
+    } else if (has_extensions_) {
+      header.method_number = envelope.code;
+    }
     if (first.size() >= end_of_text) [[likely]] {
       header.text = {reinterpret_cast<const char*>(first.data() + sizeof(envelope)), envelope.text_size};
     } else {

@@ -36,9 +36,10 @@ struct Replica {
   State state = State::connecting;
   std::uint64_t attempts = 0;  // also the number of the latest attempt, by which late events are recognised
   Outbox outbox;
-  const Codec* codec = nullptr;  // of the latest connection that has opened
-  std::size_t calls = 0;         // the live calls that have been sent on the connection
-  Error last_error;              // why the latest attempt or connection ended
+  const Codec* codec = nullptr;        // of the latest connection that has opened
+  std::uint8_t announced_methods = 0;  // on the connection; see MethodNumbers
+  std::size_t calls = 0;               // the live calls that have been sent on the connection
+  Error last_error;                    // why the latest attempt or connection ended
 
   std::chrono::milliseconds backoff;
   std::chrono::steady_clock::time_point next_attempt;

@@ -2,7 +2,10 @@
 #include "transport/adapters/protobuf/session.h"
 
 #include <new>
+#include <tuple>
 #include <utility>
+
+#include "transport/adapters/protobuf/method_numbers.h"
 
 namespace cqpoll::detail {
 namespace {
@@ -29,11 +32,21 @@ Session::Session(std::shared_ptr<Dispatcher> dispatcher, const Connection& conne
   spare_calls_.reserve(kMaxSpareCalls);
 }
 
-// on_release is called however the connection ends, and owns the session on behalf of all the handlers.
+// on_release is called however the connection ends.
 Handlers Session::handlers() {
-  return {.on_message = [this](Connection& peer, Message message) { on_message(peer, std::move(message)); },
-          .on_writable = [this](Connection& peer) { on_writable(peer); },
-          .on_release = [self = shared_from_this()] { self->close(); }};
+  Handlers handlers{.on_message = [this](Connection& peer, Message message) { on_message(peer, std::move(message)); },
+                    .on_writable = [this](Connection& peer) { on_writable(peer); },
+                    .on_release = [self = shared_from_this()] { self->on_release(); }};
+  const std::lock_guard lock(mutex_);
+  self_ = shared_from_this();
+  return handlers;
+}
+
+void Session::on_release() noexcept {
+  close();
+  const std::lock_guard lock(mutex_);
+  has_ended_ = true;
+  if (calls_.empty()) self_.reset();  // the handler has a share too
 }
 
 void Session::close() noexcept {
@@ -73,21 +86,38 @@ void Session::advance_drain(Clock::time_point now, Remaining& remaining) noexcep
 
 void Session::on_message(const Connection& connection, Message&& message) {
   Header header;
-  if (!codec_.decode(message, header, text_storage_) || !header.is_from_client()) {
-    connection.abort();
-  } else if (header.kind == Header::Kind::request) {
+  const bool is_valid = codec_.decode(message, header, text_storage_);
+  if (is_valid && header.kind == Header::Kind::request && find_method(header)) {
     on_request(header, std::move(message));
-  } else {
+  } else if (is_valid && header.kind == Header::Kind::cancel) {
     cancel(header.call);
+  } else if (!is_valid || header.kind != Header::Kind::method_number || !add_method_number(header)) {
+    connection.abort();
   }
 }
 
-void Session::on_request(Header& header, Message&& message) {
-  MethodTable& methods = dispatcher_->methods;
-  if (last_method_ == nullptr || last_method_->descriptor->full_name() != header.text) {
-    last_method_ = methods.find(header.text, codec_.has_short_names());
+// Returns false unless the number is the next one, and within the limits.
+bool Session::add_method_number(const Header& header) {
+  if (header.method_number != numbered_methods_.size() + 1 || header.method_number > MethodNumbers::kMostMethods ||
+      header.text.size() > MethodNumbers::kLongestName) {
+    return false;
   }
+  numbered_methods_.emplace_back(header.text, dispatcher_->methods.find(header.text, false));
+  return true;
+}
 
+// Sets `last_method_`, to null if the server has no such method. Returns false for a number that stands for nothing.
+bool Session::find_method(Header& header) {
+  if (header.method_number > numbered_methods_.size()) return false;
+  if (header.method_number != 0) {
+    std::tie(header.text, last_method_) = numbered_methods_[header.method_number - 1];
+  } else if (last_method_ == nullptr || last_method_->descriptor->full_name() != header.text) {
+    last_method_ = dispatcher_->methods.find(header.text, codec_.has_short_names());
+  }
+  return true;
+}
+
+void Session::on_request(Header& header, Message&& message) {
   std::unique_lock lock(mutex_);
   // If the client is not reading its replies, stop it from sending more requests. on_writable() resumes.
   if (replies_.has_ordinary_replies()) replies_.connection().pause();
@@ -95,7 +125,8 @@ void Session::on_request(Header& header, Message&& message) {
     const bool names_method = refusal->text.empty();
     const std::string text = names_method ? "the server has no method " + std::string(header.text) : std::string();
     if (names_method) refusal->text = text;
-    MethodCounters& counters = last_method_ != nullptr ? last_method_->counters : methods.counters_of_unknown_methods();
+    MethodCounters& counters =
+        last_method_ != nullptr ? last_method_->counters : dispatcher_->methods.counters_of_unknown_methods();
     if (header.call != kProbeId) counters.count_refusal(refusal->status);
     replies_.send(codec_.encode_failure(header.call, *refusal));
     return;
@@ -109,7 +140,6 @@ void Session::on_request(Header& header, Message&& message) {
   }
   lock.unlock();
 
-  call->session = shared_from_this();
   if (dispatcher_->executor) {
     execute(*call);
   } else {
@@ -142,6 +172,7 @@ Session::Call& Session::add_call(Header& header, Message& message) {
   if (spare_calls_.empty()) spare_calls_.push_back(std::make_unique<Call>());
   Call& call = *spare_calls_.back().release();
   spare_calls_.pop_back();
+  call.session = this;
   call.id = header.call;
   call.arrival = Clock::now();
   call.request_bytes = sizeof(Call) + message.footprint() + footprint_of(header.metadata);

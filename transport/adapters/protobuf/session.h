@@ -20,7 +20,7 @@
 namespace cqpoll::detail {
 
 // The server's side of one connection. Requests arrive on the connection's poller, and any thread may reply. The
-// connection's handlers and the unfinished calls share ownership of the session.
+// session owns itself until its connection has ended and its calls have finished.
 class Session : public std::enable_shared_from_this<Session> {
  public:
   using Clock = std::chrono::steady_clock;
@@ -48,15 +48,15 @@ class Session : public std::enable_shared_from_this<Session> {
   static void shed(const std::function<void()>& task);
 
  private:
-  // One request, and the `done` that its handler is given. A call owns itself and keeps its session alive until Run()
-  // or refuse() finishes it. The session then deletes the call or keeps it for another request.
+  // One request, and the `done` that its handler is given. A call owns itself until Run() or refuse() finishes it. The
+  // session then deletes the call or keeps it for another request.
   struct Call final : google::protobuf::Closure,
                       boost::intrusive::set_base_hook<>,
                       boost::intrusive::list_base_hook<>,
                       boost::intrusive::slist_base_hook<> {
     void Run() override;
 
-    std::shared_ptr<Session> session;
+    Session* session = nullptr;
     std::uint64_t id = 0;
     MethodTable::Method* method = nullptr;
     std::unique_ptr<google::protobuf::Message> request;
@@ -87,9 +87,12 @@ class Session : public std::enable_shared_from_this<Session> {
 
   Session(std::shared_ptr<Dispatcher> dispatcher, const Connection& connection, ConnectionInfo info);
 
-  // session.cc: the connection, and which calls are taken. The first four run on the poller.
+  // session.cc: the connection, and which calls are taken. All but the last run on the poller.
   void on_message(const Connection& connection, Message&& message);
   void on_writable(const Connection& connection);
+  void on_release() noexcept;
+  bool add_method_number(const Header& header);
+  bool find_method(Header& header);
   void on_request(Header& header, Message&& message);
   Call& add_call(Header& header, Message& message);
   std::optional<Failure> try_admit(const Header& header);
@@ -124,11 +127,14 @@ class Session : public std::enable_shared_from_this<Session> {
   const std::size_t max_message_size_;
   const std::string peer_address_;
   const std::string peer_data_;
-  // Only the poller uses these two.
-  MethodTable::Method* last_method_ = nullptr;  // saves a look-up when a method repeats
+  // Only the poller uses these three.
+  std::vector<std::pair<std::string, MethodTable::Method*>> numbered_methods_;  // see MethodNumbers
+  MethodTable::Method* last_method_ = nullptr;                                  // saves a look-up when a method repeats
   std::string text_storage_;
 
   std::mutex mutex_;  // guards the remaining members
+  std::shared_ptr<Session> self_;
+  bool has_ended_ = false;  // the connection has, so no further call will come
   ReplyQueue replies_;
   // The unfinished calls. The client chooses the ids, so they may repeat.
   boost::intrusive::multiset<Call, boost::intrusive::key_of_value<IdOf>> calls_;

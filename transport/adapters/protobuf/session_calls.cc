@@ -62,11 +62,12 @@ Session::Answer Session::answer_of_handler(Call& call) const try {
 }
 
 // Sends the answer, and deletes the call or keeps it for reuse. If there is no memory for the answer, the client can
-// only be told by the end of the connection. The caller must keep the session alive.
+// only be told by the end of the connection. The session may be gone afterwards.
 template <class MakeAnswer>
 void Session::finish(Call& call, const MakeAnswer& make_answer) noexcept {
   constexpr std::size_t kShortReply = 128;  // a failure would take as much memory
   if (dispatcher_->is_inherited()) return;
+  std::shared_ptr<Session> last_share;
   // These three are dropped without the lock, because releasing an attachment may run the application's code.
   std::unique_ptr<Call> owned(&call);
   Answer answer{.status = Status::out_of_memory};
@@ -104,6 +105,7 @@ void Session::finish(Call& call, const MakeAnswer& make_answer) noexcept {
   }
   calls_.erase(calls_.iterator_to(call));
   request_bytes_ -= call.request_bytes;
+  if (has_ended_ && calls_.empty()) last_share = std::move(self_);
   if (call.running_on_cancel != nullptr) {
     static_cast<void>(owned.release());  // cancel() deletes the call when the callback has returned
     return;
@@ -122,14 +124,12 @@ void Session::finish(Call& call, const MakeAnswer& make_answer) noexcept {
 
 // Finishes a call whose handler has not run.
 void Session::refuse(Call& call, const Failure& refusal) noexcept {
-  const std::shared_ptr<Session> session = std::move(call.session);
   call.encoded_request = {};
-  session->finish(call, [&] { return session->answer_for(call, refusal); });
+  call.session->finish(call, [&] { return call.session->answer_for(call, refusal); });
 }
 
 void Session::Call::Run() {
-  const std::shared_ptr<Session> owner = std::move(session);
-  owner->finish(*this, [&] { return owner->answer_of_handler(*this); });
+  session->finish(*this, [this] { return session->answer_of_handler(*this); });
 }
 
 }  // namespace cqpoll::detail

@@ -10,7 +10,7 @@ namespace cqpoll::detail {
 // refuses a call whose handler has not run.
 class Session::QueuedCall {
  public:
-  explicit QueuedCall(Call& call) : session_(call.session), call_(&call) {}
+  explicit QueuedCall(Call& call) : session_(call.session->shared_from_this()), call_(&call) {}
   QueuedCall(const QueuedCall&) = delete;
   ~QueuedCall() {
     const bool is_stopping = session_->dispatcher_->is_closed();
@@ -60,8 +60,8 @@ void Session::execute(Call& call) {
   try {
     task.queued = std::make_shared<QueuedCall>(call);
   } catch (const std::bad_alloc&) {
-    refuse(call, kOutOfMemory);
     resume_deferred();
+    refuse(call, kOutOfMemory);
     return;
   }
   dispatcher_->executor(std::move(task));
