@@ -238,14 +238,15 @@ void ClientCore::on_message(Replica& replica, const Connection& connection, Mess
     return;
   }
   const CallCompletion completion = call->completion;
-  Message request = std::move(call->request);
+  std::optional<Message> request;
+  if (!call->request.empty()) request = std::move(call->request);
   calls_.remove(*call);
   if (is_leaving || was_avoided) [[unlikely]] {
     send_waiting(std::move(lock));
   } else {
     lock.unlock();
   }
-  request = {};
+  request.reset();
   complete(completion, header, std::move(message));
 }
 

@@ -5,8 +5,8 @@ namespace cqpoll::rpc {
 
 // The attachments go without the lock, because releasing one may run the application's code.
 void Controller::Reset() {
-  request_attachment_ = {};
-  response_attachment_ = {};
+  if (!request_attachment_.empty()) request_attachment_ = {};
+  if (!response_attachment_.empty()) response_attachment_ = {};
   if (!request_metadata_.empty()) request_metadata_.clear();
   if (!response_metadata_.empty()) response_metadata_.clear();
   // Relaxed: whoever uses the controller for its next call is ordered after this function.

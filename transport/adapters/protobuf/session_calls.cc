@@ -80,8 +80,8 @@ void Session::finish(Call& call, const MakeAnswer& make_answer) noexcept {
   bool is_small = false;
   try {
     answer = make_answer();
-    controller.request_attachment_ = {};
-    controller.response_attachment_ = {};
+    if (!controller.request_attachment_.empty()) controller.request_attachment_ = {};
+    if (!controller.response_attachment_.empty()) controller.response_attachment_ = {};
     is_small = std::max(call.request_bytes, answer.message.size()) <= kMaxSpareCallBytes;
     lock.lock();
     // A handler does not begin while there are too many replies. That leaves the calls whose handlers have returned.
