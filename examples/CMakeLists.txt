@@ -24,6 +24,11 @@ if(TARGET cqpoll::protobuf AND CQPOLL_PROTOC)
                        OUTPUT echo.pb.cc echo.pb.h LIBRARIES cqpoll::protobuf)
   cqpoll_add_program(example_protobuf_echo SOURCES protobuf_echo.cc LIBRARIES echo_proto cqpoll::flags)
 endif()
+if(TARGET echo_proto AND TARGET cqpoll::prometheus)
+  cqpoll_add_generated(key_value_proto FROM key_value.proto COMMAND ${CQPOLL_PROTOC} --cpp_out=${CQPOLL_GENERATED}
+                       OUTPUT key_value.pb.cc key_value.pb.h LIBRARIES cqpoll::protobuf)
+  cqpoll_add_program(example_key_value SOURCES key_value/main.cc LIBRARIES key_value_proto cqpoll::prometheus cqpoll::flags)
+endif()
 if(TARGET cqpoll::grpc AND TARGET PkgConfig::cqpoll_protobuf AND CQPOLL_PROTOC AND CQPOLL_GRPC_PLUGIN)
   cqpoll_add_generated(mirror_proto FROM mirror.proto
                        COMMAND ${CQPOLL_PROTOC} --cpp_out=${CQPOLL_GENERATED} --grpc_out=${CQPOLL_GENERATED}

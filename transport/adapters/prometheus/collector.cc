@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <limits>
+#include <span>
 
 #include "cqpoll/prometheus.h"
 
@@ -37,6 +38,16 @@ class Page {
   std::vector<prometheus::MetricFamily> families_;
 };
 
+// Each bucket's bound is twice the previous one's, and the last bucket has none.
+void fill_buckets(ClientMetric::Histogram& histogram, std::span<const std::uint64_t> counts, double units_in_one) {
+  for (std::size_t index = 0; index < counts.size(); ++index) {
+    const double bound =
+        index + 1 < counts.size() ? (1 << index) / units_in_one : std::numeric_limits<double>::infinity();
+    histogram.sample_count += counts[index];  // Prometheus's buckets are cumulative
+    histogram.bucket.push_back({histogram.sample_count, bound});
+  }
+}
+
 void add_poller(Page& page, const PollerStats& poller, const ClientMetric::Label& which) {
   for (const auto& [state, time] :
        {std::pair{"busy", poller.busy}, {"spinning", poller.spinning}, {"asleep", poller.asleep}}) {
@@ -50,11 +61,7 @@ void add_poller(Page& page, const PollerStats& poller, const ClientMetric::Label
       page.sample("poller_batch_completions", "Completions handled in one turn.", MetricType::Histogram, {which})
           .histogram;
   batches.sample_sum = static_cast<double>(poller.completions);
-  for (std::size_t index = 0; index < poller.batches.size(); ++index) {
-    const double bound = index + 1 < poller.batches.size() ? 1 << index : std::numeric_limits<double>::infinity();
-    batches.sample_count += poller.batches[index];  // Prometheus's buckets are cumulative
-    batches.bucket.push_back({batches.sample_count, bound});
-  }
+  fill_buckets(batches, poller.batches, 1);
 }
 
 void add_traffic(Page& page, const std::string& prefix, const Traffic& traffic, const Labels& labels) {
@@ -140,6 +147,23 @@ std::vector<prometheus::MetricFamily> PrometheusCollector::Collect() const {
     page.add("connection_round_trip_seconds", "The latest ping's round trip.", seconds(each.round_trip), labels);
   }
   for (const auto& [labels, totals] : open) add_totals(page, totals, labels);
+  return page.take();
+}
+
+std::vector<prometheus::MetricFamily> MethodCollector::Collect() const {
+  Page page;
+  for (const MethodStats& each : read_()) {
+    const ClientMetric::Label method{"method", each.method};
+    page.add("rpc_calls_total", "Calls that the server has answered, errors included.", each.calls, {method});
+    for (const auto& [cause, count] : each.errors) {
+      page.add("rpc_errors_total", "Calls that have failed or been refused.", count, {{"cause", cause}, method});
+    }
+    auto& latencies = page.sample("rpc_latency_seconds", "From a request's arrival to its handler's reply.",
+                                  MetricType::Histogram, {method})
+                          .histogram;
+    latencies.sample_sum = seconds(each.total_latency);
+    fill_buckets(latencies, each.latencies, 1e6);
+  }
   return page.take();
 }
 

@@ -119,6 +119,10 @@ void ClientCore::on_close(Replica& replica, const Error& error, std::uint64_t at
   if (attempt != replica.attempts || (replica.state != Replica::State::connecting && !replica.has_connection())) return;
   const bool fails_all = reconnect_ == Reconnect::for_a_call && replica.state == Replica::State::connecting;
   ended = replica.outbox.take_connection();
+  if (replica.state == Replica::State::draining) {
+    constexpr std::chrono::milliseconds kAfterDrain{250};  // the server would only refuse an earlier attempt
+    replica.backoff = std::clamp(kAfterDrain, replica.backoff, options_.longest_backoff);
+  }
   // Wait a random 50 to 100% of the back-off, so that the clients of a server do not all return at once.
   replica.next_attempt = Clock::now() + std::chrono::microseconds(replica.backoff) * (500 + random_() % 501) / 1000;
   replica.backoff = std::min(2 * replica.backoff, options_.longest_backoff);

@@ -3,8 +3,10 @@
 #include <prometheus/collectable.h>
 #include <prometheus/metric_family.h>
 
+#include <functional>
 #include <vector>
 
+#include "cqpoll/method_stats.h"
 #include "cqpoll/transport.h"
 
 namespace cqpoll {
@@ -24,6 +26,18 @@ class PrometheusCollector final : public prometheus::Collectable {
  private:
   const Transport transport_;
   const Detail detail_;
+};
+
+// Reports an RPC server's calls, errors and latencies by method. It calls `read` at each scrape, on the scraping
+// thread; give it a function that returns rpc::Server::stats().
+class MethodCollector final : public prometheus::Collectable {
+ public:
+  explicit MethodCollector(std::function<std::vector<MethodStats>()> read) : read_(std::move(read)) {}
+
+  std::vector<prometheus::MetricFamily> Collect() const override;
+
+ private:
+  const std::function<std::vector<MethodStats>()> read_;
 };
 
 }  // namespace cqpoll
