@@ -9,7 +9,10 @@ set_tests_properties(example.asio_rollout PROPERTIES PASS_REGULAR_EXPRESSION
 set(adapter_suites asio)
 
 if(TARGET echo_proto)
-  cqpoll_add_test_program(protobuf_test SOURCES adapters/protobuf_test.cc LIBRARIES cqpoll::mock_control echo_proto)
+  cqpoll_add_test_program(protobuf_test
+    SOURCES adapters/protobuf/brpc_peer.cc adapters/protobuf/brpc_test.cc adapters/protobuf/channel_test.cc
+            adapters/protobuf/contents_test.cc adapters/protobuf/replicas_test.cc adapters/protobuf/server_test.cc
+    LIBRARIES verbs_fixture cqpoll::mock_control echo_proto)
   cqpoll_test_on_mock(protobuf COMMAND protobuf_test)
   cqpoll_test_on_mock(example.protobuf_echo COMMAND example_protobuf_echo)
   list(APPEND adapter_suites protobuf)
@@ -42,6 +45,9 @@ if(TARGET echo_proto AND NOT CQPOLL_SANITIZE)
   list(APPEND adapter_suites out_of_memory)
 endif()
 
+if(TARGET example_key_value)
+  list(APPEND adapter_topics key_value)
+endif()
 if(TARGET cqpoll::prometheus)
   cqpoll_test_on_mock(example.metrics COMMAND example_metrics)
   list(APPEND adapter_topics metrics)
@@ -50,11 +56,14 @@ endif()
 # Beast takes minutes to compile with a sanitizer.
 if(NOT CQPOLL_SANITIZE)
   foreach(suite IN LISTS adapter_suites)
-    cqpoll_test_on_mock(${suite}.urma.chaos ON urma OPTIONS --chaos=9 COMMAND ${suite}_test)
+    cqpoll_test_on_mock(${suite}.urma.chaos ON urma OPTIONS --chaos=9 COMMAND ${suite}_test --gtest_filter=-*Brpc*)
     foreach(backend shm tcp)
-      cqpoll_test_on_mock(${suite}.${backend} ON ${backend} COMMAND ${suite}_test --gtest_filter=-*.DataAndCreditInOneBatch*)
+      cqpoll_test_on_mock(${suite}.${backend} ON ${backend} COMMAND ${suite}_test --gtest_filter=-*.DataAndCreditInOneBatch*:*Brpc*)
     endforeach()
   endforeach()
+  if(TARGET echo_proto)
+    cqpoll_test_on_mock(protobuf.brpc.chaos OPTIONS --chaos=9 COMMAND protobuf_test --gtest_filter=*Brpc*:*/brpc)
+  endif()
   find_package(OpenSSL QUIET)
   if(TARGET echo_proto AND TARGET echo_thrift AND OpenSSL_FOUND)
     cqpoll_add_program(framework SOURCES adapters/framework.cc adapters/frameworks_on_asio.cc
