@@ -109,7 +109,7 @@ def adapters() -> list[Pair]:
              program("asio_echo", "tcp_spinning")),
         Pair("Asio with a poller thread, on shm", "Asio on TCP", P50, program("asio_echo", "thread_on_shm"),
              program("asio_echo", "tcp"), waiting="sleep"),
-        Pair("Protobuf call on verbs", "plain transport", P50, protobuf, echo("verbs"), 2),
+        Pair("Protobuf call on verbs", "plain transport", P50, protobuf, echo("verbs"), 1.8),
         Pair("Protobuf call on shm", "the same on our TCP", P50, program("protobuf_echo", "shm"),
              program("protobuf_echo", "tcp")),
         Pair("Thrift call on shm", "Thrift on TCP", P50, program("thrift_echo", "shm"), program("thrift_echo", "tcp"),
@@ -117,6 +117,21 @@ def adapters() -> list[Pair]:
     ]
 
 
+def attachments() -> list[Pair]:
+    def variant(name: str, backend: str = "verbs") -> Run:
+        return functools.partial(runs.program, "attachments", f"--urma_backend={backend}", name, 0.3)
+
+    plain = variant("plain")
+    return [
+        Pair("Attachment of a request, on verbs", "plain transport", BYTES, variant("put"), plain, 0.9),
+        Pair("Attachment of a reply, on verbs", "plain transport", BYTES, variant("get"), plain, 0.9),
+        Pair("Attachment on brpc's wire, on verbs", "plain transport", BYTES, variant("put_on_brpc_wire"), plain, 0.9),
+        Pair("64 B call beside attachments, p99", "one attachment", P99, variant("small_beside_put"),
+             lambda: {P99: variant("put")()[P50]}),
+    ]
+
+
 def by_table() -> dict[str, list[Pair]]:
     return {"Shared memory": shared_memory(), "Other back ends": other_back_ends(),
-            "Under load": under_load("verbs") + under_load("shm"), "Adapters": adapters()}
+            "Under load": under_load("verbs") + under_load("shm"), "Adapters": adapters(),
+            "Attachments": attachments()}

@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 source tools/packages.sh
 
 need_packages "${build_packages[@]}" "${test_packages[@]}" clang libclang-rt-dev
-targets=(hello_fuzz frames_fuzz ring_fuzz)
+targets=(brpc_fuzz frames_fuzz hello_fuzz ring_fuzz rpc_fuzz)
 build fuzz "${targets[@]}"
 cd build/fuzz
 for target in "${targets[@]}"; do

@@ -19,6 +19,7 @@ for mode in --urma_use_polling --urma_spin_us=0 --urma_spin_us=200; do
   done
 done
 $bin/example_own_cq
+$bin/example_key_value --urma_backend=verbs --urma_device=rxe0 | grep -v "^#\|^cqpoll_"
 differences=$(grep -oP '^\| .\K\w+\.\w+' docs/soft-roce.md | paste -sd:)
 $bin/conformance_test --gtest_brief=1 --gtest_filter="-$differences"
 $bin/runtime_test --gtest_brief=1 --gtest_filter='*OwnQueue*'

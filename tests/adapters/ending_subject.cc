@@ -49,12 +49,19 @@ struct Program {
   std::function<void()> block_until_wait_ends;  // only for an adapter whose calls block
 };
 
+template <Wire wire>
 void use_connection(Program& program, const std::string& address) {
-  const auto connection = std::make_shared<Connection>(
-      program.transport->start_connect(address, {.on_close = [](Connection&, const Error&) { on_end_of_wait(); }}));
+  const auto connection = std::make_shared<Connection>(program.transport->start_connect(
+      address, {.on_close = [](Connection&, const Error&) { on_end_of_wait(); }}, {.wire = wire}));
   require(comes_true([&] { return program.drive(), !connection->info().backend.empty(); }), "it does not open");
   program.object = connection;
-  program.send = [&connection = *connection](const std::string& bytes) { connection.send(bytes); };
+  program.send = [&connection = *connection](const std::string& bytes) {
+    const auto size = static_cast<std::uint32_t>(bytes.size());
+    const std::string frame_header{
+        'P', 'R', 'P', 'C', 0, static_cast<char>(size >> 16), static_cast<char>(size >> 8), static_cast<char>(size),
+        0,   0,   0,   0};
+    connection.send(wire == Wire::brpc ? frame_header + bytes : bytes);
+  };
 }
 
 void use_stream(Program& program, const std::string& address) {
@@ -102,8 +109,13 @@ PollerHandle start(Program& program, const std::string& adapter, const std::stri
   // The linger time is long, so that a slow machine delivers everything. It is never used up.
   program.transport.emplace(*program.runtime, std::vector{poller}, on_path_under_test({.linger = kPatience}));
   const std::map<std::string, void (*)(Program&, const std::string&)> adapters{
-      {"connection", use_connection}, {"own_poller", use_connection}, {"asio", use_stream},
-      {"asio_driver", use_stream},    {"protobuf", use_channel},      {"thrift", use_socket}};
+      {"connection", use_connection<Wire::cqpoll>},
+      {"own_poller", use_connection<Wire::cqpoll>},
+      {"brpc_wire", use_connection<Wire::brpc>},
+      {"asio", use_stream},
+      {"asio_driver", use_stream},
+      {"protobuf", use_channel},
+      {"thrift", use_socket}};
   adapters.at(adapter)(program, address);
   return poller;
 }

@@ -15,10 +15,13 @@ struct Endings : OnMock, testing::WithParamInterface<const char*> {
     SCOPED_TRACE(ending);
     std::atomic<std::size_t> received{0};
     Signal closed;
-    const Listener listener = host.transport.listen(kAnyPort, [&](Connection&) {
-      return Handlers{.on_message = [&](Connection&, const Message& message) { received += message.size(); },
-                      .on_close = [&](Connection&, const Error&) { closed.raise(); }};
-    });
+    const Listener listener = host.transport.listen(
+        kAnyPort,
+        [&](Connection&) {
+          return Handlers{.on_message = [&](Connection&, const Message& message) { received += message.size(); },
+                          .on_close = [&](Connection&, const Error&) { closed.raise(); }};
+        },
+        {.takes_brpc = true});
     std::array<std::string, 5> words{CQPOLL_ENDING_SUBJECT, GetParam(), ending, listener.address(),
                                      std::to_string(kBytes)};
     std::array<char*, 6> arguments{};
@@ -35,10 +38,12 @@ struct Endings : OnMock, testing::WithParamInterface<const char*> {
     EXPECT_GE(received, kBytes);
   }
 
-  Host host{Waiting::event, {.rq_size = 2, .buffer_size = 1024}};
+  Host host{Waiting::event, {.rq_size = GetParam() == std::string_view("brpc_wire") ? 16U : 2U, .buffer_size = 1024}};
 };
 INSTANTIATE_TEST_SUITE_P(Adapter, Endings,
                          testing::Values("connection", "own_poller", "asio", "asio_driver", "protobuf", "thrift"),
+                         [](const auto& adapter) { return adapter.param; });
+INSTANTIATE_TEST_SUITE_P(Brpc, Endings, testing::Values("brpc_wire"),
                          [](const auto& adapter) { return adapter.param; });
 
 TEST_P(Endings, Stop) { expect_clean("stop"); }

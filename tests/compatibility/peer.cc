@@ -34,7 +34,13 @@ class FailingEchoService final : public example::Echoing {
   void Echo(google::protobuf::RpcController* controller, const example::Text* request, example::Text* response,
             google::protobuf::Closure* done) override {
     if (request->text() == "fail") {
+#if __has_include(<cqpoll/method_stats.h>)
+      // The first release must get the same failure, without what it does not know.
+      static_cast<cqpoll::rpc::Controller*>(controller)->response_metadata()["key"] = "value";
+      static_cast<cqpoll::rpc::Controller*>(controller)->fail(7, "failed on request");
+#else
       controller->SetFailed("failed on request");
+#endif
       done->Run();
       return;
     }

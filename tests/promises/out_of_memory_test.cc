@@ -139,10 +139,15 @@ TEST_P(OutOfMemory, EveryRpcEndsOnce) {
   example::Text request;
   request.set_text("short");
 
-  at_every_allocation([&] {
+  const auto makes_calls = [&](Wire wire, std::size_t replicas) {
     std::array<Call, 4> calls;
+    calls[1].controller.request_attachment() = Message(std::string(70'000, 'x'));
+    calls[2].controller.request_metadata()["key"] = "value";
     {
-      rpc::Channel channel(host.transport, server.address(), {.timeout = milliseconds(500)});
+      const rpc::ChannelOptions options{.timeout = milliseconds(500), .connect = {.wire = wire}};
+      rpc::Channel channel =
+          replicas == 0 ? rpc::Channel(host.transport, server.address(), options)
+                        : rpc::Channel(host.transport, rpc::Replicas{std::vector(replicas, server.address())}, options);
       for (Call& call : calls) example::Echoing::Stub(&channel).Echo(&call.controller, &request, &call.reply, &call);
       const auto has_ended = [](const Call& call) { return call.endings != 0; };
       if (!comes_true([&] { return std::ranges::all_of(calls, has_ended); })) abort_hung_test();
@@ -152,7 +157,9 @@ TEST_P(OutOfMemory, EveryRpcEndsOnce) {
       EXPECT_TRUE(call.controller.Failed() || call.reply.text() == request.text());
     }
     return std::ranges::none_of(calls, [](const Call& call) { return call.controller.Failed(); });
-  });
+  };
+  at_every_allocation([&] { return makes_calls(Wire::cqpoll, 0); });
+  if (backend_under_test() == Backend::verbs) at_every_allocation([&] { return makes_calls(Wire::brpc, 1); });
 }
 
 }  // namespace
