@@ -159,16 +159,50 @@ TEST_P(BrpcClient, ThatLeavesHasItsCallsCancelled) {
 
 // Each request is 100 bytes, and its reply 200 KB.
 TEST_P(BrpcClient, ThatReadsNothingIsHeldBackAndLosesNothing) {
-  constexpr std::size_t kCalls = 150;
+  const std::size_t count = GetParam() == 0 ? 150 : 12;  // the kernel's buffers take many replies
   serve({.send_queue_bytes = 100'000, .peer_timeout = kPatience});
   const auto peer = dial(GetParam());
   std::string bytes;
-  for (std::uint64_t id = 0; id < kCalls; ++id) bytes += echo_request(id, "large").serialise();
+  for (std::uint64_t id = 0; id < count; ++id) bytes += echo_request(id, "large").serialise();
   peer->write(bytes);
   ASSERT_TRUE(comes_true([&] { return service.calls != 0; }));
   host->runtime.group().pollers()[0].synchronize();
-  EXPECT_LT(service.calls, kCalls / 2);
-  for (std::uint64_t id = 0; id < kCalls; ++id) ASSERT_EQ(peer->read_frame().meta.number(4), id);
+  EXPECT_LT(service.calls, count / 2);
+  for (std::uint64_t id = 0; id < count; ++id) ASSERT_EQ(peer->read_frame().meta.number(4), id);
+}
+
+// TCP has no credits, so the server has to stop reading.
+TEST_F(Brpc, FloodOfAPausedClientStaysInTheKernel) {
+  constexpr std::size_t kFarAboveItsBuffers = 64 << 20;
+  serve({.send_queue_bytes = 100'000, .peer_timeout = kPatience});
+  const int socket = Socket(server->address()).duplicate();
+  const brpc::Peer peer(socket);
+  Frame request = echo_request(1, "large");
+  request.attachment.resize(10'000);
+  const std::string bytes = request.serialise();
+  std::size_t written = 0;
+  for (int refusals = 0; refusals < 100 && written < kFarAboveItsBuffers;) {
+    const std::string_view rest = std::string_view(bytes).substr(written % bytes.size());
+    const ssize_t count = ::send(socket, rest.data(), rest.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+    refusals = count > 0 || service.calls == 0 ? 0 : refusals + 1;
+    written += static_cast<std::size_t>(std::max<ssize_t>(count, 0));
+    if (count < 0) host->runtime.group().pollers()[0].synchronize();
+  }
+  EXPECT_LT(written, kFarAboveItsBuffers);
+  EXPECT_EQ(host->transport.stats().connections.size(), 1);
+}
+
+TEST_F(Brpc, ClientsThatComeOneByOneAreSpreadOverThePollers) {
+  const Host two_pollers(Waiting::event, {}, 2);
+  const Host client(Waiting::event);
+  Observer observer;
+  const Listener both = two_pollers.listen(observer, {.takes_brpc = true});
+  for (const PollerHandle& expected : two_pollers.runtime.group().pollers()) {
+    const Connection connection = client.transport.connect(both.address(), {}, {.wire = Wire::brpc});
+    Mailbox<bool> is_there;
+    observer.opened.take().poller().post([&] { is_there.put(expected.is_current()); });
+    EXPECT_TRUE(is_there.take());
+  }
 }
 
 TEST_F(Brpc, EveryAdvertisedBufferIsPostedAndBytesMayOvertakeTheWord) {

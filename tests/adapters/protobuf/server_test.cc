@@ -187,9 +187,14 @@ std::string request_for(const std::string& method, const std::string& body) {
 
 TEST_F(Rpc, PeersBytesAreNotTrusted) {
   serve();
-  for (const std::string& nonsense : {std::string(), std::string(40, 'x'), request_for("abc", "").substr(0, 18)}) {
+  const std::string unknown_number = request_for("", "").replace(1, 1, "\x01");
+  const std::string number_out_of_turn = request_for("abc", "").replace(0, 2, "\xc7\x02");
+  const std::string attachment_beyond_the_end =
+      request_for("abc", std::string(8, '\0') + std::string(8, '\x01')).replace(0, 1, "\xd1");
+  for (const std::string& nonsense : {std::string(), std::string(40, 'x'), request_for("abc", "").substr(0, 18),
+                                      unknown_number, number_out_of_turn, attachment_beyond_the_end}) {
     Observer observer;
-    const Connection raw = client_host.transport.connect(address, observer.handlers());
+    const Connection raw = client_host.transport.connect(address, observer.handlers(), {.features = 1});
     raw.send(request_for("example.Echoing.Other", ""));
     EXPECT_TRUE(observer.next_text().ends_with("no method example.Echoing.Other"));
     raw.send(request_for("example.Echoing.Echo", "\x0a\x7f cut short"));
