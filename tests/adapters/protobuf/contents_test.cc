@@ -35,8 +35,20 @@ TEST_P(Contents, AttachmentsAndMetadataOfAnySizeGoBothWays) {
   EXPECT_TRUE(plain.controller.response_attachment().empty() && plain.controller.response_metadata().empty());
 }
 
+TEST_P(Contents, ProtobufMayEndAnywhereNearTheEndOfAReceiveBuffer) {
+  serve();
+  rpc::Channel channel = connect_on_wire();
+  for (std::size_t size = 16'250; size < 16'400; ++size) {
+    for (const std::string attachment : {"", "twelve bytes"}) {
+      Call call(channel, std::string(size, 'x'), {Message(attachment)});
+      ASSERT_EQ(call.reply().size(), size);
+      ASSERT_EQ(call.controller.response_attachment().to_string(), attachment);
+    }
+  }
+}
+
 // The bytes change after the call has begun, which a copy would have missed.
-TEST_P(Contents, AttachmentIsSentFromRegisteredMemoryAndKeptInItsReceiveBuffers) {
+TEST_P(Contents, AttachmentIsSentFromRegisteredMemory) {
   serve();
   rpc::Channel channel = connect_on_wire();
   ASSERT_FALSE(Call(channel, "until it is open").outcome());
@@ -51,12 +63,27 @@ TEST_P(Contents, AttachmentIsSentFromRegisteredMemoryAndKeptInItsReceiveBuffers)
   const Puppet::Request request = service.waiting.take();
   const Message& received = request.controller->request_attachment();
   EXPECT_TRUE(received.to_string() == std::string(bytes.size(), 'x'));
-  EXPECT_TRUE(!is_on_device() || received.piece_count() >= bytes.size() / 8192)
-      << "it has been copied to longer pieces";
   request.done->Run();
   EXPECT_FALSE(call.outcome() || released.is_raised());
   call.controller.Reset();
   released.wait();
+}
+
+// A copy would have pieces of 64 KiB. The transport does copy while its pool is still growing, hence the repeats.
+TEST_P(Contents, AttachmentStaysInItsReceiveBuffers) {
+  if (!is_on_device()) GTEST_SKIP() << "only a device fills buffers of its own";
+  serve();
+  rpc::Channel channel = connect_on_wire();
+  const Message value(std::string(200'000, 'x'));
+  EXPECT_TRUE(comes_true([&] {
+    Call call(channel, "wait", {value.share()});
+    const Puppet::Request request = service.waiting.take();
+    const std::size_t on_the_server = request.controller->request_attachment().piece_count();
+    request.controller->response_attachment() = value.share();
+    request.done->Run();
+    return !call.outcome() &&
+           std::min(on_the_server, call.controller.response_attachment().piece_count()) >= value.size() / 8192;
+  }));
 }
 
 TEST_P(Contents, FailureHasTheHandlersCodeAndMetadataButNoAttachment) {

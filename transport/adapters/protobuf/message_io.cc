@@ -1,6 +1,7 @@
 #include "transport/adapters/protobuf/message_io.h"
 
 #include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 
 #include <algorithm>
 #include <climits>
@@ -71,8 +72,10 @@ bool read_body(const Message& message, BodyRange range, google::protobuf::Messag
   if (const std::span<const std::byte> first = message.piece(0); range.end() <= first.size()) [[likely]] {
     return body.ParsePartialFromArray(first.data() + range.start, size) && body.IsInitialized();
   }
+  // The parser that takes a size of its own may back up over several pieces, which a stream need not allow.
   MessageInput pieces(message, range.start);
-  return body.ParsePartialFromBoundedZeroCopyStream(&pieces, size) && body.IsInitialized();
+  google::protobuf::io::LimitingInputStream input(&pieces, size);
+  return body.ParsePartialFromZeroCopyStream(&input) && body.IsInitialized();
 }
 
 }  // namespace cqpoll::detail
