@@ -164,21 +164,26 @@ std::span<const std::byte> Message::contiguous_front(std::size_t length) {
 
 std::span<std::byte> Message::extend(std::size_t wanted) {
   if (wanted == 0) return {};
-  std::size_t grown = 0;
-  if (chain_.count != 0) {
-    Piece& last = own_pieces().back();
-    std::byte* end = last.data + last.size;
-    if (std::byte* limit = last.block->data + last.block->capacity; end < limit && last.block->has_one_holder()) {
-      const std::size_t taken = std::min(wanted, static_cast<std::size_t>(limit - end));
-      last.size += taken;
-      chain_.size += taken;
-      return {end, taken};
-    }
-    // The new block is twice the size of the last piece. So many small appends make few pieces, and no block wastes
-    // much more than the message already holds.
-    grown = 2 * last.size;
+  if (chain_.count != 0) return extend_chain(wanted);
+  // The chain is set as a whole, so that the wide loads of a move find their values in the store buffer.
+  const std::size_t taken = std::min(wanted, kLargestPiece);
+  Block* block = detail::allocate_block(taken);
+  chain_ = {{block, block->data, taken}, taken, 1, chain_.kind};
+  return {block->data, taken};
+}
+
+[[gnu::noinline]] std::span<std::byte> Message::extend_chain(std::size_t wanted) {
+  Piece& last = own_pieces().back();
+  std::byte* end = last.data + last.size;
+  if (std::byte* limit = last.block->data + last.block->capacity; end < limit && last.block->has_one_holder()) {
+    const std::size_t taken = std::min(wanted, static_cast<std::size_t>(limit - end));
+    last.size += taken;
+    chain_.size += taken;
+    return {end, taken};
   }
-  Block* block = detail::allocate_block(std::min(std::max(wanted, grown), kLargestPiece));
+  // The new block is twice the size of the last piece. So many small appends make few pieces, and no block wastes much
+  // more than the message already holds.
+  Block* block = detail::allocate_block(std::min(std::max(wanted, 2 * last.size), kLargestPiece));
   const std::size_t taken = std::min<std::size_t>(wanted, block->capacity);
   push({block, block->data, taken});
   return {block->data, taken};  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): the chain owns it now

@@ -25,7 +25,6 @@ CallTable::Call* CallTable::find(std::uint64_t id) {
 void CallTable::remove(Call& call) noexcept {
   constexpr std::size_t kSlotsToKeep = 1024;
   call.is_live = false;
-  call.request = {};
   call.refused_by.reset();
   call.refusal.reset();
   call.application_code = 0;

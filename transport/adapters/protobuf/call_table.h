@@ -62,7 +62,8 @@ class CallTable {
   Call& add();
   // Returns null if no live call has this id.
   Call* find(std::uint64_t id);
-  // Frees the call's slot. This never allocates, and it shrinks a large table that has become empty.
+  // Frees the slot of a call whose request has been taken. This never allocates, and it shrinks a large table that has
+  // become empty.
   void remove(Call& call) noexcept;
 
   // Iteration visits the free slots too, so check `is_live`.

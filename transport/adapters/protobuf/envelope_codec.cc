@@ -2,6 +2,8 @@
 // and perhaps an attachment. docs/protocol.md has the layout.
 #include <google/protobuf/io/coded_stream.h>
 
+#include <tuple>
+
 #include "transport/adapters/protobuf/envelope.h"
 
 namespace cqpoll::detail {
@@ -84,6 +86,7 @@ class EnvelopeCodec final : public Codec {
     Envelope envelope = Envelope::of(Header::Kind::request, 0);
     envelope.code = head.method_number;
     const std::string_view name = head.method_number == 0 ? head.method.full_name() : std::string_view();
+    if (name.empty() && contents.is_plain()) return encode_plain(envelope, contents.body);
     return encode(envelope, name, {&contents.body, contents.metadata, contents.attachment});
   }
 
@@ -97,6 +100,7 @@ class EnvelopeCodec final : public Codec {
 
   // A client of the first release cannot ask for metadata, and so does not miss it. It would miss an attachment.
   Message encode_reply(std::uint64_t call, const Contents& contents) const override {
+    if (contents.is_plain()) return encode_plain(Envelope::of(Header::Kind::reply, call), contents.body);
     if (contents.attachment != nullptr && !has_extensions_) {
       throw Error(Errc::protocol_error, "the client's release of cqpoll takes no attachment; upgrade the client");
     }
@@ -167,6 +171,25 @@ class EnvelopeCodec final : public Codec {
     const Message* attachment = nullptr;
     std::int32_t application_code = 0;
   };
+
+  // Most messages are only an envelope and a protobuf, and fit in one block. They have a shorter path.
+  [[gnu::always_inline]] static Message encode_plain(const Envelope& envelope, const google::protobuf::Message& body) {
+    constexpr std::size_t kFitsInOnePiece = 32 * 1024;
+    const std::size_t body_size = checked_size(body);
+    if (body_size > kFitsInOnePiece) [[unlikely]] {
+      return encode(envelope, {}, {&body});
+    }
+    return in_one_piece(envelope, body, body_size);
+  }
+
+  [[gnu::always_inline]] static Message in_one_piece(const Envelope& envelope, const google::protobuf::Message& body,
+                                                     std::size_t body_size) {
+    Message message;
+    std::byte* const place = message.extend(sizeof(envelope) + body_size).data();
+    std::memcpy(place, &envelope, sizeof(envelope));
+    std::ignore = body.SerializeWithCachedSizesToArray(reinterpret_cast<std::uint8_t*>(place + sizeof(envelope)));
+    return message;
+  }
 
   static Message encode(Envelope envelope, std::string_view text, const Parts& parts) {
     text = text.substr(0, kMaxTextSize);

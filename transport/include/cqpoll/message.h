@@ -100,6 +100,7 @@ class Message {
   }
   std::span<detail::Piece> own_pieces() noexcept { return {const_cast<detail::Piece*>(pieces()), chain_.count}; }
   void keep_pieces(std::span<detail::Piece> kept, std::size_t size) noexcept;
+  std::span<std::byte> extend_chain(std::size_t wanted);
   void push(detail::Piece piece);
   void grow_list();
   void release() noexcept;
