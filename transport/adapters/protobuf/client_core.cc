@@ -44,6 +44,11 @@ std::vector<std::unique_ptr<Replica>> make_replicas(const std::vector<std::strin
   return replicas;
 }
 
+// Names the server, if the channel has only one.
+Error error_about(const std::vector<std::string>& addresses, const char* otherwise, Errc code, const char* what) {
+  return {code, (addresses.size() == 1 ? addresses[0] : otherwise) + what};
+}
+
 // A short text needs no memory.
 void set_failed(google::protobuf::RpcController& controller, const Error& error) try {
   controller.SetFailed(error.what());
@@ -61,9 +66,8 @@ ClientCore::ClientCore(const Transport& transport, const std::vector<std::string
       request_codec_(Codec::of(options_.connect.wire)),
       checks_health_(reconnect == Reconnect::in_background || options_.connect.wire == Wire::brpc),
       replicas_(make_replicas(addresses, options_.first_backoff)),
-      timed_out_(Errc::timed_out,
-                 (addresses.size() == 1 ? addresses[0] : "the replica") + " did not reply by the call's deadline"),
-      draining_(Errc::draining, (addresses.size() == 1 ? addresses[0] : "every replica that is up") + " is draining") {
+      timed_out_(error_about(addresses, "the replica", Errc::timed_out, " did not reply by the call's deadline")),
+      draining_(error_about(addresses, "every replica that is up", Errc::draining, " is draining")) {
   last_chosen_ = random_() % replicas_.size();  // or all clients would begin with the same replica
 }
 
@@ -95,7 +99,7 @@ void ClientCore::withdraw(Call& call, CallTable::List& failing) noexcept {
     std::optional<Message> notice =
         outbox.connection().is_open() ? request_codec_.encode_cancel(call.id) : std::nullopt;
     if (notice) outbox.send_notice(std::move(*notice), call.stream);  // on that stream it cannot overtake the request
-  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): as the comment above says
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): as the comment above says
   }
   take_off_replica(call);
 }

@@ -112,7 +112,8 @@ class Session : public std::enable_shared_from_this<Session> {
   template <class MakeAnswer>
   void finish(Call& call, const MakeAnswer& make_answer) noexcept;
 
-  // This needs the lock.
+  // These need the lock.
+  const Failure* why_not_sent(const Call& call, const Answer& answer) const;
   bool has_too_many_replies() const { return replies_.bytes() >= dispatcher_->max_bytes; }
 
   static constexpr Failure kStopping{Status::stopping, "the server is stopping"};

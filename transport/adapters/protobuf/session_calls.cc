@@ -47,53 +47,61 @@ Session::Answer Session::answer_for(const Call& call, const Failure& failure) co
 Session::Answer Session::answer_of_handler(Call& call) const try {
   rpc::Controller& controller = call.controller;
   const rpc::Metadata* metadata = unless_empty(controller.response_metadata_);
-  const Contents contents{*call.response, metadata, unless_empty(controller.response_attachment_)};
-  Answer answer =
-      controller.Failed()
-          ? answer_for(call, {Status::failed, controller.ErrorText(), controller.application_code(), metadata})
-          : Answer{codec_.encode_reply(call.id, contents), Status::ok,
-                   stream_for_attachment(contents.attachment_size())};
-  if (answer.message.size() <= max_message_size_) [[likely]] {
-    return answer;
+  if (controller.Failed()) [[unlikely]] {
+    return answer_for(call, {Status::failed, controller.ErrorText(), controller.application_code(), metadata});
   }
-  return answer_for(call, {Status::reply_too_large, "the reply is above either side's max_message_size"});
+  const Contents contents{*call.response, metadata, unless_empty(controller.response_attachment_)};
+  return {codec_.encode_reply(call.id, contents), Status::ok, stream_for_attachment(contents.attachment_size())};
 } catch (const Error& error) {
   return answer_for(call, {Status::failed, std::string("the reply cannot be sent: ") + error.what()});
+}
+
+// Needs the lock. Returns the failure that has to go in place of the answer, or null. A handler does not begin while
+// there are too many replies, which leaves the calls whose handlers have returned.
+const Failure* Session::why_not_sent(const Call& call, const Answer& answer) const {
+  static constexpr Failure kTooLarge{Status::reply_too_large, "the reply is above either side's max_message_size"};
+  static constexpr Failure kUnread{Status::replies_unread,
+                                   "the server has max_bytes of replies that the client has not read"};
+  constexpr std::size_t kShortReply = 128;  // a failure would take as much memory
+  if (is_refusal(answer.status)) return nullptr;
+  if (answer.message.size() > max_message_size_) return &kTooLarge;
+  return has_too_many_replies() && running_call != &call && answer.message.size() > kShortReply ? &kUnread : nullptr;
 }
 
 // Sends the answer, and deletes the call or keeps it for reuse. If there is no memory for the answer, the client can
 // only be told by the end of the connection. The session may be gone afterwards.
 template <class MakeAnswer>
 void Session::finish(Call& call, const MakeAnswer& make_answer) noexcept {
-  constexpr std::size_t kShortReply = 128;  // a failure would take as much memory
   if (dispatcher_->is_inherited()) return;
   std::shared_ptr<Session> last_share;
   // These three are dropped without the lock, because releasing an attachment may run the application's code.
   std::unique_ptr<Call> owned(&call);
-  Answer answer{.status = Status::out_of_memory};
+  Answer answer = [&]() -> Answer {
+    try {
+      return make_answer();
+    } catch (const std::exception&) {
+      return {.status = Status::out_of_memory};
+    }
+  }();
   Message replaced;
   rpc::Controller& controller = call.controller;
-  std::unique_lock lock(mutex_, std::defer_lock);
+  if (!controller.request_attachment_.empty()) controller.request_attachment_ = {};
+  if (!controller.response_attachment_.empty()) controller.response_attachment_ = {};
+  const bool is_small =
+      !answer.message.empty() && std::max(call.request_bytes, answer.message.size()) <= kMaxSpareCallBytes;
   // The client may make its next call as soon as it has the answer, so this call must have stopped counting by then.
   dispatcher_->load.remove_call();
   dispatcher_->load.remove_bytes(call.request_bytes);
-  bool is_small = false;
+
+  std::unique_lock lock(mutex_);
   try {
-    answer = make_answer();
-    if (!controller.request_attachment_.empty()) controller.request_attachment_ = {};
-    if (!controller.response_attachment_.empty()) controller.response_attachment_ = {};
-    is_small = std::max(call.request_bytes, answer.message.size()) <= kMaxSpareCallBytes;
-    lock.lock();
-    // A handler does not begin while there are too many replies. That leaves the calls whose handlers have returned.
-    if (has_too_many_replies() && running_call != &call && answer.message.size() > kShortReply &&
-        !is_refusal(answer.status)) {
+    if (const Failure* failure = why_not_sent(call, answer)) [[unlikely]] {
       replaced = std::move(answer.message);
-      answer = answer_for(call,
-                          {Status::replies_unread, "the server has max_bytes of replies that the client has not read"});
+      answer = answer_for(call, *failure);
     }
+    if (answer.message.empty()) throw std::bad_alloc();
     replies_.send(std::move(answer.message), answer.stream);
   } catch (const std::exception&) {
-    if (!lock) lock.lock();
     replies_.connection().abort();
   }
 
