@@ -99,8 +99,7 @@ void Session::finish(Call& call, const MakeAnswer& make_answer) noexcept {
       replaced = std::move(answer.message);
       answer = answer_for(call, *failure);
     }
-    if (answer.message.empty()) throw std::bad_alloc();
-    replies_.send(std::move(answer.message), answer.stream);
+    answer.message.empty() ? replies_.connection().abort() : replies_.send(std::move(answer.message), answer.stream);
   } catch (const std::exception&) {
     replies_.connection().abort();
   }
