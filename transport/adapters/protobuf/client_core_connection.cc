@@ -88,7 +88,8 @@ void ClientCore::connect_after_backoff(Replica& replica) noexcept try {
 // On cqpoll's wire the handshake has shown that the server's poller runs. On brpc's, only an answer shows that, because
 // the kernel of a frozen or draining server accepts too.
 void ClientCore::on_open(Replica& replica, const Connection& connection) {
-  const Codec& codec = Codec::of(connection.info());
+  const ConnectionInfo info = connection.info();
+  const Codec& codec = Codec::of(info);
   Lock lock(mutex_);
   replica.codec = &codec;
   if (is_closed_) {
