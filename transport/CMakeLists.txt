@@ -14,6 +14,7 @@ cqpoll_add_library(transport
   backends/rdma/rdma_poller.cc
   backends/rdma/rdma_provider.cc
   backends/rdma/receive_buffers.cc
+  backends/rdma/unframed_pool_share.cc
   backends/rdma/urma/urma_loader.cc
   backends/rdma/verbs/device_info.cc
   backends/rdma/verbs/gid_paths.cc

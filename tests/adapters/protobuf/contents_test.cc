@@ -172,7 +172,7 @@ TEST_F(Rpc, HandlerKnowsItsCaller) {
 }
 
 // The send queues are far smaller than one attachment.
-TEST_F(Rpc, SmallCallPassesLargeRequests) {
+TEST_F(Rpc, SmallCallAndItsCancellationPassLargeRequests) {
   serve();
   rpc::Channel channel = connect();
   ASSERT_FALSE(Call(channel, "until it is open").outcome());
@@ -181,14 +181,18 @@ TEST_F(Rpc, SmallCallPassesLargeRequests) {
   Call first(channel, "wait", {value.share()});
   Call second(channel, "wait", {value.share()});
   Call small(channel, "wait");
+  small.controller.StartCancel();
   client_host.runtime.group().pollers()[0].synchronize();
   reads_nothing.release();
-  for (const std::size_t size : {std::size_t{0}, kLargeAttachment, kLargeAttachment}) {
+  const Puppet::Request earliest = service.waiting.take();
+  EXPECT_TRUE(earliest.controller->request_attachment().empty());
+  for (int count = 0; count < 2; ++count) {
     const Puppet::Request request = service.waiting.take();
-    EXPECT_EQ(request.controller->request_attachment().size(), size);
+    EXPECT_TRUE(earliest.controller->IsCanceled());
     request.done->Run();
   }
-  EXPECT_FALSE(first.outcome() || second.outcome() || small.outcome());
+  earliest.done->Run();
+  EXPECT_FALSE(first.outcome() || second.outcome());
 }
 
 TEST_F(Rpc, SmallCallIsTakenAndAnsweredWhileLargeRepliesWait) {

@@ -25,6 +25,27 @@ TEST_F(Rpc, ControllerOutlastsTheCallbackThatIsToldOfACancellation) {
   EXPECT_TRUE(finisher.was_cancelled.take());
 }
 
+TEST_F(Rpc, CallbackAfterTheReplyStillKnowsACallerThatHasLeft) {
+  struct Reader final : Closure {
+    void Run() override { read(); }
+    std::function<void()> read;
+  } reader;
+  serve();
+  auto channel = std::make_unique<rpc::Channel>(client_host.transport, address,
+                                                rpc::ChannelOptions{.connect = {.data = std::string(100, 'x')}});
+  Call call(*channel, "wait");
+  const Puppet::Request request = service.waiting.take();
+  reader.read = [&] {
+    EXPECT_FALSE(call.outcome());
+    channel.reset();
+    EXPECT_TRUE(comes_true([&] { return server_host.transport.stats().connections.empty(); }));
+    server_host.runtime.group().pollers()[0].synchronize();
+    EXPECT_EQ(request.controller->peer_data(), std::string(100, 'x'));
+  };
+  request.controller->NotifyOnCancel(&reader);
+  request.done->Run();
+}
+
 TEST_F(Rpc, ServerHoldsOnlySoManyBytesForAConnection) {
   serve(by_hand(), {.max_bytes = 1000});
   rpc::Channel channel = connect();

@@ -57,18 +57,19 @@ class Outbox {
   }
   // Call it when the connection is writable again.
   void send_waiting_notices() {
-    for (const RpcStream stream : kRpcStreams) {
-      Fifo<Message>& notices = notices_[stream];
-      while (!notices.empty() && !connection_.send_on(static_cast<unsigned>(stream), std::move(notices.front())))
-        notices.pop();
-    }
+    Fifo<Message>& ordinary = notices_[RpcStream::ordinary];
+    while (!ordinary.empty() && !send(std::move(ordinary.front()), RpcStream::ordinary)) ordinary.pop();
+    Fifo<Message>& large = notices_[RpcStream::large];  // these earn no allowance
+    while (!large.empty() && !connection_.send_on(kLargeStream, std::move(large.front()))) large.pop();
   }
 
  private:
+  static constexpr unsigned kLargeStream = 1;
+
   std::error_code send_large(Message&& message) {
     constexpr std::size_t kLeastAllowance = 4 << 20;
     const std::size_t size = message.size();
-    const std::error_code refusal = connection_.send_on(static_cast<unsigned>(RpcStream::large), std::move(message));
+    const std::error_code refusal = connection_.send_on(kLargeStream, std::move(message));
     if (!refusal) allowance_ = std::max({allowance_, size, kLeastAllowance});
     return refusal;
   }

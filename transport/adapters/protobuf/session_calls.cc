@@ -125,6 +125,7 @@ void Session::finish(Call& call, const MakeAnswer& make_answer) noexcept {
     if (call.response) call.response->Clear();
     spare_calls_.push_back(std::move(owned));
   }
+  if (on_cancel != nullptr && !last_share) last_share = self_;  // the callback may ask for the caller's address
   lock.unlock();
   if (on_cancel != nullptr) on_cancel->Run();
 }

@@ -15,8 +15,6 @@ std::atomic<std::uintptr_t> links_made{0};
 
 }  // namespace
 
-constinit std::atomic<std::size_t> UnframedPoolShare::total_{0};
-
 RdmaLink::RdmaLink(std::shared_ptr<RdmaPoller> poller, const Path& path)
     : poller_(std::move(poller)),
       cq_slot_(&poller_->reserve_cqes(), {poller_.get()}),

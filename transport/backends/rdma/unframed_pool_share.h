@@ -1,10 +1,8 @@
 #pragma once
 
-#include <atomic>
 #include <cstddef>
 
-#include "cqpoll/error.h"
-#include "cqpoll/memory.h"
+#include "cqpoll/process.h"
 
 namespace cqpoll::detail {
 
@@ -13,20 +11,13 @@ namespace cqpoll::detail {
 class UnframedPoolShare {
  public:
   // Throws Error.
-  explicit UnframedPoolShare(std::size_t bytes) : bytes_(bytes) {
-    if (bytes == 0 || total_.fetch_add(bytes) + bytes <= pool_usage().limit / 2) return;
-    total_ -= bytes;
-    throw Error(std::make_error_code(std::errc::not_enough_memory),
-                "connections that need all their buffers posted have half of the pool; raise --urma_pool_limit_mb, or "
-                "lower --urma_rq_size");
-  }
+  explicit UnframedPoolShare(std::size_t bytes);
   UnframedPoolShare(const UnframedPoolShare&) = delete;
-  ~UnframedPoolShare() { total_ -= bytes_; }
+  ~UnframedPoolShare();
 
  private:
-  static std::atomic<std::size_t> total_;  // rdma_link.cc defines it, so that each copy of the library has its own
-
   const std::size_t bytes_;
+  const ForkGeneration generation_;
 };
 
 }  // namespace cqpoll::detail
