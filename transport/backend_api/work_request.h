@@ -25,9 +25,11 @@ struct Packet {
   std::array<Sge, kMaxSges> sges;
   std::uint32_t sge_count;
   std::uint32_t number;
-  bool is_inline;         // the link copies the bytes before post() returns
-  bool signal;            // asks for a `sent` event, which covers all earlier requests too
-  std::uint16_t credits;  // only for an unframed link, which grants them beside the bytes
+  bool is_inline;  // the link copies the bytes before post() returns
+  bool signal;     // asks for a `sent` event, which covers all earlier requests too
+  // The last two are only for an unframed link, which sends them beside the bytes.
+  std::uint16_t credits;
+  bool wakes_peer;  // a peer that sleeps may overlook the packet otherwise, until a later one wakes it
 };
 
 // An inline packet that holds one small message. It is the commonest packet, so links have a shorter path for it.

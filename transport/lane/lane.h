@@ -207,7 +207,8 @@ class Lane {
   std::uint32_t spent_at_last_credit_wait_ = 0;
   std::uint32_t spent_at_ping_ = 0;
   std::uint32_t spent_when_confirmed_ = 0;
-  std::uint16_t flags_ = 0;  // for the next packet
+  std::uint32_t unnoticed_by_peer_ = 0;  // the unframed packets and their credits since one woke the peer
+  std::uint16_t flags_ = 0;              // for the next packet
   bool has_waiting_frames_ = false;
   EndSeen end_seen_ = EndSeen::not_posted;
   std::uint32_t end_seen_request_ = 0;

@@ -38,12 +38,19 @@ Violation Lane::receive_unframed(const LinkEvent& packet) {
   return nullptr;
 }
 
+// The peer is woken by the last packet for now, and by enough others to keep the credits flowing both ways.
 void Lane::write_unframed_packet(PacketBuilder& builder, FrameSource* source) {
-  builder.grant(rx_credits_.grant());
-  if (source == nullptr || !has_credit() || !source->has_frames()) return;
-  if (!config_.is_in_band) ++tx_credits_.spent;
-  source->write_frames(builder);
-  has_waiting_frames_ = source->has_frames();
+  const std::uint16_t credits = rx_credits_.grant();
+  if (source != nullptr && has_credit() && source->has_frames()) {
+    if (!config_.is_in_band) ++tx_credits_.spent;
+    source->write_frames(builder);
+    has_waiting_frames_ = source->has_frames();
+  }
+  unnoticed_by_peer_ += 1U + credits;
+  const bool is_last = source == nullptr || !has_waiting_frames_ || !has_credit();
+  const bool wakes_peer = is_last || unnoticed_by_peer_ > std::min(config_.peer_window, config_.max_window) / 4;
+  if (wakes_peer) unnoticed_by_peer_ = 0;
+  builder.set_beside_bytes(credits, wakes_peer);
 }
 
 // The peer cannot be pinged, so the only sign of a frozen one is that it returns no credit.

@@ -44,8 +44,11 @@ class PacketBuilder {
   // How many more bytes the packet can take.
   std::size_t room() const { return room_; }
 
-  // For an unframed packet, which has no header to hold them.
-  void grant(std::uint16_t credits) { packet_.credits = credits; }
+  // For an unframed packet, which has no header.
+  void set_beside_bytes(std::uint16_t credits, bool wakes_peer) {
+    packet_.credits = credits;
+    packet_.wakes_peer = wakes_peer;
+  }
 
   bool can_write() const { return open_run_ != nullptr || can_refer(); }
   // Returns the place in the scratch block that the caller must fill.

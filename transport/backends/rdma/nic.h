@@ -128,8 +128,7 @@ class QueuePair {
     std::uint32_t max_sges;   // the device may allow fewer
     std::uintptr_t identity;  // unlike a QP's number or address, it is never reused
     unsigned path;            // Path::number
-    // Only on verbs. The first PSN is 0, every packet has a GRH, and every SEND is solicited and has Packet::credits as
-    // its immediate.
+    // Only on verbs. The first PSN is 0, every packet has a GRH, and every SEND has Packet::credits as its immediate.
     bool is_unframed;
 
     std::uint16_t serial() const { return static_cast<std::uint16_t>(identity); }

@@ -68,7 +68,9 @@ Jetty::Jetty(const UrmaContext& context, const Config& config)
       context.errors().made_by("urma_create_jetty", [&] { return urma_create_jetty(context.get(), &attributes); }));
 }
 
+// A drain that was cut short, as by a stop, may have left the marker unread.
 Jetty::~Jetty() {
+  if (!is_drained_.load()) take_back_unbegun_requests();
   if (is_bound_) urma_unbind_jetty(jetty_.get());
 }
 
@@ -196,12 +198,16 @@ Jetty::DrainState Jetty::enter_error_state() noexcept {
 
 // The device has flushed the requests that it had begun. urma_flush_jetty() takes back the requests that it never
 // began.
-Jetty::DrainState Jetty::on_marker() noexcept {
+void Jetty::take_back_unbegun_requests() noexcept {
   std::array<urma_cr_t, JfcReader::kMaxBatch> unhandled{};
   const auto batch = static_cast<int>(std::min<std::size_t>(unhandled.size(), limits_.send_depth));
   for (;;) {
     if (urma_flush_jetty(jetty_.get(), batch, unhandled.data()) <= 0) break;
   }
+}
+
+Jetty::DrainState Jetty::on_marker() noexcept {
+  take_back_unbegun_requests();
   is_drained_.store(true);
   return DrainState::drained;
 }

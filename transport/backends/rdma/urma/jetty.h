@@ -28,6 +28,7 @@ class Jetty final : public nic::QueuePair {
 
  private:
   static void delete_jetty(urma_jetty_t* jetty) noexcept;
+  void take_back_unbegun_requests() noexcept;
   urma_tp_type_t path() const;
   urma_transport_mode_t mode() const;
   void fill_request(urma_jfs_wr_t& request, urma_opcode_t opcode, std::uint32_t number) const;

@@ -183,7 +183,7 @@ bool VerbsQueuePair::post(std::span<const Packet> packets) noexcept {
     if (is_unframed_) [[unlikely]] {
       request->opcode = IBV_WR_SEND_WITH_IMM;
       request->imm_data = htonl(packet.credits);
-      request->send_flags |= IBV_SEND_SOLICITED;
+      if (packet.wakes_peer) request->send_flags |= IBV_SEND_SOLICITED;
     }
     request->next = request + 1;
     ++request;
