@@ -133,9 +133,10 @@ void ClientCore::on_close(Replica& replica, const Error& error, std::uint64_t at
   const Error cause = std::exchange(replica.is_frozen, false) ? replica.frozen : error ? error : replica.closed;
   replica.last_error = cause;
   try {
+    const std::string latest = error ? cause.what() : replica.address + " has closed the connection";
     unavailable_ = cause.code() == Errc::stopped
                        ? cause
-                       : Error(Errc::unavailable, std::string("no replica is up; the latest failure: ") + cause.what());
+                       : Error(Errc::unavailable, "no replica is up; the latest event: " + latest);
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it still names an earlier failure
   }
   fail_calls(std::move(lock), cause, [&](const Call& call) { return fails_all || call.replica == &replica; });
