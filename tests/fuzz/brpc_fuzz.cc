@@ -44,7 +44,7 @@ void read_as_frames(std::string bytes, std::size_t piece_size, std::uint8_t paus
   const auto on_message = [&](Connection&, const Message& message) {
     const std::string frame = message.to_string();
     require(frame.size() <= kLargestMessage && undelivered.starts_with(frame));
-    require(kBrpcWire.message_size(reinterpret_cast<const std::byte*>(frame.data())) == frame.size());
+    require(brpc_wire().message_size(reinterpret_cast<const std::byte*>(frame.data())) == frame.size());
     undelivered.remove_prefix(frame.size());
   };
   HandlerSet handlers(nullptr, {.on_message = on_message}, nullptr);
@@ -54,7 +54,7 @@ void read_as_frames(std::string bytes, std::size_t piece_size, std::uint8_t paus
   SilentObserver observer;
   Counter bytes_received;
   RxQueue queue({.max_message_size = kLargestMessage}, budget, slice, handlers, observer, bytes_received);
-  UnframedSink sink(kBrpcWire, queue, slice, kLargestMessage);
+  UnframedSink sink(brpc_wire(), queue, slice, kLargestMessage);
   for (std::size_t offset = 0; offset < bytes.size(); offset += piece_size) {
     Piece piece{nullptr, reinterpret_cast<std::byte*>(&bytes[offset]), std::min(piece_size, bytes.size() - offset)};
     pauses = std::rotl(pauses, 1);
@@ -64,8 +64,8 @@ void read_as_frames(std::string bytes, std::size_t piece_size, std::uint8_t paus
     }
     require(piece.size == 0);
   }
-  require(undelivered.size() < kBrpcWire.header_bytes ||
-          kBrpcWire.message_size(reinterpret_cast<const std::byte*>(undelivered.data())) > undelivered.size());
+  require(undelivered.size() < brpc_wire().header_bytes ||
+          brpc_wire().message_size(reinterpret_cast<const std::byte*>(undelivered.data())) > undelivered.size());
 }
 
 }  // namespace

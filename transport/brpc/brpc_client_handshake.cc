@@ -8,7 +8,7 @@ namespace cqpoll::detail {
 
 BrpcClientHandshake::BrpcClientHandshake(const std::shared_ptr<TransportCore>& core, Target target,
                                          const ConnectOptions& options)
-    : ConnectingHandshake(core, std::move(target), options, &kBrpcWire), wanted_device_(options.device) {
+    : ConnectingHandshake(core, std::move(target), options, &brpc_wire()), wanted_device_(options.device) {
   if (socket_)
     throw Error(Errc::invalid_option, "brpc's wire may have to dial twice, so give it an address and not a socket");
   if (!options.data.empty())

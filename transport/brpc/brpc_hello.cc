@@ -123,7 +123,10 @@ std::uint64_t size_of_baidu_std_frame(const std::byte* header) {
 
 }  // namespace
 
-constinit const ForeignWire kBrpcWire{Wire::brpc, kFrameHeaderBytes, size_of_baidu_std_frame};
+const ForeignWire& brpc_wire() {
+  static constexpr ForeignWire kWire{Wire::brpc, kFrameHeaderBytes, size_of_baidu_std_frame};
+  return kWire;
+}
 
 bool BrpcHello::Offer::is_valid() const {
   return block_size >= kLeastBlockSize && std::min(send_depth, receive_depth) >= kLeastDepth && qp_number != 0 &&

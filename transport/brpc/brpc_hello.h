@@ -11,7 +11,7 @@
 // The bytes of brpc's RDMA handshake, and of a baidu_std frame's header; docs/protocol.md describes them.
 namespace cqpoll::detail {
 
-extern const ForeignWire kBrpcWire;
+const ForeignWire& brpc_wire();
 
 struct BrpcHello {
   static constexpr std::uint32_t kLeastBlockSize = 1024;

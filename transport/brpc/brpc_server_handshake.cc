@@ -13,7 +13,7 @@ std::shared_ptr<AcceptingHandshake> BrpcServerHandshake::make_if_brpc(const std:
 }
 
 BrpcServerHandshake::BrpcServerHandshake(const std::shared_ptr<TransportCore>& core, Origin origin)
-    : AcceptingHandshake(core, std::move(origin), &kBrpcWire) {
+    : AcceptingHandshake(core, std::move(origin), &brpc_wire()) {
   peer_ = translate_no_offer();
 }
 
