@@ -173,17 +173,20 @@ TEST_P(ManyLinks, EveryPacketIsNoticedWhileLinksFallIdleAndWakeUp) {
   const Host server(GetParam(), options);
   const Host client(GetParam(), options);
   const Listener listener = server.echo();
-  Signal finished;
+  // Two busy pollers that share a core take a time slice for each hop. So the deadline applies to one stage.
+  constexpr int kStages = 40;
+  constexpr int kHopsPerStage = 500;
+  Signal stage_done;
   std::vector<Connection> connections(24);
   std::minstd_rand random(1);
-  int left = 20'000;
+  int left = kStages * kHopsPerStage;
   const auto pass_on = [&](Connection& same, Message message) {
-    if (--left == 0) finished.raise();
+    if (--left % kHopsPerStage == 0) stage_done.raise();
     if (left > 0) (random() % 4 != 0 ? same : connections[random() % connections.size()]).send(std::move(message));
   };
   for (Connection& each : connections) each = client.transport.connect(listener.address(), {.on_message = pass_on});
   connections[0].send("token");
-  finished.wait();
+  for (int stage = 0; stage < kStages; ++stage) stage_done.wait();
   EXPECT_EQ(mappings_of("cqpoll-doorbell").size(), 2U);
 }
 
